@@ -1,0 +1,1 @@
+"""Answers recorded from upstream llama.cpp. Only `refengine record` writes them."""

@@ -1,0 +1,69 @@
+"""Choosing a kernel set, and the kernels that users call on plain arrays."""
+
+import os
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refengine.errors import InvalidArgument
+
+from .fast.kernel_set import FastKernels
+from .formats import Tensor, format_named
+from .jit import Bytes, Floats
+from .spec.kernel_set import Kernels
+
+MAX_THREADS = 512
+
+
+def default_threads() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, 8)  # more rarely helps: generation is bound by memory
+
+
+def kernel_set(name: str = "fast", n_threads: int | None = None) -> Kernels:
+    if n_threads is None:
+        n_threads = default_threads()
+    if not isinstance(n_threads, Integral) or not 1 <= n_threads <= MAX_THREADS:
+        raise InvalidArgument(f"n_threads must be from 1 to {MAX_THREADS}, not {n_threads!r}")
+    if name not in ("fast", "spec"):
+        raise InvalidArgument(f"kernels must be 'fast' or 'spec', not {name!r}")
+    return FastKernels(n_threads) if name == "fast" else Kernels()
+
+
+def quantize(x: ArrayLike, type: str, *, runtime: bool = False) -> Bytes:
+    """Floats [..., row_length] -> ggml's bytes [..., row_bytes].
+
+    The bytes are those of a model file or, with `runtime`, those of activations and cache rows.
+    """
+    return Kernels().quantize(_floats(x), format_named(type), runtime=bool(runtime)).data
+
+
+def dequantize(data: Bytes, type: str) -> Floats:
+    """ggml's bytes [..., row_bytes] -> float32 [..., row_length]"""
+    return Kernels().dequantize(_tensor(data, type))
+
+
+def matmul(
+    weights: Bytes, type: str, x: ArrayLike, *, kernels: str = "fast", n_threads: int | None = None
+) -> Floats:
+    """weights [n_rows, row_bytes] and x [n_tokens, row_length] -> float32 [n_tokens, n_rows]"""
+    matrix, x = _tensor(weights, type), _floats(x)
+    if matrix.data.ndim != 2 or x.ndim != 2 or matrix.data.size == 0:
+        raise InvalidArgument("the weights and x need two axes each, and the weights some rows")
+    return kernel_set(kernels, n_threads).matmul(x, (matrix,))[0]
+
+
+def _floats(x: ArrayLike) -> Floats:
+    return np.ascontiguousarray(x, np.float32)
+
+
+def _tensor(data: Bytes, type: str) -> Tensor:
+    format = format_named(type)
+    if not isinstance(data, np.ndarray) or data.dtype != np.uint8 or data.ndim == 0:
+        raise InvalidArgument("stored rows must be an array of uint8")
+    if data.shape[-1] % format.block_bytes:
+        raise InvalidArgument(
+            f"a row of {data.shape[-1]} bytes cuts a {format.name} block of {format.block_bytes}"
+        )
+    return Tensor(format, np.ascontiguousarray(data))

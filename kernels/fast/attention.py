@@ -1,0 +1,228 @@
+"""The twin of `spec/attention.py`.
+
+A task takes one head of K and V and a run of tokens. Its *rows* are those tokens' queries, for
+all the query heads of the group. The cache is read a chunk of cells at a time, each chunk
+dequantized once for all the rows. Scores have a cell to a lane and outputs a dimension to a
+lane, so every sum keeps its defined order.
+"""
+
+import numpy as np
+
+from ..jit import Bytes, Floats, Ints, helper, kernel
+from ..spec.bounds import check_cells, check_spans
+from ..spec.scalar import exp, f32
+from .dequantize import gather
+from .lowerings import TILE_COLS
+from .pool import N_THREADS, Board, parallel
+from .tiles import LANES, fma, load, max_lane, maximum, splat, store, sum_lanes, transpose, zeros
+
+_ROWS, _COLS = 4, TILE_COLS**2  # of a tile of accumulators
+_WIDTH = _COLS * LANES
+_CHUNK = 64  # cells
+_ROWS_PER_TASK = 48
+
+
+@kernel
+def attention(
+    board: Board,
+    q: Floats,
+    key_kind: int,
+    keys: Bytes,
+    value_kind: int,
+    values: Bytes,
+    cells: Ints,
+    spans: Ints,
+    scale: float,
+    out: Floats,
+) -> None:
+    check_cells(cells, keys)
+    check_spans(spans, cells)
+    group = q.shape[1] // len(keys)
+    runs = np.empty((len(q), 4), np.int64)
+    n_runs, most_tokens, most_cells = _find_runs(spans, max(1, _ROWS_PER_TASK // group), runs)
+
+    n_rows = _round_up(most_tokens * group, _ROWS)
+    dim = _round_up(max(q.shape[2], out.shape[2]), _WIDTH)
+    # One spare vector takes a softmax's overhang. It also keeps rows off a power-of-two stride.
+    n_scores = _round_up(most_cells, _CHUNK) + LANES
+    per_thread = 2 * _CHUNK * dim + n_rows * (dim + n_scores + LANES)
+    raw = np.empty(board[N_THREADS] * per_thread + LANES, np.float32)
+    skip = -(np.int64(raw.ctypes.data) // 4) % LANES
+    scratch = raw[skip : skip + len(raw) - LANES].reshape(-1, per_thread)
+
+    cache, shape = (key_kind, keys, value_kind, values, cells), (n_rows, dim, n_scores)
+    n_tasks = n_runs * len(keys)
+    parallel(board, n_tasks, _task, q, cache, spans, runs, f32(scale), scratch, shape, out)
+
+
+@helper
+def _round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+@helper
+def _find_runs(spans: Ints, limit: int, runs: np.ndarray) -> tuple[int, int, int]:
+    """Group neighbouring tokens that see much the same cells.
+
+    A run is (first token, last token + 1, first cell, last cell + 1), cells as spans count them.
+    """
+    n_runs = most_tokens = most_cells = token = 0
+    while token < len(spans):
+        first, start, stop = token, spans[token, 0], spans[token, 1]
+        while token < min(first + limit, len(spans)) and start <= spans[token, 0] < stop:
+            stop = max(stop, spans[token, 1])
+            token += 1
+        runs[n_runs, 0], runs[n_runs, 1], runs[n_runs, 2], runs[n_runs, 3] = first, token, start, stop
+        n_runs += 1
+        most_tokens, most_cells = max(most_tokens, token - first), max(most_cells, stop - start)
+    return n_runs, most_tokens, most_cells
+
+
+@helper
+def _task(
+    thread: int,
+    index: int,
+    q: Floats,
+    cache: tuple[int, Bytes, int, Bytes, Ints],
+    spans: Ints,
+    runs: np.ndarray,
+    scale: f32,
+    scratch: Floats,
+    shape: tuple[int, int, int],
+    out: Floats,
+) -> None:
+    key_kind, keys, value_kind, values, cells = cache
+    run, head = divmod(index, len(keys))
+    first_token, last_token, start, stop = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
+    group, key_dim, value_dim = q.shape[1] // len(keys), q.shape[2], out.shape[2]
+    n_rows, cells = (last_token - first_token) * group, cells[start:stop]
+
+    most_rows, dim, n_scores = shape
+    memory = scratch[thread]
+    chunk, memory = memory[: _CHUNK * dim].reshape(_CHUNK, dim), memory[_CHUNK * dim :]
+    turned, memory = memory[: _CHUNK * dim].reshape(dim, _CHUNK), memory[_CHUNK * dim :]
+    rows, memory = memory[: most_rows * dim].reshape(most_rows, dim), memory[most_rows * dim :]
+    scores = memory[: most_rows * n_scores].reshape(most_rows, n_scores)
+    totals = memory[most_rows * n_scores :]
+    ranges = totals[most_rows : 3 * most_rows].view(np.int32).reshape(most_rows, 2)
+    _clear(chunk)  # lanes beyond the data are never used, but a stray subnormal would be slow
+
+    for row in range(_round_up(n_rows, _ROWS)):  # the last tile is filled with copies
+        token, member = divmod(min(row, n_rows - 1), group)
+        token += first_token
+        ranges[row, 0], ranges[row, 1] = spans[token, 0] - start, spans[token, 1] - start
+        for d in range(key_dim):
+            rows[row, d] = q[token, head * group + member, d]
+
+    for first in range(0, len(cells), _CHUNK):
+        part = cells[first : first + _CHUNK]
+        gather(key_kind, keys[head], part, key_dim, chunk)
+        for cell in range(0, _round_up(len(part), _WIDTH), LANES):
+            for d in range(0, key_dim, LANES):
+                store(f32, turned, (d, cell), transpose(load(f32, chunk, (cell, d), LANES, 1)))
+        _score(rows, n_rows, turned[:key_dim], len(part), scale, scores, first)
+
+    for row in range(n_rows):
+        totals[row] = _exponentiate(scores[row, ranges[row, 0] :], ranges[row, 1] - ranges[row, 0])
+
+    _clear(rows)  # the queries are done with; now these rows collect the outputs
+    for first in range(0, len(cells), _CHUNK):
+        part = cells[first : first + _CHUNK]
+        gather(value_kind, values[head], part, value_dim, chunk)
+        for row in range(0, n_rows, _ROWS):
+            _mix_tile(scores, ranges, chunk, first, first + len(part), value_dim, rows, row)
+
+    for row in range(n_rows):
+        token, member = divmod(row, group)
+        for d in range(value_dim):
+            out[first_token + token, head * group + member, d] = rows[row, d] / totals[row]
+
+
+@helper
+def _clear(array: Floats) -> None:
+    for row in range(array.shape[0]):
+        for i in range(0, array.shape[1], LANES):
+            store(f32, array, (row, i), zeros(f32, 1, 1))
+
+
+@helper
+def _score(
+    queries: Floats, n_rows: int, keys: Floats, n_cells: int, scale: f32, scores: Floats, first: int
+) -> None:
+    """queries [rows, key_dim] x keys [key_dim, _CHUNK] -> scores[:, first:]"""
+    for row in range(0, n_rows, _ROWS):
+        for cell in range(0, n_cells, _WIDTH):
+            dots = zeros(f32, _ROWS, _COLS)
+            for d in range(len(keys)):
+                key = load(f32, keys, (d, cell), 1, _COLS)
+                dots = fma(splat(f32, queries, (row, d), _ROWS), key, dots)
+            store(f32, scores, (row, first + cell), dots * scale)
+
+
+@helper
+def _exponentiate(scores: Floats, n: int) -> f32:
+    """Turn scores[:n] into weights and return their sum. Up to 15 more may be overwritten."""
+    padded = _round_up(n, LANES)
+    for i in range(n, padded):
+        scores[i] = -np.inf  # a weight of zero, which changes no sum
+    bests = load(f32, scores, (0,), 1, 1)
+    for i in range(LANES, padded, LANES):
+        bests = maximum(bests, load(f32, scores, (i,), 1, 1))
+    best = max_lane(bests)
+    for i in range(padded):
+        scores[i] = exp(scores[i] - best)
+    totals = zeros(f32, 1, 1)
+    for i in range(0, padded, LANES):
+        totals += load(f32, scores, (i,), 1, 1)
+    return sum_lanes(totals)
+
+
+@helper
+def _mix_tile(
+    weights: Floats,
+    ranges: Ints,
+    chunk: Floats,  # the values of cells first to last
+    first: int,
+    last: int,
+    value_dim: int,
+    out: Floats,
+    row: int,
+) -> None:
+    """Add a chunk's values into _ROWS outputs.
+
+    A weight of zero would not hide a NaN, so only the cells that all these rows see are done
+    together. Each row does its own before and after those.
+    """
+    start, stop = first, last
+    for r in range(row, row + _ROWS):
+        start, stop = max(start, ranges[r, 0]), min(stop, ranges[r, 1])
+    start = min(start, last)
+    stop = max(start, stop)
+    for r in range(row, row + _ROWS):
+        before = max(first, ranges[r, 0]), min(start, ranges[r, 1])
+        _mix(weights, chunk, first, before, value_dim, out, r, 1)
+    _mix(weights, chunk, first, (start, stop), value_dim, out, row, _ROWS)
+    for r in range(row, row + _ROWS):
+        after = max(stop, ranges[r, 0]), min(last, ranges[r, 1])
+        _mix(weights, chunk, first, after, value_dim, out, r, 1)
+
+
+@helper
+def _mix(
+    weights: Floats,
+    chunk: Floats,
+    first: int,
+    cells: tuple[int, int],
+    value_dim: int,
+    out: Floats,
+    row: int,
+    n_rows: int,
+) -> None:
+    if cells[0] >= cells[1]:
+        return
+    for d in range(0, value_dim, _WIDTH):
+        mixed = load(f32, out, (row, d), n_rows, _COLS)
+        for cell in range(cells[0], cells[1]):
+            value = load(f32, chunk, (cell - first, d), 1, _COLS)
+            mixed = fma(splat(f32, weights, (row, cell), n_rows), value, mixed)
+        store(f32, out, (row, d), mixed)

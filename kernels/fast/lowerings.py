@@ -1,0 +1,160 @@
+"""The few operations that differ between instruction sets, each written three times.
+
+Every one is exact, so the choice cannot change a bit of any result.
+
+`dot_bytes(partial, weights, x, bits)` treats each 32-bit lane as four bytes, multiplies the
+weights' by the activations' and adds all four products to that lane. Activations are signed.
+Weights of 4 or 5 bits are unsigned; weights of 8 bits are stored plus BYTE_BIAS. After at most
+eight such steps from zero, `dot_total(partial, bits)` gives the sums as int32.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from ..formats import IQ4_LEVELS
+from ..target import LOWERING
+from .tiles import FLOATS, INTS, LANES, call_llvm, lanewise, primitive, shuffle
+
+I8, I16 = ir.IntType(8), ir.IntType(16)
+BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
+
+
+def _ints(value: int) -> Any:
+    return INTS([value] * LANES)
+
+
+class Portable:
+    """LLVM's own vector operations, which it can compile for anything."""
+
+    byte_bias = 0
+    tile_rows, tile_cols = 2, 1  # how many accumulators the registers hold
+
+    def dot_bytes(self, builder: Any, partial: Any, weights: Any, x: Any, bits: int) -> Any:
+        def byte(vector: Any, i: int) -> Any:
+            return builder.ashr(builder.shl(vector, _ints(24 - 8 * i)), _ints(24))
+
+        for i in range(4):
+            partial = builder.add(partial, builder.mul(byte(weights, i), byte(x, i)))
+        return partial
+
+    def dot_total(self, builder: Any, partial: Any, bits: int) -> Any:
+        return partial
+
+    def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
+        codes, found = builder.bitcast(codes, BYTES), BYTES(None)
+        for code, entry in enumerate(table):
+            matches = builder.icmp_unsigned("==", codes, BYTES([code] * BYTES.count))
+            found = builder.select(matches, BYTES([entry] * BYTES.count), found)
+        return builder.bitcast(found, INTS)
+
+    def half_to_float(self, builder: Any, halves: Any) -> Any:
+        # LLVM's own conversion may become a call to a library that Numba does not link.
+        magnitude = builder.and_(halves, _ints(0x7FFF))
+        subnormal = builder.fmul(builder.sitofp(magnitude, FLOATS), FLOATS([2.0**-24] * LANES))
+        is_finite = builder.icmp_signed("<", magnitude, _ints(0x7C00))
+        rebias = builder.select(is_finite, _ints(112 << 23), _ints(224 << 23))
+        bits = builder.select(
+            builder.icmp_signed("<", magnitude, _ints(0x0400)),
+            builder.bitcast(subnormal, INTS),
+            builder.add(builder.shl(magnitude, _ints(13)), rebias),
+        )
+        sign = builder.shl(builder.and_(halves, _ints(0x8000)), _ints(16))
+        return builder.bitcast(builder.or_(bits, sign), FLOATS)
+
+
+class Avx2(Portable):
+    """Byte products arrive as pairs summed in 16 bits, which saturate if we let them."""
+
+    tile_rows, tile_cols = 4, 1
+
+    def dot_bytes(self, builder: Any, partial: Any, weights: Any, x: Any, bits: int) -> Any:
+        weights, x = builder.bitcast(weights, BYTES), builder.bitcast(x, BYTES)
+        if bits == 8:
+            # The instruction wants one side unsigned, so move the weights' signs onto x.
+            # x is never -128, so a pair is at most 2 * 128 * 127, which fits.
+            x = self._by_halves(builder, "psign.b", BYTES, x, weights)
+            weights = call_llvm(builder, "llvm.abs.v64i8", BYTES, weights, ir.IntType(1)(0))
+        pairs = self._by_halves(builder, "pmadd.ub.sw", SHORTS, weights, x)
+        if bits == 4:  # 8 * 2 * 15 * 127 fits too, so a whole block can stay in 16 bits
+            return builder.bitcast(builder.add(builder.bitcast(partial, SHORTS), pairs), INTS)
+        return builder.add(partial, self._widen(builder, pairs))
+
+    def dot_total(self, builder: Any, partial: Any, bits: int) -> Any:
+        return self._widen(builder, builder.bitcast(partial, SHORTS)) if bits == 4 else partial
+
+    def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
+        codes = builder.bitcast(codes, BYTES)
+        found = self._by_halves(builder, "pshuf.b", BYTES, BYTES(table * 4), codes)
+        return builder.bitcast(found, INTS)
+
+    def half_to_float(self, builder: Any, halves: Any) -> Any:
+        narrow = builder.trunc(halves, ir.VectorType(I16, LANES))
+        return builder.fpext(builder.bitcast(narrow, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+
+    def _widen(self, builder: Any, pairs: Any) -> Any:
+        return self._by_halves(builder, "pmadd.wd", INTS, pairs, SHORTS([1] * SHORTS.count))
+
+    def _by_halves(self, builder: Any, name: str, result: Any, *operands: Any) -> Any:
+        """Our vectors fill two AVX2 registers."""
+        n, halves = operands[0].type.count // 2, []
+        for start in (0, n):
+            parts = [shuffle(builder, v, v, range(start, start + n)) for v in operands]
+            half = ir.VectorType(result.element, result.count // 2)
+            halves.append(call_llvm(builder, f"llvm.x86.avx2.{name}", half, *parts))
+        return shuffle(builder, halves[0], halves[1], range(result.count))
+
+
+class Avx512Vnni(Avx2):
+    """One instruction does all of `dot_bytes`, in 32 bits, for unsigned weights."""
+
+    byte_bias = 128
+    tile_rows, tile_cols = 4, 2
+
+    def dot_bytes(self, builder: Any, partial: Any, weights: Any, x: Any, bits: int) -> Any:
+        weights, x = builder.bitcast(weights, BYTES), builder.bitcast(x, BYTES)
+        return call_llvm(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, partial, weights, x)
+
+    def dot_total(self, builder: Any, partial: Any, bits: int) -> Any:
+        return partial
+
+    def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
+        codes = builder.bitcast(codes, BYTES)
+        found = call_llvm(builder, "llvm.x86.avx512.pshuf.b.512", BYTES, BYTES(table * 4), codes)
+        return builder.bitcast(found, INTS)
+
+
+_CPU = {"portable": Portable, "avx2": Avx2, "avx512vnni": Avx512Vnni}[LOWERING]()
+
+BYTE_BIAS, TILE_ROWS, TILE_COLS = _CPU.byte_bias, _CPU.tile_rows, _CPU.tile_cols
+
+
+@primitive
+def dot_bytes(_: Any, partial: Any, weights: Any, x: Any, bits: Any) -> Any:
+    def emit(builder: Any, partial: Any, weights: Any, x: Any) -> Any:
+        return _CPU.dot_bytes(builder, partial, weights, x, bits.literal_value)
+
+    result, generate = lanewise(emit, partial, weights, x)
+    return result(partial, weights, x, bits), generate
+
+
+@primitive
+def dot_total(_: Any, partial: Any, bits: Any) -> Any:
+    result, generate = lanewise(
+        lambda builder, vector: _CPU.dot_total(builder, vector, bits.literal_value), partial
+    )
+    return result(partial, bits), generate
+
+
+@primitive
+def iq4_bytes(_: Any, codes: Any) -> Any:
+    """Replace each byte, a code below 16, by its IQ4_NL level plus BYTE_BIAS."""
+    table = [(int(level) + BYTE_BIAS + 128) % 256 - 128 for level in IQ4_LEVELS]
+    result, generate = lanewise(lambda builder, vector: _CPU.look_up(builder, table, vector), codes)
+    return result(codes), generate
+
+
+@primitive
+def half_to_float(_: Any, halves: Any) -> Any:
+    result, generate = lanewise(_CPU.half_to_float, halves, is_float=True)
+    return result(halves), generate

@@ -1,0 +1,217 @@
+"""Threads for the fast kernels.
+
+A token takes a few hundred parallel launches of some microseconds each. Numba's own layers
+are either too slow for that or break under `fork` and concurrent callers, so this is a pool of
+ordinary Python threads that wait in compiled code, watching a shared array, the *board*.
+
+The caller posts a job and then takes its tasks like any worker. So a job finishes even if no
+worker ever turns up, and since tasks write separate outputs it does not matter who does which.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from ..jit import helper, kernel
+from ..target import LOWERING
+from .tiles import call_llvm, primitive
+
+Board = NDArray[np.int64]
+
+# The board's fields, in three groups that do not share a cache line.
+N_THREADS, _STOP = 0, 1
+_UNCLAIMED, _FUNCTION, _ARGUMENTS = 16, 17, 18
+_UNFINISHED = 32
+
+_SPINS_BEFORE_YIELDING = 2_000
+_SPINS_BEFORE_SLEEPING = 10_000  # a few milliseconds: longer than the gap between two tokens
+
+
+class Pool:
+    def __init__(self, n_threads: int) -> None:
+        self.board = np.zeros(48, np.int64)
+        self.board[N_THREADS] = n_threads
+        self._wakers: list[Callable[[], None]] = []  # one for each worker that is not spinning
+        self._workers: list[_Worker] = []
+        if n_threads > 1:
+            _serve(self.board, 0, 0)  # compile here, where the caller can see it and interrupt it
+        self._hire()
+        _pools.add(self)
+        weakref.finalize(self, _dismiss, self.board, self._workers)
+
+    def wake(self) -> None:
+        while self._wakers:
+            self._wakers.pop()()
+
+    def _hire(self) -> None:
+        threads = range(1, int(self.board[N_THREADS]))
+        self._workers[:] = [_Worker(self.board, thread, self._wakers) for thread in threads]
+        self._wakers[:] = [worker.start for worker in self._workers]
+
+
+class _Worker(threading.Thread):
+    def __init__(self, board: Board, thread: int, wakers: list[Callable[[], None]]) -> None:
+        super().__init__(name=f"refengine-{thread}", daemon=True)
+        self.board, self.thread, self.wakers = board, thread, wakers
+        self.bell = threading.Semaphore(0)
+
+    def run(self) -> None:
+        while not self.board[_STOP]:
+            _serve(self.board, self.thread, _SPINS_BEFORE_SLEEPING)
+            self.wakers.append(self.bell.release)
+            self.bell.acquire()
+
+
+def _dismiss(board: Board, workers: list[_Worker]) -> None:
+    board[_STOP] = 1
+    for worker in workers:
+        worker.bell.release()
+        # At exit, none may still be in compiled code when LLVM frees it.
+        if worker.is_alive() and worker is not threading.current_thread():
+            worker.join(timeout=1)
+
+
+def _rehire_after_fork() -> None:
+    for pool in _pools:
+        pool._hire()
+
+
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_rehire_after_fork)
+
+_I64 = ir.IntType(64)
+_TASK = ir.FunctionType(ir.VoidType(), [_I64, _I64, _I64])  # thread, index, &arguments
+
+
+@primitive
+def parallel(typing: Any, board: Any, n_tasks: Any, task: Any, *arguments: Any) -> Any:
+    """Call the helper `task(thread, index, *arguments)` for each index, and wait for them all."""
+    packed = types.StarArgTuple.from_types(arguments)
+    task_signature = task.get_call_type(typing, (types.int64, types.int64, *arguments), {})
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        compiled = task.dispatcher.overloads[task_signature.args]
+        context.add_linking_libs([compiled.library])
+        shared = cgutils.alloca_once_value(builder, values[3])  # outlives the job: we wait for it
+
+        entry = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
+        entry.linkage = "internal"
+        inner = ir.IRBuilder(entry.append_basic_block())
+        thread, index, address = entry.args
+        unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(address, shared.type)))
+        context.call_internal_no_propagate(
+            inner, compiled.fndesc, task_signature, [thread, index, *unpacked]
+        )
+        inner.ret_void()
+
+        post = types.void(board, types.int64, types.int64, types.int64)
+        job = [builder.ptrtoint(entry, _I64), builder.ptrtoint(shared, _I64)]
+        context.compile_internal(builder, _post.py_func, post, [*values[:2], *job])
+
+    return types.void(board, types.int64, task, packed), generate
+
+
+@helper
+def share(n: int, n_tasks: int, index: int) -> tuple[int, int]:
+    """Task `index`'s part of range(n)."""
+    return n * index // n_tasks, n * (index + 1) // n_tasks
+
+
+@helper
+def _post(board: Board, n_tasks: int, function: int, arguments: int) -> None:
+    if n_tasks == 1:
+        _call(function, 0, 0, arguments)
+        return
+    board[_FUNCTION], board[_ARGUMENTS], board[_UNFINISHED] = function, arguments, n_tasks
+    _exchange(board, _UNCLAIMED, n_tasks)
+    _work(board, 0)
+    spins = 0
+    while _read(board, _UNFINISHED) > 0:
+        spins = _idle(spins)
+
+
+@kernel
+def _serve(board: Board, thread: int, patience: int) -> None:
+    spins = 0
+    while spins < patience and not _read(board, _STOP):
+        spins = 0 if _work(board, thread) else _idle(spins)
+
+
+@helper
+def _work(board: Board, thread: int) -> bool:
+    n_done = 0
+    while _read(board, _UNCLAIMED) > 0:
+        index = _add(board, _UNCLAIMED, -1) - 1
+        if index >= 0:  # the job cannot end before our task does, so its fields are current
+            _call(board[_FUNCTION], thread, index, board[_ARGUMENTS])
+            n_done += 1
+    if n_done:
+        _add(board, _UNFINISHED, -n_done)
+    return n_done > 0
+
+
+_sched_yield = types.ExternalFunction("sched_yield", types.int32())
+
+
+@helper
+def _idle(spins: int) -> int:
+    if spins < _SPINS_BEFORE_YIELDING:
+        _pause()
+    else:  # the thread we wait for may need this very core
+        _sched_yield()
+    return spins + 1
+
+
+def _field(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    board = context.make_array(signature.args[0])(context, builder, values[0])
+    return builder.gep(board.data, [values[1]])
+
+
+def _atomic(operation: str) -> Any:
+    """Update a field and return what it held."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        field = _field(context, builder, signature, values)
+        return builder.atomic_rmw(operation, field, values[2], "acq_rel")
+
+    def typer(_: Any, board: Any, field: Any, value: Any) -> Any:
+        return types.int64(board, types.int64, types.int64), generate
+
+    return intrinsic(typer)
+
+
+_add, _exchange = _atomic("add"), _atomic("xchg")
+
+
+@intrinsic
+def _read(_: Any, board: Any, field: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load_atomic(_field(context, builder, signature, values), "acquire", 8)
+
+    return types.int64(board, types.int64), generate
+
+
+@intrinsic
+def _call(_: Any, function: Any, thread: Any, index: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.call(builder.inttoptr(values[0], _TASK.as_pointer()), values[1:])
+
+    return types.void(*[types.int64] * 4), generate
+
+
+@intrinsic
+def _pause(_: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if LOWERING != "portable":
+            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(), generate

@@ -1,0 +1,1 @@
+"""The definition of every kernel: plain loops on one thread, written to be read."""

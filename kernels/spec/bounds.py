@@ -1,0 +1,21 @@
+"""Checks of index arrays. They are compiled because they run for every layer of every token."""
+
+from refengine.errors import InvalidArgument
+
+from ..jit import Bytes, Ints, helper
+
+
+@helper
+def check_cells(cells: Ints, cache: Bytes) -> None:
+    outside = False
+    for i in range(len(cells)):
+        outside |= (cells[i] < 0) | (cells[i] >= cache.shape[1])
+    if outside:
+        raise InvalidArgument("a cell index lies outside the cache")
+
+
+@helper
+def check_spans(spans: Ints, cells: Ints) -> None:
+    for token in range(len(spans)):
+        if not 0 <= spans[token, 0] < spans[token, 1] <= len(cells):
+            raise InvalidArgument("a token's span is empty or lies outside the list of cells")

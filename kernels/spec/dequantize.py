@@ -1,0 +1,81 @@
+"""From stored bytes to values. `formats.py` has the layout of each block."""
+
+import numpy as np
+
+from ..formats import BF16, BLOCK, F16, F32, IQ4_LEVELS, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1
+from ..jit import Bytes, Floats, helper, kernel
+from .scalar import bfloat_to_float, f32, half_to_float
+
+
+@helper
+def half_at(block: Bytes, offset: int) -> f32:
+    return half_to_float(np.int32(block[offset]) | np.int32(block[offset + 1]) << 8)
+
+
+@helper
+def has_minimum(kind: int) -> bool:
+    return kind == Q4_1 or kind == Q5_1
+
+
+@helper
+def has_fifth_bit(kind: int) -> bool:
+    return kind == Q5_0 or kind == Q5_1
+
+
+@helper
+def level(kind: int, block: Bytes, i: int) -> int:
+    """The integer that a block holds for its value i."""
+    end = len(block)
+    if kind == Q8_0 or kind == Q8_1:
+        return int(np.int8(block[end - BLOCK + i]))
+
+    code = np.int64(block[end - 16 + i % 16]) >> (4 * (i // 16)) & 0xF
+    if has_fifth_bit(kind):
+        code |= (np.int64(block[end - 20 + i // 8]) >> (i % 8) & 1) << 4
+
+    if kind == Q4_0:
+        return int(code - 8)
+    if kind == Q5_0:
+        return int(code - 16)
+    if kind == IQ4_NL:
+        return int(IQ4_LEVELS[code])
+    return int(code)
+
+
+@kernel
+def dequantize_rows(kind: int, rows: Bytes, out: Floats) -> None:
+    """rows [n, row_bytes] -> out [n, row_length]"""
+    for i in range(len(rows)):
+        dequantize_row(kind, rows[i], out[i])
+
+
+@helper
+def dequantize_row(kind: int, row: Bytes, out: Floats) -> None:
+    if kind == F32:
+        floats = row.view(np.float32)
+        for i in range(len(out)):
+            out[i] = floats[i]
+    elif kind == F16:
+        halves = row.view(np.uint16)
+        for i in range(len(out)):
+            out[i] = half_to_float(np.int32(halves[i]))
+    elif kind == BF16:
+        bfloats = row.view(np.uint16)
+        for i in range(len(out)):
+            out[i] = bfloat_to_float(np.int32(bfloats[i]))
+    else:
+        n_blocks = len(out) // BLOCK
+        size = len(row) // n_blocks
+        for b in range(n_blocks):
+            _dequantize_block(kind, row[b * size : (b + 1) * size], out[b * BLOCK :])
+
+
+@helper
+def _dequantize_block(kind: int, block: Bytes, out: Floats) -> None:
+    d = half_at(block, 0)
+    for i in range(BLOCK):
+        out[i] = d * f32(level(kind, block, i))
+    if has_minimum(kind):
+        m = half_at(block, 2)
+        for i in range(BLOCK):
+            out[i] += m

@@ -1,0 +1,78 @@
+"""Matrix products. Each output is one dot product, summed from first to last."""
+
+import numpy as np
+
+from ..formats import BLOCK, Q8_0, Q8_1
+from ..jit import Bytes, Floats, helper, kernel
+from .dequantize import dequantize_row, half_at, has_minimum, level
+from .scalar import f32, fma
+
+
+@kernel
+def matmul_quantized(kind: int, weights: Bytes, x: Bytes, out: Floats) -> None:
+    """weights [n_rows, n_blocks, bytes], x [n_tokens, n_blocks, bytes] -> out [n_tokens, n_rows]
+
+    x is quantized too. Within a block both sides have one scale, so the 32 products are
+    taken between small integers, exactly, and floats are touched once a block:
+
+        sum((dw * w + m) * (dx * x))  =  dw * dx * sum(w * x)  +  m * (dx * sum(x))
+    """
+    n_tokens, n_blocks, _ = x.shape
+    x_levels = np.empty((n_tokens, n_blocks, BLOCK), np.int32)
+    w_levels = np.empty((n_blocks, BLOCK), np.int32)
+    for token in range(n_tokens):
+        _read_levels(Q8_1 if has_minimum(kind) else Q8_0, x[token], x_levels[token])
+
+    for row in range(len(weights)):
+        _read_levels(kind, weights[row], w_levels)
+        for token in range(n_tokens):
+            total = f32(0)
+            for b in range(n_blocks):
+                dot = 0
+                for i in range(BLOCK):
+                    dot += w_levels[b, i] * x_levels[token, b, i]
+                w_block, x_block = weights[row, b], x[token, b]
+                total = fma(f32(dot), half_at(w_block, 0) * half_at(x_block, 0), total)
+                if has_minimum(kind):
+                    total = fma(half_at(w_block, 2), _block_sum(x_block), total)
+            out[token, row] = total
+
+
+@kernel
+def matmul_float(kind: int, weights: Bytes, x: Floats, out: Floats) -> None:
+    """weights [n_rows, row_bytes], x [n_tokens, row_length] -> out [n_tokens, n_rows]"""
+    values = np.empty(x.shape[1], np.float32)
+    for row in range(len(weights)):
+        dequantize_row(kind, weights[row], values)
+        for token in range(len(x)):
+            out[token, row] = dot(values, x[token])
+
+
+@helper
+def dot(a: Floats, b: Floats) -> f32:
+    total = f32(0)
+    for i in range(len(a)):
+        total = fma(a[i], b[i], total)
+    return total
+
+
+@helper
+def _read_levels(kind: int, blocks: Bytes, levels: np.ndarray) -> None:
+    for b in range(len(blocks)):
+        for i in range(BLOCK):
+            levels[b, i] = level(kind, blocks[b], i)
+
+
+@helper
+def _block_sum(block: Bytes) -> f32:
+    """The sum of a Q8_1 block's values.
+
+    The block stores it as a half, which 32 values of 3000 overflow. Upstream then returns NaN.
+    """
+    stored = half_at(block, 2)
+    if not np.isinf(stored):
+        return stored
+    total = 0
+    for i in range(BLOCK):
+        total += level(Q8_1, block, i)
+    return half_at(block, 0) * f32(total)

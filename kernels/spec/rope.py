@@ -1,0 +1,123 @@
+"""Rotary position embedding (RoPE).
+
+A head's values are taken in pairs, and each pair is turned by an angle proportional to the
+token's position: the first pair fast, the last slowly. The dot product of a query and a key
+then depends only on how far apart they are.
+"""
+
+import math
+from dataclasses import dataclass
+from decimal import Context, Decimal
+from functools import cached_property
+
+import numpy as np
+
+from refengine.errors import InvalidArgument
+
+from ..jit import Floats, Ints, helper, kernel
+from .scalar import cos_sin, f32, fma
+
+# Python's decimals give the same digits everywhere; its floats' log and pow are libm's.
+_EXACT = Context(prec=30)
+
+
+def _log(x: float) -> float:
+    return float(_EXACT.ln(Decimal(float(x))))
+
+
+@dataclass(frozen=True)
+class Rope:
+    """One layer's RoPE settings."""
+
+    n_rot: int  # how many of a head's values turn; the rest pass through
+    freq_base: float = 10000.0
+    neox: bool = False  # pair value i with i + n_rot/2, not with its neighbour
+    freq_scale: float = 1.0  # 1/4 stretches the context four times
+    freq_factors: tuple[float, ...] = ()  # slow each pair by its own factor (Llama 3)
+    yarn_context: int = 0  # the context before stretching; not 0 turns YaRN on
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attn_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.n_rot <= 0 or self.n_rot % 2:
+            raise InvalidArgument(f"RoPE turns pairs, so it cannot turn {self.n_rot} values")
+        if len(self.freq_factors) not in (0, self.n_rot // 2):
+            raise InvalidArgument(f"RoPE needs {self.n_rot // 2} frequency factors, one a pair")
+        if not 1 < self.freq_base < math.inf:
+            raise InvalidArgument(f"RoPE's frequency base must exceed 1, not {self.freq_base}")
+        if not all(1e-9 < x < math.inf for x in (self.freq_scale, *self.freq_factors)):
+            raise InvalidArgument("RoPE's scale and frequency factors must be positive and finite")
+
+    @cached_property
+    def gain(self) -> float:
+        """How much longer RoPE makes a vector. YaRN uses this to sharpen attention."""
+        stretch = 1 + 0.1 * _log(1 / self.freq_scale) if self.yarn_context else 1
+        return self.attn_factor * stretch
+
+    def turns(self, positions: Ints, gain: float | None = None) -> Floats:
+        """The cosine and sine for each position and pair: [n_positions, 2, n_rot / 2]."""
+        out = np.empty((len(positions), 2, self.n_rot // 2), np.float32)
+        gain = self.gain if gain is None else gain
+        _turns(positions, *self._frequencies, f32(self.freq_scale), f32(gain), out)
+        return out
+
+    @cached_property
+    def _frequencies(self) -> tuple[f32, Floats, Floats]:
+        exponent = Decimal(float(f32(-2) / f32(self.n_rot)))
+        ratio = f32(_EXACT.power(Decimal(self.freq_base), exponent))
+        factors = np.array(self.freq_factors or [1] * (self.n_rot // 2), np.float32)
+        return ratio, factors, self._unstretched_share()
+
+    def _unstretched_share(self) -> Floats:
+        """YaRN leaves fast pairs as trained, stretches slow ones, and blends those between."""
+        pairs = np.arange(self.n_rot // 2, dtype=np.float32)
+        if not self.yarn_context:
+            return np.zeros_like(pairs)
+
+        def pair_making(n_turns: float) -> float:
+            wavelength = self.yarn_context / (n_turns * 2 * math.pi)
+            return self.n_rot * _log(wavelength) / (2 * _log(self.freq_base))
+
+        first = max(math.floor(pair_making(self.beta_fast)), 0)
+        last = min(math.ceil(pair_making(self.beta_slow)), self.n_rot - 1)
+        return 1 - np.clip((pairs - first) / f32(max(last - first, 0.001)), 0, 1)
+
+
+@kernel
+def _turns(
+    positions: Ints,
+    ratio: f32,
+    factors: Floats,
+    unstretched: Floats,
+    freq_scale: f32,
+    gain: f32,
+    out: Floats,
+) -> None:
+    for token in range(len(positions)):
+        # Upstream's angles are a running float32 product. At position 8000 its rounding is
+        # large enough to show in the logits, so we round the same way.
+        angle = f32(positions[token])
+        for pair in range(len(factors)):
+            trained, share = angle / factors[pair], unstretched[pair]
+            cos, sin = cos_sin(fma(freq_scale * trained, f32(1) - share, trained * share))
+            out[token, 0, pair], out[token, 1, pair] = cos * gain, sin * gain
+            angle *= ratio
+
+
+@kernel
+def rope(x: Floats, turns: Floats, neox: bool) -> None:
+    """Turn x [n_tokens, n_head, head_dim] in place by turns [n_tokens, 2, n_rot / 2]."""
+    for token in range(x.shape[0]):
+        for head in range(x.shape[1]):
+            rotate(x[token, head], turns[token, 0], turns[token, 1], neox)
+
+
+@helper
+def rotate(x: Floats, cos: Floats, sin: Floats, neox: bool) -> None:
+    n_pairs = len(cos)
+    for pair in range(n_pairs):
+        i, j = (pair, pair + n_pairs) if neox else (2 * pair, 2 * pair + 1)
+        a, b = x[i], x[j]
+        x[i] = fma(a, cos[pair], -b * sin[pair])
+        x[j] = fma(a, sin[pair], b * cos[pair])

@@ -1,0 +1,1 @@
+"""One file for each architecture, over the shared pieces in `layers.py`."""

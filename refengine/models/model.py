@@ -1,0 +1,61 @@
+"""A loaded model: weights that any number of contexts can share."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from refengine.errors import ModelError
+from refengine.vocab.tokenizer import Tokenizer
+from refengine.weights.gguf_file import GgufFile
+from refengine.weights.hub import Source, find_gguf
+
+from .llama import Llama
+
+ARCHITECTURES = {"llama": Llama}
+
+
+class Model:
+    """Make one with `Model.load`."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self._file = file
+        self.path: Path = file.path
+        self.metadata: Mapping[str, Any] = MappingProxyType(file.metadata)
+        with file.blamed():
+            self.architecture: str = file.get("general.architecture", str)
+            if self.architecture not in ARCHITECTURES:
+                raise ModelError(
+                    f"the architecture {self.architecture!r} is not implemented "
+                    f"(these are: {', '.join(ARCHITECTURES)})"
+                )
+            if file.get("split.count", int, 1) > 1:
+                raise ModelError("a model split over several files is not implemented")
+            self.n_ctx_train: int = file.count(f"{self.architecture}.context_length")
+            self.n_vocab: int = _count_tokens(file, self.architecture)
+            self._network = ARCHITECTURES[self.architecture](file, self.n_vocab)
+            # Ignoring a tensor would give fluent, wrong answers.
+            for name in file.unused_tensors():
+                raise ModelError(f"the tensor {name} belongs to a feature that is not implemented")
+
+    @classmethod
+    def load(cls, source: Source, quantize: str | None = None) -> "Model":
+        """Load a GGUF file, a Hugging Face folder or a Hugging Face id.
+
+        The last two are converted to the type `quantize` (f16 if None), and the result is kept.
+        """
+        return cls(GgufFile(find_gguf(source, quantize)))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Raises ModelError if the file has no vocabulary."""
+        return Tokenizer(self._file)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.architecture} from {str(self.path)!r}>"
+
+
+def _count_tokens(file: GgufFile, architecture: str) -> int:
+    tokens: list[str] = file.get("tokenizer.ggml.tokens", list, [])
+    return len(tokens) or file.count(f"{architecture}.vocab_size")

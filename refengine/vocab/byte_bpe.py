@@ -1,0 +1,73 @@
+"""Byte-level BPE, the tokenizer of GPT-2, SmolLM and Llama 3.
+
+Text is cut into words by patterns, each word's bytes become symbols, and neighbouring symbols
+are merged in the order the vocabulary lists. The `tokenizers` library does the merging.
+"""
+
+import warnings
+from typing import Any
+
+from refengine.errors import ModelError
+from refengine.weights.gguf_file import GgufFile
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_LLAMA3 = (
+    r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+# `tokenizer.ggml.pre` names the patterns. Each cuts the pieces left by the one before.
+_PATTERNS = {
+    "default": (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}"),
+    "gpt-2": (_GPT2,),
+    "smollm": (r"\p{N}", _GPT2),
+    "starcoder": (r"\p{N}", _GPT2),
+    "llama-bpe": (_LLAMA3,),
+}
+
+
+def _byte_symbols() -> dict[str, int]:
+    """Vocabularies spell each byte as a visible character: itself, or else the next from U+0100."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_symbols()
+
+
+class ByteBpe:
+    def __init__(self, file: GgufFile, tokens: list[str]) -> None:
+        name = file.get("tokenizer.ggml.pre", str, "")
+        if not name:
+            warnings.warn(
+                f"{file.path} names no pre-tokenizer, so its text may not be cut as in training",
+                stacklevel=2,
+            )
+        elif name not in _PATTERNS:
+            raise ModelError(
+                f"the pre-tokenizer {name!r} is not implemented (these are: {', '.join(_PATTERNS)})"
+            )
+        self.adds_bos = name == "llama-bpe"  # unless the file says otherwise
+        self._engine = _build(tokens, file.get("tokenizer.ggml.merges", list), name or "default")
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._engine.encode(text, add_special_tokens=False).ids)
+
+    def spell(self, token: str) -> bytes:
+        return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in token)
+
+
+def _build(tokens: list[str], merges: list[str], name: str) -> Any:
+    from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+    vocab = {token: id for id, token in enumerate(tokens)}
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    try:
+        # Llama 3 takes a word whole if the vocabulary has it, whatever the merges would make.
+        engine = Tokenizer(models.BPE(vocab, pairs, ignore_merges=name == "llama-bpe", byte_level=True))
+        cuts = [pre_tokenizers.Split(Regex(pattern)) for pattern in _PATTERNS[name]]
+        engine.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+        return engine.compile()
+    except Exception as error:  # the library raises no narrower class
+        raise ModelError(f"the vocabulary and its merges disagree: {error}") from None

@@ -1,0 +1,1 @@
+"""Model files: reading and writing GGUF, and converting from Hugging Face."""

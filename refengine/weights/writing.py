@@ -1,0 +1,50 @@
+"""Writing a GGUF file, one tensor in memory at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from refengine._files import atomic_write
+from refengine.kernels.formats import Format
+from refengine.kernels.jit import Bytes
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    name: str
+    shape: tuple[int, ...]
+    format: Format
+    make: Callable[[], Bytes]
+
+
+def write_gguf(
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: list[PlannedTensor],
+    progress: Callable[[list[PlannedTensor]], Iterable[PlannedTensor]] = iter,
+) -> None:
+    """Whole numbers are written as u32, or i32 in a list, and floats as f32, as upstream expects."""
+    with atomic_write(path) as partial:
+        writer = gguf.GGUFWriter(partial, metadata["general.architecture"])
+        try:
+            for key, value in metadata.items():
+                if key != "general.architecture":
+                    is_count = type(value) is int
+                    kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+                    writer.add_key_value(key, value, kind)
+            for tensor in tensors:
+                n_bytes = math.prod(tensor.shape[:-1]) * tensor.format.row_bytes(tensor.shape[-1])
+                kind = gguf.GGMLQuantizationType(tensor.format.kind)
+                writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), n_bytes, kind)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for tensor in progress(tensors):
+                writer.write_tensor_data(tensor.make())
+        finally:
+            writer.close()
