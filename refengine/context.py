@@ -1,9 +1,7 @@
 """A model, a memory and threads. Decoding is: batch -> plan -> forward -> commit -> logits."""
 
-import signal
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from numbers import Integral
 
 import numpy as np
@@ -11,11 +9,11 @@ import numpy as np
 from .errors import InvalidArgument, InvalidBatch
 from .kernels.api import kernel_set
 from .kernels.formats import FORMATS, Format
-from .kernels.jit import Floats
+from .kernels.jit import Floats, Ints
 from .memory.attention_cache import AttentionCache
 from .memory.batch import Batch, Outputs, checked_tokens
-from .memory.memory import Memory, Plan
-from .memory.storage import LayerStorage
+from .memory.memory import Memory, Plan, Step
+from .memory.storage import LayerStorage, Placement
 from .models.model import Model
 from .quirks import parse_quirks
 
@@ -110,16 +108,14 @@ class Context:
         with self._lock:  # two callers in one pool of threads would corrupt memory
             tokens = checked_tokens(batch, self.model.n_vocab, self.n_seq_max, memory._pos_range)
             plan = memory._plan(tokens, self.n_ubatch)
-            ops.wake()
-            with _uninterrupted():
-                memory._catch_up()
+            memory._catch_up()
 
             n_outputs = sum(token.output is not None for token in tokens)
             logits = np.empty((n_outputs, self.model.n_vocab), np.float32)
             for index, ubatch in enumerate(plan.ubatches):
                 ids = np.array([token.id for token in ubatch], np.int32)
                 positions = np.array([token.pos for token in ubatch], np.int32)
-                x = network.forward(ops, ids, positions, memory._step(plan, index))
+                x = ops.run(self._forward, ids, positions, plan.placements(index))
                 wanted = {i: token.output for i, token in enumerate(ubatch) if token.output is not None}
                 if wanted:
                     logits[list(wanted.values())] = network.logits(ops, x[list(wanted)])
@@ -127,23 +123,9 @@ class Context:
             memory._commit(plan)
         return logits, plan
 
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back: keys turned in some layers and not in others could not be mended."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        handler := signal.getsignal(signal.SIGINT)
-    ):
-        yield
-        return
-    arrived = []
-    signal.signal(signal.SIGINT, lambda *event: arrived.append(event))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if arrived:
-        handler(*arrived[0])
+    def _forward(self, ids: Ints, positions: Ints, placements: tuple[Placement, ...]) -> Floats:
+        cache = Step(self.memory, placements)
+        return self.model._network.forward(self._kernels, ids, positions, cache)
 
 
 def _padded(n_cells: int) -> int:

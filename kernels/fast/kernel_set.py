@@ -1,60 +1,90 @@
 """The kernel set with the fast twins in place."""
 
-from functools import partial
+from collections.abc import Callable
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from ..formats import Tensor
 from ..jit import Floats
+from ..spec import activations, hadamard, quantize, rope, shift
+from ..spec import attention as spec_attention
 from ..spec.kernel_set import Kernels, check_row_length
 from . import rowwise
 from .attention import attention
 from .matmul import matmul_for
 from .packing import Packed, pack
 from .pool import Pool
-from .tiles import LANES
+from .tape import MOST_TOKENS, Tape, capacity, leaves
+
+# A twin takes the pool's board, then its definition's arguments.
+_TWINS = {
+    activations.rms_norm: rowwise.rms_norm,
+    activations.swiglu: rowwise.swiglu,
+    hadamard.hadamard_rows: rowwise.hadamard_rows,
+    quantize.quantize_rows: rowwise.quantize_rows,
+    quantize.set_rows: rowwise.set_rows,
+    rope.rope: rowwise.rope,
+    shift.shift_keys: rowwise.shift_keys,
+    spec_attention.attention: attention,
+}
+_MOST_TAPES = 8
 
 
 class FastKernels(Kernels):
     """One caller at a time: the threads serve a single job."""
 
     def __init__(self, n_threads: int) -> None:
-        super().__init__()
         self._pool = Pool(n_threads)
-        board = self._pool.board
-        self._quantize_rows = partial(rowwise.quantize_rows, board)
-        self._swiglu = partial(rowwise.swiglu, board)
-        self._rope = partial(rowwise.rope, board)
-        self._hadamard_rows = partial(rowwise.hadamard_rows, board)
-        self._shift_keys = partial(rowwise.shift_keys, board)
-        self._set_rows = partial(rowwise.set_rows, board)
-        self._attention = partial(attention, board)
+        self._tapes: dict[Any, Tape] = {}  # the most recently used comes last
+        self._recording: Tape | None = None
 
-    def wake(self) -> None:
+    def _call(self, loop: Callable[..., Any], *arguments: Any) -> None:
+        if loop in _TWINS:
+            loop, arguments = _TWINS[loop], (self._pool.board, *arguments)
         self._pool.wake()
+        loop(*arguments)
+        if self._recording:
+            self._recording.append(loop, arguments)
 
-    def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
-        if len(weight) % LANES:
-            return super().rms_norm(x, weight, eps)
-        check_row_length(x, len(weight))
-        out = np.empty_like(x)
-        rowwise.rms_norm(self._pool.board, x, weight, eps, out)
-        return out
+    def run(self, forward: Callable[..., Floats], *inputs: Any) -> Floats:
+        n_tokens = len(inputs[0])
+        if n_tokens > MOST_TOKENS:
+            return forward(*inputs)
+        key = tuple(capacity(array, n_tokens) for array in leaves(inputs))
+        if tape := self._tapes.pop(key, None):
+            tape.load(inputs)
+            self._pool.wake()
+            tape.replay()
+        else:
+            tape = self._record(forward, inputs)
+        self._tapes[key] = tape
+        if len(self._tapes) > _MOST_TAPES:
+            del self._tapes[next(iter(self._tapes))]
+        return tape.result
+
+    def _record(self, forward: Callable[..., Floats], inputs: tuple[Any, ...]) -> Tape:
+        self._recording = tape = Tape(inputs)
+        try:
+            tape.load(inputs)
+            tape.result = forward(*tape.inputs)
+        finally:
+            self._recording = None
+        return tape
 
     def matmul(self, x: Floats, matrices: tuple[Tensor, ...]) -> list[Floats]:
-        self._pool.wake()
         n_tokens, results = len(x), []
         for packed in matrices[0].derived.get(matrices[1:]) or _pack(matrices):
             check_row_length(x, packed.row_length)
-            format = packed.format
+            format, weights = packed.format, (packed.panels, packed.first_panels)
             rounded = x if format.quantized else self.as_activation(x, format)
             out = np.empty(n_tokens * packed.columns[-1][1], np.float32)
             if n_tokens:
-                matmul_for(format)(self._pool.board, packed.panels, packed.first_panels, rounded, out)
+                self._call(matmul_for(format), self._pool.board, *weights, rounded, out)
             for first, last, n_rows in packed.columns:
                 result = out[n_tokens * first : n_tokens * last].reshape(n_tokens, last - first)
-                results.append(result if n_rows == last - first else result[:, :n_rows].copy())
+                results.append(result if n_rows == last - first else self.copy(result[:, :n_rows]))
         return results
 
 

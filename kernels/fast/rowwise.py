@@ -113,8 +113,11 @@ def rms_norm(board: Board, x: Floats, weight: Floats, eps: float, out: Floats) -
 
 @helper
 def _rms_norm(_: int, i: int, n: int, x: Floats, weight: Floats, eps: f32, out: Floats) -> None:
-    """For rows that are a whole number of vectors: a lane for each of the interleaved sums."""
+    """Each of the interleaved sums gets a lane."""
     start, stop = share(len(x), n, i)
+    if len(weight) % LANES:
+        activations.rms_norm(x[start:stop], weight, np.float64(eps), out[start:stop])
+        return
     for row in range(start, stop):
         sums = zeros(f32, 1, 1)
         for d in range(0, len(weight), LANES):

@@ -28,7 +28,9 @@ def interleaved_sum(values: Floats) -> f32:
 def rms_norm(x: Floats, weight: Floats, eps: float, out: Floats) -> None:
     """Scale each row of x [n, width] to a root mean square of 1, then by weight [width]."""
     for row in range(len(x)):
-        mean_square = interleaved_sum(x[row] * x[row]) / f32(len(weight))
+        for i in range(len(weight)):
+            out[row, i] = x[row, i] * x[row, i]
+        mean_square = interleaved_sum(out[row]) / f32(len(weight))
         scale = f32(1) / np.sqrt(mean_square + f32(eps))
         for i in range(len(weight)):
             out[row, i] = x[row, i] * scale * weight[i]

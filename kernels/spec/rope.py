@@ -55,19 +55,13 @@ class Rope:
         stretch = 1 + 0.1 * _log(1 / self.freq_scale) if self.yarn_context else 1
         return self.attn_factor * stretch
 
-    def turns(self, positions: Ints, gain: float | None = None) -> Floats:
-        """The cosine and sine for each position and pair: [n_positions, 2, n_rot / 2]."""
-        out = np.empty((len(positions), 2, self.n_rot // 2), np.float32)
-        gain = self.gain if gain is None else gain
-        _turns(positions, *self._frequencies, f32(self.freq_scale), f32(gain), out)
-        return out
-
     @cached_property
-    def _frequencies(self) -> tuple[f32, Floats, Floats]:
+    def frequencies(self) -> tuple[f32, Floats, Floats, f32]:
+        """What `rope_turns` needs to know of these settings."""
         exponent = Decimal(float(f32(-2) / f32(self.n_rot)))
         ratio = f32(_EXACT.power(Decimal(self.freq_base), exponent))
         factors = np.array(self.freq_factors or [1] * (self.n_rot // 2), np.float32)
-        return ratio, factors, self._unstretched_share()
+        return ratio, factors, self._unstretched_share(), f32(self.freq_scale)
 
     def _unstretched_share(self) -> Floats:
         """YaRN leaves fast pairs as trained, stretches slow ones, and blends those between."""
@@ -85,14 +79,14 @@ class Rope:
 
 
 @kernel
-def _turns(
+def rope_turns(
     positions: Ints,
-    ratio: f32,
+    ratio: f32,  # of each pair's frequency to that of the pair before
     factors: Floats,
     unstretched: Floats,
     freq_scale: f32,
     gain: f32,
-    out: Floats,
+    out: Floats,  # [n_positions, 2, n_rot / 2]: cosines, then sines
 ) -> None:
     for token in range(len(positions)):
         # Upstream's angles are a running float32 product. At position 8000 its rounding is

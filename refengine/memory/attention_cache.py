@@ -159,6 +159,9 @@ class AttentionCache:
             cells.settle()  # `catch_up` ran between the plan and now
             self.streams[stream] = cells
 
+    def is_behind(self) -> bool:
+        return bool(self.pending_copies) or any(cells.has_shift for cells in self.streams)
+
     def catch_up(self) -> None:
         """Do the deferred work on tensors. Copies go first: a copied cell keeps its own shift."""
         for source, target in self.pending_copies:

@@ -11,6 +11,8 @@ from refengine.kernels.jit import Floats
 
 from .attention_cache import AttentionCache, Draft
 from .batch import MAX_POS, Token, split_equally, split_in_order
+from .interrupts import uninterrupted
+from .storage import Placement
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,17 @@ class Plan:
     ubatches: list[list[Token]]
     drafts: dict[str, Draft]  # one for each cache
 
+    def placements(self, ubatch: int) -> tuple[Placement, ...]:
+        return tuple(draft.placements[ubatch] for draft in self.drafts.values())
+
 
 class Step:
     """The memory as a model sees it during one micro-batch."""
 
-    def __init__(self, leaves: Mapping[str, AttentionCache], plan: Plan, index: int) -> None:
+    def __init__(self, memory: "Memory", placements: tuple[Placement, ...]) -> None:
         self._layers = {
-            layer: (storage, plan.drafts[name].placements[index])
-            for name, leaf in leaves.items()
+            layer: (storage, placement)
+            for leaf, placement in zip(memory._leaves.values(), placements, strict=True)
             for layer, storage in leaf.layers.items()
         }
 
@@ -138,11 +143,10 @@ class Memory:
         return Plan(ubatches, {name: leaf.plan(ubatches) for name, leaf in self._leaves.items()})
 
     def _catch_up(self) -> None:
-        for leaf in self._leaves.values():
-            leaf.catch_up()
-
-    def _step(self, plan: Plan, index: int) -> Step:
-        return Step(self._leaves, plan, index)
+        if any(leaf.is_behind() for leaf in self._leaves.values()):
+            with uninterrupted():  # keys turned in some layers only could never be mended
+                for leaf in self._leaves.values():
+                    leaf.catch_up()
 
     def _commit(self, plan: Plan) -> None:
         for name, leaf in self._leaves.items():

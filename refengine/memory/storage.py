@@ -1,6 +1,7 @@
 """The keys and values of one layer, held in the cache's own types."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from refengine.errors import InvalidArgument
 from refengine.kernels import View, copy
@@ -20,8 +21,7 @@ class LayerShape:
     rope: Rope  # how the keys were turned, which a shift must continue
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """Where a micro-batch goes and what it sees. Cells count across streams: stream * size + i."""
 
     slots: Ints  # [n_tokens]
@@ -70,7 +70,7 @@ class LayerStorage:
     def read_keys(self, cells: Ints, deltas: Ints) -> Floats:
         """[len(cells), n_head_kv, key_dim], as plain floats turned by `deltas`."""
         keys, rope = self._read(self.keys, cells, self.hadamard_k), self.shape.rope
-        self.kernels.rope(keys, rope.turns(deltas, gain=1.0), rope.neox)
+        self.kernels.rope(keys, self.kernels.turns(rope, deltas, gain=1.0), rope.neox)
         return keys
 
     def read_values(self, cells: Ints) -> Floats:

@@ -21,7 +21,7 @@ class Embedding:
         self.table = file.tensor(f"{name}.weight", n_vocab, n_embd)
 
     def __call__(self, ops: Kernels, ids: Ints) -> Floats:  # [T] -> [T, E]
-        return ops.dequantize(Tensor(self.table.format, self.table.data[ids]))
+        return ops.get_rows(self.table, ids)
 
 
 class RmsNorm:
@@ -46,7 +46,7 @@ class Linears:
     def __call__(self, ops: Kernels, x: Floats) -> list[Floats]:  # [T, n_in] -> each [T, n_out]
         results = ops.matmul(x, self.weights)
         for i, bias in self.biases:
-            results[i] += bias
+            ops.add(results[i], bias)
         return results
 
 

@@ -58,8 +58,8 @@ class Block:
         self.feed_forward = FeedForward(file, f"blk.{layer}", hp.n_embd, hp.n_ff)
 
     def __call__(self, ops: Kernels, x: Floats, turns: Floats, cache: Step) -> Floats:
-        x += self.attention(ops, self.attn_norm(ops, x), turns, cache)
-        x += self.feed_forward(ops, self.ffn_norm(ops, x))
+        ops.add(x, self.attention(ops, self.attn_norm(ops, x), turns, cache))
+        ops.add(x, self.feed_forward(ops, self.ffn_norm(ops, x)))
         return x
 
 
@@ -75,7 +75,7 @@ class Llama:
 
     def forward(self, ops: Kernels, ids: Ints, positions: Ints, cache: Step) -> Floats:
         x = self.embedding(ops, ids)  # [T, E]
-        turns = self.hp.rope.turns(positions)  # [T, 2, D / 2]
+        turns = ops.turns(self.hp.rope, positions)  # [T, 2, D / 2]
         for block in self.blocks:
             x = block(ops, x, turns, cache)
         return x

@@ -93,7 +93,6 @@ def _plan(
             # transformers pairs value i with i + head_size/2 for RoPE; GGUF's llama, neighbours.
             halves = values.reshape(-1, 2, config.head_size // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        kernels.wake()
         return kernels.quantize(np.ascontiguousarray(values), format, runtime=False).data
 
     planned, spare = [], set(holders) - {"lm_head.weight"}
