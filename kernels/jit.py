@@ -26,7 +26,8 @@ _ARITHMETIC: dict[str, Any] = {"fastmath": False, "error_model": "numpy", "no_cf
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It releases the GIL and is kept on disk."""
-    compiled = numba.njit(nogil=True, **_ARITHMETIC)(function)
+    # What is left unset would be inherited from a helper that calls this.
+    compiled = numba.njit(nogil=True, _nrt=True, forceinline=False, **_ARITHMETIC)(function)
     if folder := _compiled_folder():
         # Numba reads this setting here and not again, so other users of Numba are unaffected.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder

@@ -11,13 +11,11 @@ from .errors import InvalidArgument
 SEQ_DIV_REVERSED = "seq-div-reversed"
 YARN_SHIFT_GAIN = "yarn-shift-gain"
 SEQ_KEEP_ONE_STREAM = "seq-keep-one-stream"
-SHIFT_REQUANTIZES_ALL = "shift-requantizes-all"
 
 QUIRKS = {
     SEQ_DIV_REVERSED: "`seq_div` turns keys the wrong way",
     YARN_SHIFT_GAIN: "every shift multiplies every cached key by YaRN's gain again",
     SEQ_KEEP_ONE_STREAM: "`seq_keep` spares the sequences in other streams",
-    SHIFT_REQUANTIZES_ALL: "a shift requantizes the keys that did not move as well",
 }
 
 

@@ -173,13 +173,11 @@ class AttentionCache:
             return
         deltas = np.concatenate([cells.shift for cells in self.streams])
         moved = np.flatnonzero(deltas).astype(np.int32)
-        regain = quirks.YARN_SHIFT_GAIN in self.quirks
         for layer in self.layers.values():
-            gain = layer.shape.rope.gain if regain else 1.0
-            if gain != 1 or quirks.SHIFT_REQUANTIZES_ALL in self.quirks:
-                layer.shift(np.arange(len(deltas), dtype=np.int32), deltas, gain)
+            if quirks.YARN_SHIFT_GAIN in self.quirks:
+                layer.shift(np.arange(len(deltas), dtype=np.int32), deltas, layer.shape.rope.gain)
             else:
-                layer.shift(moved, deltas[moved], gain)
+                layer.shift(moved, deltas[moved])
         for cells in self.streams:
             cells.settle()
 

@@ -60,7 +60,7 @@ class LayerStorage:
         mixed = kernels.attention(q, self.keys, self.values, place.visible, place.spans, scale)
         return kernels.hadamard(mixed, self.hadamard_v)
 
-    def shift(self, cells: Ints, deltas: Ints, gain: float) -> None:
+    def shift(self, cells: Ints, deltas: Ints, gain: float = 1.0) -> None:
         self.kernels.shift_keys(self.keys, cells, deltas, self.shape.rope, self.hadamard_k, gain)
 
     def copy_cells(self, source: int, target: int, n: int) -> None:

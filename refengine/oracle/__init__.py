@@ -1,0 +1,1 @@
+"""Checking an engine against answers recorded from upstream llama.cpp."""

@@ -1,0 +1,1 @@
+"""Timing our engine and upstream on the same work, taking turns."""

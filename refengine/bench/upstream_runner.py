@@ -1,0 +1,33 @@
+"""Upstream's side of a benchmark. This runs in the child process, and is timed there."""
+
+from functools import cache
+from pathlib import Path
+
+from refengine.oracle.scenario import Options
+from refengine.oracle.upstream.child import UpstreamError
+from refengine.oracle.upstream.session import Session
+
+from .workloads import Workload
+
+
+class UpstreamRunner:
+    def __init__(self, session: Session) -> None:
+        self.session, self.n_vocab = session, session.n_vocab
+
+    def reset(self) -> None:
+        self.session.call("clear", False)
+
+    def feed(self, tokens: list[int], pos: int) -> None:
+        last = len(tokens) - 1
+        entries = [(token, pos + i, [0], i == last) for i, token in enumerate(tokens)]
+        if code := self.session.decode(entries)[0]:
+            raise UpstreamError(f"upstream's decode returned {code}")
+
+
+@cache
+def _runner(model: Path, options: str, n_threads: int) -> UpstreamRunner:
+    return UpstreamRunner(Session(model, Options.model_validate_json(options), n_threads))
+
+
+def run(workload: Workload, model: Path, options: Options, n_threads: int) -> float:
+    return workload.run(_runner(model, options.model_dump_json(), n_threads))

@@ -1,0 +1,62 @@
+"""Writing to a terminal. Text from files, models and users never acts as a control sequence."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numba.core import event
+from tqdm import tqdm
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: str) -> str:
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def one_line(text: str) -> str:
+    return inert(text).replace("\n", "\\n")
+
+
+def say(message: str) -> None:
+    tqdm.write(one_line(message), sys.stderr)
+
+
+def show(text: str) -> None:
+    """Write a result at once. A pipe gets it unaltered, as UTF-8."""
+    if sys.stdout.isatty():
+        data = inert(text).encode(sys.stdout.encoding, "backslashreplace")
+    else:
+        data = text.encode("utf-8", "backslashreplace")
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def report(line: str) -> None:
+    """Write one line of a result, clear of any progress bar."""
+    with tqdm.external_write_mode():
+        show(one_line(line) + "\n")
+
+
+def progress(*arguments: Any, **options: Any) -> Any:
+    """A bar on stderr, if that is a terminal."""
+    return tqdm(*arguments, disable=None, leave=False, **options)
+
+
+@contextmanager
+def announcing_compilation() -> Iterator[None]:
+    class Announcer(event.Listener):
+        said = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.said and sys.stderr.isatty():
+                say("compiling kernels for this CPU; they are kept for later runs")
+            self.said = True
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Announcer()):
+        yield

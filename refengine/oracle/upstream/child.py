@@ -1,0 +1,66 @@
+"""A child process for upstream to run, and if need be to abort, in."""
+
+import importlib
+import importlib.metadata
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+from refengine.errors import Error
+
+PACKAGE, VERSION, COMMIT = "llama-cpp-python", "0.3.38", "f5e6915c2"
+
+
+class UpstreamError(Error):
+    """Upstream is not installed, or refused or did not survive a request."""
+
+
+def why_unavailable() -> str | None:
+    try:
+        installed = importlib.metadata.version(PACKAGE)
+    except importlib.metadata.PackageNotFoundError:
+        installed = "none"
+    if installed == VERSION:
+        return None
+    return f"upstream is needed: pip install {PACKAGE}=={VERSION} (installed: {installed})"
+
+
+class Upstream:
+    def __init__(self) -> None:
+        if reason := why_unavailable():
+            raise UpstreamError(reason)
+        self._process = _start()
+
+    def __enter__(self) -> "Upstream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.shutdown(cancel_futures=True)
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Call "module:function" in the child. Naming it keeps its imports out of this process."""
+        try:
+            return self._process.submit(_call, function, arguments).result()
+        except BrokenProcessPool:
+            self._process = _start()
+            raise UpstreamError("upstream aborted on this input") from None
+
+
+def _start() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_prepare)
+
+
+def _prepare() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # die quietly; the parent reports Ctrl-C
+    for name in list(os.environ):
+        if name.startswith(("LLAMA_", "GGML_")):  # these change its answers, or load another build
+            del os.environ[name]
+    os.environ["GGML_NO_BACKTRACE"] = "1"
+
+
+def _call(function: str, arguments: tuple[Any, ...]) -> Any:
+    module, name = function.split(":")
+    return getattr(importlib.import_module(module), name)(*arguments)
