@@ -3,4 +3,6 @@
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-setup(ext_modules=cythonize([Extension("refengine.weights._scan", ["refengine/weights/_scan.pyx"])]))
+setup(
+    ext_modules=cythonize([Extension("refengine.weights._scan", ["refengine/weights/_scan.pyx"])])
+)

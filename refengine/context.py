@@ -59,7 +59,9 @@ class Context:
         n_ctx = _option("n_ctx", n_ctx, 0, MAX_CELLS) or min(model.n_ctx_train, MAX_CELLS)
         format_k, format_v = _cache_type("type_k", type_k), _cache_type("type_v", type_v)
         if format_v.quantized and not flash_attn:
-            raise InvalidArgument("a quantized type_v needs flash_attn: blocks cannot be transposed")
+            raise InvalidArgument(
+                "a quantized type_v needs flash_attn: blocks cannot be transposed"
+            )
 
         self.model = model
         self.n_seq_max = _option("n_seq_max", n_seq_max, 1, MAX_SEQUENCES)
@@ -116,7 +118,9 @@ class Context:
                 ids = np.array([token.id for token in ubatch], np.int32)
                 positions = np.array([token.pos for token in ubatch], np.int32)
                 x = ops.run(self._forward, ids, positions, plan.placements(index))
-                wanted = {i: token.output for i, token in enumerate(ubatch) if token.output is not None}
+                wanted = {
+                    i: token.output for i, token in enumerate(ubatch) if token.output is not None
+                }
                 if wanted:
                     logits[list(wanted.values())] = network.logits(ops, x[list(wanted)])
 

@@ -72,7 +72,12 @@ def _find_runs(spans: Ints, limit: int, runs: np.ndarray) -> tuple[int, int, int
         while token < min(first + limit, len(spans)) and start <= spans[token, 0] < stop:
             stop = max(stop, spans[token, 1])
             token += 1
-        runs[n_runs, 0], runs[n_runs, 1], runs[n_runs, 2], runs[n_runs, 3] = first, token, start, stop
+        runs[n_runs, 0], runs[n_runs, 1], runs[n_runs, 2], runs[n_runs, 3] = (
+            first,
+            token,
+            start,
+            stop,
+        )
         n_runs += 1
         most_tokens, most_cells = max(most_tokens, token - first), max(most_cells, stop - start)
     return n_runs, most_tokens, most_cells

@@ -14,12 +14,33 @@ from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec import scalar
 from ..spec.dequantize import has_fifth_bit, has_minimum
 from ..spec.scalar import ROUNDER, f32
-from .lowerings import BYTE_BIAS, TILE_COLS, TILE_ROWS, dot_bytes, dot_total, half_to_float
-from .lowerings import iq4_bytes
+from .lowerings import (
+    BYTE_BIAS,
+    TILE_COLS,
+    TILE_ROWS,
+    dot_bytes,
+    dot_total,
+    half_to_float,
+    iq4_bytes,
+)
 from .packing import CACHE_LINE, PANEL
 from .pool import N_THREADS, Board, parallel, share
-from .tiles import LANES, Tile, bits_of, fma, from_bits, load, max_lane, maximum, prefetch, splat
-from .tiles import store, sum_lanes, to_float, zeros
+from .tiles import (
+    LANES,
+    Tile,
+    bits_of,
+    fma,
+    from_bits,
+    load,
+    max_lane,
+    maximum,
+    prefetch,
+    splat,
+    store,
+    sum_lanes,
+    to_float,
+    zeros,
+)
 
 i32 = np.int32
 

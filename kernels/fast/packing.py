@@ -63,7 +63,9 @@ def _interleave(format: Format, blocks: Bytes, panels: Bytes) -> None:
         n_items = field.shape[-1]
         stop = start + n_items * PANEL * field.itemsize
         target = panels[..., start:stop].view(field.dtype)
-        target.reshape(*target.shape[:2], n_items, PANEL, copy=False)[...] = np.moveaxis(field, 1, 3)
+        target.reshape(*target.shape[:2], n_items, PANEL, copy=False)[...] = np.moveaxis(
+            field, 1, 3
+        )
         start = stop
 
 

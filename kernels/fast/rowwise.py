@@ -25,7 +25,9 @@ def quantize_rows(board: Board, kind: int, x: Floats, rows: Bytes, runtime: bool
 
 
 @helper
-def _quantize_rows(_: int, i: int, n: int, kind: int, x: Floats, rows: Bytes, runtime: bool) -> None:
+def _quantize_rows(
+    _: int, i: int, n: int, kind: int, x: Floats, rows: Bytes, runtime: bool
+) -> None:
     start, stop = share(len(x), n, i)
     quantize.quantize_rows(kind, x[start:stop], rows[start:stop], runtime)
 

@@ -46,7 +46,10 @@ def bench(
     work = [w for w in (workloads.prompt(n_prompt), workloads.generation(n_gen)) if w.n_tokens]
     if not work or not 0 <= ubatch_size < 2**31:
         raise click.UsageError("-p or -n must be above 0, and -ub no less than 0")
-    loaded, threads = Model.load(options.one_model(model, model_option), quantize), threads or default_threads()
+    loaded, threads = (
+        Model.load(options.one_model(model, model_option), quantize),
+        threads or default_threads(),
+    )
     settings = Options(
         n_ctx=max(n_prompt, n_gen),
         n_ubatch=ubatch_size,
@@ -60,7 +63,9 @@ def bench(
         nullcontext() if missing else Upstream() as upstream,
         progress(total=len(work) * (repetitions + 1), unit="round") as bar,
     ):
-        rows = list(contest.contest(loaded, work, settings, threads, repetitions, upstream, bar.update))
+        rows = list(
+            contest.contest(loaded, work, settings, threads, repetitions, upstream, bar.update)
+        )
 
     setup = {"model": loaded.path.name, "cpu": get_host_cpu_name(), "simd": LOWERING}
     setup |= {"threads": threads, "rounds": repetitions}

@@ -21,7 +21,9 @@ from .terminal import report
     type=click.Path(dir_okay=False, path_type=Path),
     help="[default: NAME-TYPE.gguf]",
 )
-def convert(model: str | None, model_option: str | None, quantize: str, outfile: Path | None) -> None:
+def convert(
+    model: str | None, model_option: str | None, quantize: str, outfile: Path | None
+) -> None:
     """Write a Hugging Face id or folder as a GGUF file, and print its path."""
     from refengine.weights.convert import convert_folder  # its libraries are slow to import
 

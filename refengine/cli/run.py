@@ -91,7 +91,9 @@ def run(
         kernels=kernels,
     )
     ids = tokenizer.encode(text, parse_special=parse_special)
-    tokens = takewhile(lambda id: id not in endings, generate(ctx, ids, sampler, keep, context_shift))
+    tokens = takewhile(
+        lambda id: id not in endings, generate(ctx, ids, sampler, keep, context_shift)
+    )
 
     times = [time.perf_counter()]
     pieces = as_text(tokenizer, _timed(islice(tokens, None if n_predict < 0 else n_predict), times))
@@ -117,7 +119,9 @@ def _prompt(prompt: str | None, file: TextIO | None) -> str:
     if "\0" in text:
         raise click.UsageError(f"{file.name} is not UTF-8 text; save it as UTF-8")
     if len(text) > MAX_PROMPT_CHARACTERS:
-        raise click.UsageError(f"{file.name} is over the limit of {MAX_PROMPT_CHARACTERS} characters")
+        raise click.UsageError(
+            f"{file.name} is over the limit of {MAX_PROMPT_CHARACTERS} characters"
+        )
     return text.removesuffix("\n")  # an editor's, not the author's
 
 

@@ -114,7 +114,15 @@ class Memory:
     def cells(self) -> list[Cell]:
         """One record for each used cell, by cache, stream and index."""
         return [
-            Cell(name, stream, i, int(cells.pos[i]), cells.seqs_in(i), int(cells.token[i]), int(cells.shift[i]))
+            Cell(
+                name,
+                stream,
+                i,
+                int(cells.pos[i]),
+                cells.seqs_in(i),
+                int(cells.token[i]),
+                int(cells.shift[i]),
+            )
             for name, leaf in self._leaves.items()
             for stream, cells in enumerate(leaf.streams)
             for i in np.flatnonzero(cells.used()).tolist()
@@ -165,7 +173,9 @@ class Memory:
 
     def _seq(self, seq: int) -> int:
         if not 0 <= (seq := _integer(seq, "seq")) < self._n_seq_max:
-            raise InvalidArgument(f"sequence id {seq} is out of range: n_seq_max is {self._n_seq_max}")
+            raise InvalidArgument(
+                f"sequence id {seq} is out of range: n_seq_max is {self._n_seq_max}"
+            )
         return seq
 
 

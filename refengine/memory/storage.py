@@ -33,7 +33,10 @@ class LayerStorage:
     def __init__(
         self, shape: LayerShape, n_cells: int, type_k: Format, type_v: Format, kernels: Kernels
     ) -> None:
-        for option, format, dim in ("type_k", type_k, shape.key_dim), ("type_v", type_v, shape.value_dim):
+        for option, format, dim in (
+            ("type_k", type_k, shape.key_dim),
+            ("type_v", type_v, shape.value_dim),
+        ):
             if dim % format.block_size:
                 raise InvalidArgument(
                     f"{option} {format.name} needs heads of a multiple of {format.block_size} "
@@ -44,7 +47,9 @@ class LayerStorage:
         self.values = Tensor.zeros(type_v, shape.n_head_kv, n_cells, shape.value_dim)
         # Quantized rows are Hadamard-rotated first, in runs of these sizes. 1 is no rotation.
         largest_power_of_two = shape.key_dim & -shape.key_dim
-        self.hadamard_k = largest_power_of_two if type_k.quantized and shape.key_dim % 64 == 0 else 1
+        self.hadamard_k = (
+            largest_power_of_two if type_k.quantized and shape.key_dim % 64 == 0 else 1
+        )
         self.hadamard_v = 64 if type_v.quantized and shape.value_dim % 64 == 0 else 1
 
     def attend(self, place: Placement, q: Floats, k: Floats, v: Floats, scale: float) -> Floats:

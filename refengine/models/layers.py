@@ -84,7 +84,9 @@ def read_rope(file: GgufFile, arch: str, head_dim: int, neox: bool) -> Rope:
         yarn_context = file.count(f"{arch}.rope.scaling.original_context_length", trained)
         if stretch < 1:
             raise ModelError(f"YaRN stretches a context, so its factor cannot be {stretch}")
-    factors = read_floats(file, "rope_freqs.weight", n_rot // 2) if "rope_freqs.weight" in file else ()
+    factors = (
+        read_floats(file, "rope_freqs.weight", n_rot // 2) if "rope_freqs.weight" in file else ()
+    )
     return Rope(
         n_rot,
         freq_base=file.get(f"{arch}.rope.freq_base", float, 10000.0),

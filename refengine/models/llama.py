@@ -37,7 +37,9 @@ class Attention:
     def __init__(self, file: GgufFile, hp: Hyperparameters, layer: int) -> None:
         self.hp, self.layer = hp, layer
         name, n_q, n_kv = f"blk.{layer}.attn", hp.n_head * hp.head_dim, hp.n_head_kv * hp.head_dim
-        self.qkv = Linears(file, hp.n_embd, {f"{name}_q": n_q, f"{name}_k": n_kv, f"{name}_v": n_kv})
+        self.qkv = Linears(
+            file, hp.n_embd, {f"{name}_q": n_q, f"{name}_k": n_kv, f"{name}_v": n_kv}
+        )
         self.output = Linear(file, f"{name}_output", n_q, hp.n_embd)
 
     def __call__(self, ops: Kernels, x: Floats, turns: Floats, cache: Step) -> Floats:
@@ -71,7 +73,9 @@ class Llama:
         self.output_norm = RmsNorm(file, "output_norm", hp.n_embd, hp.eps)
         output = "output" if "output.weight" in file else "token_embd"  # small models reuse it
         self.output = Linear(file, output, hp.n_embd, n_vocab)
-        self.cache_shapes = [LayerShape(hp.n_head_kv, hp.head_dim, hp.head_dim, hp.rope)] * hp.n_layer
+        self.cache_shapes = [
+            LayerShape(hp.n_head_kv, hp.head_dim, hp.head_dim, hp.rope)
+        ] * hp.n_layer
 
     def forward(self, ops: Kernels, ids: Ints, positions: Ints, cache: Step) -> Floats:
         x = self.embedding(ops, ids)  # [T, E]

@@ -106,7 +106,9 @@ def check(path: Path, engine: OurEngine | UpstreamEngine, keyword: str = "") -> 
 
 
 def check_scenario(name: str, scenario: Scenario, engine: OurEngine | UpstreamEngine) -> Result:
-    if not any(step.expect and step.expect.model_dump(exclude_none=True) for step in scenario.steps):
+    if not any(
+        step.expect and step.expect.model_dump(exclude_none=True) for step in scenario.steps
+    ):
         return Result(name, "skipped", "it has no recorded answers")
     with _blamed(name), _tiny_model(scenario) as model:
         return _verdict(name, scenario_difference(scenario, engine.play(scenario, model)))

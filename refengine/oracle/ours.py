@@ -21,7 +21,9 @@ from .scenario import Answer, Decode, Scenario, arguments, cell_runs, ranges
 
 def play(scenario: Scenario, model: Path, kernels: str = "fast") -> Iterator[Answer]:
     options = scenario.context.model_dump()
-    ctx = Context(Model.load(model), **options, kernels=kernels, quirks=scenario.quirks, n_threads=1)
+    ctx = Context(
+        Model.load(model), **options, kernels=kernels, quirks=scenario.quirks, n_threads=1
+    )
     memory, seqs = ctx.memory, range(ctx.n_seq_max)
     for index, step in enumerate(scenario.steps):
         if isinstance(step, Decode):
@@ -74,7 +76,10 @@ def compute(case: cases.Case, ops: Kernels) -> np.ndarray:
         case cases.Dequantize():
             return ops.dequantize(stored(case.x.floats(), case.type))
         case cases.Copy():
-            source, target = stored(case.source.values(), case.source.type).data, case.target.filler()
+            source, target = (
+                stored(case.source.values(), case.source.type).data,
+                case.target.filler(),
+            )
             copy(_view(source, case.source), _view(target, case.target))
             return target
         case cases.Matmul():

@@ -61,7 +61,9 @@ class TinyModel(Strict):
         digest, planned = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode()), []
         for name, (shape, tensor) in sorted(file.invented.items()):
             digest.update(name.encode() + tensor.data.tobytes())
-            planned.append(PlannedTensor(name, shape, tensor.format, partial(np.asarray, tensor.data)))
+            planned.append(
+                PlannedTensor(name, shape, tensor.format, partial(np.asarray, tensor.data))
+            )
         if self.sha256 not in (None, digest.hexdigest()):
             raise ModelError(
                 f"the tiny model hashes to {digest.hexdigest()}, not {self.sha256}: if you changed "
@@ -88,7 +90,9 @@ class _InventedFile(GgufFile):
     def tensor(self, name: str, *shape: int) -> Tensor:
         self.n_weights += math.prod(shape)
         if self.n_weights > MAX_WEIGHTS or len(self.invented) > MAX_TENSORS:
-            raise ModelError(f"more than {MAX_WEIGHTS} weights or {MAX_TENSORS} tensors is not tiny")
+            raise ModelError(
+                f"more than {MAX_WEIGHTS} weights or {MAX_TENSORS} tensors is not tiny"
+            )
         values = seeded_floats(f"{self.model.seed} {name}", *shape)
         if len(shape) > 1:  # scaled to keep a vector's length
             values *= np.float32(math.sqrt(3 / shape[-1]))

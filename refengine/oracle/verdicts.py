@@ -54,7 +54,9 @@ def _answer_difference(found: Answer, expected: Answer, bound: float) -> str | N
         return None
     rows = found.logits or []
     if [len(row) for row in rows] != [len(row) for row in expected.logits]:
-        return f"the {len(rows)} rows of logits are not shaped as the {len(expected.logits)} recorded"
+        return (
+            f"the {len(rows)} rows of logits are not shaped as the {len(expected.logits)} recorded"
+        )
     for i, (row, wanted) in enumerate(zip(rows, expected.logits, strict=True)):
         if not (error := nmse(np.array(row), np.array(wanted))) <= bound:
             return f"logits[{i}] are off by NMSE {error:.1e}, and the bound is {bound:.0e}"

@@ -65,7 +65,9 @@ def _build(tokens: list[str], merges: list[str], name: str) -> Any:
     pairs = [merge.partition(" ")[::2] for merge in merges]
     try:
         # Llama 3 takes a word whole if the vocabulary has it, whatever the merges would make.
-        engine = Tokenizer(models.BPE(vocab, pairs, ignore_merges=name == "llama-bpe", byte_level=True))
+        engine = Tokenizer(
+            models.BPE(vocab, pairs, ignore_merges=name == "llama-bpe", byte_level=True)
+        )
         cuts = [pre_tokenizers.Split(Regex(pattern)) for pattern in _PATTERNS[name]]
         engine.pre_tokenizer = pre_tokenizers.Sequence(cuts)
         return engine.compile()

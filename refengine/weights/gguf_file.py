@@ -105,7 +105,9 @@ def _open(path: Path) -> mmap.mmap:
         if start.startswith(b"version https://git-lfs"):
             raise ModelError("a Git LFS pointer, not the model itself; run `git lfs pull`")
         if not start.startswith(b"GGUF"):
-            raise ModelError(f"not a GGUF file: it {f'starts {start[:4]!r}' if start else 'is empty'}")
+            raise ModelError(
+                f"not a GGUF file: it {f'starts {start[:4]!r}' if start else 'is empty'}"
+            )
         version = int.from_bytes(start[4:8], "little")
         if len(start) >= 8 and version not in (2, 3):
             raise ModelError(f"GGUF version {version}; little-endian versions 2 and 3 are read")

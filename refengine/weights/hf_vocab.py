@@ -94,7 +94,9 @@ def vocab_metadata(folder: Path, config: LlamaConfig) -> dict[str, Any]:
     keys |= {"merges": merges}
 
     config_path = folder / "tokenizer_config.json"
-    options = read_json(config_path, _TokenizerConfig) if config_path.exists() else _TokenizerConfig()
+    options = (
+        read_json(config_path, _TokenizerConfig) if config_path.exists() else _TokenizerConfig()
+    )
     keys |= _special_ids(options, config, tokens)
     templates = file.post_processor.flat() if file.post_processor else []
     template_adds_bos = any("SpecialToken" in step.single[0] for step in templates if step.single)
@@ -112,7 +114,10 @@ def vocab_metadata(folder: Path, config: LlamaConfig) -> dict[str, Any]:
 def _token_table(file: _TokenizerFile, n_vocab: int, path: Path) -> tuple[list[str], list[int]]:
     known = {id: (text, TokenType.NORMAL) for text, id in file.model.vocab.items()}
     for added in file.added_tokens:
-        known[added.id] = added.content, TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+        known[added.id] = (
+            added.content,
+            TokenType.CONTROL if added.special else TokenType.USER_DEFINED,
+        )
     if any(not 0 <= id < n_vocab for id in known):
         raise ModelError(f"{path}: it has token ids beyond the model's {n_vocab}")
     # Embeddings are often padded to a round number of rows.
@@ -120,7 +125,9 @@ def _token_table(file: _TokenizerFile, n_vocab: int, path: Path) -> tuple[list[s
     return [text for text, _ in table], [int(kind) for _, kind in table]
 
 
-def _special_ids(options: _TokenizerConfig, config: LlamaConfig, tokens: list[str]) -> dict[str, Any]:
+def _special_ids(
+    options: _TokenizerConfig, config: LlamaConfig, tokens: list[str]
+) -> dict[str, Any]:
     ids = {}
     for role in ("bos", "eos"):
         named, numbered = getattr(options, f"{role}_token"), getattr(config, f"{role}_token_id")

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from refengine._files import cache_folder
 from refengine.errors import ModelError
@@ -29,7 +30,9 @@ def find_gguf(source: Source, quantize: str | None = None) -> Path:
         kept = cache_folder() / "models" / f"{name}-{_fingerprint(folder)}-{type}.gguf"
         kept.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ModelError(f"cannot keep a converted {source} (see REFENGINE_CACHE): {error}") from None
+        raise ModelError(
+            f"cannot keep a converted {source} (see REFENGINE_CACHE): {error}"
+        ) from None
     if not kept.exists():
         from .convert import convert_folder  # its libraries are slow to import
 
@@ -44,9 +47,14 @@ def find_folder(source: Source) -> Path:
         raise ModelError(f"{source}: not a folder, nor a Hugging Face id such as owner/name")
 
     from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # only on a terminal, and gone when it is done
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": None, "leave": False})
 
     try:
-        return Path(snapshot_download(str(source), allow_patterns=_NEEDED))
+        return Path(snapshot_download(str(source), allow_patterns=_NEEDED, tqdm_class=Bar))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
         reason = (str(error).strip() or repr(error)).splitlines()[0]
         raise ModelError(

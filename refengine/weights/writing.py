@@ -35,7 +35,11 @@ def write_gguf(
             for key, value in metadata.items():
                 if key != "general.architecture":
                     is_count = type(value) is int
-                    kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+                    kind = (
+                        gguf.GGUFValueType.UINT32
+                        if is_count
+                        else gguf.GGUFValueType.get_type(value)
+                    )
                     writer.add_key_value(key, value, kind)
             for tensor in tensors:
                 n_bytes = math.prod(tensor.shape[:-1]) * tensor.format.row_bytes(tensor.shape[-1])

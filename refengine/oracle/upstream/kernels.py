@@ -58,7 +58,10 @@ def _compute(case: cases.Case, graph: "_Graph") -> np.ndarray:
             seen = np.tri(n_tokens, n_cells, n_cells - n_tokens, dtype=bool)
             mask = graph.tensor(F16, seen.shape, np.where(seen, 0, -np.inf).astype(np.float16))
             q = ggml.ggml_permute(ctx, graph.floats(case.q.floats()), 0, 2, 1, 3)
-            k, v = graph.stored(case.k.floats(), case.type), graph.stored(case.v.floats(), case.type)
+            k, v = (
+                graph.stored(case.k.floats(), case.type),
+                graph.stored(case.v.floats(), case.type),
+            )
             return graph.run(ggml.ggml_flash_attn_ext(ctx, q, k, v, mask, case.scale, 0, 0))
         case cases.Hadamard():
             # Given this hint, ggml applies the transform and never reads the matrix.
@@ -118,7 +121,9 @@ class _Graph:
     def repacked(self, x: Floats, type: str) -> Any:
         """Weights in the buffer type that llama.cpp picks for them when it loads a model."""
         registry = ggml.ggml_backend_cpu_reg()
-        address = ggml.ggml_backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
+        address = ggml.ggml_backend_reg_get_proc_address(
+            registry, b"ggml_backend_dev_get_extra_bufts"
+        )
         extra = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)
         buffer_types, i = extra(ggml.ggml_backend_reg_dev_get(registry, 0)), 0
         while buffer_types[i] and b"REPACK" not in ggml.ggml_backend_buft_name(buffer_types[i]):

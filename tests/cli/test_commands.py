@@ -1,0 +1,123 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from refengine import Model
+from refengine.cli import main
+from refengine.oracle.goldens import BUILT_IN
+
+GREEDY = "--temp", "0", "-n", "8", "--ignore-eos"
+
+
+@pytest.fixture
+def cli(capfd):
+    def call(*arguments):
+        return main([str(argument) for argument in arguments]), *capfd.readouterr()
+
+    return call
+
+
+def test_run_continues_the_prompt_and_shifts(cli, talking_model):
+    arguments = "-p", "hello", "-n", 400, "-c", 256, "-ctk", "q8_0", "--ignore-eos", "--seed", 1
+    code, out, err = cli("run", talking_model, *arguments)
+    assert code == 0 and out.startswith("hello") and "1 prompt tokens, 400 generated" in err
+    assert cli("run", "-m", talking_model, *arguments, "-t", 3, "-ub", 1)[1] == out
+
+
+@pytest.mark.parametrize("saved", [b"he\nllo\n", b"\xef\xbb\xbfhe\r\nllo\r\n", b"he\rllo"])
+def test_a_prompt_file_reads_the_same_however_it_was_saved(cli, talking_model, tmp_path, saved):
+    (tmp_path / "prompt.txt").write_bytes(saved)
+    expected = cli("run", talking_model, "-p", "he\nllo", *GREEDY)[:2]
+    assert cli("run", talking_model, "-f", tmp_path / "prompt.txt", *GREEDY)[:2] == expected
+
+
+def test_convert_writes_a_model(cli, hf_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli("convert", hf_folder, "-q", "Q4_0") == (0, "my modèl-q4_0.gguf\n", "")
+    assert Model.load("my modèl-q4_0.gguf").n_vocab == 288
+
+
+def test_check_locates_a_divergence(cli, tmp_path):
+    scenario = json.loads((BUILT_IN / "cache" / "context-shift.json").read_text())
+    scenario["steps"][4]["expect"]["slots"]["base"] = ["16"]
+    (tmp_path / "wrong.json").write_text(json.dumps(scenario), "utf-8-sig")
+    code, out, _ = cli("check", tmp_path)
+    assert code == 1
+    assert "wrong: step 4 (decode): slots.base[0] is '2', but '16' was recorded" in out
+    assert json.loads(cli("check", tmp_path, "--json")[1])["failed"] == 1
+
+
+def test_a_check_of_nothing_is_no_success(cli, tmp_path):
+    blank = {"format": "refengine-scenario", "version": 1, "steps": [{"op": "can_shift"}]}
+    (tmp_path / "blank.json").write_text(json.dumps(blank))
+    code, out, err = cli("check", tmp_path)
+    assert code == 2 and "0 passed, 0 failed, 1 skipped" in out and "nothing was checked" in err
+
+
+def test_without_upstream_bench_says_skipped_and_record_refuses(cli, model, monkeypatch):
+    monkeypatch.setattr("refengine.oracle.upstream.child.PACKAGE", "not-installed")
+    code, out, err = cli("bench", model.path, "-p", 32, "-n", 4, "-r", 1)
+    assert code == 0 and "skipping the comparison" in err
+    assert [line.split()[::2] for line in out.splitlines()[2:]] == [
+        ["pp32", "skipped"],
+        ["tg4", "skipped"],
+    ]
+    code, _, err = cli("record", BUILT_IN)
+    assert code == 2 and "pip install" in err
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run absent.gguf -p hi", "absent.gguf: No such file"),
+        ("run latin1.txt -p hi", "not a GGUF file"),
+        ("run -p hi", "name one model"),
+        ("run MODEL", "give one prompt"),
+        ("run MODEL -p ", "prompt is empty"),
+        ("run MODEL -f absent.txt", "absent.txt"),
+        ("run MODEL -f latin1.txt", "not UTF-8"),
+        ("run MODEL -f utf16.txt", "not UTF-8"),
+        ("run MODEL -p hi -ctk q3", "'q3' is not one of"),
+        ("run MODEL -p hi -c -5", "n_ctx must be"),
+        ("run MODEL -p hi --temp nan", "temp must be"),
+        (f"run MODEL -c 256 -p {'x' * 300}", "prompt has 300 tokens"),
+        ("run NO_VOCAB -p hi", "no vocabulary"),
+        ("run \x1b[2J\n.gguf -p hi", r"\x1b[2J\n.gguf"),
+        ("convert latin1.txt", "not a folder"),
+        ("check latin1.txt", "not usable as JSON"),
+        ("check -k no-such-name", "nothing was checked"),
+        ("frobnicate", "No such command"),
+    ],
+)
+def test_bad_input_gets_one_line(
+    cli, talking_model, model, tmp_path, monkeypatch, command, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "latin1.txt").write_text("déjà vu", "latin-1")
+    (tmp_path / "utf16.txt").write_text("hello", "utf-16-le")
+    paths = {"MODEL": talking_model, "NO_VOCAB": model.path}
+    code, _, err = cli(*(paths.get(word, word) for word in command.split(" ")))
+    assert code == 2 and message in err and err.count("\n") == 1
+
+
+def start(*arguments, **streams):
+    return subprocess.Popen([sys.executable, "-m", "refengine", *arguments], **streams)
+
+
+def test_a_terminal_gets_no_control_sequences(talking_model):
+    ours, theirs = pty.openpty()
+    assert start("run", talking_model, "-p", "\x1b[2J", *GREEDY, stdout=theirs).wait() == 0
+    shown = os.read(ours, 1000)
+    assert shown.startswith(rb"\x1b[2J") and b"\x1b" not in shown
+
+
+def test_a_closed_pipe_ends_the_run_quietly(talking_model):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with start("run", talking_model, "-p", "hello", "--ignore-eos", **pipes) as process:
+        assert process.stdout.read(5) == b"hello"
+        process.stdout.close()
+        assert process.stderr.read() == b""

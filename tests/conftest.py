@@ -1,0 +1,51 @@
+import pytest
+from hypothesis import settings
+from support.models import write_hf_folder
+
+from refengine import Model
+from refengine.oracle.tiny import TinyModel
+from refengine.oracle.upstream.child import Upstream, why_unavailable
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Make a seeded model. Its heads suit every cache type, unless `head_dim` says otherwise."""
+
+    def make(head_dim=64, metadata=None, **options):
+        path = tmp_path_factory.mktemp("tiny") / "tiny.gguf"
+        heads = {"attention.key_length": head_dim, "attention.value_length": head_dim}
+        TinyModel(metadata=heads | (metadata or {}), **options).write(path)
+        return Model.load(path)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def model(tiny):
+    return tiny()
+
+
+@pytest.fixture
+def hf_folder(tmp_path):
+    return write_hf_folder(tmp_path / "my modèl")
+
+
+@pytest.fixture(scope="session")
+def talking_model(tmp_path_factory):
+    """The path of a tiny GGUF file that has a vocabulary."""
+    from refengine.weights.convert import convert_folder
+
+    folder = write_hf_folder(tmp_path_factory.mktemp("talking") / "hf")
+    convert_folder(folder, folder.parent / "talking.gguf", "f32")
+    return folder.parent / "talking.gguf"
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with Upstream() as child:
+        yield child

@@ -1,0 +1,73 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+import refengine
+from refengine.kernels import dequantize, matmul, quantize
+from refengine.kernels.formats import FORMATS
+
+X = np.random.default_rng(0).normal(size=(300, 96)).astype(np.float32)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "bf16"])
+def test_the_gguf_package_agrees_byte_for_byte(name):
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    data = quantize(X, name)
+    np.testing.assert_array_equal(data, gguf.quantize(X, kind))
+    np.testing.assert_array_equal(dequantize(data, name), gguf.dequantize(data, kind))
+
+
+def test_q8_1_holds_the_values_of_q8_0():
+    as_q8_0 = dequantize(quantize(X, "q8_0"), "q8_0")
+    np.testing.assert_array_equal(dequantize(quantize(X, "q8_1"), "q8_1"), as_q8_0)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_zeros_stay_zeros(name):
+    for runtime in False, True:
+        assert not dequantize(quantize(np.zeros(32), name, runtime=runtime), name).any()
+
+
+@pytest.mark.parametrize("kernels", ["spec", "fast"])
+@pytest.mark.parametrize("name", ["q4_1", "q5_1"])
+def test_a_block_sum_beyond_f16_stays_finite(name, kernels):
+    weights = quantize(X[:5, :32], name)
+    found = matmul(weights, name, np.full((1, 32), 3000), kernels=kernels)
+    np.testing.assert_allclose(found[0], 3000 * dequantize(weights, name).sum(axis=1), rtol=2e-3)
+
+
+@pytest.mark.parametrize("kernels", ["spec", "fast"])
+def test_a_nan_activation_is_not_hidden(kernels):
+    x = X[:2].copy()
+    x[0, 40] = np.nan
+    found = matmul(quantize(X, "q4_0"), "q4_0", x, kernels=kernels)
+    assert np.isnan(found[0]).all() and np.isfinite(found[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: quantize(X, "q3_x"), "unknown type 'q3_x'"),
+        (lambda: quantize(X[:, :40], "q4_0"), "40 values cuts a q4_0 block"),
+        (lambda: dequantize(np.zeros(19, np.uint8), "q4_0"), "19 bytes cuts a q4_0 block"),
+        (lambda: dequantize(X, "f32"), "uint8"),
+        (
+            lambda: matmul(quantize(X, "q8_0"), "q8_0", X[:, :64]),
+            "64 values cannot meet rows of 96",
+        ),
+        (lambda: matmul(quantize(X, "q8_0"), "q8_0", X[0]), "two axes"),
+    ],
+)
+def test_bad_operands_are_named(call, message):
+    with pytest.raises(refengine.Error, match=message):
+        call()
+
+
+def test_a_bare_import_of_kernels_is_refused():
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", "import kernels"], cwd=root, capture_output=True)
+    assert b"import refengine.kernels, not kernels" in done.stderr

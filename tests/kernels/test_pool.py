@@ -1,0 +1,40 @@
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from support.checks import assert_same_bits
+
+from refengine import Context
+
+
+def talk(ctx):
+    ctx.memory.clear()
+    ctx.decode(range(40))
+    return [ctx.decode([token]) for token in range(30)][-1]
+
+
+def test_contexts_in_several_threads_share_a_model(model):
+    expected = talk(Context(model, n_threads=1))
+    with ThreadPoolExecutor(4) as threads:
+        for found in threads.map(talk, [Context(model, n_threads=2) for _ in range(8)]):
+            assert_same_bits(found, expected)
+
+
+def test_a_forked_child_goes_on_with_its_parents_context(model):
+    ctx, fork = Context(model, n_threads=2), multiprocessing.get_context("fork")
+    expected, (ours, theirs) = talk(ctx), fork.Pipe()
+    child = fork.Process(target=lambda: theirs.send(talk(ctx)), daemon=True)
+    child.start()
+    assert ours.poll(60)
+    assert_same_bits(ours.recv(), expected)
+    child.join()
+
+
+def test_workers_end_with_their_context(model):
+    before = set(threading.enumerate())
+    ctx = Context(model, n_threads=3)
+    talk(ctx)
+    workers = set(threading.enumerate()) - before
+    assert len(workers) == 2
+    del ctx
+    assert not any(worker.is_alive() for worker in workers)

@@ -1,0 +1,114 @@
+"""Each fast kernel against its definition. test_lowerings.py runs this under the other lowerings."""
+
+import numpy as np
+import pytest
+from support.checks import assert_same_bits
+
+import refengine
+from refengine.kernels.api import kernel_set
+from refengine.kernels.formats import FORMATS, Tensor
+from refengine.kernels.spec.rope import Rope
+
+SPEC, FAST = kernel_set("spec"), kernel_set("fast", 3)
+every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def stored(format, *shape, seed=0):
+    return SPEC.quantize(normal(*shape, seed=seed), format, runtime=False)
+
+
+@every_format
+def test_matmul(format):
+    width = 160 if format.quantized else 77
+    matrices = (
+        stored(format, 70, width),
+        stored(format, 32, width),
+        stored(FORMATS["f32"], 1, width),
+    )
+    for n_tokens in 0, 1, 3, 4, 9, 135:
+        x = normal(n_tokens, width) * np.float32(np.logspace(-7, 4, n_tokens))[:, None]
+        for fast, spec in zip(FAST.matmul(x, matrices), SPEC.matmul(x, matrices), strict=True):
+            assert_same_bits(fast, spec)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name].quantized])
+def test_matmul_of_blocks_that_could_saturate(name):
+    weights = stored(FORMATS[name], 6, 32)
+    scale_bytes = 4 if name.endswith("_1") else 2
+    weights.data[:, scale_bytes:] = np.uint8([0x00, 0x7F, 0x80, 0x81, 0xFF, 0x0F])[:, None]
+    x = np.float32([[1] * 32, [-1] * 32, [1, -1] * 16, [0] * 32, [3000] * 32])
+    assert_same_bits(FAST.matmul(x, (weights,))[0], SPEC.matmul(x, (weights,))[0])
+
+
+def spans_of(pattern, n_tokens, n_cells):
+    stops = np.arange(n_cells - n_tokens, n_cells) + 1
+    if pattern == "random":
+        starts = np.random.default_rng(1).integers(0, n_cells, n_tokens)
+        return np.stack([starts, np.random.default_rng(2).integers(starts, n_cells) + 1], 1)
+    return np.stack([np.maximum(stops - {"causal": n_cells, "window": 5}[pattern], 0), stops], 1)
+
+
+@every_format
+@pytest.mark.parametrize("pattern", ["causal", "window", "random"])
+def test_attention(format, pattern):
+    shapes = [(1, 3, 64, 64), (37, 1, 96, 32), (70, 4, 32, 128), (3, 50, 32, 32)]
+    for n_tokens, group, key_dim, value_dim in shapes + [(5, 2, 6, 20)] * (not format.quantized):
+        keys, values = stored(format, 2, 150, key_dim), stored(format, 2, 150, value_dim, seed=1)
+        cells = np.random.default_rng(0).permutation(150)[:141].astype(np.int32)
+        spans = spans_of(pattern, n_tokens, len(cells)).astype(np.int32)
+        arguments = normal(n_tokens, 2 * group, key_dim), keys, values, cells, spans, 0.7
+        assert_same_bits(FAST.attention(*arguments), SPEC.attention(*arguments))
+
+
+@pytest.mark.parametrize("ops", [SPEC, FAST], ids=["spec", "fast"])
+def test_a_nan_reaches_only_the_tokens_that_see_it(ops):
+    keys, values = normal(1, 20, 16), normal(1, 20, 16, seed=1)
+    cells, spans = np.arange(20, dtype=np.int32), spans_of("window", 20, 20).astype(np.int32)
+
+    def attend():
+        cache = [Tensor(FORMATS["f32"], array.view(np.uint8)) for array in (keys, values)]
+        return ops.attention(normal(20, 1, 16), *cache, cells, spans, 1.0)
+
+    clean = attend()
+    keys[0, 6] = values[0, 6] = np.nan
+    poisoned, sees_it = attend(), np.isin(np.arange(20), range(6, 11))
+    assert np.isnan(poisoned[sees_it]).all()
+    assert_same_bits(poisoned[~sees_it], clean[~sees_it])
+
+
+@pytest.mark.parametrize("width", [7, 64, 100, 576])
+def test_rowwise_kernels(width):
+    x, y = normal(300, width) * 9, normal(300, width, seed=1)
+    assert_same_bits(FAST.rms_norm(x, y[0], 1e-5), SPEC.rms_norm(x, y[0], 1e-5))
+    assert_same_bits(FAST.swiglu(x, y), SPEC.swiglu(x, y))
+
+
+@every_format
+def test_writing_and_shifting_keys(format):
+    rope, results = Rope(32, neox=True), []
+    for ops in SPEC, FAST:
+        k, cache = normal(200, 3, 64), Tensor.zeros(format, 3, 256, 64)
+        slots = np.random.default_rng(0).permutation(256)[:200].astype(np.int32)
+        ops.rope(k, ops.turns(rope, slots), rope.neox)
+        ops.set_rows(cache, slots, ops.hadamard(k, 64))
+        ops.shift_keys(cache, slots[:150], slots[:150] % 5 - 2, rope, 64)
+        results.append(cache.data)
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("ops", [SPEC, FAST], ids=["spec", "fast"])
+@pytest.mark.parametrize("cell", [-1, 8])
+def test_indices_are_checked_before_they_are_used(ops, cell):
+    cache, x, bad = stored(FORMATS["f16"], 1, 8, 16), normal(1, 1, 16), np.int32([cell])
+    for call in (
+        lambda: ops.set_rows(cache, bad, x),
+        lambda: ops.shift_keys(cache, bad, bad, Rope(16), 1),
+        lambda: ops.attention(x, cache, cache, bad, np.int32([[0, 1]]), 1.0),
+        lambda: ops.attention(x, cache, cache, np.int32([0]), np.int32([[0, cell]]), 1.0),
+    ):
+        with pytest.raises(refengine.Error, match="outside"):
+            call()

@@ -1,0 +1,107 @@
+"""A golden that cannot fail is worth nothing. So break a copy of the source, and see one fail."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import refengine
+
+# The goldens to run -> (file, its text, the fault).
+SPEC_FAULTS = {
+    "kernels/quantize/q8_0-ties": (
+        "quantize.py",
+        "if runtime:\n            level",
+        "if True:\n            level",
+    ),
+    "kernels/dequantize/q5_0": ("dequantize.py", ">> (i % 8) & 1) << 4", ">> (i % 4) & 1) << 4"),
+    "kernels/copy/q4_0": ("copy.py", "range(axes.shape[1] - 1, -1, -1)", "range(axes.shape[1])"),
+    "kernels/matmul/q4_1": ("matmul.py", "fma(half_at(w_block, 2)", "fma(half_at(w_block, 0)"),
+    "kernels/matmul/f16": ("matmul.py", "for i in range(len(a)):", "for i in range(1, len(a)):"),
+    "kernels/rope/neox": ("rope.py", "if neox else", "if not neox else"),
+    "kernels/attention/f16": ("attention.py", "keys[head // group,", "keys[head % len(keys),"),
+    "kernels/activations/hadamard": ("hadamard.py", "while gap < size", "while 2 * gap < size"),
+    "kernels/activations/rms_norm": ("activations.py", " + f32(eps))", ")"),
+    "kernels/activations/swiglu": ("activations.py", "exp(-gate", "exp(gate"),
+    "types/cache-q4_0-head-64": ("shift.py", "hadamard(key, hadamard_size)  # undo", "# undo"),
+}
+FAST_FAULTS = {
+    "kernels/matmul/q4_0": (
+        "matmul.py",
+        "low & _NIBBLES, low >> 4 &",
+        "low >> 4 & _NIBBLES, low &",
+    ),
+    "kernels/attention/q8_0": ("attention.py", "scores[i] = -np.inf", "scores[i] = 0"),
+}
+CACHE_FAULTS = {
+    "cache/seq_rm": ("cells.py", "(self.pos < p1)", "(self.pos <= p1)"),
+    "cache/seq_cp-unified": (
+        "attention_cache.py",
+        "join(target, chosen)",
+        "join(target, cells.of(source))",
+    ),
+    "cache/seq_cp-streams": (
+        "storage.py",
+        "for tensor in self.keys, self.values",
+        "for tensor in [self.keys]",
+    ),
+    "cache/seq_keep": (
+        "attention_cache.py",
+        "if other != seq], cells.used()",
+        "if other != seq], ~cells.of(seq)",
+    ),
+    "cache/seq_add-unified": (
+        "cells.py",
+        "self.shift[chosen] += deltas",
+        "self.shift[chosen] = deltas",
+    ),
+    "cache/seq_add-streams": ("attention_cache.py", "cells.pos < -delta", "cells.pos <= -delta"),
+    "cache/context-shift": ("attention_cache.py", "moved, deltas[moved]", "moved, -deltas[moved]"),
+    "cache/seq_div": (
+        "attention_cache.py",
+        "cells.pos[chosen] // divisor",
+        "(cells.pos[chosen] + 1) // divisor",
+    ),
+    "cache/clear": (
+        "attention_cache.py",
+        "[Cells(self.size) for _ in self.streams]",
+        "[Cells(self.size), *self.streams[1:]]",
+    ),
+    "cache/full": ("memory.py", "return max(firsts), min(lasts)", "return min(lasts), min(lasts)"),
+    "cache/invalid": ("batch.py", "pos == last_cached + 1", "pos > last_cached"),
+    "cache/slot-search": ("cells.py", "n_used + 2 * n", "len(self)"),
+    "cache/splitting": ("batch.py", "max(n_ubatch // len(chosen), 1)", "n_ubatch"),
+    "cache/repeated-positions": ("attention_cache.py", '"right")', '"left") + 1'),
+    "shift": ("memory.py", "self._leaves.values()}) == 1", "self._leaves.values()}) == 2"),
+}
+
+
+@pytest.mark.parametrize(
+    ("folder", "keyword", "fault"),
+    [
+        pytest.param(folder, keyword, fault, id=f"{folder}:{keyword}")
+        for folder, faults in [
+            ("kernels/spec", SPEC_FAULTS),
+            ("kernels/fast", FAST_FAULTS),
+            ("memory", CACHE_FAULTS),
+        ]
+        for keyword, fault in faults.items()
+    ],
+)
+def test_a_planted_fault_fails_a_golden(tmp_path, folder, keyword, fault):
+    package = shutil.copytree(Path(refengine.__file__).parent, tmp_path / "refengine")
+    file, right, wrong = fault
+    source = (package / folder / file).read_text()
+    assert right in source
+    (package / folder / file).write_text(source.replace(right, wrong, 1))
+
+    env = dict(os.environ)
+    if folder != "memory":  # compiled afresh, so quickly, and not among the user's own kernels
+        env |= {"REFENGINE_CACHE": str(tmp_path), "NUMBA_OPT": "0"}
+    kernels = "spec" if folder == "kernels/spec" else "fast"
+    command = [sys.executable, "-m", "refengine", "check", "-k", keyword, "--kernels", kernels]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stdout.startswith("failed "), done.stdout + done.stderr

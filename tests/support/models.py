@@ -1,0 +1,69 @@
+"""A tiny model in Hugging Face's layout, and ways to damage a GGUF file."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from refengine.vocab.byte_bpe import _BYTE_OF
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+MERGES = ["h e", "l l", "he ll", "hell o", "Ġ w", "1 2"]
+TOKENS = ["<|endoftext|>", "<|im_end|>", "<note>", *_BYTE_OF, *(m.replace(" ", "") for m in MERGES)]
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 288,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "tie_word_embeddings": True,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+
+
+def hf_weights():
+    rng = np.random.default_rng(0)
+    shapes = {"model.embed_tokens": (288, 64), "model.norm": (64,)}
+    for i in range(2):
+        for name, shape in {
+            "input_layernorm": (64,),
+            "post_attention_layernorm": (64,),
+            "self_attn.q_proj": (64, 64),
+            "self_attn.k_proj": (32, 64),
+            "self_attn.v_proj": (32, 64),
+            "self_attn.o_proj": (64, 64),
+            "mlp.gate_proj": (96, 64),
+            "mlp.up_proj": (96, 64),
+            "mlp.down_proj": (64, 96),
+        }.items():
+            shapes[f"model.layers.{i}.{name}"] = shape
+    return {
+        f"{name}.weight": np.float32(rng.normal(1 if len(shape) == 1 else 0, 0.15, shape))
+        for name, shape in shapes.items()
+    }
+
+
+def write_hf_folder(folder, **config):
+    folder.mkdir(exist_ok=True)
+    tokenizer = {
+        "model": {"vocab": {token: id for id, token in enumerate(TOKENS)}, "merges": MERGES},
+        "added_tokens": [{"id": i, "content": TOKENS[i], "special": i < 2} for i in range(3)],
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [{"type": "Digits", "individual_digits": True}, {"type": "ByteLevel"}],
+        },
+    }
+    (folder / "config.json").write_text(json.dumps(CONFIG | config))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    save_file(hf_weights(), folder / "model.safetensors")
+    return folder
+
+
+def patched(data, after, skip, new):
+    """`data` with `new` written `skip` bytes beyond the first `after`."""
+    at = data.index(after) + len(after) + skip
+    return data[:at] + new + data[at + len(new) :]

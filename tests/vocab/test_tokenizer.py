@@ -1,0 +1,82 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.models import TOKENS
+
+import refengine
+from refengine import ModelError, Tokenizer
+
+# llama.cpp's `models/ggml-vocab-*` files, which are not ours to ship.
+SAMPLES = Path(os.environ.get("LLAMA_CPP_VOCABS", Path(__file__).parents[3] / "shared" / "vocab"))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(talking_model):
+    return Tokenizer.load(talking_model)
+
+
+def spelt(ids):
+    return [TOKENS[id] for id in ids]
+
+
+def test_words_merge_and_digits_stay_apart(tokenizer):
+    assert spelt(tokenizer.encode("hello we 12")) == ["hello", "Ġw", "e", "Ġ", "1", "2"]
+
+
+@given(st.text())
+def test_any_text_survives_a_round_trip(tokenizer, text):
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_control_tokens_are_text_unless_asked_for(tokenizer):
+    assert spelt(tokenizer.encode("he<|im_end|> w", parse_special=True)) == [
+        "he",
+        "<|im_end|>",
+        "Ġw",
+    ]
+    assert "".join(spelt(tokenizer.encode("<|im_end|>"))) == "<|im_end|>"
+    assert tokenizer.eos not in tokenizer.encode("<|im_end|>")
+    assert spelt(tokenizer.encode("<note>")) == ["<note>"]
+    assert tokenizer.decode([1, 2, 287]) == "<note>"
+    assert tokenizer.decode([1], special=True) == "<|im_end|>"
+    assert tokenizer.end_of_generation == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda t: t.encode("a\udc80"), "not valid Unicode at character 1"),
+        (lambda t: t.encode(b"a"), "not bytes"),
+        (lambda t: t.decode([288]), "token id 288"),
+        (lambda t: t.decode([-1]), "token id -1"),
+    ],
+)
+def test_bad_input_is_named(tokenizer, call, message):
+    with pytest.raises(refengine.Error, match=message):
+        call(tokenizer)
+
+
+def test_a_missing_pre_tokenizer_warns_and_an_unknown_one_fails(talking_model, tmp_path):
+    data = talking_model.read_bytes()
+    (tmp_path / "missing.gguf").write_bytes(data.replace(b"ggml.pre", b"ggml.xxx"))
+    (tmp_path / "unknown.gguf").write_bytes(data.replace(b"smollm", b"novel1"))
+    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
+        Tokenizer.load(tmp_path / "missing.gguf")
+    with pytest.raises(ModelError, match="pre-tokenizer 'novel1'"):
+        Tokenizer.load(tmp_path / "unknown.gguf")
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "starcoder"])
+def test_upstreams_own_samples(name):
+    path = SAMPLES / f"ggml-vocab-{name}.gguf"
+    if not path.exists():
+        pytest.skip("set LLAMA_CPP_VOCABS to llama.cpp's models folder")
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [
+        list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
+    ]
+    tokenizer = Tokenizer.load(path)
+    assert [tokenizer.encode(text, add_special=False) for text in texts] == expected
