@@ -14,7 +14,7 @@ _LANE_NUMBERS = np.arange(BLOCK, dtype=np.int32)
 
 @helper
 def gather(kind: int, head: Bytes, cells: Ints, head_dim: int, out: Floats) -> None:
-    """The rows `cells` of head [n_cells, row_bytes] -> out [len(cells) or more, head_dim or more]"""
+    """Rows `cells` of head [n_cells, row_bytes] -> out [len(cells) or more, head_dim or more]"""
     if head_dim % LANES:
         for i in range(len(cells)):
             spec.dequantize_row(kind, head[cells[i]], out[i, :head_dim])

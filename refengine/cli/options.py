@@ -10,7 +10,7 @@ from refengine.kernels.api import MAX_THREADS
 
 Decorator = Callable[[Any], Any]
 
-# q8_1, the one type left out of the cache, is for activations alone. So it is no weight type either.
+# q8_1, the one type left out of the cache, is for activations alone, so not for weights either.
 TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)
 
 

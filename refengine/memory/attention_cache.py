@@ -72,7 +72,7 @@ class AttentionCache:
                 "or use kv_unified=True"
             )
         twin = cells.copy()
-        twin.members = {target: mask for mask in twin.members.values()}
+        twin.members = {target: twin.used()} if twin.members else {}
         twin.has_shift = bool(twin.shift.any())
         self.streams[target] = twin
         self.pending_copies.append((source, target))

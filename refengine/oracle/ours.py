@@ -86,7 +86,8 @@ def compute(case: cases.Case, ops: Kernels) -> np.ndarray:
             return ops.matmul(_axes(case.x, 2), (stored(_axes(case.weights, 2), case.type),))[0]
         case cases.Rotate():
             settings = case.model_dump(exclude={"name", "kernel", "x", "positions", "expect"})
-            rope = Rope(**settings | {"freq_factors": tuple(case.freq_factors)})
+            settings["freq_factors"] = tuple(case.freq_factors)
+            rope = Rope(**settings)
             x = _axes(case.x, 3)
             ops.rope(x, ops.turns(rope, np.array(case.positions, np.int32)), case.neox)
             return x

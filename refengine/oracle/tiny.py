@@ -53,7 +53,8 @@ class TinyModel(Strict):
         if self.architecture not in _DEFAULTS:
             raise ModelError(f"no tiny {self.architecture!r}; there are {', '.join(_DEFAULTS)}")
         keys = _DEFAULTS[self.architecture] | self.metadata
-        metadata = {"general.architecture": self.architecture, "tokenizer.ggml.model": "no_vocab"}
+        metadata: dict[str, Any] = {"general.architecture": self.architecture}
+        metadata["tokenizer.ggml.model"] = "no_vocab"
         metadata |= {f"{self.architecture}.{key}": value for key, value in keys.items()}
         file = _InventedFile(self, metadata)
         Model(file)
@@ -97,7 +98,8 @@ class _InventedFile(GgufFile):
         if len(shape) > 1:  # scaled to keep a vector's length
             values *= np.float32(math.sqrt(3 / shape[-1]))
         else:  # a norm's weights must differ from 1, or forgetting them would go unseen
-            values = values / 2 + (0 if name.endswith(".bias") else 1)
+            values /= 2
+            values += 0 if name.endswith(".bias") else 1
         format = format_named(self.model.type) if len(shape) > 1 else FORMATS["f32"]
         self.invented[name] = shape, Kernels().quantize(values, format, runtime=False)
         return self.invented[name][1]

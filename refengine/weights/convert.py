@@ -46,7 +46,7 @@ def _open_shards(folder: Path, open_files: ExitStack) -> dict[str, Any]:
     paths = sorted(folder.glob("model*.safetensors"))
     if not paths:
         raise ModelError(f"{folder}: there is no model.safetensors, nor shards of one")
-    holders = {}
+    holders: dict[str, Any] = {}
     for path in paths:
         try:
             shard = open_files.enter_context(safe_open(path, framework="numpy"))
@@ -112,7 +112,7 @@ def _plan(
     if config.head_size % 2:
         raise ModelError(f"{folder}: RoPE cannot pair up a head of {config.head_size} values")
     if (factors := config.freq_factors()) is not None:
-        make = partial(factors.view, np.uint8)
+        make = factors.view(np.uint8).copy
         planned.append(PlannedTensor("rope_freqs.weight", factors.shape, FORMATS["f32"], make))
     return planned
 

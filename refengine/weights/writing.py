@@ -28,7 +28,7 @@ def write_gguf(
     tensors: list[PlannedTensor],
     progress: Callable[[list[PlannedTensor]], Iterable[PlannedTensor]] = iter,
 ) -> None:
-    """Whole numbers are written as u32, or i32 in a list, and floats as f32, as upstream expects."""
+    """Whole numbers are written as u32, or i32 in a list, and floats as f32, as upstream wants."""
     with atomic_write(path) as partial:
         writer = gguf.GGUFWriter(partial, metadata["general.architecture"])
         try:

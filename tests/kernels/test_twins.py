@@ -1,4 +1,4 @@
-"""Each fast kernel against its definition. test_lowerings.py runs this under the other lowerings."""
+"""Each fast kernel against its definition. test_lowerings.py runs this under other lowerings."""
 
 import numpy as np
 import pytest

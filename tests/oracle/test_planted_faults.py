@@ -1,14 +1,13 @@
-"""A golden that cannot fail is worth nothing. So break a copy of the source, and see one fail."""
+"""A golden that cannot fail is worth nothing. So break the source, and see one fail."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import refengine
+WITH_FAULT = Path(__file__).parents[1] / "support" / "with_fault.py"
 
 # The goldens to run -> (file, its text, the fault).
 SPEC_FAULTS = {
@@ -92,16 +91,12 @@ CACHE_FAULTS = {
     ],
 )
 def test_a_planted_fault_fails_a_golden(tmp_path, folder, keyword, fault):
-    package = shutil.copytree(Path(refengine.__file__).parent, tmp_path / "refengine")
     file, right, wrong = fault
-    source = (package / folder / file).read_text()
-    assert right in source
-    (package / folder / file).write_text(source.replace(right, wrong, 1))
-
     env = dict(os.environ)
-    if folder != "memory":  # compiled afresh, so quickly, and not among the user's own kernels
+    if folder.startswith("kernels"):  # compiled afresh, so quickly, and not among the user's own
         env |= {"REFENGINE_CACHE": str(tmp_path), "NUMBA_OPT": "0"}
     kernels = "spec" if folder == "kernels/spec" else "fast"
-    command = [sys.executable, "-m", "refengine", "check", "-k", keyword, "--kernels", kernels]
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    command = [sys.executable, "-P", WITH_FAULT, f"{folder}/{file}", right, wrong]
+    command += ["check", "-k", keyword, "--kernels", kernels]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1 and done.stdout.startswith("failed "), done.stdout + done.stderr

@@ -63,7 +63,7 @@ def test_a_bad_file_is_named_with_its_fault(model, tmp_path, damage, message):
 
 def test_a_missing_file_is_named(tmp_path):
     for source in tmp_path / "absent.gguf", "models/absent.gguf", "absent":
-        with pytest.raises(ModelError, match="absent.*No such file"):
+        with pytest.raises(ModelError, match=r"absent.*No such file"):
             Model.load(source, quantize="q4_0")
 
 

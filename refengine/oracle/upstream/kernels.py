@@ -46,8 +46,8 @@ def _compute(case: cases.Case, graph: "_Graph") -> np.ndarray:
             weights = place(case.weights.floats(), case.type)
             return graph.run(ggml.ggml_mul_mat(ctx, weights, graph.floats(case.x.floats())))
         case cases.Rotate():
-            positions = graph.tensor(_I32, (len(case.positions),), np.int32(case.positions))
-            factors = graph.floats(np.float32(case.freq_factors)) if case.freq_factors else None
+            positions = graph.tensor(_I32, (len(case.positions),), np.array(case.positions, "i4"))
+            factors = graph.floats(np.array(case.freq_factors, "f4")) if case.freq_factors else None
             tensors = graph.floats(case.x.floats()), positions, factors
             shape = case.n_rot, _NEOX if case.neox else 0, case.yarn_context or 4096
             yarn = float(case.yarn_context > 0), case.attn_factor, 32.0, 1.0

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-upstream lint
+
+demo: .venv/installed
+	$(BIN)/refengine run HuggingFaceTB/SmolLM2-135M-Instruct -q q8_0 -f examples/question.txt \
+		--temp 0 -n 160 --no-display-prompt
+
+test: .venv/installed-test
+	$(BIN)/refengine check
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The first time, this compiles llama.cpp and downloads SmolLM2-135M-Instruct.
+test-upstream: .venv/installed-test .venv/installed-upstream
+	$(BIN)/refengine check --upstream
+	$(BIN)/pytest -q -n 2 -m "(upstream or real_model) and not benchmark"
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint refengine/weights/*.pyx
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+SOURCES := pyproject.toml setup.py refengine/weights/_scan.pyx
+
+.venv/installed: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-%: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@ .venv/installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,72 @@
+"""The examples in the docs and in examples/ run. In them, model.gguf is any model file."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from refengine.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def case(page, example):
+    marks = [pytest.mark.real_model] if "HuggingFaceTB" in example else []
+    if re.search(r"refengine (record|bench)|--upstream", example):
+        marks.append(pytest.mark.upstream)
+    return pytest.param(page, example, marks=marks, id=f"{page.stem}:{example[:40]!r}")
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch, talking_model):
+    shutil.copy(talking_model, tmp_path / "model.gguf")
+    monkeypatch.chdir(tmp_path)
+
+
+def write_named_files(page):
+    """A JSON block is the file that the sentence before it names last."""
+    for name, text in re.findall(r"`(\w+\.json)`:\n\n```json\n(.*?)```", page.read_text(), re.S):
+        Path(name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("page", "code"), [case(p, "".join(b)) for p in PAGES if (b := blocks(p, "python"))]
+)
+def test_python(page, code):
+    """A page's blocks are one program, and its own asserts are the check."""
+    assert "assert " in code
+    exec(compile(code, page.name, "exec"), {})
+
+
+@pytest.mark.parametrize(
+    ("page", "commands"),
+    [case(p, b) for p in PAGES for b in blocks(p, "sh") if re.search("^refengine ", b, re.M)],
+)
+def test_commands(page, commands, request):
+    if request.node.get_closest_marker("upstream"):
+        request.getfixturevalue("upstream")
+    write_named_files(page)
+    for line in commands.replace("\\\n", "").splitlines():
+        if line.startswith("refengine "):
+            assert main(shlex.split(line, comments=True)[1:]) == 0, line
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
+def test_examples(script):
+    done = subprocess.run([sys.executable, script, "model.gguf"], capture_output=True)
+    assert done.returncode == 0 and done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
