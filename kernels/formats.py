@@ -22,7 +22,7 @@ import numpy as np
 
 from refengine.errors import InvalidArgument
 
-from .jit import Bytes
+from .jit import Bytes, Floats
 
 # ggml's own numbers. Compiled code takes one of these as `kind`.
 F32, F16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, IQ4_NL, BF16 = 0, 1, 2, 3, 6, 7, 8, 9, 20, 30
@@ -89,6 +89,10 @@ class Tensor:
     @classmethod
     def zeros(cls, format: Format, *shape: int) -> "Tensor":
         return cls(format, np.zeros((*shape[:-1], format.row_bytes(shape[-1])), np.uint8))
+
+    @classmethod
+    def of(cls, values: Floats) -> "Tensor":
+        return cls(FORMATS["f32"], np.ascontiguousarray(values).view(np.uint8))
 
     @property
     def row_length(self) -> int:

@@ -4,12 +4,19 @@ The names in `__all__`, and in `refengine.kernels.__all__`, are public. Every ot
 written to be read but not imported: it may change in any release.
 """
 
-from .context import Context
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .errors import CacheFull, Error, InvalidArgument, InvalidBatch, ModelError, StateError
-from .memory.batch import Batch
-from .memory.memory import Cell, Memory
-from .models.model import Model
-from .vocab.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .context import Context
+    from .memory.batch import Batch
+    from .memory.cells import Cell
+    from .memory.memory import Memory
+    from .models.model import Model
+    from .options import cache_bytes
+    from .vocab.tokenizer import Tokenizer
 
 __all__ = [
     "Batch",
@@ -24,4 +31,28 @@ __all__ = [
     "ModelError",
     "StateError",
     "Tokenizer",
+    "cache_bytes",
 ]
+
+# Imported on first use: every run of pytest loads our plugin, and should not load Numba with it.
+_MODULES = {
+    "Batch": "memory.batch",
+    "Cell": "memory.cells",
+    "Context": "context",
+    "Memory": "memory.memory",
+    "Model": "models.model",
+    "Tokenizer": "vocab.tokenizer",
+    "cache_bytes": "options",
+    "kernels": "kernels",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'refengine' has no attribute {name!r}")
+    module = import_module(f".{_MODULES[name]}", __name__)
+    return getattr(module, name, module)
+
+
+def __dir__() -> list[str]:
+    return __all__

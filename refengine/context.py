@@ -1,25 +1,28 @@
 """A model, a memory and threads. Decoding is: batch -> plan -> forward -> commit -> logits."""
 
+import os
 import threading
 from collections.abc import Iterable
-from numbers import Integral
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .errors import InvalidArgument, InvalidBatch
+from ._defective_cache import DefectiveCache
+from ._files import atomic_write, read_mapped
+from .errors import InvalidArgument, InvalidBatch, StateError
 from .kernels.api import kernel_set
-from .kernels.formats import FORMATS, Format
 from .kernels.jit import Floats, Ints
 from .memory.attention_cache import AttentionCache
 from .memory.batch import Batch, Outputs, checked_tokens
-from .memory.memory import Memory, Plan, Step
-from .memory.storage import LayerStorage, Placement
+from .memory.layout import RecurrentShape
+from .memory.memory import Leaf, Memory, Plan
+from .memory.recurrent_cache import RecurrentCache
 from .models.model import Model
-from .quirks import parse_quirks
-
-CACHE_TYPES = tuple(name for name in FORMATS if name != "q8_1")
-MAX_CELLS = 2**24
-MAX_SEQUENCES = 256
+from .models.step import Observer, Step
+from .options import checked_settings
+from .state import transfer
+from .state.format import Reader, Saved, encode
 
 
 class Context:
@@ -56,33 +59,27 @@ class Context:
     ) -> None:
         if not isinstance(model, Model):
             raise InvalidArgument(f"a context needs a Model, from Model.load, not {model!r}")
-        n_ctx = _option("n_ctx", n_ctx, 0, MAX_CELLS) or min(model.n_ctx_train, MAX_CELLS)
-        format_k, format_v = _cache_type("type_k", type_k), _cache_type("type_v", type_v)
-        if format_v.quantized and not flash_attn:
-            raise InvalidArgument(
-                "a quantized type_v needs flash_attn: blocks cannot be transposed"
-            )
-
-        self.model = model
-        self.n_seq_max = _option("n_seq_max", n_seq_max, 1, MAX_SEQUENCES)
-        self.n_batch = _option("n_batch", n_batch, 1, MAX_CELLS)
-        n_ubatch = _option("n_ubatch", n_ubatch, 0, MAX_CELLS) or self.n_batch
-        self.n_ubatch = min(n_ubatch, self.n_batch, n_ctx)
-        n_streams = 1 if kv_unified else self.n_seq_max
-        self.n_ctx_seq = _padded(_padded(n_ctx) // n_streams)  # the cells one sequence can use
-        self.n_ctx = self.n_ctx_seq * n_streams
+        sizes = n_ctx, n_batch, n_ubatch, n_seq_max, kv_unified, swa_full
+        settings = checked_settings(model.n_ctx_train, *sizes, type_k, type_v, flash_attn, quirks)
+        self.model, self.n_batch, self.n_ubatch = model, int(n_batch), settings.n_ubatch
+        self.n_seq_max = settings.n_seq_max
+        self.n_ctx_seq = settings.n_ctx_seq  # the cells that one sequence can use
+        self.n_ctx = settings.n_ctx_seq * settings.n_streams
 
         self._kernels = kernel_set(kernels, n_threads)
         self._lock = threading.Lock()
-        try:
-            layers = {
-                layer: LayerStorage(shape, self.n_ctx, format_k, format_v, self._kernels)
-                for layer, shape in enumerate(model._network.cache_shapes)
-            }
-            cache = AttentionCache(n_streams, self.n_ctx_seq, layers, parse_quirks(quirks))
-        except MemoryError:
-            raise InvalidArgument(f"not enough memory for n_ctx={self.n_ctx}") from None
-        self.memory = Memory({"base": cache}, self.n_seq_max, kv_unified)
+        leaves: dict[str, Leaf] = {}
+        for name, shape in model._network.layout.items():
+            n_bytes = shape.n_bytes(settings)
+            try:
+                if isinstance(shape, RecurrentShape):
+                    leaves[name] = RecurrentCache(shape, settings)
+                else:
+                    cache = DefectiveCache if settings.quirks else AttentionCache
+                    leaves[name] = cache(shape, settings, self._kernels)
+            except MemoryError:
+                raise InvalidArgument(f"not enough memory for a cache of {n_bytes} bytes") from None
+        self.memory = Memory(leaves, settings)
 
     def decode(
         self,
@@ -101,48 +98,94 @@ class Context:
             raise InvalidBatch("a Batch carries its own pos, seq and logits")
         return self._decode(tokens)[0]
 
-    def _decode(self, batch: Batch) -> tuple[Floats, Plan]:
+    def _decode(self, batch: Batch, observer: Observer | None = None) -> tuple[Floats, Plan]:
         if len(batch) > self.n_batch:
             raise InvalidBatch(
                 f"{len(batch)} tokens exceed n_batch={self.n_batch}: split them, or raise it"
             )
-        memory, network, ops = self.memory, self.model._network, self._kernels
+        memory = self.memory
         with self._lock:  # two callers in one pool of threads would corrupt memory
+            for seq in batch._seqs() & set(range(self.n_seq_max)):
+                memory._check_nothing_lost(seq)
             tokens = checked_tokens(batch, self.model.n_vocab, self.n_seq_max, memory._pos_range)
-            plan = memory._plan(tokens, self.n_ubatch)
-            memory._catch_up()
+            if memory._settings.quirks:
+                memory._catch_up()  # upstream does, even if the batch then finds no room
+            plan = memory._plan(tokens)
 
             n_outputs = sum(token.output is not None for token in tokens)
             logits = np.empty((n_outputs, self.model.n_vocab), np.float32)
-            for index, ubatch in enumerate(plan.ubatches):
-                ids = np.array([token.id for token in ubatch], np.int32)
-                positions = np.array([token.pos for token in ubatch], np.int32)
-                x = ops.run(self._forward, ids, positions, plan.placements(index))
-                wanted = {
-                    i: token.output for i, token in enumerate(ubatch) if token.output is not None
-                }
-                if wanted:
-                    logits[list(wanted.values())] = network.logits(ops, x[list(wanted)])
-
-            memory._commit(plan)
+            with memory._carrying_out(plan):
+                for index in range(len(plan.ubatches)):
+                    self._run(plan, index, logits, observer)
         return logits, plan
 
-    def _forward(self, ids: Ints, positions: Ints, placements: tuple[Placement, ...]) -> Floats:
-        cache = Step(self.memory, placements)
-        return self.model._network.forward(self._kernels, ids, positions, cache)
+    def _run(self, plan: Plan, index: int, logits: Floats, observer: Observer | None) -> None:
+        ubatch, ops = plan.ubatches[index], self._kernels
+        ids = np.array([token.id for token in ubatch], np.int32)
+        inputs = ids, np.array([token.pos for token in ubatch], np.int32), plan.placements(index)
+        x = self._forward(*inputs, observer) if observer else ops.run(self._forward, *inputs)
+        wanted = {i: token.output for i, token in enumerate(ubatch) if token.output is not None}
+        if wanted:
+            logits[list(wanted.values())] = self.model._network.logits(ops, x[list(wanted)])
 
+    def _forward(
+        self,
+        ids: Ints,
+        positions: Ints,
+        placements: tuple[Any, ...],
+        observer: Observer | None = None,
+    ) -> Floats:
+        step = Step(self._kernels, self.memory, ids, positions, placements, observer)
+        return self.model._network.forward(self._kernels, step)
 
-def _padded(n_cells: int) -> int:
-    return n_cells + -n_cells % 256
+    # --- Saved state, in upstream's bytes
 
+    def save_state(self, seq: int | None = None, partial: bool = False) -> bytes:
+        """One sequence, or with None the whole context. Saving changes nothing.
 
-def _option(name: str, value: int, low: int, high: int) -> int:
-    if not isinstance(value, Integral) or not low <= value <= high:
-        raise InvalidArgument(f"{name} must be a whole number from {low} to {high}, not {value!r}")
-    return int(value)
+        partial: only the sliding-window and recurrent leaves, which cannot be rewound.
+        """
+        return b"".join(self._encoded(seq, partial, tokens=None))
 
+    def load_state(self, state: bytes, seq: int | None = None, partial: bool = False) -> None:
+        """Replace a sequence, or the whole context. If this raises, nothing has changed.
 
-def _cache_type(option: str, name: str) -> Format:
-    if not isinstance(name, str) or name.lower() not in CACHE_TYPES:
-        raise InvalidArgument(f"{option} must be one of {', '.join(CACHE_TYPES)}, not {name!r}")
-    return FORMATS[name.lower()]
+        seq: where a saved sequence goes; by default, where it came from.
+        partial: whether it was saved so. The bytes do not say.
+        """
+        if not isinstance(state, bytes | bytearray | memoryview):
+            raise StateError(f"a state is bytes, not {type(state).__name__}; see load_state_file")
+        self._load(state, seq, partial)
+
+    def save_state_file(
+        self, path: str | os.PathLike[str], tokens: Iterable[int] = (), seq: int | None = None
+    ) -> None:
+        """Write a session file, with the tokens that the state was made from."""
+        ids = Batch().add(tokens)._runs[0].ids
+        if not all(0 <= id < self.model.n_vocab for id in ids):
+            raise InvalidArgument(f"token ids must be from 0 to {self.model.n_vocab - 1}")
+        try:
+            with atomic_write(Path(path)) as temporary, temporary.open("wb") as file:
+                file.writelines(self._encoded(seq, False, ids))
+        except OSError as error:
+            raise StateError(f"{path}: {error.strerror}") from None
+
+    def load_state_file(self, path: str | os.PathLike[str], seq: int | None = None) -> list[int]:
+        """Return the file's tokens. The file of one sequence goes to `seq`, or to 0."""
+        try:
+            return self._load(read_mapped(Path(path)), seq, False).tokens or []
+        except (OSError, StateError) as error:
+            raise StateError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+    def _encoded(self, seq: int | None, partial: bool, tokens: list[int] | None) -> Iterable[bytes]:
+        seq = None if seq is None or seq == -1 else self.memory._seq(seq)
+        with self._lock:
+            leaves = transfer.save(self.memory, seq, partial)
+        architecture = self.model.architecture if seq is None and not partial else None
+        saved = Saved(architecture, -1 if seq is None else seq, tokens, leaves)
+        return encode(saved, self.memory._layout)
+
+    def _load(self, state: Any, seq: int | None, partial: bool) -> Saved:
+        seq = None if seq is None or seq == -1 else self.memory._seq(seq)
+        with self._lock:
+            return transfer.load(self.memory, Reader(state), self.model.architecture, seq, partial)

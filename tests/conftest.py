@@ -4,7 +4,7 @@ from support.models import write_hf_folder
 
 from refengine import Model
 from refengine.oracle.tiny import TinyModel
-from refengine.oracle.upstream.child import Upstream, why_unavailable
+from refengine.oracle.upstream import Upstream, why_unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -28,8 +28,7 @@ def gather(kind: int, head: Bytes, cells: Ints, head_dim: int, out: Floats) -> N
                     values = half_to_float(bits) if kind == F16 else from_bits(bits << 16)
                 store(f32, out, (i, d), values)
     else:
-        n_blocks = head_dim // BLOCK
-        size = head.shape[1] // n_blocks
+        n_blocks, size = head_dim // BLOCK, spec.block_bytes(kind)
         for i in range(len(cells)):
             for b in range(n_blocks):
                 _block(kind, head, cells[i], b * size, (b + 1) * size, out, (i, b * BLOCK))

@@ -8,10 +8,11 @@ import numpy as np
 
 from ..formats import Tensor
 from ..jit import Floats
-from ..spec import activations, hadamard, quantize, rope, shift
+from ..spec import activations, hadamard, indexer, quantize, rope, shift
 from ..spec import attention as spec_attention
+from ..spec import recurrence as spec_recurrence
 from ..spec.kernel_set import Kernels, check_row_length
-from . import rowwise
+from . import recurrence, rowwise
 from .attention import attention
 from .matmul import matmul_for
 from .packing import Packed, pack
@@ -20,6 +21,10 @@ from .tape import MOST_TOKENS, Tape, capacity, leaves
 
 # A twin takes the pool's board, then its definition's arguments.
 _TWINS = {
+    activations.geglu: rowwise.geglu,
+    indexer.select_cells: rowwise.select_cells,
+    spec_recurrence.convolve: recurrence.convolve,
+    spec_recurrence.scan: recurrence.scan,
     activations.rms_norm: rowwise.rms_norm,
     activations.swiglu: rowwise.swiglu,
     hadamard.hadamard_rows: rowwise.hadamard_rows,
@@ -44,9 +49,11 @@ class FastKernels(Kernels):
         if loop in _TWINS:
             loop, arguments = _TWINS[loop], (self._pool.board, *arguments)
         self._pool.wake()
+        tape, self._recording = self._recording, None  # any calls that `loop` makes are its own
         loop(*arguments)
-        if self._recording:
-            self._recording.append(loop, arguments)
+        if tape:
+            tape.append(loop, arguments)
+            self._recording = tape
 
     def run(self, forward: Callable[..., Floats], *inputs: Any) -> Floats:
         n_tokens = len(inputs[0])

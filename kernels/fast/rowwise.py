@@ -3,9 +3,9 @@
 import numpy as np
 
 from ..jit import Bytes, Floats, Ints, helper, kernel
-from ..spec import activations, hadamard, quantize, shift
+from ..spec import activations, hadamard, indexer, quantize, shift
 from ..spec import rope as rotation
-from ..spec.bounds import check_cells
+from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import f32
 from .pool import N_THREADS, Board, parallel, share
 from .tiles import LANES, load, sum_lanes, zeros
@@ -58,15 +58,53 @@ def _swiglu(_: int, i: int, n: int, gate: Floats, up: Floats, out: Floats) -> No
 
 
 @kernel
-def rope(board: Board, x: Floats, turns: Floats, neox: bool) -> None:
-    n = _n_tasks(board, len(x), x.size)
-    parallel(board, n, _rope, n, x, turns, neox)
+def geglu(board: Board, gate: Floats, up: Floats, table: Floats, out: Floats) -> None:
+    n = _n_tasks(board, len(gate), gate.size)
+    parallel(board, n, _geglu, n, gate, up, table, out)
 
 
 @helper
-def _rope(_: int, i: int, n: int, x: Floats, turns: Floats, neox: bool) -> None:
+def _geglu(_: int, i: int, n: int, gate: Floats, up: Floats, table: Floats, out: Floats) -> None:
+    start, stop = share(len(gate), n, i)
+    activations.geglu(gate[start:stop], up[start:stop], table, out[start:stop])
+
+
+@kernel
+def select_cells(
+    board: Board,
+    q: Floats,
+    weights: Floats,
+    kind: int,
+    keys: Bytes,
+    cells: Ints,
+    spans: Ints,
+    chosen: Ints,
+    n_chosen: Ints,
+) -> None:
+    check_cells(cells, keys)
+    check_spans(spans, cells)
+    parallel(board, len(q), _select_cells, q, weights, (kind, keys, cells), spans, chosen, n_chosen)
+
+
+@helper
+def _select_cells(
+    _: int, i: int, q: Floats, weights: Floats, cache: tuple, spans: Ints, chosen: Ints, n: Ints
+) -> None:
+    one = slice(i, i + 1)
+    kind, keys, cells = cache
+    indexer.select_cells(q[one], weights[one], kind, keys, cells, spans[one], chosen[one], n[one])
+
+
+@kernel
+def rope(board: Board, x: Floats, turns: Floats, neox: bool, offset: int) -> None:
+    n = _n_tasks(board, len(x), x.size)
+    parallel(board, n, _rope, n, x, turns, neox, offset)
+
+
+@helper
+def _rope(_: int, i: int, n: int, x: Floats, turns: Floats, neox: bool, offset: int) -> None:
     start, stop = share(len(x), n, i)
-    rotation.rope(x[start:stop], turns[start:stop], neox)
+    rotation.rope(x[start:stop], turns[start:stop], neox, offset)
 
 
 @kernel
@@ -92,19 +130,20 @@ def shift_keys(
     turn_of: Ints,
     turns: Floats,
     neox: bool,
+    offset: int,
 ) -> None:
     check_cells(cells, keys)
     n = _n_tasks(board, len(cells), len(cells) * len(keys) * head_dim)
     cache = (kind, keys, head_dim, hadamard_size)
-    parallel(board, n, _shift_keys, n, cache, cells, turn_of, turns, neox)
+    parallel(board, n, _shift_keys, n, cache, cells, turn_of, (turns, neox, offset))
 
 
 @helper
 def _shift_keys(
-    _: int, i: int, n: int, cache: tuple, cells: Ints, turn_of: Ints, turns: Floats, neox: bool
+    _: int, i: int, n: int, cache: tuple, cells: Ints, turn_of: Ints, how: tuple
 ) -> None:
     start, stop = share(len(cells), n, i)
-    shift.shift_keys(*cache, cells[start:stop], turn_of[start:stop], turns, neox)
+    shift.shift_keys(*cache, cells[start:stop], turn_of[start:stop], *how)
 
 
 @kernel

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..jit import Floats, helper, kernel
-from .scalar import exp, f32
+from ..jit import Floats, Ints, helper, kernel
+from .scalar import exp, f32, float_to_half, half_to_float, log, sigmoid, tanh
 
 N_SUMS = 16
 
@@ -42,3 +42,58 @@ def swiglu(gate: Floats, up: Floats, out: Floats) -> None:
     for row in range(gate.shape[0]):
         for i in range(gate.shape[1]):
             out[row, i] = gate[row, i] / (f32(1) + exp(-gate[row, i])) * up[row, i]
+
+
+@kernel
+def geglu(gate: Floats, up: Floats, table: Floats, out: Floats) -> None:
+    """gelu(gate) * up, all [n, width]. Upstream looks GELU up in half precision, so we do."""
+    for row in range(gate.shape[0]):
+        for i in range(gate.shape[1]):
+            x = gate[row, i]
+            gelu = x if x >= 10 else table[float_to_half(x)]
+            out[row, i] = f32(0) if x <= -10 else gelu * up[row, i]
+
+
+@kernel
+def gelu_table() -> Floats:
+    """GELU of every half, by its bits."""
+    table = np.empty(1 << 16, np.float32)
+    for bits in range(len(table)):
+        x = half_to_float(bits)
+        inner = f32(np.sqrt(2 / np.pi)) * x * (f32(1) + f32(0.044715) * x * x)
+        table[bits] = half_to_float(float_to_half(f32(0.5) * x * (f32(1) + tanh(inner))))
+    return table
+
+
+@kernel
+def layer_norm(x: Floats, eps: float, out: Floats) -> None:
+    """Give each row of x [n, width] a mean of 0 and a variance of 1."""
+    width = x.shape[1]
+    for row in range(len(x)):
+        mean = interleaved_sum(x[row]) / f32(width)
+        for i in range(width):
+            out[row, i] = (x[row, i] - mean) * (x[row, i] - mean)
+        scale = f32(1) / np.sqrt(interleaved_sum(out[row]) / f32(width) + f32(eps))
+        for i in range(width):
+            out[row, i] = (x[row, i] - mean) * scale
+
+
+@kernel
+def sigmoids(x: Floats, out: Floats) -> None:
+    for i in range(len(x)):
+        out[i] = sigmoid(x[i])
+
+
+@kernel
+def soft_cap(x: Floats, cap: float) -> None:
+    """Squeeze x [n] smoothly into (-cap, cap), in place."""
+    for i in range(len(x)):
+        x[i] = tanh(x[i] * (f32(1) / f32(cap))) * f32(cap)
+
+
+@kernel
+def temperatures(positions: Ints, offset: int, period: int, rate: float, out: Floats) -> None:
+    """What sharpens a query as its position grows, a step each period."""
+    for i in range(len(positions)):
+        n_periods = np.floor((f32(positions[i]) + f32(offset)) / f32(period))
+        out[i] = log(n_periods + f32(1)) * f32(rate) + f32(1)

@@ -2,7 +2,7 @@
 
 from refengine.errors import InvalidArgument
 
-from ..jit import Bytes, Ints, helper
+from ..jit import Bytes, Floats, Ints, helper
 
 
 @helper
@@ -19,3 +19,10 @@ def check_spans(spans: Ints, cells: Ints) -> None:
     for token in range(len(spans)):
         if not 0 <= spans[token, 0] < spans[token, 1] <= len(cells):
             raise InvalidArgument("a token's span is empty or lies outside the list of cells")
+
+
+@helper
+def check_rows(sources: Ints, targets: Ints, states: Floats) -> None:
+    for token in range(len(sources)):
+        if not (0 <= sources[token] < len(states) and 0 <= targets[token] < len(states)):
+            raise InvalidArgument("a token's row lies outside the recurrent state")

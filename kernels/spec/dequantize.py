@@ -23,6 +23,13 @@ def has_fifth_bit(kind: int) -> bool:
 
 
 @helper
+def block_bytes(kind: int) -> int:
+    if kind == Q8_0 or kind == Q8_1:
+        return BLOCK + (2 if kind == Q8_0 else 4)
+    return 18 + 2 * has_minimum(kind) + 4 * has_fifth_bit(kind)
+
+
+@helper
 def level(kind: int, block: Bytes, i: int) -> int:
     """The integer that a block holds for its value i."""
     end = len(block)
@@ -51,6 +58,7 @@ def dequantize_rows(kind: int, rows: Bytes, out: Floats) -> None:
 
 @helper
 def dequantize_row(kind: int, row: Bytes, out: Floats) -> None:
+    """The row's first len(out) values."""
     if kind == F32:
         floats = row.view(np.float32)
         for i in range(len(out)):
@@ -64,9 +72,8 @@ def dequantize_row(kind: int, row: Bytes, out: Floats) -> None:
         for i in range(len(out)):
             out[i] = bfloat_to_float(np.int32(bfloats[i]))
     else:
-        n_blocks = len(out) // BLOCK
-        size = len(row) // n_blocks
-        for b in range(n_blocks):
+        size = block_bytes(kind)
+        for b in range(len(out) // BLOCK):
             _dequantize_block(kind, row[b * size : (b + 1) * size], out[b * BLOCK :])
 
 

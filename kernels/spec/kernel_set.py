@@ -1,6 +1,8 @@
 """The kernels as the cache and the models call them: shapes checked and results allocated."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,12 @@ from refengine.errors import InvalidArgument
 
 from ..formats import BLOCK, F32, FORMATS, Format, Tensor
 from ..jit import Bytes, Floats, Ints
-from .activations import rms_norm, swiglu
+from . import activations, recurrence
 from .attention import attention
 from .dequantize import dequantize_rows
+from .experts import Routing, route
 from .hadamard import hadamard_rows
+from .indexer import select_cells
 from .matmul import matmul_float, matmul_quantized
 from .quantize import quantize_rows, set_rows
 from .rope import Rope, rope, rope_turns
@@ -77,6 +81,22 @@ class Kernels:
             results.append(out)
         return results
 
+    def matmul_each(
+        self, x: Floats, choices: Sequence[tuple[Tensor, ...]], which: Ints
+    ) -> list[Floats]:
+        """As `matmul`, but row i of x meets the matrices `choices[which[i]]`."""
+        results = [np.empty((len(x), len(matrix.data)), np.float32) for matrix in choices[0]]
+
+        def by_choice() -> None:
+            order = np.argsort(which, kind="stable")
+            for rows in np.split(order, np.flatnonzero(np.diff(which[order])) + 1):
+                products = self.matmul(x[rows], choices[which[rows[0]]])
+                for result, product in zip(results, products, strict=True):
+                    result[rows] = product
+
+        self._call(by_choice)
+        return results
+
     def copy(self, x: Floats) -> Floats:
         """A contiguous copy of any view."""
         out = np.empty(x.shape, np.float32)
@@ -87,18 +107,61 @@ class Kernels:
         """x += y"""
         self._call(np.add, x, y, x)
 
+    def mul(self, x: Floats, y: Floats | float) -> None:
+        """x *= y"""
+        self._call(np.multiply, x, np.float32(y) if isinstance(y, float) else y, x)
+
+    def concatenate(self, *parts: Floats) -> Floats:
+        """Any views, joined along the last axis."""
+        out = np.empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), np.float32)
+        self._call(np.concatenate, parts, -1, out)
+        return out
+
+    def layer_norm(self, x: Floats, eps: float) -> Floats:
+        out = np.empty_like(x)
+        self._call(activations.layer_norm, _rows(x), eps, _rows(out))
+        return out
+
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         check_row_length(x, len(weight))
         out = np.empty_like(x)
-        self._call(rms_norm, _rows(x), weight, eps, _rows(out))
+        self._call(activations.rms_norm, _rows(x), weight, eps, _rows(out))
         return out
 
     def swiglu(self, gate: Floats, up: Floats) -> Floats:
+        return self._gated(activations.swiglu, gate, up)
+
+    def geglu(self, gate: Floats, up: Floats) -> Floats:
+        return self._gated(activations.geglu, gate, up, _gelu_table())
+
+    def _gated(self, loop: Callable[..., None], gate: Floats, up: Floats, *extra: Any) -> Floats:
         if gate.shape != up.shape:
             raise InvalidArgument(f"the gate is {gate.shape} and its input {up.shape}")
         out = np.empty_like(gate)
-        self._call(swiglu, _rows(gate), _rows(up), _rows(out))
+        self._call(loop, _rows(gate), _rows(up), *extra, _rows(out))
         return out
+
+    def sigmoid(self, x: Floats) -> Floats:
+        out = np.empty_like(x)
+        self._call(activations.sigmoids, x.reshape(-1), out.reshape(-1))
+        return out
+
+    def soft_cap(self, x: Floats, cap: float) -> None:
+        self._call(activations.soft_cap, x.reshape(-1), cap)
+
+    def temperatures(self, positions: Ints, offset: int, period: int, rate: float) -> Floats:
+        """[n_tokens, 1, 1], to multiply queries by."""
+        out = np.empty(len(positions), np.float32)
+        self._call(activations.temperatures, positions, offset, period, rate, out)
+        return out[:, None, None]
+
+    def route(self, logits: Floats, bias: Floats, how: Routing) -> tuple[Ints, Floats]:
+        """logits [n_tokens, n_experts] -> the experts and their weights, [n_tokens, n_used]"""
+        check_row_length(logits, len(bias))
+        chosen = np.empty((len(logits), how.n_used), np.int32)
+        weights = np.empty(chosen.shape, np.float32)
+        self._call(route, logits, bias, how, chosen, weights)
+        return chosen, weights
 
     def turns(self, settings: Rope, positions: Ints, gain: float | None = None) -> Floats:
         """RoPE's cosine and sine for each position and pair: [n_positions, 2, n_rot / 2]."""
@@ -107,11 +170,11 @@ class Kernels:
         self._call(rope_turns, positions, *settings.frequencies, np.float32(gain), out)
         return out
 
-    def rope(self, x: Floats, turns: Floats, neox: bool) -> None:
+    def rope(self, x: Floats, turns: Floats, settings: Rope) -> None:
         """Turn x [n_tokens, n_head, head_dim] in place."""
-        if len(turns) != len(x) or 2 * turns.shape[2] > x.shape[2]:
+        if len(turns) != len(x) or settings.offset + 2 * turns.shape[2] > x.shape[2]:
             raise InvalidArgument(f"turns {turns.shape} do not fit heads {x.shape}")
-        self._call(rope, x, turns, neox)
+        self._call(rope, x, turns, settings.neox, settings.offset)
 
     def hadamard(self, x: Floats, size: int) -> Floats:
         if size == 1:
@@ -130,19 +193,45 @@ class Kernels:
         self._call(set_rows, cache.format.kind, x, cache.data, slots)
 
     def attention(
-        self, q: Floats, keys: Tensor, values: Tensor, cells: Ints, spans: Ints, scale: float
+        self,
+        q: Floats,
+        keys: Tensor,
+        values: Tensor,
+        cells: Ints,
+        spans: Ints,
+        scale: float,
+        value_dim: int | None = None,
     ) -> Floats:
-        """q [n_tokens, n_head, key_dim] -> [n_tokens, n_head, value_dim]"""
+        """q [n_tokens, n_head, key_dim] -> [n_tokens, n_head, value_dim]
+
+        With `value_dim`, only that much of each row of `values` is read.
+        """
+        value_dim = min(value_dim or values.row_length, values.row_length)
         n_tokens, n_head, _ = q.shape
         k, v = keys.data, values.data
         check_row_length(q, keys.row_length)
         if n_head % len(k) or k.shape[:2] != v.shape[:2] or spans.shape != (n_tokens, 2):
             raise InvalidArgument(f"queries {q.shape} do not fit the cache or the spans")
         q = self.as_activation(q, keys.format)
-        out = np.empty((n_tokens, n_head, values.row_length), np.float32)
+        out = np.empty((n_tokens, n_head, value_dim), np.float32)
         cache = keys.format.kind, k, values.format.kind, v
         self._call(attention, q, *cache, cells, spans, scale, out)
         return out
+
+    def select_cells(
+        self, q: Floats, weights: Floats, keys: Tensor, cells: Ints, spans: Ints, top_k: int
+    ) -> tuple[Ints, Ints]:
+        """Narrow `cells` and `spans` to the top_k that q [n_tokens, n_head, dim] picks."""
+        check_row_length(q, keys.row_length)
+        if weights.shape != q.shape[:2] or spans.shape != (len(q), 2):
+            raise InvalidArgument(f"queries {q.shape} do not fit their weights or the spans")
+        chosen = np.zeros((len(q), min(top_k, len(cells))), np.int32)
+        n_chosen, narrowed = np.empty(len(q), np.int32), np.empty_like(spans)
+        cache = keys.format.kind, keys.data, cells, spans
+        self._call(select_cells, self.copy(q.swapaxes(1, 2)), weights, *cache, chosen, n_chosen)
+        narrowed[:, 0] = np.arange(len(q)) * chosen.shape[1]
+        self._call(np.add, narrowed[:, 0], n_chosen, narrowed[:, 1])
+        return chosen.reshape(-1), narrowed
 
     def shift_keys(
         self,
@@ -156,11 +245,55 @@ class Kernels:
         """Move the keys in `cells` by `deltas` positions, in place."""
         head_dim = keys.row_length
         _check_hadamard(hadamard_size, head_dim)
-        if len(cells) != len(deltas) or settings.n_rot > head_dim:
+        if len(cells) != len(deltas) or settings.offset + settings.n_rot > head_dim:
             raise InvalidArgument("the deltas or the RoPE settings do not fit the keys")
         distinct, turn_of = np.unique(deltas, return_inverse=True)  # usually there is one
-        turns = turn_of.astype(np.int32), self.turns(settings, distinct, gain), settings.neox
-        self._call(shift_keys, keys.format.kind, keys.data, head_dim, hadamard_size, cells, *turns)
+        turns = turn_of.astype(np.int32), self.turns(settings, distinct, gain)
+        cache = keys.format.kind, keys.data, head_dim, hadamard_size
+        self._call(shift_keys, *cache, cells, *turns, settings.neox, settings.offset)
+
+    # --- Recurrent state. `spec/recurrence.py` has the shapes; `rows` is (sources, targets).
+
+    def convolve(self, x: Floats, taps: Floats, states: Floats, rows: tuple[Ints, Ints]) -> Floats:
+        _check_shapes((taps, (states.shape[1] + 1, states.shape[2])))
+        return self._recur(recurrence.convolve, x, (taps,), states, rows)
+
+    def scan(
+        self,
+        x: Floats,
+        dt: Floats,
+        a: Floats,
+        b: Floats,
+        c: Floats,
+        states: Floats,
+        rows: tuple[Ints, Ints],
+    ) -> Floats:
+        _, depth, n_channels = states.shape
+        n_groups = math.gcd(b.shape[1], n_channels)
+        _check_shapes(
+            (dt, x.shape),
+            (a, (depth if len(a) > 1 else 1, n_channels)),
+            (b, (len(x), n_groups, depth)),
+            (c, b.shape),
+        )
+        return self._recur(recurrence.scan, x, (dt, a, b, c), states, rows)
+
+    def _recur(
+        self, loop: Callable[..., None], x: Floats, more: tuple, states: Floats, rows: tuple
+    ) -> Floats:
+        _check_shapes((x, (len(rows[0]), states.shape[2])), (rows[1], (len(x),)))
+        out = np.empty_like(x)
+        self._call(loop, 0, x.shape[1], x, *more, states, *rows, out)
+        return out
+
+
+_gelu_table = cache(activations.gelu_table)
+
+
+def _check_shapes(*pairs: tuple[np.ndarray, tuple[int, ...]]) -> None:
+    for array, shape in pairs:
+        if array.shape != shape:
+            raise InvalidArgument(f"an operand has the shape {array.shape}, not {shape}")
 
 
 def check_row_length(x: Floats, expected: int) -> None:

@@ -21,7 +21,7 @@ from .scalar import cos_sin, f32, fma
 _EXACT = Context(prec=30)
 
 
-def _log(x: float) -> float:
+def exact_log(x: float) -> float:
     return float(_EXACT.ln(Decimal(float(x))))
 
 
@@ -38,6 +38,7 @@ class Rope:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attn_factor: float = 1.0
+    offset: int = 0  # where in the head the turning values start
 
     def __post_init__(self) -> None:
         if self.n_rot <= 0 or self.n_rot % 2:
@@ -52,7 +53,7 @@ class Rope:
     @cached_property
     def gain(self) -> float:
         """How much longer RoPE makes a vector. YaRN uses this to sharpen attention."""
-        stretch = 1 + 0.1 * _log(1 / self.freq_scale) if self.yarn_context else 1
+        stretch = 1 + 0.1 * exact_log(1 / self.freq_scale) if self.yarn_context else 1
         return self.attn_factor * stretch
 
     @cached_property
@@ -71,7 +72,7 @@ class Rope:
 
         def pair_making(n_turns: float) -> float:
             wavelength = self.yarn_context / (n_turns * 2 * math.pi)
-            return self.n_rot * _log(wavelength) / (2 * _log(self.freq_base))
+            return self.n_rot * exact_log(wavelength) / (2 * exact_log(self.freq_base))
 
         first = max(math.floor(pair_making(self.beta_fast)), 0)
         last = min(math.ceil(pair_making(self.beta_slow)), self.n_rot - 1)
@@ -100,11 +101,11 @@ def rope_turns(
 
 
 @kernel
-def rope(x: Floats, turns: Floats, neox: bool) -> None:
+def rope(x: Floats, turns: Floats, neox: bool, offset: int) -> None:
     """Turn x [n_tokens, n_head, head_dim] in place by turns [n_tokens, 2, n_rot / 2]."""
     for token in range(x.shape[0]):
         for head in range(x.shape[1]):
-            rotate(x[token, head], turns[token, 0], turns[token, 1], neox)
+            rotate(x[token, head, offset:], turns[token, 0], turns[token, 1], neox)
 
 
 @helper

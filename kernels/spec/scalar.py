@@ -104,6 +104,41 @@ def exp(x: f32) -> f32:
     return result
 
 
+@helper
+def log(x: f32) -> f32:
+    """The natural logarithm of a positive, normal float, to about two units in the last place."""
+    # x = 2**n * m with m near 1, and log(m) = 2 * (s + s**3/3 + ...) for s = (m - 1) / (m + 1).
+    n = (bits_of(x) - 0x3F3504F3) >> 23  # those are the bits of sqrt(1/2)
+    m = from_bits(bits_of(x) - (n << 23))
+    s = (m - f32(1)) / (m + f32(1))
+    series = f32(2 / 9)
+    for coefficient in (f32(2 / 7), f32(2 / 5), f32(2 / 3), f32(2)):
+        series = fma(series, s * s, coefficient)
+    return fma(f32(np.int32(n)), _LN2_HIGH, series * s)
+
+
+@helper
+def sigmoid(x: f32) -> f32:
+    return f32(1) / (f32(1) + exp(-x))
+
+
+@helper
+def softplus(x: f32) -> f32:
+    return log(f32(1) + exp(x)) if x <= f32(20) else x
+
+
+@helper
+def tanh(x: f32) -> f32:
+    """In double precision, then rounded once."""
+    # e**y - 1 by its series at y / 256, then doubled up: (1 + g)**2 - 1 = g * (g + 2).
+    y, grown = min(abs(np.float64(x)), 10.0) / 128, 0.0
+    for n in range(9, 0, -1):
+        grown = (1.0 + grown) * y * (1.0 / n)
+    for _ in range(8):
+        grown *= grown + 2.0
+    return f32(math.copysign(grown / (grown + 2.0), x)) if x == x else x
+
+
 _HALF_PI_LOW = 6.123233995736766e-17  # pi/2 - float(pi/2)
 
 

@@ -24,6 +24,7 @@ def shift_keys(
     turn_of: Ints,  # [n]: each one's row of `turns`
     turns: Floats,  # [n_deltas, 2, n_rot / 2]
     neox: bool,
+    offset: int,
 ) -> None:
     check_cells(cells, keys)
     key = np.empty(head_dim, np.float32)
@@ -32,6 +33,6 @@ def shift_keys(
             row, turn = keys[head, cells[i]], turns[turn_of[i]]
             dequantize_row(kind, row, key)
             hadamard(key, hadamard_size)  # undo it: RoPE's pairs exist only in the plain key
-            rotate(key, turn[0], turn[1], neox)
+            rotate(key[offset:], turn[0], turn[1], neox)
             hadamard(key, hadamard_size)
             quantize_row(kind, key, row, True)  # this rounding is what a shift costs

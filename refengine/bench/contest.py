@@ -10,7 +10,7 @@ from refengine.context import Context
 from refengine.kernels.formats import format_named
 from refengine.models.model import Model
 from refengine.oracle.scenario import Options
-from refengine.oracle.upstream.child import Upstream
+from refengine.oracle.upstream import Upstream
 
 from .workloads import OurRunner, Workload
 

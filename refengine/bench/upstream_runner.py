@@ -3,9 +3,10 @@
 from functools import cache
 from pathlib import Path
 
+from refengine.oracle.library.binding import Binding
+from refengine.oracle.library.session import Session
 from refengine.oracle.scenario import Options
-from refengine.oracle.upstream.child import UpstreamError
-from refengine.oracle.upstream.session import Session
+from refengine.oracle.upstream import UpstreamError, pinned_build
 
 from .workloads import Workload
 
@@ -25,8 +26,15 @@ class UpstreamRunner:
 
 
 @cache
+def pinned_binding() -> Binding:
+    return Binding(pinned_build())
+
+
+@cache
 def _runner(model: Path, options: str, n_threads: int) -> UpstreamRunner:
-    return UpstreamRunner(Session(model, Options.model_validate_json(options), n_threads))
+    return UpstreamRunner(
+        Session(pinned_binding(), model, Options.model_validate_json(options), n_threads)
+    )
 
 
 def run(workload: Workload, model: Path, options: Options, n_threads: int) -> float:

@@ -41,7 +41,7 @@ def bench(
     """Time a prompt and generation, taking turns with upstream if it is installed."""
     from refengine.bench import contest, workloads  # not needed, so not imported, to run a model
     from refengine.oracle.scenario import Options
-    from refengine.oracle.upstream.child import Upstream, why_unavailable
+    from refengine.oracle.upstream import Upstream, why_unavailable
 
     work = [w for w in (workloads.prompt(n_prompt), workloads.generation(n_gen)) if w.n_tokens]
     if not work or not 0 <= ubatch_size < 2**31:

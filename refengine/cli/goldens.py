@@ -34,7 +34,7 @@ def check(
     PATHS are golden files, or folders of them. Without any, the built-in goldens are used.
     """
     from refengine.oracle import goldens  # not needed, so not imported, to run a model
-    from refengine.oracle.upstream.child import Upstream
+    from refengine.oracle.upstream import Upstream
 
     results = []
     with ExitStack() as cleanup:
@@ -63,7 +63,7 @@ def check(
 def record(paths: tuple[Path, ...]) -> None:
     """Ask upstream, and write its answers into golden files. It needs the `upstream` extra."""
     from refengine.oracle import goldens
-    from refengine.oracle.upstream.child import Upstream
+    from refengine.oracle.upstream import Upstream
 
     with Upstream() as upstream:
         for path in progress(goldens.find(paths), unit="file"):

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from refengine.context import CACHE_TYPES
 from refengine.kernels.api import MAX_THREADS
+from refengine.options import CACHE_TYPES
 
 Decorator = Callable[[Any], Any]
 

@@ -1,4 +1,4 @@
-"""A KV cache: streams of cells, and the keys and values behind them.
+"""A leaf for attention: streams of cells, and the keys and values behind them.
 
 A *unified* cache has one stream, in which sequences can share cells. Otherwise each sequence
 has a stream to itself.
@@ -7,22 +7,33 @@ The `seq_*` operations touch only the bookkeeping. Work on tensors that follows 
 copying between streams and turning keys, waits for the next decode.
 
 A decode is planned on copies of the cells, and the copies are adopted only once it has run.
-Until then it has written to free cells alone, so a decode that fails changes nothing.
+So a decode that fails changes nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from refengine import quirks
-from refengine.errors import CacheFull, InvalidArgument
+from refengine.errors import CacheFull
 from refengine.kernels.jit import Floats, Ints
+from refengine.kernels.spec.kernel_set import Kernels
 
-from .batch import MAX_POS, Token
-from .cells import Cells
-from .storage import LayerStorage, Placement
+from .batch import Token
+from .cells import Cell, Cells
+from .layout import AttentionShape, Settings
+from .storage import LayerStorage
+
+
+class Placement(NamedTuple):
+    """Where a micro-batch goes and what it sees. Cells count across streams: stream * size + i."""
+
+    slots: Ints  # [n_tokens]
+    visible: Ints  # the cells of each sequence in position order, one sequence after another
+    spans: Ints  # [n_tokens, 2]: token t attends to visible[spans[t, 0] : spans[t, 1]]
 
 
 @dataclass(frozen=True)
@@ -34,12 +45,18 @@ class Draft:
 class AttentionCache:
     """Arguments arrive checked, and ranges are plain: p0 <= position < p1."""
 
-    def __init__(
-        self, n_streams: int, size: int, layers: Mapping[int, LayerStorage], quirks: frozenset[str]
-    ) -> None:
-        self.size, self.layers, self.quirks = size, layers, quirks
-        self.streams = [Cells(size) for _ in range(n_streams)]
+    def __init__(self, shape: AttentionShape, settings: Settings, kernels: Kernels) -> None:
+        self.shape, self.settings, self.window = shape, settings, shape.window
+        self.size, hadamard_sizes = shape.n_cells(settings), shape.hadamard_sizes(settings)
+        self.streams = [Cells(self.size) for _ in range(settings.n_streams)]
         self.pending_copies: list[tuple[int, int]] = []  # (source, target) streams, oldest first
+        self.layers = {
+            layer: LayerStorage(
+                its_shape, settings.n_streams * self.size, settings, hadamard_sizes, kernels
+            )
+            for layer, its_shape in shape.layers.items()
+        }
+        self.readers = self.layers | {layer: self.layers[own] for layer, own in shape.reuse.items()}
 
     def stream_of(self, seq: int) -> int:
         return seq if len(self.streams) > 1 else 0
@@ -47,14 +64,19 @@ class AttentionCache:
     def cells_of(self, seq: int) -> Cells:
         return self.streams[self.stream_of(seq)]
 
+    def positions(self, seq: int) -> Ints:
+        return self.cells_of(seq).positions(seq)
+
     # --- Sequence operations
 
     def clear(self, data: bool) -> None:
         self.streams = [Cells(self.size) for _ in self.streams]
-        self.pending_copies.clear()
-        if data:
-            for layer in self.layers.values():
-                layer.erase()
+        for layer in self.layers.values() if data else ():
+            for tensor in layer.tensors:
+                tensor.data.fill(0)
+
+    def can_remove(self, seq: int | None, p0: int, p1: int) -> bool:
+        return True
 
     def seq_rm(self, seq: int | None, p0: int, p1: int) -> None:
         for cells in self.streams if seq is None else [self.cells_of(seq)]:
@@ -62,15 +84,9 @@ class AttentionCache:
 
     def seq_cp(self, source: int, target: int, p0: int, p1: int) -> None:
         cells = self.cells_of(source)
-        chosen = cells.of(source) & cells.between(p0, p1)
-        if cells is self.cells_of(target):
-            cells.join(target, chosen)  # nothing is copied: both sequences now own these cells
+        if cells is self.cells_of(target):  # nothing is copied: both sequences own these cells
+            cells.join(target, cells.of(source) & cells.between(p0, p1))
             return
-        if (chosen != cells.of(source)).any():
-            raise InvalidArgument(
-                "between streams seq_cp copies a whole sequence: copy it all and seq_rm the rest, "
-                "or use kv_unified=True"
-            )
         twin = cells.copy()
         twin.members = {target: twin.used()} if twin.members else {}
         twin.has_shift = bool(twin.shift.any())
@@ -78,7 +94,7 @@ class AttentionCache:
         self.pending_copies.append((source, target))
 
     def seq_keep(self, seq: int) -> None:
-        only_its_own = quirks.SEQ_KEEP_ONE_STREAM in self.quirks
+        only_its_own = quirks.SEQ_KEEP_ONE_STREAM in self.settings.quirks
         for cells in [self.cells_of(seq)] if only_its_own else self.streams:
             cells.leave([other for other in cells.members if other != seq], cells.used())
 
@@ -87,8 +103,6 @@ class AttentionCache:
             return
         cells = self.cells_of(seq)
         chosen = cells.of(seq) & cells.between(p0, p1)
-        if (chosen & (cells.pos > MAX_POS - delta)).any():
-            raise InvalidArgument(f"adding {delta} would take a position beyond {MAX_POS}")
         negative = chosen & (cells.pos < -delta)
         freed = cells.leave(list(cells.members), negative)
         cells.move(chosen & ~negative, delta)
@@ -102,12 +116,8 @@ class AttentionCache:
         chosen = cells.of(seq) & cells.between(p0, p1)
         deltas = cells.pos[chosen] // divisor - cells.pos[chosen]
         cells.move(chosen, deltas)
-        if quirks.SEQ_DIV_REVERSED in self.quirks:
+        if quirks.SEQ_DIV_REVERSED in self.settings.quirks:
             cells.shift[chosen] -= 2 * deltas
-
-    def pos_range(self, seq: int) -> tuple[int, int]:
-        positions = self.cells_of(seq).positions(seq)
-        return (int(positions.min()), int(positions.max())) if len(positions) else (-1, -1)
 
     # --- Decoding
 
@@ -116,85 +126,117 @@ class AttentionCache:
         placements = []
         for ubatch in ubatches:
             slots = []
-            for stream, group in groupby(ubatch, lambda token: self.stream_of(token.seqs[0])):
+            for stream, tokens in self.by_stream(ubatch):
                 if stream not in streams:
                     streams[stream] = self.streams[stream].copy()
-                tokens = list(group)
-                found = streams[stream].find_slots(len(tokens))
+                found = self.find_slots(streams[stream], len(tokens))
                 if found is None:
-                    raise self._full(stream, ubatches)
+                    raise self.full(stream, ubatches)
                 streams[stream].place(found, tokens)
                 slots.append(stream * self.size + found)
             placements.append(Placement(np.concatenate(slots), *self._visible(streams, ubatch)))
         return Draft(placements, streams)
 
+    def by_stream(self, ubatch: list[Token]) -> Iterator[tuple[int, list[Token]]]:
+        for stream, tokens in groupby(ubatch, lambda token: self.stream_of(token.seqs[0])):
+            yield stream, list(tokens)
+
+    def find_slots(self, cells: Cells, n: int) -> Ints | None:
+        return cells.find_slots(n, self.window)
+
     def _visible(self, streams: dict[int, Cells], ubatch: list[Token]) -> tuple[Ints, Ints]:
-        """The attention mask: a token sees its sequence up to its own position.
+        """The attention mask: a token sees those positions of its sequence that its window covers.
 
         With the sequence's cells listed by position, that is one span of the list.
         """
         seqs = np.array([token.seqs[0] for token in ubatch])
-        positions = np.array([token.pos for token in ubatch], np.int32)
+        first, last = self.window.span(np.array([token.pos for token in ubatch]))
         lists, spans, offset = [], np.empty((len(ubatch), 2), np.int32), 0
         for seq in dict.fromkeys(seqs.tolist()):
-            stream, its_tokens = self.stream_of(seq), seqs == seq
+            stream, its = self.stream_of(seq), seqs == seq
             ordered = streams[stream].in_order(seq)
-            n_seen = np.searchsorted(streams[stream].pos[ordered], positions[its_tokens], "right")
-            spans[its_tokens, 0], spans[its_tokens, 1] = offset, offset + n_seen
+            positions = streams[stream].pos[ordered]
+            spans[its, 0] = offset + np.searchsorted(positions, first[its], "left")
+            spans[its, 1] = offset + np.searchsorted(positions, last[its], "right")
             lists.append(stream * self.size + ordered)
             offset += len(ordered)
         return np.concatenate(lists), spans
 
-    def _full(self, stream: int, ubatches: list[list[Token]]) -> CacheFull:
+    def full(self, stream: int, ubatches: list[list[Token]]) -> CacheFull:
         needed = sum(self.stream_of(t.seqs[0]) == stream for ubatch in ubatches for t in ubatch)
-        free = self.size - int(self.streams[stream].used().sum())
+        free = int(self.streams[stream].available(self.window).sum())
         whose = f"sequence {stream}'s stream" if len(self.streams) > 1 else "the cache"
+        advice = "raise n_ctx" if self.size == self.settings.n_ctx_seq else "set swa_full=True"
         return CacheFull(
             f"{whose} is full: {needed} tokens need room and {free} of {self.size} cells are free; "
-            "remove some with seq_rm, or raise n_ctx"
+            f"remove some with seq_rm, or {advice}"
         )
+
+    def undo_for(self, draft: Draft) -> Callable[[], None]:
+        """A decode writes to free cells, and to those behind a window. Only they need restoring."""
+        backups = []
+        if self.window:
+            slots = np.concatenate([placement.slots for placement in draft.placements])
+            slots = slots[np.concatenate([cells.used() for cells in self.streams])[slots]]
+            backups = [(layer, layer.take(slots)) for layer in self.layers.values() if len(slots)]
+
+        def undo() -> None:
+            for layer, tensors in backups:
+                layer.put(slots, [tensor.data for tensor in tensors])
+
+        return undo
 
     def commit(self, draft: Draft) -> None:
         for stream, cells in draft.streams.items():
             cells.settle()  # `catch_up` ran between the plan and now
             self.streams[stream] = cells
 
+    # --- Deferred work
+
     def is_behind(self) -> bool:
         return bool(self.pending_copies) or any(cells.has_shift for cells in self.streams)
 
     def catch_up(self) -> None:
-        """Do the deferred work on tensors. Copies go first: a copied cell keeps its own shift."""
+        self.finish_copies()  # first, since a copied cell keeps its own shift
+        if any(cells.has_shift for cells in self.streams):
+            self.turn_keys(np.concatenate([cells.shift for cells in self.streams]))
+        for cells in self.streams:
+            cells.settle()
+
+    def finish_copies(self) -> None:
         for source, target in self.pending_copies:
             for layer in self.layers.values():
                 layer.copy_cells(source * self.size, target * self.size, self.size)
         self.pending_copies.clear()
 
-        if not any(cells.has_shift for cells in self.streams):
-            return
-        deltas = np.concatenate([cells.shift for cells in self.streams])
+    def turn_keys(self, deltas: Ints) -> None:
         moved = np.flatnonzero(deltas).astype(np.int32)
         for layer in self.layers.values():
-            if quirks.YARN_SHIFT_GAIN in self.quirks:
-                layer.shift(np.arange(len(deltas), dtype=np.int32), deltas, layer.shape.rope.gain)
-            else:
-                layer.shift(moved, deltas[moved])
-        for cells in self.streams:
-            cells.settle()
+            layer.shift(layer.keys, moved, deltas[moved])
 
-    # --- Looking
-
-    def keys(self, layer: int, seq: int) -> Floats:
-        cells = self.cells_of(seq)
-        ordered = cells.in_order(seq)
-        return self.layers[layer].read_keys(self._home(seq) + ordered, cells.shift[ordered])
-
-    def values(self, layer: int, seq: int) -> Floats:
-        return self.layers[layer].read_values(self._home(seq) + self.cells_of(seq).in_order(seq))
-
-    def _home(self, seq: int) -> int:
-        """The first cell of the stream that holds a sequence's data while copies are pending."""
-        stream = self.stream_of(seq)
+    def home(self, stream: int) -> int:
+        """The first cell of the stream that holds this one's data while copies are pending."""
         for source, target in reversed(self.pending_copies):
             if target == stream:
                 stream = source
         return stream * self.size
+
+    # --- Looking
+
+    def records(self, name: str) -> Iterator[Cell]:
+        for stream, cells in enumerate(self.streams):
+            yield from cells.records(name, stream)
+
+    def keys(self, layer: int, seq: int) -> Floats:
+        cells = self.cells_of(seq)
+        ordered, home = cells.in_order(seq), self.home(self.stream_of(seq))
+        return self.readers[layer].read_keys(home + ordered, cells.shift[ordered])
+
+    def values(self, layer: int, seq: int) -> Floats:
+        ordered, home = self.cells_of(seq).in_order(seq), self.home(self.stream_of(seq))
+        return self.readers[layer].read_values(home + ordered)
+
+    def check_invariants(self) -> None:
+        for stream, cells in enumerate(self.streams):
+            cells.check_invariants()
+            assert all(self.stream_of(seq) == stream for seq in cells.members), "a stray sequence"

@@ -1,14 +1,16 @@
 """The tokens of one decode: building a batch, checking it and splitting it."""
 
 import operator
+from bisect import bisect
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from refengine.errors import InvalidBatch
+from refengine.errors import CacheFull, InvalidBatch
 
 MAX_POS = 2**31 - 2  # positions are int32, as in llama.h, and a range must end beyond the last
 
@@ -38,6 +40,9 @@ class Batch:
 
     def __len__(self) -> int:
         return sum(len(run.ids) for run in self._runs)
+
+    def _seqs(self) -> set[int]:
+        return {seq for run in self._runs if run.ids for seq in run.seqs}
 
     def add(
         self,
@@ -144,28 +149,44 @@ def split_in_order(tokens: list[Token], n_ubatch: int) -> list[list[Token]]:
     return [tokens[i : i + n_ubatch] for i in range(0, len(tokens), n_ubatch)]
 
 
-def split_equally(tokens: list[Token], n_ubatch: int) -> list[list[Token]]:
-    """Each micro-batch takes equally many tokens from sequences with consecutive ids.
+def split_equally(tokens: list[Token], n_ubatch: int, consecutive: bool) -> list[list[Token]]:
+    """Each micro-batch takes equally many tokens from several sequences.
 
-    Upstream needs that shape to treat neighbouring streams as one tensor.
+    Upstream needs that shape to treat recurrent states as one tensor. To do so with streams,
+    it also needs the sequences' ids to be consecutive.
     """
-    waiting: dict[int, deque[int]] = {}  # indices into `tokens`
+    if consecutive and any(len(token.seqs) > 1 for token in tokens):
+        raise CacheFull("no cell can hold a shared token: that needs attention and kv_unified=True")
+    waiting: _Queues = {}
     for i, token in enumerate(tokens):
-        waiting.setdefault(token.seqs[0], deque()).append(i)
+        waiting.setdefault(frozenset(token.seqs), deque()).append(i)
 
     ubatches = []
     while waiting:
-        # Read the batch once from its first waiting token, picking up the next id on meeting it.
-        seq = min(waiting, key=lambda seq: waiting[seq][0])
-        chosen, reached = [seq], waiting[seq][0]
-        while len(chosen) <= n_ubatch:
-            later = next((i for i in waiting.get(chosen[-1] + 1, ()) if i > reached), None)
-            if later is None:
-                break
-            chosen.append(chosen[-1] + 1)
-            reached = later
-
-        each = min(max(n_ubatch // len(chosen), 1), *(len(waiting[seq]) for seq in chosen))
-        ubatches.append([tokens[waiting[seq].popleft()] for seq in chosen for _ in range(each)])
-        waiting = {seq: queue for seq, queue in waiting.items() if queue}
+        ready = (_consecutive if consecutive else _independent)(waiting)
+        chosen = dict(islice(ready, n_ubatch + 1))
+        each = min(max(n_ubatch // len(chosen), 1), *chosen.values())
+        ubatches.append([tokens[waiting[seqs].popleft()] for seqs in chosen for _ in range(each)])
+        waiting = {seqs: queue for seqs, queue in waiting.items() if queue}
     return ubatches
+
+
+_Queues = dict[frozenset[int], deque[int]]  # for a set of sequences, its indices in the batch
+
+
+def _consecutive(waiting: _Queues) -> Iterator[tuple[frozenset[int], int]]:
+    """Read the batch once from its first waiting token, picking up the next id on meeting it."""
+    (seq,), reached = min(waiting, key=lambda seqs: waiting[seqs][0]), -1
+    while (queue := waiting.get(frozenset([seq]))) and queue[-1] > reached:
+        yield frozenset([seq]), len(queue)
+        seq, reached = seq + 1, next(i for i in queue if i > reached)
+
+
+def _independent(waiting: _Queues) -> Iterator[tuple[frozenset[int], int]]:
+    """Each set, with how many of its tokens need not wait for a set that it overlaps."""
+    shared = [seqs for seqs in waiting if len(seqs) > 1]
+    for seqs in sorted(waiting, key=lambda seqs: waiting[seqs][0]):
+        others = waiting if len(seqs) > 1 else shared
+        rivals = [waiting[other][0] for other in others if other & seqs and other != seqs]
+        if n := bisect(waiting[seqs], min(rivals)) if rivals else len(waiting[seqs]):
+            yield seqs, n

@@ -6,6 +6,8 @@ tokens go wherever there is room, and they never move.
 """
 
 import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +15,22 @@ from numpy.typing import NDArray
 from refengine.kernels.jit import Ints
 
 from .batch import Token
+from .window import Window
 
 Mask = NDArray[np.bool_]  # one flag for each cell
 
-FREE = -1
+FREE = UNKNOWN = -1
+
+
+@dataclass(frozen=True)
+class Cell:
+    cache: str  # the leaf: base, swa, mla, indexer or recurrent
+    stream: int
+    index: int
+    pos: int
+    seqs: tuple[int, ...]
+    token: int | None  # saved state does not hold it
+    shift: int  # how far the next decode will turn its keys
 
 
 class Cells:
@@ -29,7 +43,8 @@ class Cells:
         # The order of arrival. It settles which of two cells at one position comes first.
         self.arrival = np.zeros(size, np.int64)
         self.n_arrived = 0
-        self.members: dict[int, Mask] = {}  # the cells of each sequence that has any
+        # The cells of each sequence that has any. Copies share these, so they are only replaced.
+        self.members: dict[int, Mask] = {}
         self.head = 0  # where the next search for free cells starts
 
     def __len__(self) -> int:
@@ -39,7 +54,7 @@ class Cells:
         twin = copy.copy(self)
         twin.pos, twin.token = self.pos.copy(), self.token.copy()
         twin.shift, twin.arrival = self.shift.copy(), self.arrival.copy()
-        twin.members = {seq: mask.copy() for seq, mask in self.members.items()}
+        twin.members = dict(self.members)
         return twin
 
     # --- Looking
@@ -61,32 +76,71 @@ class Cells:
         indices = np.flatnonzero(self.of(seq)).astype(np.int32)
         return indices[np.lexsort((self.arrival[indices], self.pos[indices]))]
 
-    def seqs_in(self, index: int) -> tuple[int, ...]:
-        return tuple(seq for seq in sorted(self.members) if self.members[seq][index])
+    def seqs_in(self, indices: Ints) -> list[tuple[int, ...]]:
+        seqs: list[tuple[int, ...]] = [()] * len(indices)
+        for seq in sorted(self.members):
+            for i in np.flatnonzero(self.members[seq][indices]).tolist():
+                seqs[i] += (seq,)
+        return seqs
+
+    def records(self, name: str, stream: int) -> Iterator[Cell]:
+        used = np.flatnonzero(self.used()).astype(np.int32)
+        columns = [
+            each.tolist() for each in (used, self.pos[used], self.token[used], self.shift[used])
+        ]
+        for i, pos, token, shift, seqs in zip(*columns, self.seqs_in(used), strict=True):
+            yield Cell(name, stream, i, pos, seqs, None if token == UNKNOWN else token, shift)
 
     # --- Placing tokens
 
-    def find_slots(self, n: int) -> Ints | None:
-        """The next n free cells from the head, wrapping once. They need not be adjacent."""
-        free = np.flatnonzero(self.pos == FREE).astype(np.int32)
-        if len(free) < n:
+    def available(self, window: Window) -> Mask:
+        """The free cells, and those of a single sequence that its next token would not see."""
+        if not window:
+            return self.pos == FREE
+        n_owners, passed = np.zeros(len(self), np.int16), np.zeros(len(self), np.bool_)
+        for mask in self.members.values():
+            n_owners += mask
+            passed |= mask & (self.pos < window.span(int(self.pos[mask].max()) + 1)[0])
+        return n_owners == passed  # none and none, or one that has passed it
+
+    def find_slots(self, n: int, window: Window) -> Ints | None:
+        """The next n available cells from the head, wrapping once. They need not be adjacent."""
+        available = np.flatnonzero(self.available(window)).astype(np.int32)
+        if len(available) < n:
             return None
-        n_used = len(self) - len(free)
+        n_used = np.count_nonzero(self.used())
         # A head this far along has passed plenty of free cells. Going back for them keeps the
         # used part of the cache short.
         start = 0 if self.head > n_used + 2 * n else self.head
-        first = np.searchsorted(free, start)
-        return free.take(np.arange(first, first + n), mode="wrap")
+        first = np.searchsorted(available, start)
+        return available.take(np.arange(first, first + n), mode="wrap")
 
     def place(self, slots: Ints, tokens: list[Token]) -> None:
+        evicted = self._evict(slots) if (self.pos[slots] != FREE).any() else {}
+        self.pos[slots] = [token.pos for token in tokens]
+        self.token[slots] = [token.id for token in tokens]
+        self.arrival[slots] = np.arange(self.n_arrived, self.n_arrived + len(slots))
+        self.n_arrived += len(slots)
+        joining: dict[int, list[int]] = {}
         for slot, token in zip(slots.tolist(), tokens, strict=True):
-            self.pos[slot], self.token[slot] = token.pos, token.id
-            self.arrival[slot] = self.n_arrived
-            self.n_arrived += 1
             for seq in token.seqs:
-                self.members[seq] = self.of(seq)
-                self.members[seq][slot] = True
+                joining.setdefault(seq, []).append(slot)
+        for seq, its_slots in joining.items():
+            self.members[seq] = self.of(seq).copy()
+            self.members[seq][its_slots] = True
+        # A sequence must hold every position from its first to its last, so all before an
+        # overwritten one go too.
+        for seq, last in evicted.items():
+            self.leave([seq], self.between(0, last + 1))
         self.head = int(slots[-1]) + 1
+
+    def _evict(self, slots: Ints) -> dict[int, int]:
+        """Free these cells, and return the last position that each sequence lost."""
+        chosen = np.zeros(len(self), np.bool_)
+        chosen[slots] = True
+        lost = {seq: self.pos[slots[mask[slots]]] for seq, mask in self.members.items()}
+        self.leave(list(self.members), chosen)
+        return {seq: int(positions.max()) for seq, positions in lost.items() if len(positions)}
 
     # --- Changing what is there
 

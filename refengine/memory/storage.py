@@ -1,93 +1,81 @@
 """The keys and values of one layer, held in the cache's own types."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
-from refengine.errors import InvalidArgument
 from refengine.kernels import View, copy
-from refengine.kernels.formats import Format, Tensor
-from refengine.kernels.jit import Floats, Ints
+from refengine.kernels.formats import Tensor
+from refengine.kernels.jit import Bytes, Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
-from refengine.kernels.spec.rope import Rope
 
-
-@dataclass(frozen=True)
-class LayerShape:
-    """What a model's layer needs from the cache."""
-
-    n_head_kv: int
-    key_dim: int
-    value_dim: int
-    rope: Rope  # how the keys were turned, which a shift must continue
-
-
-class Placement(NamedTuple):
-    """Where a micro-batch goes and what it sees. Cells count across streams: stream * size + i."""
-
-    slots: Ints  # [n_tokens]
-    visible: Ints  # the cells of each sequence in position order, one sequence after another
-    spans: Ints  # [n_tokens, 2]: token t attends to visible[spans[t, 0] : spans[t, 1]]
+from .layout import LayerShape, Settings
 
 
 class LayerStorage:
     def __init__(
-        self, shape: LayerShape, n_cells: int, type_k: Format, type_v: Format, kernels: Kernels
+        self,
+        shape: LayerShape,
+        n_cells: int,
+        settings: Settings,
+        hadamard_sizes: tuple[int, int],
+        kernels: Kernels,
     ) -> None:
-        for option, format, dim in (
-            ("type_k", type_k, shape.key_dim),
-            ("type_v", type_v, shape.value_dim),
-        ):
-            if dim % format.block_size:
-                raise InvalidArgument(
-                    f"{option} {format.name} needs heads of a multiple of {format.block_size} "
-                    f"values, and this model's have {dim}"
-                )
         self.shape, self.kernels = shape, kernels
-        self.keys = Tensor.zeros(type_k, shape.n_head_kv, n_cells, shape.key_dim)
-        self.values = Tensor.zeros(type_v, shape.n_head_kv, n_cells, shape.value_dim)
-        # Quantized rows are Hadamard-rotated first, in runs of these sizes. 1 is no rotation.
-        largest_power_of_two = shape.key_dim & -shape.key_dim
-        self.hadamard_k = (
-            largest_power_of_two if type_k.quantized and shape.key_dim % 64 == 0 else 1
+        self.keys = self.values = Tensor.zeros(
+            settings.type_k, shape.n_head_kv, n_cells, shape.key_dim
         )
-        self.hadamard_v = 64 if type_v.quantized and shape.value_dim % 64 == 0 else 1
+        self.tensors = [self.keys]
+        if shape.kind == "heads":
+            self.values = Tensor.zeros(settings.type_v, shape.n_head_kv, n_cells, shape.value_dim)
+            self.tensors.append(self.values)
+        # Rows are Hadamard-rotated before they are stored, in runs of these sizes; 1 is no
+        # rotation. A latent row is left alone, or its first part would no longer be the value.
+        sizes = (0, 0) if shape.kind == "latent" else hadamard_sizes
+        self.hadamard_k, self.hadamard_v = sizes[0] or 1, sizes[1] or 1
 
-    def attend(self, place: Placement, q: Floats, k: Floats, v: Floats, scale: float) -> Floats:
-        """Store k and v, then attend. All are [n_tokens, heads, head_dim], q and k after RoPE.
+    def write(self, slots: Ints, k: Floats, v: Floats | None = None) -> None:
+        """k and v are [n_tokens, n_head_kv, head_dim], k after RoPE."""
+        self.kernels.set_rows(self.keys, slots, self.kernels.hadamard(k, self.hadamard_k))
+        if v is not None:
+            self.kernels.set_rows(self.values, slots, self.kernels.hadamard(v, self.hadamard_v))
 
-        A token reads even its own key back from the cache, so the result is the same whether
+    def attend(self, q: Floats, visible: Ints, spans: Ints, scale: float) -> Floats:
+        """A token reads even its own key back from the cache, so the result is the same whether
         its neighbours came in this batch or an earlier one.
         """
-        kernels = self.kernels
-        kernels.set_rows(self.keys, place.slots, kernels.hadamard(k, self.hadamard_k))
-        kernels.set_rows(self.values, place.slots, kernels.hadamard(v, self.hadamard_v))
-        q = kernels.hadamard(q, self.hadamard_k)
-        mixed = kernels.attention(q, self.keys, self.values, place.visible, place.spans, scale)
-        return kernels.hadamard(mixed, self.hadamard_v)
+        q, rows = self.kernels.hadamard(q, self.hadamard_k), (self.keys, self.values)
+        mixed = self.kernels.attention(q, *rows, visible, spans, scale, self.shape.value_dim)
+        return self.kernels.hadamard(mixed, self.hadamard_v)
 
-    def shift(self, cells: Ints, deltas: Ints, gain: float = 1.0) -> None:
-        self.kernels.shift_keys(self.keys, cells, deltas, self.shape.rope, self.hadamard_k, gain)
+    def shift(
+        self, keys: Tensor, cells: Ints, deltas: Ints, hadamard: int = 0, gain: float = 1.0
+    ) -> None:
+        """Turn some of `keys`, this layer's or a copy. Without RoPE they have no position."""
+        if rope := self.shape.rope:
+            self.kernels.shift_keys(keys, cells, deltas, rope, hadamard or self.hadamard_k, gain)
 
     def copy_cells(self, source: int, target: int, n: int) -> None:
-        for tensor in self.keys, self.values:
+        for tensor in self.tensors:
             copy(_view(tensor, source, n), _view(tensor, target, n))
+
+    def take(self, cells: Ints) -> list[Tensor]:
+        """A copy of these cells' keys and values, each [n_head_kv, len(cells), head_dim]."""
+        return [Tensor(tensor.format, tensor.data.take(cells, 1)) for tensor in self.tensors]
+
+    def put(self, cells: Ints, rows: list[Bytes]) -> None:
+        for tensor, data in zip(self.tensors, rows, strict=True):
+            tensor.data[:, cells] = data
 
     def read_keys(self, cells: Ints, deltas: Ints) -> Floats:
         """[len(cells), n_head_kv, key_dim], as plain floats turned by `deltas`."""
-        keys, rope = self._read(self.keys, cells, self.hadamard_k), self.shape.rope
-        self.kernels.rope(keys, self.kernels.turns(rope, deltas, gain=1.0), rope.neox)
+        keys = self._read(self.keys, cells, self.hadamard_k)
+        if rope := self.shape.rope:
+            self.kernels.rope(keys, self.kernels.turns(rope, deltas, gain=1.0), rope)
         return keys
 
     def read_values(self, cells: Ints) -> Floats:
-        return self._read(self.values, cells, self.hadamard_v)
+        return self._read(self.values, cells, self.hadamard_v)[..., : self.shape.value_dim].copy()
 
     def _read(self, tensor: Tensor, cells: Ints, hadamard_size: int) -> Floats:
         rows = Tensor(tensor.format, tensor.data[:, cells].swapaxes(0, 1).copy())
         return self.kernels.hadamard(self.kernels.dequantize(rows), hadamard_size)
-
-    def erase(self) -> None:
-        self.keys.data.fill(0)
-        self.values.data.fill(0)
 
 
 def _view(tensor: Tensor, first_cell: int, n: int) -> View:

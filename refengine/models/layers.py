@@ -1,19 +1,16 @@
-"""The pieces that architectures are made of. Each loads its tensors and knows how to apply them.
+"""The small pieces. Each loads its tensors and knows how to apply them."""
 
-Shapes in comments: T tokens, E embedding width, F feed-forward width, H heads, D head size.
-"""
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
-from refengine.errors import ModelError
+import numpy as np
+
 from refengine.kernels.formats import Tensor
 from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
-from refengine.kernels.spec.rope import Rope
 from refengine.weights.gguf_file import GgufFile
 
-
-def read_floats(file: GgufFile, name: str, *shape: int) -> Floats:
-    tensor = file.tensor(name, *shape)
-    return Kernels().dequantize(Tensor(tensor.format, tensor.data.copy()))
+from .hyperparameters import Hyperparameters
 
 
 class Embedding:
@@ -25,23 +22,33 @@ class Embedding:
 
 
 class RmsNorm:
-    def __init__(self, file: GgufFile, name: str, width: int, eps: float) -> None:
-        self.weight, self.eps = read_floats(file, f"{name}.weight", width), eps
+    def __init__(self, hp: Hyperparameters, name: str | None, width: int) -> None:
+        """Without a name it has no weights."""
+        self.eps = hp.eps
+        self.weight = hp.file.floats(f"{name}.weight", width) if name else np.ones(width, "f4")
 
     def __call__(self, ops: Kernels, x: Floats) -> Floats:
         return ops.rms_norm(x, self.weight, self.eps)
 
 
 class Linears:
-    """Several matrices applied to one input, each with its bias if the file has one."""
+    """Several matrices applied to one input, each with its bias if the file has one.
 
-    def __init__(self, file: GgufFile, n_in: int, n_outs: dict[str, int]) -> None:
-        self.weights = tuple(file.tensor(f"{name}.weight", n, n_in) for name, n in n_outs.items())
-        self.biases = [
-            (i, read_floats(file, f"{name}.bias", n))
-            for i, (name, n) in enumerate(n_outs.items())
-            if f"{name}.bias" in file
-        ]
+    A name with several sizes is one tensor whose rows are several matrices.
+    """
+
+    def __init__(self, file: GgufFile, n_in: int, n_outs: dict[str, int | Sequence[int]]) -> None:
+        weights: list[Tensor] = []
+        self.biases: list[tuple[int, Floats]] = []
+        for name, sizes in n_outs.items():
+            edges = [0, *accumulate([sizes] if isinstance(sizes, int) else sizes)]
+            whole = file.tensor(f"{name}.weight", edges[-1], n_in)
+            bias = file.floats(f"{name}.bias", edges[-1]) if f"{name}.bias" in file else None
+            for start, stop in pairwise(edges):
+                if bias is not None:
+                    self.biases.append((len(weights), bias[start:stop]))
+                weights.append(Tensor(whole.format, whole.data[start:stop]))
+        self.weights = tuple(weights)
 
     def __call__(self, ops: Kernels, x: Floats) -> list[Floats]:  # [T, n_in] -> each [T, n_out]
         results = ops.matmul(x, self.weights)
@@ -58,41 +65,21 @@ class Linear:
         return self.only(ops, x)[0]
 
 
+def read_stack(file: GgufFile, name: str, n: int, n_in: int, n_out: int) -> list[Tensor]:
+    """n matrices in one tensor: an expert's each, or a head's."""
+    stack = file.tensor(f"{name}.weight", n, n_out, n_in)
+    return [Tensor(stack.format, data) for data in stack.data]
+
+
 class FeedForward:
-    def __init__(self, file: GgufFile, block: str, n_embd: int, n_ff: int) -> None:
-        self.gate_up = Linears(file, n_embd, {f"{block}.ffn_gate": n_ff, f"{block}.ffn_up": n_ff})
-        self.down = Linear(file, f"{block}.ffn_down", n_ff, n_embd)
+    def __init__(
+        self, hp: Hyperparameters, layer: int, n_ff: int = 0, suffix: str = "", gelu: bool = False
+    ) -> None:
+        n_ff, self.gelu = n_ff or hp.of_layer("feed_forward_length", layer), gelu
+        gate, up, down = (f"blk.{layer}.ffn_{part}{suffix}" for part in ("gate", "up", "down"))
+        self.gate_up = Linears(hp.file, hp.n_embd, {gate: n_ff, up: n_ff})
+        self.down = Linear(hp.file, down, n_ff, hp.n_embd)
 
     def __call__(self, ops: Kernels, x: Floats) -> Floats:
         gate, up = self.gate_up(ops, x)  # [T, F] each
-        return self.down(ops, ops.swiglu(gate, up))  # [T, E]
-
-
-def read_rope(file: GgufFile, arch: str, head_dim: int, neox: bool) -> Rope:
-    n_rot = file.count(f"{arch}.rope.dimension_count", head_dim)
-    if n_rot > head_dim:
-        raise ModelError(f"RoPE cannot turn {n_rot} values of a head of {head_dim}")
-    scaling = file.get(f"{arch}.rope.scaling.type", str, "linear")
-    if scaling not in ("none", "linear", "yarn"):
-        raise ModelError(f"the RoPE scaling {scaling!r} is not implemented")
-
-    older_key = file.get(f"{arch}.rope.scale_linear", float, 1.0)
-    stretch = file.get(f"{arch}.rope.scaling.factor", float, older_key) or 1.0
-    yarn_context = 0
-    if scaling == "yarn":
-        trained = file.count(f"{arch}.context_length")
-        yarn_context = file.count(f"{arch}.rope.scaling.original_context_length", trained)
-        if stretch < 1:
-            raise ModelError(f"YaRN stretches a context, so its factor cannot be {stretch}")
-    factors = (
-        read_floats(file, "rope_freqs.weight", n_rot // 2) if "rope_freqs.weight" in file else ()
-    )
-    return Rope(
-        n_rot,
-        freq_base=file.get(f"{arch}.rope.freq_base", float, 10000.0),
-        neox=neox,
-        freq_scale=1.0 if scaling == "none" else 1 / stretch,
-        freq_factors=tuple(map(float, factors)),
-        yarn_context=yarn_context,
-        attn_factor=file.get(f"{arch}.rope.scaling.attn_factor", float, 1.0),
-    )
+        return self.down(ops, (ops.geglu if self.gelu else ops.swiglu)(gate, up))  # [T, E]

@@ -11,9 +11,8 @@ from refengine.vocab.tokenizer import Tokenizer
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import Source, find_gguf
 
-from .llama import Llama
-
-ARCHITECTURES = {"llama": Llama}
+from .architectures import architecture_of
+from .hyperparameters import Hyperparameters
 
 
 class Model:
@@ -25,16 +24,12 @@ class Model:
         self.metadata: Mapping[str, Any] = MappingProxyType(file.metadata)
         with file.blamed():
             self.architecture: str = file.get("general.architecture", str)
-            if self.architecture not in ARCHITECTURES:
-                raise ModelError(
-                    f"the architecture {self.architecture!r} is not implemented "
-                    f"(these are: {', '.join(ARCHITECTURES)})"
-                )
+            network = architecture_of(file)
             if file.get("split.count", int, 1) > 1:
                 raise ModelError("a model split over several files is not implemented")
             self.n_ctx_train: int = file.count(f"{self.architecture}.context_length")
             self.n_vocab: int = _count_tokens(file, self.architecture)
-            self._network = ARCHITECTURES[self.architecture](file, self.n_vocab)
+            self._network = network(Hyperparameters(file), self.n_vocab)
             # Ignoring a tensor would give fluent, wrong answers.
             for name in file.unused_tensors():
                 raise ModelError(f"the tensor {name} belongs to a feature that is not implemented")

@@ -1,10 +1,11 @@
 """What golden files have in common: strict JSON that is pleasant to read and to diff."""
 
+import base64
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 
 from refengine._files import atomic_write, first_problem
 from refengine.errors import InvalidArgument
@@ -14,6 +15,14 @@ MAX_BYTES = 64 << 20
 
 class Strict(BaseModel, extra="forbid"):
     """A misspelt field is an error, not an expectation that goes unchecked."""
+
+
+def _is_base64(text: str) -> str:
+    base64.b64decode(text, validate=True)
+    return text
+
+
+Base64 = Annotated[str, AfterValidator(_is_base64)]
 
 
 class Provenance(Strict):
@@ -58,7 +67,10 @@ def parse(data: Any, shape: type[Document], path: Path) -> Document:
 
 
 def save(document: Strict, path: Path) -> None:
-    text = _layout(document.model_dump(mode="json", exclude_unset=True), indent="")
+    write(_layout(document.model_dump(mode="json", exclude_unset=True), indent=""), path)
+
+
+def write(text: str, path: Path) -> None:
     try:
         with atomic_write(path) as partial:
             partial.write_text(text + "\n", "utf-8")

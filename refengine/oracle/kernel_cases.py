@@ -1,16 +1,15 @@
 """Kernel goldens: the inputs of single ggml operations, and what upstream made of them."""
 
-import base64
 import math
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from refengine.kernels.formats import format_named
 from refengine.kernels.jit import Bytes, Floats
 
-from .documents import Provenance, Strict
+from .documents import Base64, Provenance, Strict
 from .seeded import seeded_bytes, seeded_floats
 
 MAX_VALUES = 2**20
@@ -36,14 +35,10 @@ class Array(Strict):
         return np.resize(np.array([float(v) for v in self.values], np.float32), self.shape)
 
 
-def _is_base64(text: str) -> str:
-    base64.b64decode(text, validate=True)
-    return text
-
-
 class _Case(Strict):
     name: str
-    expect: Annotated[str, AfterValidator(_is_base64)] | None = None  # the result's bytes
+    inputs: dict[str, Base64] | None = None  # the operands' bytes: only in requests and exports
+    expect: Base64 | None = None  # the result's bytes
 
 
 class Quantize(_Case):
@@ -147,7 +142,3 @@ class KernelCases(Strict):
     about: str = ""
     cases: Annotated[list[Annotated[Case, Field(discriminator="kernel")]], Field(min_length=1)]
     recorded: Provenance | None = None
-
-
-def encode(result: np.ndarray) -> str:
-    return base64.b64encode(result.tobytes()).decode()

@@ -1,116 +1,114 @@
-"""Putting a golden's questions to our own engine."""
+"""Our own engine, behind the same protocol as any other."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from refengine.context import Context
-from refengine.errors import CacheFull, InvalidArgument, InvalidBatch
-from refengine.kernels import View, copy
-from refengine.kernels.formats import Tensor, format_named
-from refengine.kernels.jit import Floats
-from refengine.kernels.spec.kernel_set import Kernels
-from refengine.kernels.spec.rope import Rope
+from refengine.errors import CacheFull, InvalidBatch, StateError
+from refengine.kernels.api import kernel_set
+from refengine.memory.attention_cache import AttentionCache
 from refengine.memory.batch import Batch
+from refengine.memory.memory import Plan
 from refengine.models.model import Model
 
-from . import kernel_cases as cases
-from .scenario import Answer, Decode, Scenario, arguments, cell_runs, ranges
+from . import our_kernels, protocol
+from .protocol import Reply
+from .scenario import Load, Save, arguments, cell_runs, ranges
+
+_load_model = lru_cache(maxsize=8)(Model.load)  # so that its weights are packed once
 
 
-def play(scenario: Scenario, model: Path, kernels: str = "fast") -> Iterator[Answer]:
-    options = scenario.context.model_dump()
-    ctx = Context(
-        Model.load(model), **options, kernels=kernels, quirks=scenario.quirks, n_threads=1
-    )
-    memory, seqs = ctx.memory, range(ctx.n_seq_max)
-    for index, step in enumerate(scenario.steps):
-        if isinstance(step, Decode):
-            answer = _decode(ctx, step, index)
-        else:
-            try:
-                answer = Answer(returns=getattr(memory, step.op)(*arguments(step)))
-            except InvalidArgument as error:
-                raise InvalidArgument(f"step {index} ({step.op}): {error}") from None
+class OurEngine:
+    def __init__(
+        self, kernels: str = "fast", quirks: Iterable[str] = (), n_threads: int = 1
+    ) -> None:
+        self.kernels, self.quirks, self.n_threads = kernels, list(quirks), n_threads
+        self.plan: Plan | None = None  # of the latest decode
+
+    def capabilities(self) -> protocol.Capabilities:
+        return protocol.Capabilities(protocol=1, name="refengine")
+
+    def ask(self, request: Any) -> Reply:
+        if isinstance(request, protocol.Compute):
+            result = our_kernels.compute(request.case, kernel_set(self.kernels, self.n_threads))
+            return Reply(result=protocol.to_base64(result))
+        if isinstance(request, protocol.Open):
+            options = request.context.model_dump() | {
+                "kernels": self.kernels,
+                "quirks": self.quirks,
+            }
+            self.ctx = Context(_load_model(request.model), **options, n_threads=self.n_threads)
+            self.states: dict[str, bytes] = {}
+            return Reply()
+
+        reply, memory = self._step(request), self.ctx.memory
         memory.check_invariants()
         cells = memory.cells()
-        answer.cells = {
+        reply.cells = {
             name: cell_runs((c.stream, c.seqs, c.pos) for c in cells if c.cache == name)
             for name in memory._leaves
         }
-        answer.pos_min = [memory.seq_pos_min(seq) for seq in seqs]
-        answer.pos_max = [memory.seq_pos_max(seq) for seq in seqs]
-        yield answer
+        reply.pos_min = [memory.seq_pos_min(seq) for seq in range(self.ctx.n_seq_max)]
+        reply.pos_max = [memory.seq_pos_max(seq) for seq in range(self.ctx.n_seq_max)]
+        return reply
 
+    def _step(self, request: Any) -> Reply:
+        if isinstance(request, protocol.DecodeTokens):
+            return self._decode(request)
+        if isinstance(request, Save):
+            self.states[request.name] = state = self.ctx.save_state(request.seq, request.partial)
+            return Reply(saved=protocol.to_base64(state))
+        if isinstance(request, Load):
+            state = request.shortened(self.states[request.name])
+            try:
+                self.ctx.load_state(state, request.seq, request.partial)
+            except StateError:
+                return Reply(returns=False)
+            return Reply(returns=True)
+        return Reply(returns=getattr(self.ctx.memory, request.op)(*arguments(request)))
 
-def _decode(ctx: Context, step: Decode, index: int) -> Answer:
-    try:
-        batch = Batch()
-        for i, run in enumerate(step.batch):
-            batch.add(run.ids(index, i, ctx.model.n_vocab), run.pos, run.seqs, run.logits)
-        logits, plan = ctx._decode(batch)
-    except CacheFull:
-        return Answer(returns=1)
-    except InvalidBatch:
-        return Answer(returns=-1)
+    def _decode(self, request: protocol.DecodeTokens) -> Reply:
+        seen: dict[tuple[str, int], list[Any]] = defaultdict(list)
 
-    slots, masks = {}, {}
-    for name, draft in plan.drafts.items():
-        slots[name] = [ranges(place.slots.tolist()) for place in draft.placements]
-        masks[name] = [
-            ranges(sorted(place.visible[start:stop].tolist()))
-            for place in draft.placements
-            for start, stop in place.spans
-        ]
-    return Answer(returns=0, slots=slots, masks=masks, logits=logits.tolist())
+        def observe(name: str, layer: int, x: Any) -> None:
+            if name == "top_k":  # the micro-batch's last token's
+                seen[name, layer].append(np.sort(x[0][slice(*x[1][-1])]))
+            elif request.trace:
+                seen[name, layer].append(x.tobytes())
 
+        self.plan, leaves = None, self.ctx.memory._leaves
+        try:
+            batch = Batch()
+            for token in request.tokens:
+                batch.add(token.id, token.pos, token.seqs, token.logits)
+            watching = request.trace or "indexer" in leaves
+            logits, self.plan = self.ctx._decode(batch, observe if watching else None)
+        except CacheFull:
+            return Reply(returns=1)
+        except InvalidBatch:
+            return Reply(returns=-1)
 
-def compute(case: cases.Case, ops: Kernels) -> np.ndarray:
-    def stored(values: Floats, type: str, runtime: bool = False) -> Tensor:
-        return ops.quantize(values, format_named(type), runtime=runtime)
-
-    match case:
-        case cases.Quantize():
-            return stored(case.x.floats(), case.type, case.runtime).data
-        case cases.Dequantize():
-            return ops.dequantize(stored(case.x.floats(), case.type))
-        case cases.Copy():
-            source, target = (
-                stored(case.source.values(), case.source.type).data,
-                case.target.filler(),
-            )
-            copy(_view(source, case.source), _view(target, case.target))
-            return target
-        case cases.Matmul():
-            return ops.matmul(_axes(case.x, 2), (stored(_axes(case.weights, 2), case.type),))[0]
-        case cases.Rotate():
-            settings = case.model_dump(exclude={"name", "kernel", "x", "positions", "expect"})
-            settings["freq_factors"] = tuple(case.freq_factors)
-            rope = Rope(**settings)
-            x = _axes(case.x, 3)
-            ops.rope(x, ops.turns(rope, np.array(case.positions, np.int32)), case.neox)
-            return x
-        case cases.Attend():
-            q, k, v = _axes(case.q, 3), _axes(case.k, 3), _axes(case.v, 3)
-            n_cells = k.shape[1]
-            spans = np.array([(0, n_cells - len(q) + 1 + t) for t in range(len(q))], np.int32)
-            cells = np.arange(n_cells, dtype=np.int32)
-            keys, values = stored(k, case.type), stored(v, case.type)
-            return ops.attention(q, keys, values, cells, spans, case.scale)
-        case cases.Hadamard():
-            return ops.hadamard(case.x.floats(), case.x.shape[-1])
-        case cases.RmsNorm():
-            return ops.rms_norm(case.x.floats(), _axes(case.weight, 1), case.eps)
-        case cases.Swiglu():
-            return ops.swiglu(case.gate.floats(), case.up.floats())
-
-
-def _axes(array: cases.Array, n: int) -> Floats:
-    if len(array.shape) != n:
-        raise InvalidArgument(f"an array of shape {array.shape} should have {n} axes")
-    return array.floats()
-
-
-def _view(buffer: np.ndarray, window: cases.Window) -> View:
-    return View(buffer, window.type, tuple(window.shape), tuple(window.strides), window.offset)
+        reply = Reply(returns=0, logits=logits.tolist())
+        reply.slots, reply.masks = {}, {}
+        for name, leaf in leaves.items():
+            if isinstance(leaf, AttentionCache) and leaf.layers:
+                places = self.plan.drafts[name].placements
+                reply.slots[name] = [ranges(place.slots) for place in places]
+                reply.masks[name] = [
+                    ranges(np.sort(place.visible[start:stop]))
+                    for place in places
+                    for start, stop in place.spans
+                ]
+        if selections := [parts for (name, _), parts in seen.items() if name == "top_k"]:
+            reply.selected = ranges(selections[0][-1])
+        if request.trace:
+            reply.tensors = [
+                protocol.Intermediate(name=name, layer=layer, data=protocol.to_base64(b"".join(p)))
+                for (name, layer), p in seen.items()
+                if name != "top_k"
+            ]
+        return reply

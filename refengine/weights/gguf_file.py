@@ -12,6 +12,8 @@ import numpy as np
 
 from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.formats import FORMATS, Tensor
+from refengine.kernels.jit import Floats
+from refengine.kernels.spec.kernel_set import Kernels
 
 from ._scan import scan
 
@@ -93,6 +95,17 @@ class GgufFile:
         self._used.add(name)
         return Tensor(format, np.frombuffer(self._map, np.uint8, size, start).reshape(stored))
 
+    def floats(self, name: str, *shape: int) -> Floats:
+        """A small tensor that is not multiplied as a matrix, such as a norm's weights."""
+        tensor = self.tensor(name, *shape)
+        return Kernels().dequantize(Tensor(tensor.format, tensor.data.copy()))
+
+    def types(self) -> set[str]:
+        return {_type_name(kind).lower() for _, kind, _ in self._tensors.values()}
+
+    def ignore(self, prefix: str) -> None:
+        self._used.update(name for name in self._tensors if name.startswith(prefix))
+
     def unused_tensors(self) -> list[str]:
         return [name for name in self._tensors if name not in self._used]
 
@@ -121,6 +134,8 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _type_name(kind: int) -> str:
+    if kind in _FORMAT_OF_KIND:
+        return _FORMAT_OF_KIND[kind].name
     from gguf import GGMLQuantizationType  # slow to import, and needed only for this message
 
     return {known.value: known.name for known in GGMLQuantizationType}.get(kind, f"number {kind}")

@@ -59,7 +59,7 @@ def test_a_check_of_nothing_is_no_success(cli, tmp_path):
 
 
 def test_without_upstream_bench_says_skipped_and_record_refuses(cli, model, monkeypatch):
-    monkeypatch.setattr("refengine.oracle.upstream.child.PACKAGE", "not-installed")
+    monkeypatch.setattr("refengine.oracle.upstream.PACKAGE", "not-installed")
     code, out, err = cli("bench", model.path, "-p", 32, "-n", 4, "-r", 1)
     assert code == 0 and "skipping the comparison" in err
     assert [line.split()[::2] for line in out.splitlines()[2:]] == [

@@ -93,7 +93,7 @@ def test_writing_and_shifting_keys(format):
     for ops in SPEC, FAST:
         k, cache = normal(200, 3, 64), Tensor.zeros(format, 3, 256, 64)
         slots = np.random.default_rng(0).permutation(256)[:200].astype(np.int32)
-        ops.rope(k, ops.turns(rope, slots), rope.neox)
+        ops.rope(k, ops.turns(rope, slots), rope)
         ops.set_rows(cache, slots, ops.hadamard(k, 64))
         ops.shift_keys(cache, slots[:150], slots[:150] % 5 - 2, rope, 64)
         results.append(cache.data)

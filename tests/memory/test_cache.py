@@ -6,8 +6,8 @@ from support.checks import assert_same_bits, snapshot
 
 import refengine
 from refengine import Batch, CacheFull, Cell, Context, InvalidBatch
-from refengine.context import CACHE_TYPES
 from refengine.memory.storage import LayerStorage
+from refengine.options import CACHE_TYPES
 from refengine.oracle.verdicts import nmse
 
 TOKENS = list(range(16))

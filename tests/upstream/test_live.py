@@ -9,11 +9,11 @@ from support.scripts import random_script
 
 from refengine import Context, Model
 from refengine.cli import main
-from refengine.context import CACHE_TYPES
 from refengine.kernels.formats import FORMATS
+from refengine.options import CACHE_TYPES
 from refengine.oracle import goldens
 from refengine.oracle.kernel_cases import KernelCases
-from refengine.oracle.upstream.child import UpstreamError
+from refengine.oracle.upstream import UpstreamError
 from refengine.oracle.verdicts import BOUNDS, logit_bound, nmse
 from refengine.weights.convert import convert_folder
 

@@ -1,21 +1,25 @@
-"""A child process for upstream to run, and if need be to abort, in."""
+"""The pinned upstream: the library inside llama-cpp-python. It runs only in a child process."""
 
 import importlib
 import importlib.metadata
+import importlib.util
 import multiprocessing
 import os
 import signal
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any
 
 from refengine.errors import Error
+
+from .library.finding import Build, find_build
 
 PACKAGE, VERSION, COMMIT = "llama-cpp-python", "0.3.38", "f5e6915c2"
 
 
 class UpstreamError(Error):
-    """Upstream is not installed, or refused or did not survive a request."""
+    """Upstream is not installed, or did not survive a request."""
 
 
 def why_unavailable() -> str | None:
@@ -28,10 +32,24 @@ def why_unavailable() -> str | None:
     return f"upstream is needed: pip install {PACKAGE}=={VERSION} (installed: {installed})"
 
 
+def pinned_build() -> Build:
+    if reason := why_unavailable():
+        raise UpstreamError(reason)
+    spec = importlib.util.find_spec("llama_cpp")
+    assert spec and spec.origin
+    return find_build(Path(spec.origin).parent)
+
+
+def plain_environment() -> dict[str, str]:
+    """Without the variables that change upstream's answers."""
+    return {name: v for name, v in os.environ.items() if not name.startswith(("LLAMA_", "GGML_"))}
+
+
 class Upstream:
+    """For work that is not a golden's question, such as a benchmark."""
+
     def __init__(self) -> None:
-        if reason := why_unavailable():
-            raise UpstreamError(reason)
+        pinned_build()
         self._process = _start()
 
     def __enter__(self) -> "Upstream":
@@ -55,9 +73,8 @@ def _start() -> ProcessPoolExecutor:
 
 def _prepare() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # die quietly; the parent reports Ctrl-C
-    for name in list(os.environ):
-        if name.startswith(("LLAMA_", "GGML_")):  # these change its answers, or load another build
-            del os.environ[name]
+    for name in os.environ.keys() - plain_environment().keys():
+        del os.environ[name]
     os.environ["GGML_NO_BACKTRACE"] = "1"
 
 

@@ -1,0 +1,81 @@
+"""Routing in a mixture of experts: which few feed-forward networks each token goes to."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..jit import Floats, Ints, helper, kernel
+from .scalar import exp, f32, sigmoid
+
+_LEAST_TOTAL = f32(2.0**-14)  # keeps the division finite
+
+
+class Routing(NamedTuple):
+    n_used: int
+    softmax: bool = False  # how logits become weights; otherwise each has its own sigmoid
+    by_logit: bool = False  # rank by the logit itself, where a sigmoid would saturate into ties
+    n_groups: int = 1  # experts may come in groups, of which only the best few compete
+    n_groups_used: int = 1
+    normalize: bool = False  # make the chosen weights add up to 1
+    scale: float = 1.0
+
+
+@kernel
+def route(
+    logits: Floats,  # [n_tokens, n_experts]
+    bias: Floats,  # [n_experts]: it sways the choice, and not the weights
+    how: Routing,
+    chosen: Ints,  # [n_tokens, n_used], best first; of equals, the lower number
+    weights: Floats,  # [n_tokens, n_used]
+) -> None:
+    shares, ranks = np.empty_like(bias), np.empty_like(bias)
+    for token in range(len(logits)):
+        _shares(logits[token], how.softmax, shares)
+        for expert in range(len(bias)):
+            ranks[expert] = logits[token, expert] if how.by_logit else shares[expert] + bias[expert]
+        if how.n_groups > 1:
+            _close_weak_groups(ranks.reshape(how.n_groups, -1), how.n_groups_used)
+
+        total = f32(0)
+        for i in range(how.n_used):
+            chosen[token, i] = _take_best(ranks)[0]
+            total += shares[chosen[token, i]]
+        total = max(total, _LEAST_TOTAL) if how.normalize else f32(1)
+        for i in range(how.n_used):
+            weights[token, i] = shares[chosen[token, i]] / total * f32(how.scale)
+
+
+@helper
+def _shares(logits: Floats, softmax: bool, out: Floats) -> None:
+    best, total = f32(-np.inf), f32(0)
+    for logit in logits:
+        best = max(best, logit)
+    for i in range(len(out)):
+        out[i] = exp(logits[i] - best) if softmax else sigmoid(logits[i])
+        total += out[i]
+    for i in range(len(out) if softmax else 0):
+        out[i] /= total
+
+
+@kernel
+def _close_weak_groups(ranks: Floats, n_open: int) -> None:
+    """ranks [n_groups, group_size]. A group is as strong as its two best experts together."""
+    strengths, spent = np.empty(len(ranks), np.float32), ranks.copy()
+    for group in range(len(ranks)):
+        strengths[group] = _take_best(spent[group])[1] + _take_best(spent[group])[1]
+    for _ in range(n_open):
+        _take_best(strengths)
+    for group in range(len(ranks)):
+        if strengths[group] != -np.inf:
+            ranks[group] = -np.inf
+
+
+@helper
+def _take_best(values: Floats) -> tuple[int, f32]:
+    """Strike out the first of the largest values, and return where and what it was."""
+    best = 0
+    for i in range(len(values)):
+        if values[i] > values[best]:
+            best = i
+    value, values[best] = values[best], -np.inf
+    return best, value

@@ -1,0 +1,75 @@
+"""Checking a context's options, and sizing its memory from them."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+from .errors import InvalidArgument
+from .kernels.formats import FORMATS, Format
+from .memory.layout import Settings, padded
+from .models.architectures import read_layout
+from .quirks import parse_quirks
+from .weights.gguf_file import GgufFile
+from .weights.hub import Source, find_gguf
+
+CACHE_TYPES = ("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl")
+MAX_CELLS = 2**24
+MAX_SEQUENCES = 256
+
+
+def cache_bytes(source: Source, **options: Any) -> dict[str, int]:
+    """The bytes in each leaf of a model's memory, given a `Context`'s options.
+
+    Only the metadata is read, so it does not matter whether we can run the weights.
+    """
+    file = GgufFile(find_gguf(source, None))
+    with file.blamed():
+        layout = read_layout(file)
+        n_ctx_train = file.count(f"{file.get('general.architecture', str)}.context_length")
+    settings = checked_settings(n_ctx_train, **options)
+    return {name: shape.n_bytes(settings) for name, shape in layout.items()}
+
+
+def checked_settings(
+    n_ctx_train: int,
+    n_ctx: int = 512,
+    n_batch: int = 2048,
+    n_ubatch: int = 512,
+    n_seq_max: int = 1,
+    kv_unified: bool = False,
+    swa_full: bool = True,
+    type_k: str = "f16",
+    type_v: str = "f16",
+    flash_attn: bool = True,
+    quirks: str | Iterable[str] = (),
+) -> Settings:
+    n_ctx = _whole("n_ctx", n_ctx, 0, MAX_CELLS) or min(n_ctx_train, MAX_CELLS)
+    n_seq_max = _whole("n_seq_max", n_seq_max, 1, MAX_SEQUENCES)
+    n_batch = _whole("n_batch", n_batch, 1, MAX_CELLS)
+    n_ubatch = _whole("n_ubatch", n_ubatch, 0, MAX_CELLS) or n_batch
+    format_k, format_v = _cache_type("type_k", type_k), _cache_type("type_v", type_v)
+    if format_v.quantized and not flash_attn:
+        raise InvalidArgument("a quantized type_v needs flash_attn: blocks cannot be transposed")
+    return Settings(
+        n_ctx_seq=padded(padded(n_ctx) // (1 if kv_unified else n_seq_max)),
+        n_seq_max=n_seq_max,
+        n_ubatch=min(n_ubatch, n_batch, n_ctx),
+        kv_unified=bool(kv_unified),
+        swa_full=bool(swa_full),
+        type_k=format_k,
+        type_v=format_v,
+        flash_attn=bool(flash_attn),
+        quirks=parse_quirks(quirks),
+    )
+
+
+def _whole(name: str, value: int, low: int, high: int) -> int:
+    if not isinstance(value, Integral) or not low <= value <= high:
+        raise InvalidArgument(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+    return int(value)
+
+
+def _cache_type(option: str, name: str) -> Format:
+    if not isinstance(name, str) or name.lower() not in CACHE_TYPES:
+        raise InvalidArgument(f"{option} must be one of {', '.join(CACHE_TYPES)}, not {name!r}")
+    return FORMATS[name.lower()]

@@ -1,0 +1,65 @@
+"""Calling a build through its own headers, so that no struct's layout is assumed."""
+
+import ctypes
+import io
+import os
+import re
+from collections import deque
+from typing import Any
+
+import cffi
+import pcpp
+
+from .finding import SUFFIX, Build
+
+
+class Binding:
+    """`c` has the functions and constants of llama.h and of ggml."""
+
+    def __init__(self, build: Build) -> None:
+        # By their paths and in order, or the loader might find another build's instead.
+        for name in "ggml-base", "ggml-cpu", "ggml":
+            if (path := build.folder / f"lib{name}{SUFFIX}").exists():
+                ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+        self.ffi = cffi.FFI()
+        self.ffi.cdef(declarations(build), override=True)  # ggml repeats some typedefs
+        self.c: Any = self.ffi.dlopen(str(build.folder / f"libllama{SUFFIX}"))
+
+        self.errors: deque[str] = deque(maxlen=4)
+        self._logger = self.ffi.callback("ggml_log_callback", self._log)
+        self.c.llama_log_set(self._logger, self.ffi.NULL)
+        if self.has("ggml_backend_reg_count") and not self.c.ggml_backend_reg_count():
+            self.c.ggml_backend_load_all_from_path(os.fsencode(build.folder))
+        self.c.llama_backend_init()
+
+        defaults = self.c.llama_context_default_params()
+        if not defaults.type_k == defaults.type_v == self.c.GGML_TYPE_F16:
+            raise OSError(f"the headers in {build.includes[0]} do not belong to this library")
+
+    def has(self, name: str) -> bool:
+        return hasattr(self.c, name)
+
+    def text(self, pointer: Any) -> str:
+        return bytes(self.ffi.string(pointer)).decode(errors="replace")
+
+    def _log(self, level: int, text: Any, _: Any) -> None:
+        if level == self.c.GGML_LOG_LEVEL_ERROR:
+            self.errors.append(self.text(text).strip())
+
+
+class _Preprocessor(pcpp.Preprocessor):
+    def on_include_not_found(self, *_: Any) -> None:  # the C library's: cffi knows their types
+        raise pcpp.OutputDirective(pcpp.Action.IgnoreAndRemove)
+
+
+def declarations(build: Build) -> str:
+    preprocessor, out = _Preprocessor(), io.StringIO()
+    preprocessor.line_directive = None
+    for folder in build.includes:
+        preprocessor.add_path(str(folder))
+    preprocessor.define("UINTPTR_MAX 0xFFFFFFFFFFFFFFFF")
+    preprocessor.parse('#include "llama.h"\n#include "ggml-backend.h"\n#include "ggml-alloc.h"\n')
+    preprocessor.write(out)
+    # cffi takes declarations alone: no compiler hints, no constants with values, and no sizeof.
+    text = re.sub(r"\b_Noreturn\b|^\s*static const [^;]*;|^#.*", "", out.getvalue(), flags=re.M)
+    return re.sub(r"sizeof\(([\w ]+)\)", lambda size: str(cffi.FFI().sizeof(size[1])), text)

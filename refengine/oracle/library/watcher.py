@@ -1,0 +1,107 @@
+"""Watching the library's graph as it runs.
+
+llama.h does not show slots or masks. But they are inputs of the graph, and the evaluation
+callback is shown every node before it runs.
+"""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from refengine.memory.layout import AttentionShape, Layout
+
+from .binding import Binding
+
+# Architectures add to these names. The last of each in a layer is what attention is given.
+_TRACED = re.compile(r"(attn_norm|[QKV]cur|kqv_out|ffn_inp|l_out)(_pos|_normed)?-(\d+)")
+
+
+class Watcher:
+    def __init__(self, binding: Binding, layout: Layout) -> None:
+        self.binding, self.c = binding, binding.c
+        self._leaves = {}  # by the name of the first layer's keys, and the width of their rows
+        for name, leaf in layout.items():
+            if isinstance(leaf, AttentionShape) and leaf.layers:
+                layer, shape = min(leaf.layers.items())
+                self._leaves[f"cache_k_l{layer}", shape.n_head_kv * shape.key_dim] = name
+        self._ops = {
+            getattr(self.c, f"GGML_OP_{name}", None): name
+            for name in (
+                "SET_ROWS",
+                "SOFT_MAX",
+                "FLASH_ATTN_EXT",
+                "LIGHTNING_INDEXER",
+                "TOP_K_MASK",
+            )
+        }
+        self._is_sparse = "indexer" in layout
+        self.start(trace=False)
+
+    def start(self, trace: bool) -> None:
+        self.slots: dict[str, list[np.ndarray]] = defaultdict(list)  # for each micro-batch
+        self.masks: dict[str, list[np.ndarray]] = defaultdict(list)  # for each token
+        self.selected: list[np.ndarray] = []
+        self.tensors: dict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
+        self._trace = trace
+        self._seen: set[tuple[str, int]] = set()  # in this micro-batch
+        self._unmasked: dict[str, int] = {}  # leaves just written to, and their stream's size
+        self._selecting: dict[str, int] = {}
+
+    def __call__(self, node: Any, is_asking: bool, _: Any) -> bool:
+        """When asked, say whether we want to be called again with the node's result."""
+        op = self._ops.get(node.op)
+        if not is_asking:
+            if op == "TOP_K_MASK":
+                self.selected += self._rows(node, *self._selecting.popitem())
+            else:
+                self._keep(node)
+            return True
+        if op == "SET_ROWS" and node.view_src:
+            self._note_slots(node)
+        elif op == "LIGHTNING_INDEXER" and "indexer" in self._unmasked:
+            self.masks["indexer"] += self._rows(node.src[3], "indexer", self._unmasked["indexer"])
+            self._selecting = {"indexer": self._unmasked.pop("indexer")}
+        elif op in ("SOFT_MAX", "FLASH_ATTN_EXT") and (
+            mask := node.src[1 if op == "SOFT_MAX" else 3]
+        ):
+            for name in self._unmasked.keys() - {"indexer"}:
+                size = self._unmasked.pop(name)
+                if not (self._is_sparse and name == "mla"):  # that mask is computed, not given
+                    self.masks[name] += self._rows(mask, name, size)
+        elif op == "TOP_K_MASK":
+            return bool(self._selecting)
+        return self._trace and bool(_TRACED.fullmatch(self.binding.text(node.name)))
+
+    def _note_slots(self, node: Any) -> None:
+        cache = node.view_src
+        if name := self._leaves.get((self.binding.text(cache.name), cache.ne[0])):
+            self.slots[name].append(self._read(node.src[1]).reshape(-1))
+            self._unmasked[name] = cache.ne[1]
+
+    def _rows(self, mask: Any, leaf: str, stream_size: int) -> list[np.ndarray]:
+        slots, values = self.slots[leaf][-1], self._read(mask)  # [n_streams, 1, rows, cells]
+        rows = values[:, 0, : len(slots) // len(values)].reshape(len(slots), -1)
+        starts = slots - slots % stream_size
+        return [start + np.flatnonzero(row == 0) for start, row in zip(starts, rows, strict=True)]
+
+    def _keep(self, node: Any) -> None:
+        match = _TRACED.fullmatch(self.binding.text(node.name))
+        assert match
+        key, values = (match[1], int(match[3])), self._read(node).astype(np.float32).reshape(-1)
+        if key == ("attn_norm", 0):
+            self._seen.clear()
+        if key in self._seen:
+            self.tensors[key].pop()
+        self._seen.add(key)
+        self.tensors[key].append(values)
+
+    def _read(self, tensor: Any) -> np.ndarray:
+        """Through the backend, since the tensor need not be in our memory."""
+        names = {"i32": "i4", "i64": "i8", "f16": "f2", "f32": "f4"}
+        dtype = names[self.binding.text(self.c.ggml_type_name(tensor.type))]
+        raw = np.empty(self.c.ggml_nbytes(tensor), np.uint8)
+        if raw.size:
+            self.c.ggml_backend_tensor_get(tensor, self.binding.ffi.from_buffer(raw), 0, raw.size)
+        return np.ndarray(list(tensor.ne)[::-1], dtype, raw, 0, list(tensor.nb)[::-1]).copy()
