@@ -10,9 +10,11 @@ import click
 from refengine.errors import Error
 
 from .bench import bench
+from .check import check, record
 from .convert import convert
-from .goldens import check, record
+from .hunt import diff, fuzz
 from .run import run
+from .state import state
 from .terminal import announcing_compilation, say
 
 
@@ -22,7 +24,7 @@ def refengine() -> None:
     """llama.cpp's kernels and KV cache in Python, checked against upstream."""
 
 
-for _command in run, convert, bench, check, record:
+for _command in run, convert, bench, check, record, diff, fuzz, state:
     refengine.add_command(_command)
 
 

@@ -1,14 +1,18 @@
 """Options that several commands share, spelt as llama.cpp spells them."""
 
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 import click
 
 from refengine.kernels.api import MAX_THREADS
+from refengine.models.model import Model
 from refengine.options import CACHE_TYPES
 
 Decorator = Callable[[Any], Any]
+
+MAX_PROMPT_CHARACTERS = 2**25
 
 # q8_1, the one type left out of the cache, is for activations alone, so not for weights either.
 TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)
@@ -42,6 +46,25 @@ kernels = click.option(
     default="fast",
     help="The SIMD kernels, or their plain definitions.",
 )
+prompt = together(
+    click.option("-p", "--prompt", help="The prompt's text."),
+    click.option(
+        "-f", "--file", type=click.File(encoding="utf-8-sig"), help="Or a UTF-8 file with it, or -."
+    ),
+)
+_EXISTING = click.Path(exists=True, path_type=Path)
+target = together(  # the fields of `oracle.targets.Target`
+    click.option("--lib", type=_EXISTING, help="A build tree, prefix or package of llama.cpp."),
+    click.option("--include", type=_EXISTING, multiple=True, help="Its headers, if elsewhere."),
+    click.option("--engine", metavar="COMMAND", help="A command that speaks the protocol."),
+    click.option("--upstream", is_flag=True, help="The pinned upstream."),
+    kernels,
+    click.option("-t", "--threads", type=click.IntRange(1, MAX_THREADS), default=1),
+    click.option("--timeout", default=60.0, help="Seconds that the engine has for each request."),
+)
+exact_layout = click.option(
+    "--exact-layout", is_flag=True, help="Fail on other cells, state bytes or rounding of ties."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 
@@ -49,3 +72,37 @@ def one_model(argument: str | None, option: str | None) -> str:
     if bool(argument) == bool(option):
         raise click.UsageError("name one model: a GGUF file, or a Hugging Face id or folder")
     return str(argument or option)
+
+
+def one_prompt(prompt: str | None, file: TextIO | None) -> str:
+    if file is None and prompt is not None:
+        return prompt
+    if file is None or prompt is not None:
+        raise click.UsageError("give one prompt, with -p or -f")
+    try:
+        text = file.read(MAX_PROMPT_CHARACTERS + 1)
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise click.UsageError(f"{file.name} is not UTF-8 text; save it as UTF-8")
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise click.UsageError(
+            f"{file.name} is over the limit of {MAX_PROMPT_CHARACTERS} characters"
+        )
+    return text.removesuffix("\n")  # an editor's, not the author's
+
+
+def scenario_or_prompt(
+    subject: str, quantize: str | None, prompt: str | None, file: TextIO | None
+) -> tuple[Any, Model]:
+    """A scenario and its tiny model or, given a prompt, one that decodes it with a real model."""
+    from refengine.oracle import goldens
+    from refengine.oracle.scenario import decoding
+
+    if prompt is None and file is None:
+        if subject.lower().endswith(".gguf"):
+            raise click.UsageError("a model needs a prompt, with -p or -f")
+        scenario = goldens.load_scenario(subject)
+        return scenario, scenario.model.load()[0]
+    model = Model.load(subject, quantize)
+    return decoding(model.tokenizer.encode(one_prompt(prompt, file), parse_special=True)), model

@@ -16,16 +16,11 @@ from refengine.text.sampling import Sampler
 from . import options
 from .terminal import say, show
 
-MAX_PROMPT_CHARACTERS = 2**25
-
 
 @click.command()
 @options.model
 @options.quantize
-@click.option("-p", "--prompt", help="The text to continue.")
-@click.option(
-    "-f", "--file", type=click.File(encoding="utf-8-sig"), help="Read it from a UTF-8 file, or -."
-)
+@options.prompt
 @click.option(
     "-n", "--n-predict", type=click.IntRange(-1, 2**62), default=-1, help="Most tokens to write."
 )
@@ -76,7 +71,7 @@ def run(
     kernels: str,
 ) -> None:
     """Continue a prompt. MODEL is a GGUF file, or a Hugging Face id or folder."""
-    source, text = options.one_model(model, model_option), _prompt(prompt, file)
+    source, text = options.one_model(model, model_option), options.one_prompt(prompt, file)
     loaded = Model.load(source, quantize)
     tokenizer, seed = loaded.tokenizer, secrets.randbits(32) if seed < 0 else seed
     endings = tokenizer.end_of_generation
@@ -105,24 +100,6 @@ def run(
     finally:
         show("\n")
     say(_summary(len(ids), times) + (f"; seed {seed}" if temp else ""))
-
-
-def _prompt(prompt: str | None, file: TextIO | None) -> str:
-    if file is None and prompt is not None:
-        return prompt
-    if file is None or prompt is not None:
-        raise click.UsageError("give one prompt, with -p or -f")
-    try:
-        text = file.read(MAX_PROMPT_CHARACTERS + 1)
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise click.UsageError(f"{file.name} is not UTF-8 text; save it as UTF-8")
-    if len(text) > MAX_PROMPT_CHARACTERS:
-        raise click.UsageError(
-            f"{file.name} is over the limit of {MAX_PROMPT_CHARACTERS} characters"
-        )
-    return text.removesuffix("\n")  # an editor's, not the author's
 
 
 def _timed(tokens: Iterable[int], times: list[float]) -> Iterator[int]:

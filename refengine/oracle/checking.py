@@ -1,7 +1,9 @@
 """One verdict for each scenario and each kernel case."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations, islice
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,7 @@ def collect(paths: Iterable[Path], keyword: str = "") -> list[Check]:
     """Those whose name contains `keyword`, or the one whose name it is."""
     checks = []
     for path in goldens.find(list(paths) or [goldens.BUILT_IN]):
-        name, document = f"{path.parent.name}/{path.stem}".lstrip("/"), goldens.load(path)
+        name, document = str(goldens.name_of(path)), goldens.load(path)
         if isinstance(document, Scenario):
             checks.append(Check(name, path, document))
         else:
@@ -121,27 +123,27 @@ def _run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
     if isinstance(engine, OurEngine):
         engine = OurEngine(engine.kernels, scenario.quirks, engine.n_threads)
     if not any(answer.model_dump(exclude_none=True) for answer in recorded):
-        list(play(scenario, OurEngine(quirks=scenario.quirks), model))  # to point out mistakes
+        answers(scenario, model, scenario.quirks)  # to point out mistakes
         return Result(name, "skipped", "it has no recorded answers; `refengine record` adds them")
 
     played, trouble = transcript(scenario, engine, model)
     comparison = compare(scenario, model, played, recorded)
     if scenario.quirks and not isinstance(engine, OurEngine):
-        right = compare(scenario, model, played, answers(scenario, model))
-        if _distance(comparison) < _distance(right) and not trouble:
-            detail = f"{', '.join(scenario.quirks)}: {right.behaviour or right.layout}"
-            return Result(name, "defect", detail, tuple(scenario.quirks))
-        comparison = right
+        # The recording has all of its defects. An engine may have mended any of them.
+        closest = {
+            some: compare(scenario, model, played, answers(scenario, model, some))
+            for n in range(len(scenario.quirks))
+            for some in combinations(scenario.quirks, n)
+        } | {tuple(scenario.quirks): comparison}
+        comparison = closest[()]
+        if (defects := min(closest, key=lambda some: _distance(closest[some]))) and not trouble:
+            return Result(name, "defect", comparison.behaviour or comparison.layout or "", defects)
     if comparison.behaviour:
         return Result(name, "failed", comparison.behaviour)
     if trouble:
-        list(
-            play(scenario, OurEngine(quirks=scenario.quirks), model)
-        )  # was it the scenario's fault?
+        answers(scenario, model, scenario.quirks)  # was it the scenario's fault?
         raise trouble
-    return (
-        Result(name, "layout", comparison.layout) if comparison.layout else Result(name, "passed")
-    )
+    return Result(name, "layout" if comparison.layout else "passed", comparison.layout or "")
 
 
 def _distance(comparison: Comparison) -> int:
@@ -166,26 +168,33 @@ def answers(scenario: Scenario, model: Model, quirks: Iterable[str] = ()) -> lis
     return [reply for _, reply in play(scenario, OurEngine(quirks=quirks), model)]
 
 
-def compare(
-    scenario: Scenario, model: Model, played: list[tuple[Any, Reply]], expected: Sequence[Answer]
-) -> Comparison:
+def bound_for(scenario: Scenario, model: Model) -> float:
     options = [scenario.context, scenario._recorded_with or scenario.context]
-    bound = max(logit_bound(model.architecture, model._file.types(), each) for each in options)
-    has_window = "swa" in model._network.layout
-    comparison = Comparison(bound, has_window)
+    return max(logit_bound(model.architecture, model._file.types(), each) for each in options)
+
+
+def compare(
+    scenario: Scenario,
+    model: Model,
+    played: list[tuple[Any, Reply]],
+    expected: Sequence[Answer],
+    quirks: Iterable[str] = (),
+) -> Comparison:
+    comparison = Comparison(bound_for(scenario, model), "swa" in model._network.layout)
     for index, ((request, found), wanted) in enumerate(zip(played, expected, strict=False)):
         before = replace(comparison)
         comparison.add(index, request, found, wanted)
         if comparison.behaviour:
             if found.masks != wanted.masks:  # once more, knowing whose mask each is
-                before.add(index, request, found, wanted, _mask_order(scenario, model, index))
+                ours = OurEngine(quirks=[*scenario.quirks, *quirks])
+                list(islice(play(scenario, ours, model), index + 1))
+                before.add(index, request, found, wanted, ours.tokens_in_order())
                 return before
             break
     return comparison
 
 
-def _mask_order(scenario: Scenario, model: Model, index: int) -> list[Any]:
-    ours = OurEngine(quirks=scenario.quirks)
-    for _ in zip(range(index + 1), play(scenario, ours, model), strict=False):
-        pass
-    return [token for ubatch in ours.plan.ubatches for token in ubatch] if ours.plan else []
+def step_of(detail: str) -> int:
+    """The step that a failure names, or -1 if it came before any."""
+    found = re.match(r"step (\d+)", detail)
+    return int(found[1]) if found else -1

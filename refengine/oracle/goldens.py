@@ -41,7 +41,15 @@ def load(path: Path) -> Scenario | KernelCases:
     return documents.parse(data, FORMATS[name], path)
 
 
-def load_scenario(path: Path) -> Scenario:
+def name_of(path: Path) -> Path:
+    """Its folder's name and its own."""
+    return Path(path.absolute().parent.name, path.name.removesuffix(".json"))
+
+
+def load_scenario(name: str) -> Scenario:
+    """From a path, or the name of a built-in golden."""
+    built_in = [path for path in find([BUILT_IN]) if str(name_of(path)) == name]
+    path = built_in[0] if built_in and not Path(name).exists() else Path(name)
     if not isinstance(document := load(path), Scenario):
         raise InvalidArgument(f"{path}: these are kernel cases, and a scenario is needed")
     return document

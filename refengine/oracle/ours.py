@@ -11,7 +11,7 @@ from refengine.context import Context
 from refengine.errors import CacheFull, InvalidBatch, StateError
 from refengine.kernels.api import kernel_set
 from refengine.memory.attention_cache import AttentionCache
-from refengine.memory.batch import Batch
+from refengine.memory.batch import Batch, Token
 from refengine.memory.memory import Plan
 from refengine.models.model import Model
 
@@ -55,6 +55,10 @@ class OurEngine:
         reply.pos_min = [memory.seq_pos_min(seq) for seq in range(self.ctx.n_seq_max)]
         reply.pos_max = [memory.seq_pos_max(seq) for seq in range(self.ctx.n_seq_max)]
         return reply
+
+    def tokens_in_order(self) -> list[Token]:
+        """Those of the latest decode, as its micro-batches took them."""
+        return [token for ubatch in self.plan.ubatches for token in ubatch] if self.plan else []
 
     def _step(self, request: Any) -> Reply:
         if isinstance(request, protocol.DecodeTokens):

@@ -24,7 +24,8 @@ def play(
     """Each step's request and the reply. With `trace`, every token's logits are asked for."""
     offers, options = engine.capabilities(), scenario.context
     require(offers.architectures, model.architecture, "architecture")
-    require(offers.weight_types, scenario.model.type, "weight type")
+    for type in sorted(model._file.types()):
+        require(offers.weight_types, type, "weight type")
     for type in options.type_k, options.type_v:
         require(offers.cache_types, type, "cache type")
     for step in scenario.steps:

@@ -8,12 +8,15 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
+from refengine.errors import InvalidArgument
 from refengine.options import CACHE_TYPES
 from refengine.quirks import parse_quirks
 
 from .documents import Provenance, Strict
 from .seeded import seeded_bytes
 from .tiny import TinyModel
+
+MAX_TRACED = 256  # tokens of a real prompt: every one's logits and tensors are kept
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 
@@ -205,9 +208,8 @@ class Scenario(Strict):
     about: str = ""
     model: TinyModel = TinyModel()
     context: Options = Options()
-    quirks: Annotated[
-        list[str], AfterValidator(_known_quirks)
-    ] = []  # the defects of upstream that these steps run into
+    # The defects of upstream that these steps run into.
+    quirks: Annotated[list[str], Field(max_length=4), AfterValidator(_known_quirks)] = []
     steps: Annotated[list[Annotated[Step, Field(discriminator="op")]], Field(min_length=1)]
     recorded: Provenance | None = None
     _recorded_with: Options | None = None  # if a run has overridden `context`
@@ -231,6 +233,19 @@ class Scenario(Strict):
                         f"context.n_seq_max is {self.context.n_seq_max}"
                     )
         return self
+
+    def is_sensitive(self) -> bool:
+        """Whether noise can tip a choice or a coarse rounding."""
+        return self.model.chooses() or self.context.type_k != "f32"
+
+
+def decoding(tokens: list[int]) -> Scenario:
+    """For a real model: a prompt, and then its last token alone, which reads the cache."""
+    if not 0 < len(tokens) <= MAX_TRACED:
+        raise InvalidArgument(f"the prompt has {len(tokens)} tokens, and needs 1 to {MAX_TRACED}")
+    parts = filter(None, (tokens[:-1], tokens[-1:]))
+    steps: list[Step] = [Decode(op="decode", batch=[Run(tokens=part)]) for part in parts]
+    return Scenario(format="refengine-scenario", version=1, steps=steps)
 
 
 def ranges(values: Sequence[int] | np.ndarray) -> str:

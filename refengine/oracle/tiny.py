@@ -91,7 +91,8 @@ class _InventedFile(GgufFile):
     """A file that has whatever an architecture asks of it. Upstream then confirms the shapes."""
 
     def __init__(self, model: TinyModel, metadata: dict[str, Any]) -> None:
-        self.path, self.metadata, self.model = Path("the tiny model"), metadata, model
+        self.path, self.model = Path("the tiny model"), model
+        self.metadata = {k: np.array(v) if isinstance(v, list) else v for k, v in metadata.items()}
         self.invented: dict[str, tuple[tuple[int, ...], Tensor]] = {}
         self.n_weights = 0
 

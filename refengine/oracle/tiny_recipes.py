@@ -4,6 +4,7 @@ Keys lack their "<architecture>." prefix. Windows and top-k are small and RoPE's
 differ, or a scenario could not see a mistake in them.
 """
 
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _COMMON = {
@@ -72,9 +73,9 @@ METADATA: dict[str, dict[str, Any]] = {
         **_SPARSE,
         **_SLIDING,
         "attention.head_count": [4, 2],
-        "attention.key_length_swa": 96,
-        "attention.value_length_swa": 64,
-        "attention.kv_lora_rank_swa": 64,
+        "attention.key_length_swa": 64,
+        "attention.value_length_swa": 32,
+        "attention.kv_lora_rank_swa": 32,
         "attention.key_length_mla_swa": 96,
         "attention.value_length_mla_swa": 64,
         "attention.sliding_window_pattern": [False, True],
@@ -98,4 +99,36 @@ TENSORS = {
     "deepseek32": ["exp_probs_b.bias"],
     "dots3note": ["exp_probs_b.bias"],
     "mamba": ["ssm_dt.bias"],
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A tiny model as generated scenarios use it."""
+
+    architecture: str
+    metadata: dict[str, Any] = field(default_factory=dict)
+    start: int = 0  # where its positions get interesting
+
+    def with_metadata(self, more: dict[str, Any]) -> "Variant":
+        return replace(self, metadata=self.metadata | more)
+
+    def for_a_rounded_cache(self) -> "Variant":
+        """With heads of whole blocks, and no choice of experts or cells for the noise to tip."""
+        steadier = {
+            "llama": {"attention.key_length": 64, "attention.value_length": 64},
+            "llama4": {"expert_used_count": 8},
+            "deepseek2": {"leading_dense_block_count": 2},
+            "deepseek32": {"leading_dense_block_count": 2, "attention.indexer.top_k": 2048},
+            "dots3note": {"leading_dense_block_count": 2, "attention.indexer.top_k": 2048},
+        }
+        return self.with_metadata(steadier.get(self.architecture, {}))
+
+    def recipe(self) -> dict[str, Any]:
+        return {"architecture": self.architecture, "metadata": self.metadata}
+
+
+VARIANTS = {name: Variant(name) for name in METADATA} | {
+    "llama4": Variant("llama4", start=8180),  # its first chunk ends at 8192
+    "lfm2+window": Variant("lfm2", {"attention.sliding_window": 16}),
 }

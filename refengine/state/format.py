@@ -6,6 +6,7 @@ They do not say which leaves there are, so reading them takes the model's layout
 import math
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -214,6 +215,16 @@ class Reader:
         if self.fields is not None and size:
             self.fields.append((start, size, what, None))
         return self.data[start : self.at]
+
+
+def read_either(data: memoryview, layout: Layout, architecture: str) -> Saved:
+    """A state that may or may not be partial."""
+    try:
+        return Reader(data).read(layout, architecture)
+    except StateError:
+        with suppress(StateError):
+            return Reader(data).read(layout, architecture, partial=True)
+        raise
 
 
 def agree(what: str, saved: object, here: object) -> None:

@@ -233,20 +233,20 @@ def _plan_states(leaf: RecurrentCache, stream: Stream, seq: int | None) -> Calla
 
 
 def _leave_residue(memory: Memory, so_far: Saved, seq: int | None, partial: bool) -> None:
-    """Upstream loads leaf by leaf and empties the one that fails. Beside a window, it forgets to
-    empty those that it has already loaded.
+    """Upstream loads leaf by leaf, and empties the one that fails. Beside a window, it forgets to
+    empty those before, which are left with the state's cells and without its tensors.
     """
-    if so_far.architecture is None and so_far.seq is None:
-        return
     for name in saved_leaves(memory._layout, partial):
         leaf = memory._leaves[name]
-        if name in so_far.leaves and memory._windowed:
-            _plan(name, leaf, so_far.leaves[name], seq)()
-        elif seq is None:
-            leaf.clear(False)
+        if seq is None:
+            leaf.clear(True)
         else:
-            if name in so_far.leaves:
-                _plan(name, leaf, so_far.leaves[name], seq)()
             leaf.seq_rm(seq, *_EVERYTHING)
         if name not in so_far.leaves:
             return
+        if memory._windowed and isinstance(leaf, AttentionCache):
+            every_cell = np.arange(leaf.size * len(leaf.streams), dtype=np.int32)
+            stale = [(layer, layer.take(every_cell)) for layer in leaf.layers.values()]
+            _plan(name, leaf, so_far.leaves[name], seq)()
+            for layer, tensors in stale:
+                layer.put(every_cell, [tensor.data for tensor in tensors])

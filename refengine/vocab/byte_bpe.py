@@ -49,10 +49,15 @@ class ByteBpe:
                 f"the pre-tokenizer {name!r} is not implemented (these are: {', '.join(_PATTERNS)})"
             )
         self.adds_bos = name == "llama-bpe"  # unless the file says otherwise
-        self._engine = _build(tokens, file.get("tokenizer.ggml.merges", list), name or "default")
+        # A vocabulary may lack some bytes. Those are dropped, but only after they have kept their
+        # neighbours from merging, so the engine is given ids for them.
+        self._n_vocab, spare = len(tokens), sorted(_BYTE_OF.keys() - set(tokens))
+        merges = file.get("tokenizer.ggml.merges", list)
+        self._engine = _build(tokens + spare, merges, name or "default")
 
     def encode(self, text: str) -> list[int]:
-        return list(self._engine.encode(text, add_special_tokens=False).ids)
+        ids = self._engine.encode(text, add_special_tokens=False).ids
+        return [id for id in ids if id < self._n_vocab]
 
     def spell(self, token: str) -> bytes:
         return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in token)
@@ -65,11 +70,10 @@ def _build(tokens: list[str], merges: list[str], name: str) -> Any:
     pairs = [merge.partition(" ")[::2] for merge in merges]
     try:
         # Llama 3 takes a word whole if the vocabulary has it, whatever the merges would make.
-        engine = Tokenizer(
-            models.BPE(vocab, pairs, ignore_merges=name == "llama-bpe", byte_level=True)
-        )
-        cuts = [pre_tokenizers.Split(Regex(pattern)) for pattern in _PATTERNS[name]]
-        engine.pre_tokenizer = pre_tokenizers.Sequence(cuts)
-        return engine.compile()
+        engine = Tokenizer(models.BPE(vocab, pairs, ignore_merges=name == "llama-bpe"))
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[name]]
+        as_symbols = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        engine.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_symbols])
+        return engine
     except Exception as error:  # the library raises no narrower class
         raise ModelError(f"the vocabulary and its merges disagree: {error}") from None

@@ -46,6 +46,7 @@ class Watcher:
         self.tensors: dict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
         self._trace = trace
         self._seen: set[tuple[str, int]] = set()  # in this micro-batch
+        self._first: tuple[str, int] | None = None
         self._unmasked: dict[str, int] = {}  # leaves just written to, and their stream's size
         self._selecting: dict[str, int] = {}
 
@@ -72,7 +73,15 @@ class Watcher:
                     self.masks[name] += self._rows(mask, name, size)
         elif op == "TOP_K_MASK":
             return bool(self._selecting)
-        return self._trace and bool(_TRACED.fullmatch(self.binding.text(node.name)))
+        return self._trace and bool(self._traced_as(node))
+
+    def _traced_as(self, node: Any) -> re.Match[str] | None:
+        """Some architectures give RoPE's result no name, so it takes that of its source."""
+        for _ in range(4 if node.op == self.c.GGML_OP_ROPE else 1):
+            if node and (match := _TRACED.fullmatch(self.binding.text(node.name))):
+                return match
+            node = node and node.src[0]
+        return None
 
     def _note_slots(self, node: Any) -> None:
         cache = node.view_src
@@ -87,10 +96,11 @@ class Watcher:
         return [start + np.flatnonzero(row == 0) for start, row in zip(starts, rows, strict=True)]
 
     def _keep(self, node: Any) -> None:
-        match = _TRACED.fullmatch(self.binding.text(node.name))
+        match = self._traced_as(node)
         assert match
         key, values = (match[1], int(match[3])), self._read(node).astype(np.float32).reshape(-1)
-        if key == ("attn_norm", 0):
+        self._first = self._first or key
+        if key == self._first:  # the next micro-batch has begun
             self._seen.clear()
         if key in self._seen:
             self.tensors[key].pop()

@@ -1,0 +1,142 @@
+"""Hugging Face transformers, with a DynamicCache for each sequence. It needs that extra."""
+
+import base64
+import json
+import sys
+from itertools import groupby, pairwise
+from typing import Any
+
+import gguf
+import torch
+import transformers
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+CAPABILITIES = {"protocol": 1, "name": "transformers", "architectures": ["llama", "qwen3"]} | {
+    "operations": ["decode", "seq_rm", "seq_cp", "seq_keep", "seq_add", "seq_div", "clear"],
+    "cache_types": ["f32"],
+    "weight_types": ["f32"],
+    "kernels": [],
+}
+CONFIG = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+}
+
+
+def load(path: str) -> Any:
+    file = gguf.GGUFReader(path)
+    name = file.fields["general.architecture"].contents()
+    keys = {key.removeprefix(f"{name}."): field.contents() for key, field in file.fields.items()}
+    tensors = {tensor.name: torch.tensor(tensor.data) for tensor in file.tensors}
+    sizes = {ours: keys[theirs] for ours, theirs in CONFIG.items() if theirs in keys}
+    rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
+    config = transformers.AutoConfig.for_model(name, **sizes, rope_parameters=rope)
+    partial = keys.get("rope.dimension_count", config.head_dim) != config.head_dim
+    if partial or any(
+        ".scaling" in k or k.endswith((".bias", "freqs.weight")) for k in keys | tensors
+    ):
+        raise NotImplementedError("biases, and RoPE other than the plain one")
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
+    for ours, weight in model.named_parameters():
+        value = tensors.get(names.get_name(ours, [".weight"]), tensors["token_embd.weight"])
+        if name == "llama" and ours.endswith(("q_proj.weight", "k_proj.weight")):
+            # GGUF's llama pairs neighbours for RoPE; transformers pairs a head's two halves.
+            value = value.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
+        weight.data = value.reshape(weight.shape)
+    return model
+
+
+class Session:
+    def __init__(self, model: str, context: dict[str, Any], **_: Any) -> None:
+        if context["kv_unified"] and context["n_seq_max"] > 1:
+            raise NotImplementedError("sequences that share cells")
+        self.model, self.empty = load(model), (torch.zeros(0, dtype=torch.long), [])
+        self.held: list[Any] = [self.empty] * context[
+            "n_seq_max"
+        ]  # positions, each layer's K and V
+        self.room = -(-context["n_ctx"] // len(self.held) // 256) * 256
+        self.outputs: dict[int, list[torch.Tensor]] = {}
+        for i, layer in enumerate(self.model.model.layers):
+            layer.register_forward_hook(lambda *x, i=i: self.outputs.setdefault(i, []).append(x[2]))
+
+    def step(self, op: str, seq: int = -1, p0: int = -1, p1: int = -1, **more: Any) -> Any:
+        reply: dict[str, Any] = {"returns": True} if op == "seq_rm" else {}
+        for i, (pos, _) in enumerate(self.held):
+            chosen = (pos >= p0) & ((pos < p1) | (p1 < 0)) & (seq in (i, -1))
+            if op in ("seq_add", "seq_div"):
+                moved = pos + more["delta"] if op == "seq_add" else pos // more["d"]
+                self.move(i, torch.where(chosen, moved, pos))
+            elif op in ("seq_rm", "seq_keep", "clear"):
+                self.move(i, torch.where(~chosen if op == "seq_keep" else chosen, -1, pos))
+        if op == "seq_cp":
+            self.held[more["seq_dst"]] = self.held[more["seq_src"]]
+        if op == "decode":
+            reply = self.decode(**more)
+        return reply | {"pos_max": [max(pos.tolist(), default=-1) for pos, _ in self.held]}
+
+    def move(self, seq: int, new: torch.Tensor) -> None:
+        """Turn the keys to their new positions, and drop those that are now below 0."""
+        (old, layers), kept = self.held[seq], new >= 0
+        turns = self.model.model.rotary_emb(torch.zeros(1), (new - old)[None])
+        turned = [(apply_rotary_pos_emb(k, k, *turns)[1], v) for k, v in layers]
+        self.held[seq] = new[kept], [(k[:, :, kept], v[:, :, kept]) for k, v in turned]
+
+    def decode(self, tokens: list[Any], trace: bool) -> dict[str, Any]:
+        if any(len(token["seqs"]) > 1 for token in tokens):
+            raise NotImplementedError("sequences that share cells")
+        seqs, ids = {t["seqs"][0] for t in tokens}, range(self.model.config.vocab_size)
+        if not tokens or seqs - {*range(len(self.held))} or any(t["id"] not in ids for t in tokens):
+            return {"returns": -1}
+        new = {seq: [t["pos"] for t in tokens if t["seqs"] == [seq]] for seq in seqs}
+        for seq, its in new.items():
+            following = max(self.held[seq][0].tolist(), default=max(its[0], 0) - 1) + 1
+            if its[0] != following or any(b - a not in (0, 1) for a, b in pairwise(its)):
+                return {"returns": -1}
+        if any(len(self.held[seq][0]) + len(its) > self.room for seq, its in new.items()):
+            return {"returns": 1}
+
+        self.outputs.clear()
+        runs = groupby(tokens, lambda token: token["seqs"][0])
+        rows = [row for seq, run in runs for row in self.run(seq, list(run))]
+        logits = [row for row, token in zip(rows, tokens, strict=True) if token["logits"]]
+        data = {i: torch.cat(parts, -2).numpy().tobytes() for i, parts in self.outputs.items()}
+        tensors = [
+            {"name": "l_out", "layer": i, "data": base64.b64encode(data[i]).decode()} for i in data
+        ]
+        return {"returns": 0, "logits": logits, "tensors": tensors if trace else None}
+
+    def run(self, seq: int, tokens: list[Any]) -> list[list[float]]:
+        ids, new = (torch.tensor([token[field] for token in tokens]) for field in ("id", "pos"))
+        pos, cache = (
+            torch.cat([self.held[seq][0], new]),
+            transformers.DynamicCache(self.held[seq][1]),
+        )
+        mask = torch.where(pos <= new[:, None], 0.0, -torch.inf)[None, None]
+        logits = self.model(ids[None], mask, new[None], cache).logits[0]
+        self.held[seq] = pos, [(layer.keys, layer.values) for layer in cache.layers]
+        return list(logits.tolist())
+
+
+def main() -> None:
+    torch.set_grad_enabled(False)
+    for line in sys.stdin:
+        request, reply = json.loads(line), CAPABILITIES
+        try:
+            if request["op"] == "open":
+                session, reply = Session(**request), {}
+            elif request["op"] != "hello":
+                reply = session.step(**request)
+        except NotImplementedError as error:
+            reply = {"unsupported": str(error)}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()

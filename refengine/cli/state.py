@@ -1,0 +1,72 @@
+"""`refengine state`"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from refengine._files import read_mapped
+from refengine.errors import StateError
+from refengine.models.architectures import read_layout
+from refengine.state.format import Saved, read_either
+from refengine.weights.gguf_file import GgufFile
+from refengine.weights.hub import find_gguf
+
+from . import options
+from .terminal import report, show
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("-m", "--model", required=True, help="The bytes cannot be read without its layout.")
+@options.quantize
+@options.as_json
+def state(file: Path, model: str, quantize: str | None, as_json: bool) -> None:
+    """List what a saved state holds. FILE is a session file, or a state's bare bytes."""
+    gguf = GgufFile(find_gguf(model, quantize))
+    with gguf.blamed():
+        layout, architecture = read_layout(gguf), gguf.get("general.architecture", str)
+    try:
+        saved = read_either(read_mapped(file), layout, architecture)
+    except StateError as error:
+        raise StateError(f"{file}: {error}") from None
+
+    facts = _facts(saved) | {"partial": len(saved.leaves) < len(layout)}
+    if as_json:
+        show(json.dumps(facts, indent=2) + "\n")
+        return
+    whose = "the whole context" if saved.is_whole else "one sequence"
+    tokens = "" if saved.tokens is None else f", with {len(saved.tokens)} tokens"
+    report(f"{'partial ' * facts['partial']}state of {whose}{tokens}: {file.stat().st_size} bytes")
+    for part in facts["streams"]:
+        layout_of_v = ", V transposed" * part["v_transposed"]
+        types = f" of {' and '.join(part['types'])}" if part["types"] else ""
+        size = f"{part['cells']} cells, {part['bytes']} bytes{types}{layout_of_v}"
+        report(f"{part['cache']}, stream {part['stream']}: {size}")
+        for seq, positions in part["positions"].items():
+            report(f"  sequence {seq}: positions {positions}")
+
+
+def _facts(saved: Saved) -> dict[str, Any]:
+    from refengine.oracle.scenario import ranges
+
+    streams = []
+    for name, its_streams in saved.leaves.items():
+        for i, stream in enumerate(its_streams):
+            held: dict[int, list[int]] = {}
+            for pos, seqs in zip(stream.positions, stream.seqs, strict=True):
+                for seq in seqs or [saved.seq or 0]:  # one sequence's recurrent cell names none
+                    held.setdefault(seq, []).append(pos)
+            streams.append(
+                {
+                    "cache": name,
+                    "stream": i,
+                    "cells": len(stream.positions),
+                    "bytes": sum(rows.data.size for rows in stream.tensors),
+                    "types": list(dict.fromkeys(rows.type for rows in stream.tensors)),
+                    "v_transposed": any(rows.transposed for rows in stream.tensors),
+                    "positions": {seq: ranges(sorted(held[seq])) for seq in sorted(held)},
+                }
+            )
+    return {"whole": saved.is_whole, "tokens": saved.tokens, "streams": streams}

@@ -1,0 +1,94 @@
+"""Where two engines first part: the step, and within a decode the layer, tensor and token."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from refengine.models.model import Model
+
+from .checking import bound_for
+from .ours import OurEngine
+from .play import play
+from .protocol import DecodeTokens, Engine, EngineError, Reply, from_base64
+from .scenario import Scenario
+from .verdicts import Comparison, float_difference, nmse
+
+TENSORS = {  # upstream's names, in the order of a layer's work
+    "attn_norm": "the normed input",
+    "Qcur": "Q after RoPE",
+    "Kcur": "K after RoPE",
+    "Vcur": "V",
+    "kqv_out": "attention's result",
+    "ffn_inp": "the feed-forward input",
+    "l_out": "the layer's output",
+}
+
+
+@dataclass
+class Divergence:
+    """With no step, the engines agree."""
+
+    step: int | None = None
+    tensor: str | None = None  # the first that differs
+    symptom: str | None = None  # what a check would have reported
+    layout: str | None = None
+    n_tensors: int = 0  # compared
+    errors: list[tuple[int, str, float]] = field(default_factory=list)  # of the last decode
+
+
+def first_divergence(
+    scenario: Scenario, engine: Engine, model: Model, quirks: Iterable[str] = ()
+) -> Divergence:
+    ours, found = OurEngine(quirks=quirks, n_threads=engine.n_threads), Divergence()
+    comparison = Comparison(bound_for(scenario, model), "swa" in model._network.layout)
+    theirs = play(scenario, engine, model, trace=True)
+    for index, (_, expected) in enumerate(play(scenario, ours, model, trace=True)):
+        try:
+            request, reply = next(theirs)
+        except EngineError as error:
+            found.step, found.symptom = index, str(error)
+            break
+        order = ours.tokens_in_order() if isinstance(request, DecodeTokens) else []
+        comparison.add(index, request, reply, expected, order)
+        if order and reply.tensors:
+            found.tensor = _first_tensor(request, reply, expected, order, comparison.bound, found)
+        found.symptom, found.layout = comparison.behaviour, comparison.layout
+        if found.tensor or found.symptom:
+            found.step = index
+            break
+    return found
+
+
+def _first_tensor(
+    request: DecodeTokens,
+    reply: Reply,
+    expected: Reply,
+    order: Sequence[Any],
+    bound: float,
+    found: Divergence,
+) -> str | None:
+    # Every token has logits here, so a token's output row is its place in the batch.
+    in_batch_order = np.argsort([token.output for token in order])
+    split_as_ours = reply.slots is not None and reply.slots == expected.slots
+    theirs = {(tensor.layer, tensor.name): tensor.data for tensor in reply.tensors or ()}
+    first, found.errors = None, []
+    for tensor in expected.tensors or ():
+        if (tensor.layer, tensor.name) not in theirs:
+            continue
+        place = f"layer {tensor.layer}, {TENSORS[tensor.name]} ({tensor.name})"
+        wanted, data = from_base64(tensor.data), from_base64(theirs[tensor.layer, tensor.name])
+        if len(data) != len(wanted):
+            first = first or f"{place} has {len(data)} bytes, expected {len(wanted)}"
+            continue
+        wanted, rows = (each.view("<f4").reshape(len(order), -1) for each in (wanted, data))
+        wanted, rows = wanted[in_batch_order], rows[in_batch_order] if split_as_ours else rows
+        found.n_tensors += 1
+        found.errors.append((tensor.layer, tensor.name, nmse(rows, wanted)))
+        if first is None and not found.errors[-1][2] <= bound:
+            for token, row, its_wanted in zip(request.tokens, rows, wanted, strict=True):
+                if difference := float_difference(row, its_wanted, bound):
+                    first = f"{place}, sequence {token.seqs[0]}, position {token.pos}: {difference}"
+                    break
+    return first
