@@ -71,7 +71,7 @@ def _first_tensor(
 ) -> str | None:
     # Every token has logits here, so a token's output row is its place in the batch.
     in_batch_order = np.argsort([token.output for token in order])
-    split_as_ours = reply.slots is not None and reply.slots == expected.slots
+    their_order: Any = None
     theirs = {(tensor.layer, tensor.name): tensor.data for tensor in reply.tensors or ()}
     first, found.errors = None, []
     for tensor in expected.tensors or ():
@@ -83,7 +83,11 @@ def _first_tensor(
             first = first or f"{place} has {len(data)} bytes, expected {len(wanted)}"
             continue
         wanted, rows = (each.view("<f4").reshape(len(order), -1) for each in (wanted, data))
-        wanted, rows = wanted[in_batch_order], rows[in_batch_order] if split_as_ours else rows
+        wanted = wanted[in_batch_order]
+        if their_order is None:  # it took the tokens as they came, or split the batch as we do
+            as_given = not nmse(rows[in_batch_order], wanted) < nmse(rows, wanted)
+            their_order = slice(None) if as_given else in_batch_order
+        rows = rows[their_order]
         found.n_tensors += 1
         found.errors.append((tensor.layer, tensor.name, nmse(rows, wanted)))
         if first is None and not found.errors[-1][2] <= bound:

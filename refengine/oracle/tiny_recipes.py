@@ -67,7 +67,7 @@ METADATA: dict[str, dict[str, Any]] = {
         "final_logit_softcapping": 5.0,
     },
     "llama4": _WIDE | _EXPERTS | {"block_count": 4, "interleave_moe_layer_step": 2},
-    "deepseek2": _LATENT,
+    "deepseek2": _LATENT | {"expert_weights_scale": 1.0},
     "deepseek32": _SPARSE | {"expert_group_count": 4, "expert_group_used_count": 2},
     "dots3note": {
         **_SPARSE,
@@ -96,6 +96,7 @@ METADATA: dict[str, dict[str, Any]] = {
 # Tensors that we take as optional, and that upstream needs or real files have.
 TENSORS = {
     "gemma4": ["rope_freqs.weight", "attn_v.weight", "layer_output_scale.weight"],
+    "deepseek2": ["output.weight"],
     "deepseek32": ["exp_probs_b.bias"],
     "dots3note": ["exp_probs_b.bias"],
     "mamba": ["ssm_dt.bias"],
