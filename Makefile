@@ -13,7 +13,7 @@ test: .venv/installed-test
 
 # The first time, this compiles llama.cpp and downloads SmolLM2-135M-Instruct.
 test-upstream: .venv/installed-test .venv/installed-upstream
-	$(BIN)/refengine check --upstream
+	$(BIN)/refengine check --upstream --exact-layout
 	$(BIN)/pytest -q -n 2 -m "(upstream or real_model) and not benchmark"
 
 lint: .venv/installed-lint

@@ -3,7 +3,10 @@ from hypothesis import settings
 from support.models import write_hf_folder
 
 from refengine import Model
+from refengine.cli import main
+from refengine.oracle import goldens
 from refengine.oracle.tiny import TinyModel
+from refengine.oracle.tiny_recipes import VARIANTS
 from refengine.oracle.upstream import Upstream, why_unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -28,6 +31,22 @@ def model(tiny):
     return tiny()
 
 
+@pytest.fixture(scope="session", params=VARIANTS)
+def each_kind(request):
+    """The recipe of each architecture, and so of each kind of memory."""
+    return TinyModel(**VARIANTS[request.param].recipe())
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run the command, and return its exit code, stdout and stderr."""
+
+    def call(*arguments):
+        return main([str(argument) for argument in arguments]), *capfd.readouterr()
+
+    return call
+
+
 @pytest.fixture
 def hf_folder(tmp_path):
     return write_hf_folder(tmp_path / "my modèl")
@@ -49,3 +68,10 @@ def upstream():
         pytest.skip(reason)
     with Upstream() as child:
         yield child
+
+
+@pytest.fixture(scope="session")
+def pinned(upstream):
+    """Upstream, behind the protocol."""
+    with goldens.pinned_engine() as engine:
+        yield engine

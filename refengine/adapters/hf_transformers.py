@@ -38,10 +38,9 @@ def load(path: str) -> Any:
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
     config = transformers.AutoConfig.for_model(name, **sizes, rope_parameters=rope)
     partial = keys.get("rope.dimension_count", config.head_dim) != config.head_dim
-    if partial or any(
-        ".scaling" in k or k.endswith((".bias", "freqs.weight")) for k in keys | tensors
-    ):
-        raise NotImplementedError("biases, and RoPE other than the plain one")
+    extras = ".bias", "freqs.weight", "qkv.weight"
+    if partial or any(".scaling" in k or k.endswith(extras) for k in keys | tensors):
+        raise NotImplementedError("biases, fused matrices, and RoPE other than the plain one")
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
     for ours, weight in model.named_parameters():
@@ -58,9 +57,8 @@ class Session:
         if context["kv_unified"] and context["n_seq_max"] > 1:
             raise NotImplementedError("sequences that share cells")
         self.model, self.empty = load(model), (torch.zeros(0, dtype=torch.long), [])
-        self.held: list[Any] = [self.empty] * context[
-            "n_seq_max"
-        ]  # positions, each layer's K and V
+        # For each sequence: its positions, and each layer's K and V.
+        self.held: list[Any] = [self.empty] * context["n_seq_max"]
         self.room = -(-context["n_ctx"] // len(self.held) // 256) * 256
         self.outputs: dict[int, list[torch.Tensor]] = {}
         for i, layer in enumerate(self.model.model.layers):
@@ -114,10 +112,8 @@ class Session:
 
     def run(self, seq: int, tokens: list[Any]) -> list[list[float]]:
         ids, new = (torch.tensor([token[field] for token in tokens]) for field in ("id", "pos"))
-        pos, cache = (
-            torch.cat([self.held[seq][0], new]),
-            transformers.DynamicCache(self.held[seq][1]),
-        )
+        pos = torch.cat([self.held[seq][0], new])
+        cache = transformers.DynamicCache(self.held[seq][1])
         mask = torch.where(pos <= new[:, None], 0.0, -torch.inf)[None, None]
         logits = self.model(ids[None], mask, new[None], cache).logits[0]
         self.held[seq] = pos, [(layer.keys, layer.values) for layer in cache.layers]

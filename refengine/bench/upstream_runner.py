@@ -1,5 +1,6 @@
 """Upstream's side of a benchmark. This runs in the child process, and is timed there."""
 
+import os
 from functools import cache
 from pathlib import Path
 
@@ -39,3 +40,13 @@ def _runner(model: Path, options: str, n_threads: int) -> UpstreamRunner:
 
 def run(workload: Workload, model: Path, options: Options, n_threads: int) -> float:
     return workload.run(_runner(model, options.model_dump_json(), n_threads))
+
+
+def quantize(source: Path, target: Path, type: str) -> None:
+    """As `llama-quantize` does, with its own choice of a type for each tensor."""
+    binding = pinned_binding()
+    defaults = binding.c.llama_model_quantize_default_params()
+    params = binding.ffi.new("llama_model_quantize_params *", defaults)
+    params.ftype = getattr(binding.c, f"LLAMA_FTYPE_MOSTLY_{type.upper()}")
+    if binding.c.llama_model_quantize(os.fsencode(source), os.fsencode(target), params):
+        raise UpstreamError(f"upstream could not quantize {source}: {'; '.join(binding.errors)}")

@@ -41,10 +41,8 @@ class _Run:
         option, self.cleanup = config.option, ExitStack()
         config.add_cleanup(self.cleanup.close)
         named = option.refengine_lib, tuple(option.refengine_include), option.refengine_engine
-        self.target, self.paths = (
-            Target(*named, timeout=option.refengine_timeout),
-            option.refengine_goldens,
-        )
+        self.target = Target(*named, timeout=option.refengine_timeout)
+        self.paths = option.refengine_goldens
         baseline = option.refengine_baseline and Baseline.load(option.refengine_baseline)
         self.policy = Policy(option.refengine_strict, baseline=baseline)
         self.engine = self.cleanup.enter_context(self.target.running())  # it starts when asked

@@ -1,4 +1,3 @@
-import json
 import os
 import pty
 import subprocess
@@ -7,18 +6,9 @@ import sys
 import pytest
 
 from refengine import Model
-from refengine.cli import main
 from refengine.oracle.goldens import BUILT_IN
 
 GREEDY = "--temp", "0", "-n", "8", "--ignore-eos"
-
-
-@pytest.fixture
-def cli(capfd):
-    def call(*arguments):
-        return main([str(argument) for argument in arguments]), *capfd.readouterr()
-
-    return call
 
 
 def test_run_continues_the_prompt_and_shifts(cli, talking_model):
@@ -39,23 +29,6 @@ def test_convert_writes_a_model(cli, hf_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli("convert", hf_folder, "-q", "Q4_0") == (0, "my modèl-q4_0.gguf\n", "")
     assert Model.load("my modèl-q4_0.gguf").n_vocab == 288
-
-
-def test_check_locates_a_divergence(cli, tmp_path):
-    scenario = json.loads((BUILT_IN / "cache" / "context-shift.json").read_text())
-    scenario["steps"][4]["expect"]["slots"]["base"] = ["16"]
-    (tmp_path / "wrong.json").write_text(json.dumps(scenario), "utf-8-sig")
-    code, out, _ = cli("check", tmp_path)
-    assert code == 1
-    assert "wrong: step 4 (decode): slots.base[0] is '2', but '16' was recorded" in out
-    assert json.loads(cli("check", tmp_path, "--json")[1])["failed"] == 1
-
-
-def test_a_check_of_nothing_is_no_success(cli, tmp_path):
-    blank = {"format": "refengine-scenario", "version": 1, "steps": [{"op": "can_shift"}]}
-    (tmp_path / "blank.json").write_text(json.dumps(blank))
-    code, out, err = cli("check", tmp_path)
-    assert code == 2 and "0 passed, 0 failed, 1 skipped" in out and "nothing was checked" in err
 
 
 def test_without_upstream_bench_says_skipped_and_record_refuses(cli, model, monkeypatch):

@@ -49,4 +49,4 @@ def test_another_lowering_gives_the_same_bits(lowering, tiny):
 
 
 def test_an_unknown_lowering_is_refused():
-    assert "REFENGINE_SIMD is 'mmx'" in python("mmx", "-c", "import refengine").stderr
+    assert "REFENGINE_SIMD is 'mmx'" in python("mmx", "-c", "import refengine.kernels").stderr

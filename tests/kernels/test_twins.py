@@ -87,6 +87,30 @@ def test_rowwise_kernels(width):
     assert_same_bits(FAST.swiglu(x, y), SPEC.swiglu(x, y))
 
 
+def test_gelu_and_the_indexer():
+    x, y = normal(300, 100) * 9, normal(300, 100, seed=1)
+    assert_same_bits(FAST.geglu(x, y), SPEC.geglu(x, y))
+    keys, cells = stored(FORMATS["f16"], 1, 90, 64), np.arange(90, dtype=np.int32)
+    spans = spans_of("random", 20, 90).astype(np.int32)
+    arguments = normal(20, 32, 64), normal(20, 32), keys, cells, spans, 8
+    for fast, spec in zip(
+        FAST.select_cells(*arguments), SPEC.select_cells(*arguments), strict=True
+    ):
+        np.testing.assert_array_equal(fast, spec)
+
+
+@pytest.mark.parametrize("n_rates", [1, 16])
+def test_recurrences(n_rates):
+    rows, results = (np.int32([0, 1, 1, 2, 3]), np.int32([1, 1, 1, 3, 3])), []
+    x, a, b = normal(5, 600), -abs(normal(n_rates, 600)), normal(5, 2, 16)
+    for ops in SPEC, FAST:
+        recent, summary = normal(4, 3, 600), normal(4, 16, 600)
+        y = ops.convolve(x, normal(4, 600), recent, rows)
+        results.append([y, ops.scan(y, x, a, b, b * b, summary, rows), recent, summary])
+    for spec, fast in zip(*results, strict=True):
+        assert_same_bits(fast, spec)
+
+
 @every_format
 def test_writing_and_shifting_keys(format):
     rope, results = Rope(32, neox=True), []

@@ -31,6 +31,27 @@ def test_a_shift_is_a_translation(tiny, type, head_dim):
     assert_same_bits(moved.memory.values(0, 0)[:16], values)
 
 
+@pytest.mark.parametrize(
+    ("type", "bound"), [("f32", 1e-10), ("f16", 1e-4), ("q8_0", 0.05), ("q4_0", 0.5)]
+)
+def test_many_shifts_drift_only_by_their_roundings(model, type, bound):
+    """Prints the figures of docs/cache.md, with -s."""
+    keys = []
+    for n_shifts in 1, 100:
+        ctx = Context(model, type_k=type, n_seq_max=2)
+        ctx.decode(TOKENS, pos=100)
+        for _ in range(n_shifts):
+            ctx.memory.seq_add(0, 0, -1, -100 // n_shifts)
+            ctx.decode([1], seq=1)  # which turns the keys
+        keys.append(ctx.memory.keys())
+    exact = Context(model, type_k="f32")
+    exact.decode(TOKENS)
+    once, often = (nmse(each, exact.memory.keys()) for each in keys)
+    growth = np.linalg.norm(keys[1]) / np.linalg.norm(keys[0])
+    print(f"{type}: one shift {once:.1e}, a hundred {often:.1e}, length x{growth:.3f}")
+    assert once <= often < bound and abs(growth - 1) < 0.1
+
+
 def test_seq_div_turns_keys_to_their_new_positions(model):
     divided, cold = Context(model, type_k="f32"), Context(model, type_k="f32")
     divided.decode(TOKENS)

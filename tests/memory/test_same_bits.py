@@ -62,6 +62,30 @@ def test_among_the_cells_of_another_sequence(setup, unified):
     assert not unified or np.diff(indices).max() > 1
 
 
+def test_on_every_architecture(each_kind):
+    model, start = each_kind.load()[0], 8150 * (each_kind.architecture == "llama4")
+
+    def logits(neighbour=False, **options):
+        ctx, rows = Context(model, **{"n_threads": 1, "n_seq_max": 2} | options), []
+        for first, last in (0, 50), (50, 51), (51, 90):
+            batch = Batch().add(TOKENS[200 : 200 + 7 * neighbour], seq=1, logits="none")
+            rows.append(ctx.decode(batch.add(TOKENS[first:last], start + first, logits="all")))
+            ctx.memory.seq_rm(1, 0, 3)
+        ctx.memory.seq_add(0, 0, -1, 5)
+        return np.concatenate([*rows, ctx.decode([1, 2], logits="all")])
+
+    expected = logits()
+    for options in (
+        {"n_ubatch": 1},
+        {"n_ubatch": 7, "swa_full": False, "n_ctx": 2048},
+        {"n_threads": 3},
+        {"kernels": "spec"},
+        {"neighbour": True},
+        {"neighbour": True, "kv_unified": True, "n_ubatch": 5},
+    ):
+        assert_same_bits(logits(**options), expected)
+
+
 def test_dead_cells_have_no_effect(model):
     def after_rolling_back(tail):
         ctx = Context(model)

@@ -4,27 +4,34 @@ from pathlib import Path
 import pytest
 
 import refengine
-from refengine.oracle import documents, goldens
+from refengine.oracle import checking, documents, goldens
+from refengine.oracle.ours import OurEngine
 from refengine.oracle.scenario import ranges
+from refengine.quirks import QUIRKS
 
 FILES = goldens.find([goldens.BUILT_IN])
 SAMPLES = Path(__file__).parent / "samples"  # one of each released format version: never edit them
 
 
 def problems(path, kernels="fast"):
-    results = list(goldens.check(path, goldens.OurEngine(kernels)))
+    results = list(checking.run_all(checking.collect([path]), OurEngine(kernels), None))
     assert results
     return [result for result in results if result.status != "passed"]
 
 
+def verdict(scenario):
+    return checking.run(checking.Check("", None, scenario), OurEngine())
+
+
 @pytest.mark.parametrize("kernels", ["fast", "spec"])
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_we_answer_as_upstream_did(path, kernels):
-    assert problems(path, kernels) == []
+@pytest.mark.parametrize("folder", sorted({path.parent.name for path in FILES}))
+def test_we_answer_as_upstream_did(folder, kernels):
+    assert problems(goldens.BUILT_IN / folder, kernels) == []
 
 
-@pytest.mark.parametrize("path", goldens.find([SAMPLES]), ids=lambda path: path.stem)
-def test_files_of_every_released_version_open_whole(path, tmp_path):
+@pytest.mark.parametrize("name", ["scenario-v1.json", "kernels-v1.json"])
+def test_files_of_every_released_version_open_whole(name, tmp_path):
+    path = SAMPLES / name
     assert problems(path) == []
     documents.save(goldens.load(path), tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
@@ -35,12 +42,11 @@ def test_goldens_are_small_and_say_where_they_came_from():
     assert {goldens.load(path).recorded.commit for path in FILES} == {"f5e6915c2"}
 
 
-@pytest.mark.parametrize("name", refengine.quirks.QUIRKS)
+@pytest.mark.parametrize("name", QUIRKS)
 def test_a_defect_is_reproduced_only_on_request(name):
     scenario = goldens.load(goldens.BUILT_IN / "defects" / f"{name}.json")
-    assert scenario.quirks == [name]
-    scenario.quirks = []
-    assert goldens.check_scenario(name, scenario, goldens.OurEngine()).status == "failed"
+    scenario.quirks.remove(name)
+    assert verdict(scenario).status == "failed"
 
 
 @pytest.mark.parametrize(
@@ -52,7 +58,7 @@ def test_a_defect_is_reproduced_only_on_request(name):
         ('"pos_max"', '"posmax"', r"steps\[0\].decode.expect.posmax: Extra inputs"),
         ('"seq_rm"', '"seq_remove"', r"steps\[2\]: .*seq_remove"),
         ('"p0": 2', '"p0": 2, "p0": 3', "'p0' appears twice"),
-        ('"seq": 0,', '"seq": 5,', r"step 2 \(seq_rm\): sequence id 5"),
+        ('"seq": 0,', '"seq": 5,', r"steps\[2\].seq: sequence id 5"),
         ('"sha256"', '"seed": 1, "sha256"', "hashes to"),
         ('"sha256"', '"metadata": {"embedding_length": 999999936}, "sha256"', "is not tiny"),
         ('"version": 1,', '"version": 1', "line 4"),
@@ -68,7 +74,7 @@ def test_a_mistake_in_a_scenario_is_located(tmp_path, old, new, message):
 def test_nan_passes_no_bound():
     scenario = goldens.load(SAMPLES / "scenario-v1.json")
     scenario.steps[0].expect.logits[0][0] = float("nan")
-    assert "NMSE nan" in goldens.check_scenario("", scenario, goldens.OurEngine()).detail
+    assert "NMSE nan" in verdict(scenario).detail
 
 
 def test_ranges_keep_their_order():

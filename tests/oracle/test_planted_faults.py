@@ -1,6 +1,7 @@
-"""A golden that cannot fail is worth nothing. So break the source, and see one fail."""
+"""A golden that cannot fail is worth nothing. So break the source, and see where one fails."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -39,42 +40,35 @@ CACHE_FAULTS = {
     "cache/seq_rm": ("cells.py", "(self.pos < p1)", "(self.pos <= p1)"),
     "cache/seq_cp-unified": (
         "attention_cache.py",
-        "join(target, chosen)",
-        "join(target, cells.of(source))",
+        "cells.of(source) & cells.between(p0, p1))",
+        "cells.of(source))",
     ),
-    "cache/seq_cp-streams": (
-        "storage.py",
-        "for tensor in self.keys, self.values",
-        "for tensor in [self.keys]",
-    ),
-    "cache/seq_keep": (
-        "attention_cache.py",
-        "if other != seq], cells.used()",
-        "if other != seq], ~cells.of(seq)",
-    ),
-    "cache/seq_add-unified": (
-        "cells.py",
-        "self.shift[chosen] += deltas",
-        "self.shift[chosen] = deltas",
-    ),
+    "cache/seq_cp-streams": ("storage.py", "in self.tensors:", "in self.tensors[:1]:"),
+    "cache/seq_keep": ("attention_cache.py", "!= seq], cells.used()", "!= seq], ~cells.of(seq)"),
+    "cache/seq_add-unified": ("cells.py", "shift[chosen] += deltas", "shift[chosen] = deltas"),
     "cache/seq_add-streams": ("attention_cache.py", "cells.pos < -delta", "cells.pos <= -delta"),
     "cache/context-shift": ("attention_cache.py", "moved, deltas[moved]", "moved, -deltas[moved]"),
-    "cache/seq_div": (
-        "attention_cache.py",
-        "cells.pos[chosen] // divisor",
-        "(cells.pos[chosen] + 1) // divisor",
-    ),
+    "cache/seq_div": ("attention_cache.py", "// divisor", "// (divisor + 1)"),
     "cache/clear": (
         "attention_cache.py",
         "[Cells(self.size) for _ in self.streams]",
         "[Cells(self.size), *self.streams[1:]]",
     ),
-    "cache/full": ("memory.py", "return max(firsts), min(lasts)", "return min(lasts), min(lasts)"),
+    "cache/full": ("memory.py", "int(each.min()) if", "int(each.max()) if"),
     "cache/invalid": ("batch.py", "pos == last_cached + 1", "pos > last_cached"),
     "cache/slot-search": ("cells.py", "n_used + 2 * n", "len(self)"),
     "cache/splitting": ("batch.py", "max(n_ubatch // len(chosen), 1)", "n_ubatch"),
     "cache/repeated-positions": ("attention_cache.py", '"right")', '"left") + 1'),
-    "shift": ("memory.py", "self._leaves.values()}) == 1", "self._leaves.values()}) == 2"),
+    "gemma3/small-window": ("memory.py", "self._attention}) <= 1", "self._attention}) <= 2"),
+    "gemma3/sequences-unified-f32": ("window.py", "pos - self.size + 1", "pos - self.size"),
+    "llama4/sequences-unified-f32": ("window.py", "pos - pos % self.size", "0 * pos"),
+    "dots3note/sequences-unified-f32": (  # a copy that skips one leaf
+        "memory.py",
+        "self._leaves.values():\n            leaf.seq_cp",
+        "self._attention[:-1]:\n            leaf.seq_cp",
+    ),
+    "cases/refused-rollback": ("recurrent_cache.py", "0 < p0 <= state.pos < p1", "False"),
+    "mamba/sequences-unified-f32": ("recurrent_cache.py", "sources += [old.row]", "sources += [0]"),
 }
 
 
@@ -99,4 +93,5 @@ def test_a_planted_fault_fails_a_golden(tmp_path, folder, keyword, fault):
     command = [sys.executable, "-P", WITH_FAULT, f"{folder}/{file}", right, wrong]
     command += ["check", "-k", keyword, "--kernels", kernels]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 1 and done.stdout.startswith("failed "), done.stdout + done.stderr
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert re.match(r"failed \S+: (step \d+ |byte \d+ |.* value \d+ is )", done.stdout)

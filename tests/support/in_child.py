@@ -1,29 +1,63 @@
 """What the live tests ask of upstream. These run in its child process."""
 
-import ctypes
 import os
 from contextlib import closing
 
-import llama_cpp as llama
-
+from refengine.bench.upstream_runner import pinned_binding
+from refengine.oracle.library.session import Session
 from refengine.oracle.scenario import Options
-from refengine.oracle.upstream.session import Session
+
+
+def _decode(session, tokens, seq=0):
+    start = session.call("seq_pos_max", seq) + 1
+    code, logits = session.decode([(t, pos, [seq], True) for pos, t in enumerate(tokens, start)])
+    assert code == 0
+    return logits
 
 
 def all_logits(model, tokens):
     options = Options(n_ctx=512, type_k="f16", type_v="f16", flash_attn=True)
-    with closing(Session(model, options, 2)) as session:
-        return session.decode([(token, pos, [0], True) for pos, token in enumerate(tokens)])[1]
+    with closing(Session(pinned_binding(), model, options, 2)) as session:
+        return _decode(session, tokens)
 
 
-def quantize(source, target, type):
-    params = llama.llama_model_quantize_default_params()
-    params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{type.upper()}")
-    return llama.llama_model_quantize(
-        os.fsencode(source), os.fsencode(target), ctypes.byref(params)
-    )
+def save(model, options, tokens, following, seq, folder):
+    """Write a state as a buffer and as a file. Return the logits of what follows it."""
+    with closing(Session(pinned_binding(), model, Options(**options), 1)) as session:
+        _decode(session, tokens)
+        (folder / "buffer").write_bytes(session.save(seq))
+        c, path = session.c, os.fsencode(folder / "file")
+        if seq is None:
+            assert c.llama_state_save_file(session.ctx, path, tokens, len(tokens))
+        else:
+            assert c.llama_state_seq_save_file(session.ctx, path, seq, tokens, len(tokens))
+        return _decode(session, following)
+
+
+def resume(model, options, following, seq, folder):
+    """The logits after loading each of those two, and the file's tokens."""
+    with closing(Session(pinned_binding(), model, Options(**options), 1)) as session:
+        assert session.load((folder / "buffer").read_bytes(), seq)
+        from_buffer = _decode(session, following, seq or 0)
+        session.call("clear", True)
+        c, path = session.c, os.fsencode(folder / "file")
+        tokens, n = session.ffi.new("llama_token[999]"), session.ffi.new("size_t *")
+        if seq is None:
+            assert c.llama_state_load_file(session.ctx, path, tokens, 999, n)
+        else:
+            assert c.llama_state_seq_load_file(session.ctx, path, seq, tokens, 999, n)
+        return from_buffer, _decode(session, following, seq or 0), list(tokens[0 : n[0]])
 
 
 def tokenize(model, texts, parse_special):
-    vocab = llama.Llama(str(model), vocab_only=True, verbose=False)
-    return [vocab.tokenize(text.encode(), add_bos=True, special=parse_special) for text in texts]
+    c, ffi = pinned_binding().c, pinned_binding().ffi
+    params = c.llama_model_default_params()
+    params.vocab_only = True
+    loaded = c.llama_model_load_from_file(os.fsencode(model), params)
+    vocab, results = c.llama_model_get_vocab(loaded), []
+    for text in map(str.encode, texts):
+        ids = ffi.new("llama_token[]", 3 * len(text) + 8)
+        n = c.llama_tokenize(vocab, text, len(text), ids, len(ids), True, parse_special)
+        results.append(list(ids[0:n]))
+    c.llama_model_free(loaded)
+    return results

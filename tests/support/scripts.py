@@ -7,8 +7,8 @@ from refengine.oracle.scenario import Scenario
 N_SEQ = 3
 
 
-def random_script(seed, unified, n_steps=30, model=None, context=None, quirks=()):
-    """Without `quirks`, it stays away from upstream's defects."""
+def random_script(seed, unified, n_steps=30, model=None, context=None):
+    """It stays away from upstream's defects."""
     rng = random.Random(seed)
     options = {
         "n_ctx": 256 if unified else 256 * N_SEQ,
@@ -17,10 +17,8 @@ def random_script(seed, unified, n_steps=30, model=None, context=None, quirks=()
         "kv_unified": unified,
     }
     ops = ["decode"] * 8 + ["seq_rm"] * 3 + ["seq_add"] * 3 + ["seq_cp"] * 2 + ["clear", "share"]
-    if unified or "seq-keep-one-stream" in quirks:
+    if unified:
         ops.append("seq_keep")
-    if "seq-div-reversed" in quirks:
-        ops.append("seq_div")
     steps = [step for _ in range(n_steps) for step in _steps(rng, rng.choice(ops), unified)]
     return Scenario.model_validate(
         {
@@ -29,7 +27,6 @@ def random_script(seed, unified, n_steps=30, model=None, context=None, quirks=()
             "about": f"A random script from seed {seed}.",
             "model": {"seed": seed} | (model or {}),
             "context": options | (context or {}),
-            "quirks": list(quirks),
             "steps": [*steps, {"op": "decode", "batch": [{"seq": 0, "count": 2}]}],
         }
     )
@@ -54,8 +51,6 @@ def _steps(rng, op, unified):
             return [{"op": op, "seq_src": seq, "seq_dst": other, **(span if unified else {})}]
         case "seq_add":
             return [{"op": op, "seq": seq, **span, "delta": rng.randint(-12, 12)}]
-        case "seq_div":
-            return [{"op": op, "seq": seq, **span, "d": rng.randint(1, 4)}]
         case "seq_keep":
             return [{"op": op, "seq": seq}]
         case _:

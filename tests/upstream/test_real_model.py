@@ -38,7 +38,7 @@ def test_mean_kl_from_upstream(upstream, type, bound):
 @pytest.mark.upstream
 def test_our_q4_0_file_holds_the_bytes_that_upstream_would_write(upstream, tmp_path):
     source, target = Model.load(SMOLLM, "bf16").path, tmp_path / "theirs.gguf"
-    assert upstream.call("support.in_child:quantize", source, target, "q4_0") == 0
+    upstream.call("refengine.bench.upstream_runner:quantize", source, target, "q4_0")
     ours, theirs = Model.load(SMOLLM, "q4_0")._file, Model.load(target)._file
     for name in theirs._tensors:
         a, b = (file.tensor(name, *file.shape(name)).data for file in (ours, theirs))

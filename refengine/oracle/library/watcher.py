@@ -90,7 +90,7 @@ class Watcher:
             self._unmasked[name] = cache.ne[1]
 
     def _rows(self, mask: Any, leaf: str, stream_size: int) -> list[np.ndarray]:
-        while mask.src[0]:  # older builds cast it to F16, which has not happened yet
+        if mask.op == self.c.GGML_OP_CPY:  # older builds cast it to F16, which is yet to happen
             mask = mask.src[0]
         slots, values = self.slots[leaf][-1], self._read(mask)  # [n_streams, 1, rows, cells]
         rows = values[:, 0, : len(slots) // len(values)].reshape(len(slots), -1)

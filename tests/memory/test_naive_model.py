@@ -1,0 +1,165 @@
+"""Random operations on the cache, beside a model of it that is too simple to be wrong."""
+
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from support.checks import snapshot
+
+from refengine import CacheFull, Context, InvalidBatch, StateError
+from refengine.oracle.tiny import TinyModel
+from refengine.oracle.tiny_recipes import VARIANTS
+
+N_SEQ, SIZE = 3, 256
+SEQ, POS = st.integers(0, N_SEQ - 1), st.integers(-1, 40)
+
+
+@dataclass
+class Entry:
+    """A token in an attention leaf, or the last token of a state."""
+
+    pos: int
+    seqs: set
+
+
+def within(entry, p0, p1):
+    return p0 <= entry.pos and (p1 < 0 or entry.pos < p1)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, model, unified):
+        super().__init__()
+        options = {"n_seq_max": N_SEQ, "kv_unified": unified, "n_ubatch": 32, "n_threads": 1}
+        self.ctx = Context(model, n_ctx=SIZE * (1 if unified else N_SEQ), **options)
+        self.memory, self.unified, self.saved = self.ctx.memory, unified, None
+        self.leaves = {name: [] for name in self.memory.nbytes()}
+
+    def held(self, name, seq):
+        return [entry for entry in self.leaves[name] if seq in entry.seqs]
+
+    def forget(self, name, seqs, p0=-1, p1=-1):
+        for entry in self.leaves[name]:
+            entry.seqs -= set(seqs) if within(entry, p0, p1) else set()
+
+    def refused(self, error, call):
+        before = snapshot(self.ctx)
+        with pytest.raises(error):
+            call()
+        assert snapshot(self.ctx) == before
+
+    @rule(seq=SEQ, n=st.integers(1, 9) | st.integers(100, 200))
+    def decode(self, seq, n):
+        lasts = {max((e.pos for e in self.held(name, seq)), default=-1) for name in self.leaves}
+        first = next(iter(self.leaves))
+        n_used = len(self.leaves[first] if self.unified else self.held(first, seq))
+        if len(lasts) > 1:  # a state and the attention beside it have been made to disagree
+            return self.refused(InvalidBatch, lambda: self.ctx.decode([1] * n, seq=seq))
+        if first != "recurrent" and n_used + n > SIZE:
+            return self.refused(CacheFull, lambda: self.ctx.decode([1] * n, seq=seq))
+        self.ctx.decode([1] * n, seq=seq)
+        new = range(min(lasts) + 1, min(lasts) + 1 + n)
+        for name, entries in self.leaves.items():
+            self.forget(name, [seq] * (name == "recurrent"))
+            entries += [Entry(pos, {seq}) for pos in (new[-1:] if name == "recurrent" else new)]
+
+    @rule(seq=SEQ | st.just(-1), p0=POS, p1=POS)
+    def seq_rm(self, seq, p0, p1):
+        seqs, before = range(N_SEQ) if seq < 0 else [seq], snapshot(self.ctx)
+        states = [e for e in self.leaves.get("recurrent", ()) if e.seqs & set(seqs)]
+        cuts_a_tail = p0 > 0 and any(within(state, p0, p1) for state in states)
+        assert self.memory.seq_rm(seq, p0, p1) != cuts_a_tail
+        assert not cuts_a_tail or snapshot(self.ctx) == before
+        for name in () if cuts_a_tail else self.leaves:
+            self.forget(name, seqs, p0, p1)
+
+    @rule(source=SEQ, target=SEQ)
+    def seq_cp(self, source, target):
+        self.memory.seq_cp(source, target)
+        for name, entries in self.leaves.items() if source != target else ():
+            self.forget(name, [target] * (name == "recurrent" or not self.unified))
+            for entry in self.held(name, source):
+                if self.unified or name == "recurrent":
+                    entry.seqs.add(target)
+                else:
+                    entries.append(Entry(entry.pos, {target}))
+
+    @rule(seq=SEQ)
+    def seq_keep(self, seq):
+        self.memory.seq_keep(seq)
+        for name in self.leaves:
+            self.forget(name, set(range(N_SEQ)) - {seq})
+
+    @rule(seq=SEQ, p0=POS, p1=POS, n=st.integers(-9, 9), divide=st.booleans())
+    def move(self, seq, p0, p1, n, divide):
+        n = abs(n) + 1 if divide else n
+        (self.memory.seq_div if divide else self.memory.seq_add)(seq, p0, p1, n)
+        for entry in (e for name in self.leaves for e in self.held(name, seq)):
+            if within(entry, p0, p1):
+                entry.pos = entry.pos // n if divide else entry.pos + n
+
+    @rule()
+    def save(self):
+        copy = {n: [Entry(e.pos, set(e.seqs)) for e in its] for n, its in self.leaves.items()}
+        self.saved = self.ctx.save_state(), copy
+
+    @rule(cut=st.integers(0, 1))
+    def load(self, cut):
+        if self.saved and cut:
+            self.refused(StateError, lambda: self.ctx.load_state(self.saved[0][:-1]))
+        elif self.saved:
+            self.ctx.load_state(self.saved[0])
+            self.leaves, self.saved = self.saved[1], None
+
+    @invariant()
+    def they_hold_the_same(self):
+        self.memory.check_invariants()
+        cells = self.memory.cells()
+        for name, entries in self.leaves.items():
+            entries[:] = [entry for entry in entries if entry.seqs and entry.pos >= 0]
+            found = sorted((cell.pos, cell.seqs) for cell in cells if cell.cache == name)
+            assert found == sorted((entry.pos, tuple(sorted(entry.seqs))) for entry in entries)
+
+
+@pytest.mark.parametrize("unified", [True, False])
+@pytest.mark.parametrize("kind", ["llama", "deepseek32", "mamba", "lfm2"])
+def test_the_cache_is_a_list_of_positions_and_sequences(kind, unified):
+    model = TinyModel(**VARIANTS[kind].recipe()).load()[0]
+    options = settings(max_examples=20, stateful_step_count=30)
+    run_state_machine_as_test(lambda: Machine(model, unified), settings=options)
+
+
+class WindowMachine(RuleBasedStateMachine):
+    """A small window leaf may drop what it likes, so long as no token would have seen it."""
+
+    def __init__(self, model, unified):
+        super().__init__()
+        options = {"n_seq_max": N_SEQ, "kv_unified": unified, "n_ubatch": 32, "n_threads": 1}
+        self.ctx = Context(model, n_ctx=3072, swa_full=False, **options)
+        self.lengths = [0] * N_SEQ
+
+    @rule(seq=SEQ, n=st.integers(1, 9) | st.integers(100, 200))
+    def decode(self, seq, n):
+        if self.lengths[seq] + n <= 1024:
+            self.ctx.decode([1] * n, seq=seq)
+            self.lengths[seq] += n
+
+    @rule(seq=SEQ)
+    def restart(self, seq):
+        self.ctx.memory.seq_rm(seq)
+        self.lengths[seq] = 0
+
+    @invariant()
+    def each_window_is_whole(self):
+        self.ctx.memory.check_invariants()
+        cells = [cell for cell in self.ctx.memory.cells() if cell.cache == "swa"]
+        for seq, length in enumerate(self.lengths):
+            held = sorted(cell.pos for cell in cells if seq in cell.seqs)
+            assert held == list(range(length - len(held), length)) and len(held) >= min(length, 15)
+
+
+@pytest.mark.parametrize("unified", [True, False])
+def test_a_window_keeps_what_its_next_token_sees(unified):
+    model, options = TinyModel(architecture="gemma3").load()[0], settings(max_examples=10)
+    run_state_machine_as_test(lambda: WindowMachine(model, unified), settings=options)

@@ -1,0 +1,165 @@
+"""The oracle as the author of a port meets it."""
+
+import json
+import shlex
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from refengine import Model
+from refengine.kernels import quantize
+from refengine.oracle import checking, goldens
+from refengine.oracle.export import SCHEMAS, write_schemas
+from refengine.oracle.kernel_cases import Quantize
+from refengine.oracle.kernel_verdicts import kernel_difference
+from refengine.oracle.protocol import to_base64
+
+TESTS = Path(__file__).parents[1]
+SHIFT = "cache/context-shift"
+
+
+def port(flaw):
+    return shlex.join([sys.executable, "-P", str(TESTS / "support" / "port.py"), flaw])
+
+
+@pytest.mark.parametrize(
+    ("flaw", "verdict"),
+    [
+        ("crash", "step 0 (decode): it exited with 3, after printing: out of luck"),
+        ("rubbish", "step 0 (decode): it printed b'\\x1b[2Jloading..."),
+        ("nan", "position 15: the logits are off by NMSE nan, and the bound is 1e-09; value 5"),
+        ("shape", "the logits are shaped [1, 47], expected [1, 48]"),
+        ("reversed-shift", "step 4 (decode): sequence 0, position 10: the logits are off"),
+    ],
+)
+def test_a_flaw_gets_a_verdict_and_a_command_that_repeats_it(cli, flaw, verdict):
+    code, out, _ = cli("check", "--engine", port(flaw), "-k", SHIFT)
+    assert code == 1 and verdict in out
+    rerun = shlex.split(out.split("rerun: ")[1].splitlines()[0])
+    assert rerun == ["refengine", "check", "-k", SHIFT, "--engine", port(flaw)]
+
+
+def test_a_hang_is_a_failure_and_the_run_goes_on(cli):
+    hello = 'print(\'{"protocol": 1, "name": "slow"}\', flush=True); import time; time.sleep(600)'
+    command = shlex.join([sys.executable, "-S", "-c", hello])
+    code, out, _ = cli("check", "--engine", command, "-k", "cache/clear", "--timeout", 2)
+    assert code == 1 and out.count("opening the model: it did not answer within 2 s") == 2
+
+
+@pytest.mark.parametrize(
+    ("flaw", "keyword", "stricter", "said"),
+    [
+        ("other-cells", SHIFT, "--exact-layout", "1 layout"),
+        ("seq-div-reversed", "defects/seq-div", "--strict", "known defect seq-div-reversed"),
+    ],
+)
+def test_what_fails_only_on_request(cli, flaw, keyword, stricter, said):
+    code, out, _ = cli("check", "--engine", port(flaw), "-k", keyword)
+    assert code == 0 and said in out
+    assert cli("check", "--engine", port(flaw), "-k", keyword, stricter)[0] == 1
+
+
+def test_a_port_that_mends_a_defect_passes(cli):
+    assert cli("check", "--engine", port("none"), "-k", "defects/", "--strict")[0] == 0
+
+
+def test_a_run_that_checks_nothing_fails(cli, tmp_path):
+    code, out, err = cli("check", "--engine", port("idle"), "-k", SHIFT)
+    assert code == 2 and "1 unsupported" in out and "nothing was checked" in err
+    blank = {"format": "refengine-scenario", "version": 1, "steps": [{"op": "can_shift"}]}
+    (tmp_path / "blank.json").write_text(json.dumps(blank), "utf-8-sig")
+    code, out, err = cli("check", tmp_path)
+    assert code == 2 and "1 skipped" in out and "nothing was checked" in err
+
+
+def test_a_baseline_accepts_old_failures_and_no_new_one(cli, tmp_path):
+    sample, written = TESTS / "oracle/samples/baseline-v1.json", tmp_path / "baseline.json"
+    shifting = "check", "-k", SHIFT, "--engine", port("reversed-shift")
+    assert cli(*shifting, "--write-baseline", written)[0] == 0
+    assert json.loads(written.read_text()) == json.loads(sample.read_text())
+    assert cli(*shifting, "--baseline", sample)[:2] == (0, "0 passed, 0 failed, 1 accepted\n")
+    assert cli("check", "-k", SHIFT, "--engine", port("nan"), "--baseline", sample)[0] == 1
+
+
+def test_reports(cli, tmp_path):
+    arguments = "-k", "cache/clear", "--json", "--junit", tmp_path / "out.xml"
+    code, out, _ = cli("check", "--engine", port("crash"), *arguments)
+    suite = ElementTree.parse(tmp_path / "out.xml").getroot()
+    assert (code, json.loads(out)["failed"], suite.get("failures")) == (1, 2, "2")
+
+
+def test_shards_cover_the_goldens_once(cli):
+    def names(*more):
+        results = json.loads(cli("check", "-k", "cache/seq", "--json", *more)[1])["results"]
+        return [result["name"] for result in results]
+
+    assert sorted(names("--shard", "1/2") + names("--shard", "2/2")) == sorted(names())
+
+
+def test_a_value_on_a_rounding_tie_is_a_tie():
+    x = {"shape": [32], "values": [127, 0.5, 3.2] + [0] * 29}
+    case = Quantize(name="", kernel="quantize", type="q8_0", x=x)
+    case.expect = to_base64(away := quantize(case.x.floats(), "q8_0"))
+    assert kernel_difference(case, quantize(case.x.floats(), "q8_0", runtime=True))[0] == "tie"
+    assert kernel_difference(case, away + (np.arange(34) == 4).astype("u1"))[0] == "failed"
+
+
+def test_an_export_stands_alone(cli, tmp_path):
+    assert cli("check", "-k", "gemma3/no-window", "--export", tmp_path)[0] == 0
+    scenario = json.loads((tmp_path / "gemma3/no-window.json").read_text())
+    assert Model.load(tmp_path / scenario["model"]["file"]).architecture == "gemma3"
+    assert scenario["steps"][0]["batch"][0]["tokens"]
+    assert cli("check", "-k", "kernels/matmul/q4_1", "--export", tmp_path)[0] == 0
+    cases = json.loads((tmp_path / "kernels/matmul.json").read_text())["cases"]
+    assert cases[0]["inputs"].keys() == {"weights", "x"}
+    assert cli("check", tmp_path)[0] == 0
+
+
+def test_the_published_schemas_are_current(tmp_path):
+    write_schemas(tmp_path)
+    for name in (f"{name}.schema.json" for name in SCHEMAS):
+        assert (TESTS.parent / "docs/schemas" / name).read_text() == (tmp_path / name).read_text()
+
+
+def test_diff_names_the_first_tensor(cli):
+    code, out, _ = cli("diff", SHIFT, "--engine", port("other-pairing"))
+    assert code == 1 and "layer 0, Q after RoPE (Qcur), sequence 0, position 1:" in out
+
+
+def test_diff_takes_a_model_and_a_prompt(cli, talking_model):
+    code, out, _ = cli("diff", talking_model, "-p", "hello we", "--engine", port("none"))
+    assert (code, out) == (0, "no divergence in 2 steps and 28 tensors\n")
+
+
+def test_fuzz_finds_shrinks_and_saves(cli, tmp_path):
+    flags = "--arch", "llama", "--no-known", "--operations", 1500, "-o", tmp_path, "--json"
+    code, out, _ = cli("fuzz", "--engine", port("reversed-shift"), "--time", 600, *flags)
+    finding = json.loads(out)["findings"][-1]
+    assert code == 1 and finding["steps"] <= 4 and finding["defect"] is None
+    assert cli(*shlex.split(finding["rerun"])[1:])[0] == 1
+
+
+def test_the_pytest_plugin_under_xdist(tmp_path):
+    command = [sys.executable, "-m", "pytest", "-n", "2", "-k", "context-shift or invalid-unified"]
+    command += ["--refengine-engine", port("reversed-shift")]
+    command += ["--refengine-goldens", goldens.BUILT_IN / "cache"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "1 failed, 1 passed" in done.stdout and "rerun: refengine check" in done.stdout
+
+
+@pytest.mark.upstream
+@pytest.mark.skipif(not find_spec("transformers"), reason="it needs the transformers extra")
+def test_the_adapter_for_transformers(cli):
+    command = shlex.join([sys.executable, "-P", "-m", "refengine.adapters.hf_transformers"])
+    code, out, _ = cli("check", "--engine", command, "--json", "--timeout", 300)
+    assert code == 0 and json.loads(out)["passed"] >= 20
+
+
+def test_every_status_is_in_the_manual():
+    page = (TESTS.parent / "docs/oracle.md").read_text()
+    assert [status for status in checking.STATUSES if f"| `{status}` |" not in page] == []

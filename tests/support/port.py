@@ -1,0 +1,49 @@
+"""A port to test the oracle on: our engine behind the protocol, with a flaw. port.py FLAW"""
+
+import json
+import os
+import sys
+
+from refengine.oracle.ours import OurEngine
+from refengine.oracle.protocol import Request
+from refengine.quirks import QUIRKS
+
+flaw = sys.argv[1]
+engine = OurEngine(quirks=[flaw] if flaw in QUIRKS else [])
+
+if flaw == "other-pairing":
+    from refengine.models.hyperparameters import Hyperparameters
+
+    rope = Hyperparameters.rope
+    Hyperparameters.rope = lambda hp, neox, **more: rope(hp, not neox, **more)
+if flaw == "other-cells":
+    from refengine.memory.cells import Cells
+
+    Cells.find_slots = lambda cells, n, window: (
+        cells.available(window).nonzero()[0][-n:].astype("i4")
+    )
+
+for line in sys.stdin:
+    request = Request.model_validate_json(line).root
+    if request.op == "hello":
+        hello = {"protocol": 1, "name": "a port"}
+        print(json.dumps(hello | {"architectures": [], "kernels": []} if flaw == "idle" else hello))
+        sys.stdout.flush()
+        continue
+    if flaw == "reversed-shift" and request.op == "seq_add":
+        reply = engine.ask(request)
+        engine.ctx.memory._attention[0].cells_of(request.seq).shift *= -1
+    else:
+        reply = engine.ask(request)
+    if request.op == "decode" and reply.logits:
+        match flaw:
+            case "crash":
+                print("out of luck", file=sys.stderr, flush=True)
+                os._exit(3)
+            case "rubbish":
+                print("\x1b[2Jloading...", flush=True)
+            case "nan":
+                reply.logits[0][5] = float("nan")
+            case "shape":
+                reply.logits[0].pop()
+    print(json.dumps(reply.model_dump(exclude_none=True)), flush=True)
