@@ -242,7 +242,8 @@ class Memory:
         raise InvalidArgument(f"the model has no layer {layer!r} in {name or 'an attention'} cache")
 
     def _seq(self, seq: int) -> int:
-        if not 0 <= (seq := _integer(seq, "seq")) < (n_seq_max := self._settings.n_seq_max):
+        seq, n_seq_max = _integer(seq, "seq"), self._settings.n_seq_max
+        if not 0 <= seq < n_seq_max:
             raise InvalidArgument(f"sequence id {seq} is out of range: n_seq_max is {n_seq_max}")
         return seq
 

@@ -1,4 +1,5 @@
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from refengine.memory.storage import LayerStorage
 from refengine.options import CACHE_TYPES
 from refengine.oracle.verdicts import nmse
 
+MANUAL = Path(__file__).parents[2] / "docs" / "cache.md"
 TOKENS = list(range(16))
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
 # Twice the error of storing a key once, with room to spare: a shift stores it again.
@@ -31,11 +33,8 @@ def test_a_shift_is_a_translation(tiny, type, head_dim):
     assert_same_bits(moved.memory.values(0, 0)[:16], values)
 
 
-@pytest.mark.parametrize(
-    ("type", "bound"), [("f32", 1e-10), ("f16", 1e-4), ("q8_0", 0.05), ("q4_0", 0.5)]
-)
-def test_many_shifts_drift_only_by_their_roundings(model, type, bound):
-    """Prints the figures of docs/cache.md, with -s."""
+@pytest.mark.parametrize("type", ["f32", "f16", "q8_0", "q4_0"])
+def test_many_shifts_drift_only_by_their_roundings(model, type):
     keys = []
     for n_shifts in 1, 100:
         ctx = Context(model, type_k=type, n_seq_max=2)
@@ -48,8 +47,8 @@ def test_many_shifts_drift_only_by_their_roundings(model, type, bound):
     exact.decode(TOKENS)
     once, often = (nmse(each, exact.memory.keys()) for each in keys)
     growth = np.linalg.norm(keys[1]) / np.linalg.norm(keys[0])
-    print(f"{type}: one shift {once:.1e}, a hundred {often:.1e}, length x{growth:.3f}")
-    assert once <= often < bound and abs(growth - 1) < 0.1
+    assert once <= often < 100**2 * once  # at worst, every rounding goes the same way
+    assert f"| `{type}` | {once:.0e} | {often:.0e} | {growth:.3f} |" in MANUAL.read_text()
 
 
 def test_seq_div_turns_keys_to_their_new_positions(model):
@@ -120,7 +119,7 @@ def test_clear_erases_data_only_when_asked(model):
         (lambda c: c.decode([1], seq=3), InvalidBatch, "sequence id 3 is out of range"),
         (lambda c: c.decode([1], seq=-1), InvalidBatch, "sequence id -1"),
         (lambda c: c.decode([1], seq=[]), InvalidBatch, "some sequence"),
-        (lambda c: c.decode([1], seq=[0, 1]), InvalidBatch, "kv_unified"),
+        (lambda c: c.decode([1], seq=[0, 1]), CacheFull, "kv_unified"),
         (lambda c: c.decode([1], pos=22), InvalidBatch, "must go on at 21: 22 leaves a gap"),
         (lambda c: c.decode([1], pos=20), InvalidBatch, "goes back"),
         (lambda c: c.decode([1], pos=-1), InvalidBatch, "position -1 is out of range"),

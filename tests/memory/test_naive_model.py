@@ -74,8 +74,9 @@ class Machine(RuleBasedStateMachine):
         for name in () if cuts_a_tail else self.leaves:
             self.forget(name, seqs, p0, p1)
 
-    @rule(source=SEQ, target=SEQ)
-    def seq_cp(self, source, target):
+    @rule(seqs=st.tuples(SEQ, SEQ))
+    def seq_cp(self, seqs):
+        source, target = seqs
         self.memory.seq_cp(source, target)
         for name, entries in self.leaves.items() if source != target else ():
             self.forget(name, [target] * (name == "recurrent" or not self.unified))

@@ -63,7 +63,7 @@ def test_among_the_cells_of_another_sequence(setup, unified):
 
 
 def test_on_every_architecture(each_kind):
-    model, start = each_kind.load()[0], 8150 * (each_kind.architecture == "llama4")
+    model, start = each_kind.load()[0], 8150 if each_kind.architecture == "llama4" else 5
 
     def logits(neighbour=False, **options):
         ctx, rows = Context(model, **{"n_threads": 1, "n_seq_max": 2} | options), []
@@ -71,7 +71,7 @@ def test_on_every_architecture(each_kind):
             batch = Batch().add(TOKENS[200 : 200 + 7 * neighbour], seq=1, logits="none")
             rows.append(ctx.decode(batch.add(TOKENS[first:last], start + first, logits="all")))
             ctx.memory.seq_rm(1, 0, 3)
-        ctx.memory.seq_add(0, 0, -1, 5)
+        ctx.memory.seq_add(0, 0, -1, -5)
         return np.concatenate([*rows, ctx.decode([1, 2], logits="all")])
 
     expected = logits()

@@ -137,10 +137,10 @@ def test_diff_takes_a_model_and_a_prompt(cli, talking_model):
 
 
 def test_fuzz_finds_shrinks_and_saves(cli, tmp_path):
-    flags = "--arch", "llama", "--no-known", "--operations", 1500, "-o", tmp_path, "--json"
-    code, out, _ = cli("fuzz", "--engine", port("reversed-shift"), "--time", 600, *flags)
+    flags = "--arch", "llama", "--no-known", "--operations", 300, "-o", tmp_path, "--json"
+    code, out, _ = cli("fuzz", "--engine", port("other-pairing"), "--time", 600, *flags)
     finding = json.loads(out)["findings"][-1]
-    assert code == 1 and finding["steps"] <= 4 and finding["defect"] is None
+    assert code == 1 and finding["steps"] <= 2 and finding["defect"] is None
     assert cli(*shlex.split(finding["rerun"])[1:])[0] == 1
 
 

@@ -60,7 +60,7 @@ def test_a_defect_is_reproduced_only_on_request(name):
         ('"p0": 2', '"p0": 2, "p0": 3', "'p0' appears twice"),
         ('"seq": 0,', '"seq": 5,', r"steps\[2\].seq: sequence id 5"),
         ('"sha256"', '"seed": 1, "sha256"', "hashes to"),
-        ('"sha256"', '"metadata": {"embedding_length": 999999936}, "sha256"', "is not tiny"),
+        ('"sha256"', '"metadata": {"vocab_size": 999999936}, "sha256"', "is not tiny"),
         ('"version": 1,', '"version": 1', "line 4"),
     ],
 )

@@ -59,7 +59,7 @@ CACHE_FAULTS = {
     "cache/slot-search": ("cells.py", "n_used + 2 * n", "len(self)"),
     "cache/splitting": ("batch.py", "max(n_ubatch // len(chosen), 1)", "n_ubatch"),
     "cache/repeated-positions": ("attention_cache.py", '"right")', '"left") + 1'),
-    "gemma3/small-window": ("memory.py", "self._attention}) <= 1", "self._attention}) <= 2"),
+    "gemma3/failures-unified-f32": ("memory.py", "self._attention}) <= 1", "self._attention}) <= 2"),
     "gemma3/sequences-unified-f32": ("window.py", "pos - self.size + 1", "pos - self.size"),
     "llama4/sequences-unified-f32": ("window.py", "pos - pos % self.size", "0 * pos"),
     "dots3note/sequences-unified-f32": (  # a copy that skips one leaf
@@ -94,4 +94,4 @@ def test_a_planted_fault_fails_a_golden(tmp_path, folder, keyword, fault):
     command += ["check", "-k", keyword, "--kernels", kernels]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
-    assert re.match(r"failed \S+: (step \d+ |byte \d+ |.* value \d+ is )", done.stdout)
+    assert re.match(r"failed \S+: (step \d+ |.*(byte|value) \d+ is )", done.stdout)

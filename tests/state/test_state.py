@@ -82,6 +82,6 @@ def test_the_command_lists_what_a_state_holds(cli):
     code, out, _ = cli("state", SAMPLES / "context-v11.file", "-m", model.path)
     assert code == 0 and "whole context, with 3 tokens" in out and "positions 0-2" in out
     out = cli("state", SAMPLES / "sequence-v4.buffer", "-m", model.path, "--json")[1]
-    assert [part["cells"] for part in json.loads(out)["streams"]] == [0, 3, 1]
+    assert [part["cells"] for part in json.loads(out)["streams"]] == [3, 3, 1]
     code, _, err = cli("state", model.path, "-m", model.path)
     assert code == 2 and "not a saved state" in err

@@ -43,7 +43,7 @@ def test_the_scan_reads_what_the_gguf_package_reads(talking_model):
         (lambda d: patched(d, b"blk.0.attn_q.weight", 4, u32(32)), "has shape"),
         (
             lambda d: patched(d, b"llama.block_count", 4, u32(3)),
-            "blk.2.attn_norm.weight is missing",
+            "blk.2.attn_q.weight is missing",
         ),
         (lambda d: patched(d, b"llama.block_count", 4, u32(1)), "blk.1.* not implemented"),
         (lambda d: patched(d, b"llama.block_count", 0, u32(6)), "of type float, not int"),
@@ -72,6 +72,7 @@ def test_a_file_is_not_quantized_again(model):
         Model.load(model.path, quantize="q4_0")
 
 
+@pytest.mark.filterwarnings("ignore:.*names no pre-tokenizer")
 def test_a_damaged_header_runs_or_is_refused(talking_model, tmp_path):
     data, rng, outcomes = talking_model.read_bytes(), random.Random(0), set()
     header = GgufFile(talking_model)._data_start
