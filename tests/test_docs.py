@@ -8,8 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import coverage
 
 from refengine.cli import main
+from refengine.oracle.upstream import pinned_build
+from refengine.quirks import QUIRKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +24,7 @@ def blocks(page, language):
 
 def case(page, example):
     marks = [pytest.mark.real_model] if "HuggingFaceTB" in example else []
-    if re.search(r"refengine (record|bench)|--upstream", example):
+    if re.search(r"refengine (record|bench)|--upstream|--lib|llama_cpp", example):
         marks.append(pytest.mark.upstream)
     return pytest.param(page, example, marks=marks, id=f"{page.stem}:{example[:40]!r}")
 
@@ -54,7 +57,11 @@ def test_python(page, code):
 def test_commands(page, commands, request):
     if request.node.get_closest_marker("upstream"):
         request.getfixturevalue("upstream")
+        commands = commands.replace("--lib build", f"--lib {pinned_build().folder}")
+    commands = commands.replace('"python ', f'"{sys.executable} ')
     write_named_files(page)
+    if "state.bin" in commands:  # which the page's Python writes
+        exec("".join(blocks(page, "python")), {})
     for line in commands.replace("\\\n", "").splitlines():
         if line.startswith("refengine "):
             assert main(shlex.split(line, comments=True)[1:]) == 0, line
@@ -64,6 +71,15 @@ def test_commands(page, commands, request):
 def test_examples(script):
     done = subprocess.run([sys.executable, script, "model.gguf"], capture_output=True)
     assert done.returncode == 0 and done.stdout, done.stderr
+
+
+def test_the_table_of_coverage_is_current():
+    assert coverage.table() in (ROOT / "docs/architectures.md").read_text()
+
+
+def test_every_defect_has_its_row():
+    page = (ROOT / "docs/defects.md").read_text()
+    assert re.findall(r"^\| \[(.+?)\]", page, re.M) == list(QUIRKS)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
