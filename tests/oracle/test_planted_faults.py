@@ -59,7 +59,11 @@ CACHE_FAULTS = {
     "cache/slot-search": ("cells.py", "n_used + 2 * n", "len(self)"),
     "cache/splitting": ("batch.py", "max(n_ubatch // len(chosen), 1)", "n_ubatch"),
     "cache/repeated-positions": ("attention_cache.py", '"right")', '"left") + 1'),
-    "gemma3/failures-unified-f32": ("memory.py", "self._attention}) <= 1", "self._attention}) <= 2"),
+    "gemma3/failures-unified-f32": (
+        "memory.py",
+        "self._attention}) <= 1",
+        "self._attention}) <= 2",
+    ),
     "gemma3/sequences-unified-f32": ("window.py", "pos - self.size + 1", "pos - self.size"),
     "llama4/sequences-unified-f32": ("window.py", "pos - pos % self.size", "0 * pos"),
     "dots3note/sequences-unified-f32": (  # a copy that skips one leaf
