@@ -56,7 +56,8 @@ class Session:
     def __init__(self, model: str, context: dict[str, Any], **_: Any) -> None:
         if context["kv_unified"] and context["n_seq_max"] > 1:
             raise NotImplementedError("sequences that share cells")
-        self.model, self.empty = load(model), (torch.zeros(0, dtype=torch.long), [])
+        self.model = load(model)
+        self.empty: Any = torch.zeros(0, dtype=torch.long), []
         # For each sequence: its positions, and each layer's K and V.
         self.held: list[Any] = [self.empty] * context["n_seq_max"]
         self.room = -(-context["n_ctx"] // len(self.held) // 256) * 256

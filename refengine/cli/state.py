@@ -32,7 +32,8 @@ def state(file: Path, model: str, quantize: str | None, as_json: bool) -> None:
     except StateError as error:
         raise StateError(f"{file}: {error}") from None
 
-    facts = _facts(saved) | {"partial": len(saved.leaves) < len(layout)}
+    facts = _facts(saved)
+    facts["partial"] = len(saved.leaves) < len(layout)
     if as_json:
         show(json.dumps(facts, indent=2) + "\n")
         return

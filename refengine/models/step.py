@@ -6,8 +6,10 @@ from typing import Any
 from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
 from refengine.kernels.spec.rope import Rope
+from refengine.memory.attention_cache import Placement
 from refengine.memory.memory import Memory
 from refengine.memory.recurrent_cache import RecurrentCache
+from refengine.memory.storage import LayerStorage
 
 Observer = Callable[[str, int, Any], None]  # a tensor's name, its layer, and the tensor
 Selection = tuple[Ints, Ints]  # cells and spans, as for attention
@@ -25,7 +27,10 @@ class Step:
     ) -> None:
         self.ids, self.positions, self._ops, self._observer = ids, positions, ops, observer
         self._turns: dict[Rope, Floats] = {}
-        self._caches, self._indexers, self._states = {}, {}, {}
+        # By layer: what it keeps, and where this micro-batch lies in it.
+        self._caches: dict[int, tuple[LayerStorage, Placement]] = {}
+        self._indexers: dict[int, tuple[LayerStorage, Placement]] = {}
+        self._states: dict[int, tuple[Any, ...]] = {}
         for leaf, place in zip(memory._leaves.values(), placements, strict=True):
             if isinstance(leaf, RecurrentCache):
                 self._states |= {layer: (*arrays, place) for layer, arrays in leaf.layers.items()}

@@ -91,7 +91,7 @@ class Fuzzer:
 
         def detail(quirks: set[str]) -> str | None:
             again = self._compare(found.scenario, quirks)[0]
-            return again and again.detail
+            return again.detail if again else None
 
         return [name for name in sorted(self.known) if detail(self.known - {name}) != found.detail]
 

@@ -37,10 +37,8 @@ class OurEngine:
             result = our_kernels.compute(request.case, kernel_set(self.kernels, self.n_threads))
             return Reply(result=protocol.to_base64(result))
         if isinstance(request, protocol.Open):
-            options = request.context.model_dump() | {
-                "kernels": self.kernels,
-                "quirks": self.quirks,
-            }
+            options = request.context.model_dump()
+            options.update(kernels=self.kernels, quirks=self.quirks)
             self.ctx = Context(_load_model(request.model), **options, n_threads=self.n_threads)
             self.states: dict[str, bytes] = {}
             return Reply()

@@ -64,7 +64,7 @@ def _save_cells(leaf: AttentionCache, stream: int, seq: int | None) -> Stream:
         )
         for label, tensor in zip(labels(leaf.shape), tensors, strict=True)
     ]
-    seqs = cells.seqs_in(indices) if seq is None else [(seq,)] * len(indices)
+    seqs: list[tuple[int, ...]] = cells.seqs_in(indices) if seq is None else [(seq,)] * len(indices)
     hadamard_sizes = leaf.shape.hadamard_sizes(leaf.settings)
     return Stream(cells.pos[indices].tolist(), seqs, v_transposed, hadamard_sizes, rows)
 

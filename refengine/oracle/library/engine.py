@@ -88,7 +88,11 @@ class LibraryEngine:
             reply["selected"] = ranges(watcher.selected[-1])
         if request.trace:
             reply["tensors"] = [
-                {"name": name, "layer": layer, "data": protocol.to_base64(b"".join(parts))}
+                {
+                    "name": name,
+                    "layer": layer,
+                    "data": protocol.to_base64(b"".join(map(bytes, parts))),
+                }
                 for (name, layer), parts in watcher.tensors.items()
             ]
         return reply
