@@ -19,7 +19,7 @@ test-upstream: .venv/installed-test .venv/installed-upstream
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint refengine/weights/*.pyx
+	PATH="$(BIN):$$PATH" $(BIN)/cython-lint refengine/weights/*.pyx
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
