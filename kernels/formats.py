@@ -13,6 +13,7 @@ stands for the values `d * level + m`. `d` and `m` are half-precision floats.
     iq4_nl   18      d, 32 nibbles                        IQ4_LEVELS[nibble]
 
 Byte i of the nibbles holds value i in its low half and value i + 16 in its high half.
+The K-quants and IQ4_XS have blocks of 256, which `spec/k_quants.py` lays out.
 """
 
 from dataclasses import dataclass, field
@@ -26,8 +27,9 @@ from .jit import Bytes, Floats
 
 # ggml's own numbers. Compiled code takes one of these as `kind`.
 F32, F16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, IQ4_NL, BF16 = 0, 1, 2, 3, 6, 7, 8, 9, 20, 30
+Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K, IQ4_XS = 10, 11, 12, 13, 14, 15, 23
 
-BLOCK = 32
+BLOCK, K_BLOCK = 32, 256
 
 # Spaced more closely near zero, where most weights lie.
 IQ4_LEVELS = np.array(
@@ -41,11 +43,20 @@ class Format:
     kind: int
     block_size: int  # values in a block
     block_bytes: int
-    activation: str  # what the other side of a dot product with this type is rounded to
+    activation: str  # what the other side of a dot product with this type is rounded to, if any
 
     @property
     def quantized(self) -> bool:
         return self.block_size > 1
+
+    @property
+    def is_k(self) -> bool:
+        return self.block_size == K_BLOCK
+
+    @property
+    def writable(self) -> bool:
+        """Choosing a K-quant's scales is a search, which we leave to `llama-quantize`."""
+        return not self.is_k or self.kind == Q8_K
 
     def row_bytes(self, n_values: int) -> int:
         if n_values % self.block_size:
@@ -68,6 +79,13 @@ FORMATS = {
         Format("q8_0", Q8_0, BLOCK, 34, activation="q8_0"),
         Format("q8_1", Q8_1, BLOCK, 36, activation="q8_1"),
         Format("iq4_nl", IQ4_NL, BLOCK, 18, activation="q8_0"),
+        Format("q2_k", Q2_K, K_BLOCK, 84, activation="q8_k"),
+        Format("q3_k", Q3_K, K_BLOCK, 110, activation="q8_k"),
+        Format("q4_k", Q4_K, K_BLOCK, 144, activation="q8_k"),
+        Format("q5_k", Q5_K, K_BLOCK, 176, activation="q8_k"),
+        Format("q6_k", Q6_K, K_BLOCK, 210, activation="q8_k"),
+        Format("q8_k", Q8_K, K_BLOCK, 292, activation=""),
+        Format("iq4_xs", IQ4_XS, K_BLOCK, 136, activation="q8_k"),
     )
 }
 

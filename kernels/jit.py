@@ -9,6 +9,8 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numpy.typing import NDArray
 
 from refengine._files import cache_folder
@@ -32,7 +34,7 @@ def kernel(function: Callable[..., Any]) -> Any:
         # Numba reads this setting here and not again, so other users of Numba are unaffected.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
         try:
-            compiled.enable_caching()
+            compiled._cache = _QuickCache(function)  # as `enable_caching` does
         finally:
             numba.config.CACHE_DIR = theirs
     return compiled
@@ -46,6 +48,17 @@ def helper(function: Callable[..., Any]) -> Any:
     """
     options = {"_nrt": False, "no_cpython_wrapper": True, "forceinline": True}
     return numba.njit(**options, **_ARITHMETIC)(function)
+
+
+class _QuickCache(FunctionCache):
+    """Numba sets up its whole compiler before it loads a kernel, which doubles the time to start.
+
+    Loading needs only its memory allocator.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
 
 
 @cache

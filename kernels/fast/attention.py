@@ -11,10 +11,23 @@ import numpy as np
 from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import exp, f32
-from .dequantize import gather
 from .lowerings import TILE_COLS
+from .packing import CACHE_LINE
 from .pool import N_THREADS, Board, parallel
-from .tiles import LANES, fma, load, max_lane, maximum, splat, store, sum_lanes, transpose, zeros
+from .rows import read_row
+from .tiles import (
+    LANES,
+    fma,
+    load,
+    max_lane,
+    maximum,
+    prefetch,
+    splat,
+    store,
+    sum_lanes,
+    transpose,
+    zeros,
+)
 
 _ROWS, _COLS = 4, TILE_COLS**2  # of a tile of accumulators
 _WIDTH = _COLS * LANES
@@ -121,7 +134,7 @@ def _task(
 
     for first in range(0, len(cells), _CHUNK):
         part = cells[first : first + _CHUNK]
-        gather(key_kind, keys[head], part, key_dim, chunk)
+        _gather(key_kind, keys[head], cells[first:], key_dim, chunk)
         for cell in range(0, _round_up(len(part), _WIDTH), LANES):
             for d in range(0, key_dim, LANES):
                 store(f32, turned, (d, cell), transpose(load(f32, chunk, (cell, d), LANES, 1)))
@@ -133,7 +146,7 @@ def _task(
     _clear(rows)  # the queries are done with; now these rows collect the outputs
     for first in range(0, len(cells), _CHUNK):
         part = cells[first : first + _CHUNK]
-        gather(value_kind, values[head], part, value_dim, chunk)
+        _gather(value_kind, values[head], cells[first:], value_dim, chunk)
         for row in range(0, n_rows, _ROWS):
             _mix_tile(scores, ranges, chunk, first, first + len(part), value_dim, rows, row)
 
@@ -141,6 +154,16 @@ def _task(
         token, member = divmod(row, group)
         for d in range(value_dim):
             out[first_token + token, head * group + member, d] = rows[row, d] / totals[row]
+
+
+@helper
+def _gather(kind: int, head: Bytes, cells: Ints, dim: int, chunk: Floats) -> None:
+    """Read the first _CHUNK of these cells, and start to fetch the next."""
+    for i in range(min(len(cells), _CHUNK)):
+        later = cells[min(i + _CHUNK, len(cells) - 1)]
+        for line in range(0, head.shape[1], CACHE_LINE):
+            prefetch(head, (later, line))
+        read_row(kind, head[cells[i]], chunk[i, :dim])
 
 
 @helper

@@ -6,33 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import Tensor
-from ..jit import Floats
+from ..formats import BLOCK, Format, Tensor
+from ..jit import Floats, Ints
 from ..spec import activations, hadamard, indexer, quantize, rope, shift
 from ..spec import attention as spec_attention
 from ..spec import recurrence as spec_recurrence
-from ..spec.kernel_set import Kernels, check_row_length
-from . import recurrence, rowwise
+from ..spec.kernel_set import Kernels, check_matrix
+from . import cache_writes, recurrence, rowwise
 from .attention import attention
 from .matmul import matmul_for
-from .packing import Packed, pack
+from .packing import Arena, Packed, pack, release
 from .pool import Pool
+from .rows import can_write
 from .tape import MOST_TOKENS, Tape, capacity, leaves
+from .tiles import LANES
 
 # A twin takes the pool's board, then its definition's arguments.
 _TWINS = {
     activations.geglu: rowwise.geglu,
-    indexer.select_cells: rowwise.select_cells,
-    spec_recurrence.convolve: recurrence.convolve,
-    spec_recurrence.scan: recurrence.scan,
-    activations.rms_norm: rowwise.rms_norm,
     activations.swiglu: rowwise.swiglu,
     hadamard.hadamard_rows: rowwise.hadamard_rows,
+    indexer.select_cells: rowwise.select_cells,
     quantize.quantize_rows: rowwise.quantize_rows,
-    quantize.set_rows: rowwise.set_rows,
     rope.rope: rowwise.rope,
-    shift.shift_keys: rowwise.shift_keys,
     spec_attention.attention: attention,
+    spec_recurrence.convolve: recurrence.convolve,
+    spec_recurrence.scan: recurrence.scan,
 }
 _MOST_TAPES = 8
 
@@ -41,13 +40,13 @@ class FastKernels(Kernels):
     """One caller at a time: the threads serve a single job."""
 
     def __init__(self, n_threads: int) -> None:
-        self._pool = Pool(n_threads)
+        self._pool, self._arena = Pool(n_threads), Arena()
         self._tapes: dict[Any, Tape] = {}  # the most recently used comes last
         self._recording: Tape | None = None
 
     def _call(self, loop: Callable[..., Any], *arguments: Any) -> None:
-        if loop in _TWINS:
-            loop, arguments = _TWINS[loop], (self._pool.board, *arguments)
+        if twin := _twin_of(loop, arguments):
+            loop, arguments = twin, (self._pool.board, *arguments)
         self._pool.wake()
         tape, self._recording = self._recording, None  # any calls that `loop` makes are its own
         loop(*arguments)
@@ -80,10 +79,30 @@ class FastKernels(Kernels):
             self._recording = None
         return tape
 
+    def add(self, x: Floats, y: Floats) -> None:
+        if x.size == y.size and x.shape[-1] == y.shape[-1] and x.flags.carray and y.flags.carray:
+            self._call(rowwise.add, self._pool.board, x.reshape(-1), y.reshape(-1))
+        else:
+            super().add(x, y)
+
+    def as_activation(self, x: Floats, weights: Format) -> Floats:
+        if weights.activation not in ("q8_0", "q8_1") or x.shape[-1] % BLOCK:
+            return super().as_activation(x, weights)
+        out = np.empty_like(x)
+        self._call(rowwise.round_to_q8, self._pool.board, x.reshape(-1), out.reshape(-1))
+        return out
+
+    def get_rows(self, table: Tensor, ids: Ints) -> Floats:
+        rows = super().get_rows(table, ids)
+        if len(ids) > MOST_TOKENS:  # or a table that is the output matrix too ends up in twice
+            release(table.data)
+        return rows
+
     def matmul(self, x: Floats, matrices: tuple[Tensor, ...]) -> list[Floats]:
         n_tokens, results = len(x), []
-        for packed in matrices[0].derived.get(matrices[1:]) or _pack(matrices):
-            check_row_length(x, packed.row_length)
+        for matrix in matrices:
+            check_matrix(x, matrix)
+        for packed in matrices[0].derived.get(matrices[1:]) or self._pack(matrices):
             format, weights = packed.format, (packed.panels, packed.first_panels)
             rounded = x if format.quantized else self.as_activation(x, format)
             out = np.empty(n_tokens * packed.columns[-1][1], np.float32)
@@ -94,9 +113,22 @@ class FastKernels(Kernels):
                 results.append(result if n_rows == last - first else self.copy(result[:, :n_rows]))
         return results
 
+    def _pack(self, matrices: tuple[Tensor, ...]) -> list[Packed]:
+        """Pack on first use, and keep the result with the weights, for every context to share."""
+        self._pool.wake()
+        alike = groupby(matrices, lambda matrix: matrix.format)
+        packs = [pack(self._pool.board, self._arena, list(group)) for _, group in alike]
+        matrices[0].derived[matrices[1:]] = packs
+        return packs
 
-def _pack(matrices: tuple[Tensor, ...]) -> list[Packed]:
-    """Pack on first use, and keep the result with the weights, for every context to share."""
-    alike = groupby(matrices, lambda matrix: (matrix.format, matrix.row_length))
-    matrices[0].derived[matrices[1:]] = packs = [pack(list(group)) for _, group in alike]
-    return packs
+
+def _twin_of(loop: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    if loop is quantize.set_rows:
+        kind, x, *_ = arguments
+        return cache_writes.set_rows if can_write(kind, x.shape[2]) else cache_writes.set_any_rows
+    if loop is shift.shift_keys:
+        kind, _, head_dim, *_ = arguments
+        return cache_writes.shift_keys if can_write(kind, head_dim) else cache_writes.shift_any_keys
+    if loop is activations.rms_norm:
+        return None if arguments[0].shape[1] % LANES else rowwise.rms_norm
+    return _TWINS.get(loop)

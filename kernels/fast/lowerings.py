@@ -4,10 +4,17 @@ Every one is exact, so the choice cannot change a bit of any result.
 
 `dot_bytes(partial, weights, x, bits)` treats each 32-bit lane as four bytes, multiplies the
 weights' by the activations' and adds all four products to that lane. Activations are signed.
-Weights of 4 or 5 bits are unsigned; weights of 8 bits are stored plus BYTE_BIAS. After at most
-eight such steps from zero, `dot_total(partial, bits)` gives the sums as int32.
+Weights of 4 to 6 bits are unsigned; weights of 8 bits are stored plus BYTE_BIAS. A run of such
+steps adds to an int32 `total` like this:
+
+    partial = dot_start(total, bits)
+    partial = dot_bytes(partial, ...)     # at most 8 times for 4 bits, and 4 times for 5
+    total = dot_end(total, partial, bits)
+
+From 6 bits up, `partial` is the total itself.
 """
 
+import functools
 from typing import Any
 
 from llvmlite import ir
@@ -38,7 +45,14 @@ class Portable:
             partial = builder.add(partial, builder.mul(byte(weights, i), byte(x, i)))
         return partial
 
-    def dot_total(self, builder: Any, partial: Any, bits: int) -> Any:
+    def is_narrow(self, bits: int) -> bool:
+        """Whether `partial` holds pairs of 16-bit sums."""
+        return False
+
+    def dot_start(self, builder: Any, total: Any, bits: int) -> Any:
+        return _ints(0) if self.is_narrow(bits) else total
+
+    def dot_end(self, builder: Any, total: Any, partial: Any, bits: int) -> Any:
         return partial
 
     def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
@@ -62,6 +76,22 @@ class Portable:
         sign = builder.shl(builder.and_(halves, _ints(0x8000)), _ints(16))
         return builder.bitcast(builder.or_(bits, sign), FLOATS)
 
+    def float_to_half(self, builder: Any, floats: Any) -> Any:
+        """The steps of `spec.scalar.float_to_half`, but for NaN."""
+        bits = builder.bitcast(floats, INTS)
+        magnitude = builder.and_(bits, _ints(0x7FFFFFFF))
+        lifted = builder.fadd(builder.bitcast(magnitude, FLOATS), FLOATS([0.5] * LANES))
+        odd = builder.and_(builder.lshr(magnitude, _ints(13)), _ints(1))
+        rounded = builder.add(builder.add(magnitude, _ints(0xFFF - (112 << 23))), odd)
+        half = builder.select(
+            builder.icmp_signed("<", magnitude, _ints(0x38800000)),
+            builder.sub(builder.bitcast(lifted, INTS), _ints(0x3F000000)),
+            builder.lshr(rounded, _ints(13)),
+        )
+        is_finite = builder.icmp_signed("<", magnitude, _ints(0x477FF000))
+        half = builder.select(is_finite, half, _ints(0x7C00))
+        return builder.or_(half, builder.and_(builder.lshr(bits, _ints(16)), _ints(0x8000)))
+
 
 class Avx2(Portable):
     """Byte products arrive as pairs summed in 16 bits, which saturate if we let them."""
@@ -76,12 +106,17 @@ class Avx2(Portable):
             x = self._by_halves(builder, "psign.b", BYTES, x, weights)
             weights = call_llvm(builder, "llvm.abs.v64i8", BYTES, weights, ir.IntType(1)(0))
         pairs = self._by_halves(builder, "pmadd.ub.sw", SHORTS, weights, x)
-        if bits == 4:  # 8 * 2 * 15 * 127 fits too, so a whole block can stay in 16 bits
+        if self.is_narrow(bits):
             return builder.bitcast(builder.add(builder.bitcast(partial, SHORTS), pairs), INTS)
         return builder.add(partial, self._widen(builder, pairs))
 
-    def dot_total(self, builder: Any, partial: Any, bits: int) -> Any:
-        return self._widen(builder, builder.bitcast(partial, SHORTS)) if bits == 4 else partial
+    def is_narrow(self, bits: int) -> bool:
+        return bits <= 5  # 8 * 2 * 15 * 127 fits, and so does 4 * 2 * 31 * 127
+
+    def dot_end(self, builder: Any, total: Any, partial: Any, bits: int) -> Any:
+        if not self.is_narrow(bits):
+            return partial
+        return builder.add(total, self._widen(builder, builder.bitcast(partial, SHORTS)))
 
     def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
         codes = builder.bitcast(codes, BYTES)
@@ -91,6 +126,10 @@ class Avx2(Portable):
     def half_to_float(self, builder: Any, halves: Any) -> Any:
         narrow = builder.trunc(halves, ir.VectorType(I16, LANES))
         return builder.fpext(builder.bitcast(narrow, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+
+    def float_to_half(self, builder: Any, floats: Any) -> Any:
+        halves = builder.fptrunc(floats, ir.VectorType(ir.HalfType(), LANES))
+        return builder.zext(builder.bitcast(halves, ir.VectorType(I16, LANES)), INTS)
 
     def _widen(self, builder: Any, pairs: Any) -> Any:
         return self._by_halves(builder, "pmadd.wd", INTS, pairs, SHORTS([1] * SHORTS.count))
@@ -115,8 +154,8 @@ class Avx512Vnni(Avx2):
         weights, x = builder.bitcast(weights, BYTES), builder.bitcast(x, BYTES)
         return call_llvm(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, partial, weights, x)
 
-    def dot_total(self, builder: Any, partial: Any, bits: int) -> Any:
-        return partial
+    def is_narrow(self, bits: int) -> bool:
+        return False
 
     def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
         codes = builder.bitcast(codes, BYTES)
@@ -131,19 +170,22 @@ BYTE_BIAS, TILE_ROWS, TILE_COLS = _CPU.byte_bias, _CPU.tile_rows, _CPU.tile_cols
 
 @primitive
 def dot_bytes(_: Any, partial: Any, weights: Any, x: Any, bits: Any) -> Any:
-    def emit(builder: Any, partial: Any, weights: Any, x: Any) -> Any:
-        return _CPU.dot_bytes(builder, partial, weights, x, bits.literal_value)
-
+    emit = functools.partial(_CPU.dot_bytes, bits=bits.literal_value)
     result, generate = lanewise(emit, partial, weights, x)
     return result(partial, weights, x, bits), generate
 
 
 @primitive
-def dot_total(_: Any, partial: Any, bits: Any) -> Any:
-    result, generate = lanewise(
-        lambda builder, vector: _CPU.dot_total(builder, vector, bits.literal_value), partial
-    )
-    return result(partial, bits), generate
+def dot_start(_: Any, total: Any, bits: Any) -> Any:
+    result, generate = lanewise(functools.partial(_CPU.dot_start, bits=bits.literal_value), total)
+    return result(total, bits), generate
+
+
+@primitive
+def dot_end(_: Any, total: Any, partial: Any, bits: Any) -> Any:
+    emit = functools.partial(_CPU.dot_end, bits=bits.literal_value)
+    result, generate = lanewise(emit, total, partial)
+    return result(total, partial, bits), generate
 
 
 @primitive
@@ -158,3 +200,14 @@ def iq4_bytes(_: Any, codes: Any) -> Any:
 def half_to_float(_: Any, halves: Any) -> Any:
     result, generate = lanewise(_CPU.half_to_float, halves, is_float=True)
     return result(halves), generate
+
+
+@primitive
+def float_to_half(_: Any, floats: Any) -> Any:
+    def emit(builder: Any, vector: Any) -> Any:
+        half = _CPU.float_to_half(builder, vector)
+        one_nan = builder.or_(builder.and_(half, _ints(0x8000)), _ints(0x7E00))
+        return builder.select(builder.fcmp_unordered("uno", vector, vector), one_nan, half)
+
+    result, generate = lanewise(emit, floats, is_float=False)
+    return result(floats), generate

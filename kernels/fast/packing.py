@@ -2,28 +2,34 @@
 
 Rows are taken PANEL at a time and interleaved, so that one vector load gives the same few
 weights of 16 rows, a row to a lane. Each lane then works out its own output in the order that
-`spec/matmul.py` defines, and nothing is ever summed across lanes.
+`spec/` defines, and nothing is ever summed across lanes.
 
-A panel of a float type holds, for each column, that column's PANEL values.
-A panel of a quantized type holds, for each block:
+A block is cut into 32-bit words and, if two bytes are left over, one half. In a panel each of
+these is PANEL times as wide. So what lies at byte `n` of a block lies at `n * PANEL`, and the
+weights take no more room than in the file. Two things are changed on the way:
 
-    PANEL halves         d
-    PANEL halves         m, if the type has one
-    PANEL words          fifth bits, if it has them: bit w of byte j belongs to value 4w + j
-    4 or 8 x PANEL words the nibbles or bytes, four bytes to a word as in the file
+- 8-bit levels gain BYTE_BIAS.
+- The fifth bits of Q5_0 and Q5_1 are reordered: bit w of byte j belongs to value 4w + j.
 """
 
+import math
+import mmap
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..formats import Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Format, Tensor
-from ..jit import Bytes, Ints
+from ..formats import Q3_K, Q5_0, Q5_1, Q6_K, Q8_0, Q8_1, Format, Tensor
+from ..jit import Bytes, Ints, helper, kernel
 from .lowerings import BYTE_BIAS, TILE_COLS
-from .tiles import LANES
+from .pool import N_THREADS, Board, parallel, share
+from .tiles import LANES, Tile, load, splat, store, store_first_lane
 
 PANEL = LANES * TILE_COLS
 CACHE_LINE = 64
+
+_HUGE_PAGE = 2 << 20
+_ARENA_BYTES = 64 << 20
+_SLAB_BYTES = 16 << 20  # the most that is in memory twice, while it is packed
 
 
 @dataclass(frozen=True)
@@ -31,60 +37,113 @@ class Packed:
     """Matrices of one type and row length, stacked, so that one launch multiplies them all."""
 
     format: Format
-    row_length: int
     panels: Bytes  # [n_panels, n_blocks, bytes]
     first_panels: Ints  # [n_matrices + 1]: where each matrix starts
     columns: tuple[tuple[int, int, int], ...]  # each one's first and last column, and its n_rows
 
 
-def pack(matrices: list[Tensor]) -> Packed:
+class Arena:
+    """Hands out memory in the order that it will be read, on huge pages where there are any.
+
+    NumPy asks the system for those, but only for large arrays.
+    """
+
+    def __init__(self) -> None:
+        self._free: Bytes = np.empty(0, np.uint8)
+        self._taken = 0
+
+    def take(self, *shape: int) -> Bytes:
+        n_bytes = math.prod(shape)
+        if n_bytes > len(self._free):
+            size = max(n_bytes, min(16 * self._taken, _ARENA_BYTES))  # tiny models stay tiny
+            alignment = _HUGE_PAGE if size >= _HUGE_PAGE else CACHE_LINE
+            raw = np.empty(size + alignment, np.uint8)
+            self._free = raw[-raw.ctypes.data % alignment :]
+        taken, self._free = self._free[:n_bytes], self._free[n_bytes + -n_bytes % CACHE_LINE :]
+        self._taken += n_bytes
+        return taken.reshape(shape)
+
+
+def pack(board: Board, arena: Arena, matrices: list[Tensor]) -> Packed:
     format, row_length = matrices[0].format, matrices[0].row_length
     first_panels = np.cumsum([0] + [-(-len(matrix.data) // PANEL) for matrix in matrices])
     n_blocks = row_length // format.block_size
-    block_bytes = 34 if format.kind == Q8_1 else format.block_bytes  # weights need no block sum
-    panels = _aligned(int(first_panels[-1]), n_blocks, PANEL * block_bytes)
+    panels = arena.take(int(first_panels[-1]), n_blocks, PANEL * format.block_bytes)
+    per_slab = max(1, _SLAB_BYTES // max(panels[0].size, 1))
 
     columns = []
     for matrix, first, last in zip(matrices, first_panels, first_panels[1:], strict=False):
-        rows = matrix.data
-        if missing := -len(rows) % PANEL:
-            rows = np.pad(rows, ((0, missing), (0, 0)))
-        blocks = rows.reshape(-1, PANEL, n_blocks, format.block_bytes)
-        for start in range(0, len(blocks), 64):  # a piece at a time, to stay in the CPU's cache
-            _interleave(format, blocks[start : start + 64], panels[first:last][start : start + 64])
+        for start in range(0, last - first, per_slab):
+            rows = matrix.data[start * PANEL : (start + per_slab) * PANEL]
+            rows.flags.writeable = False  # one signature, and so one compilation, for all
+            _interleave(board, format.kind, rows, panels[first:last][start : start + per_slab])
+            release(rows)
         columns.append((int(first) * PANEL, int(last) * PANEL, len(matrix.data)))
-    return Packed(format, row_length, panels, first_panels.astype(np.int32), tuple(columns))
+    return Packed(format, panels, first_panels.astype(np.int32), tuple(columns))
 
 
-def _interleave(format: Format, blocks: Bytes, panels: Bytes) -> None:
-    """blocks [n_panels, PANEL, n_blocks, block_bytes] -> panels [n_panels, n_blocks, bytes]"""
-    start = 0
-    for field in _fields(format, blocks):  # [n_panels, PANEL, n_blocks, n_items]
-        n_items = field.shape[-1]
-        stop = start + n_items * PANEL * field.itemsize
-        target = panels[..., start:stop].view(field.dtype)
-        target.reshape(*target.shape[:2], n_items, PANEL, copy=False)[...] = np.moveaxis(
-            field, 1, 3
-        )
-        start = stop
+def release(rows: Bytes) -> None:
+    """If these bytes are a mapped file's, give their memory back. They can still be read."""
+    owner = rows
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    view = owner.base
+    if isinstance(view, memoryview) and view.readonly and isinstance(view.obj, mmap.mmap):
+        whole = np.frombuffer(view.obj, np.uint8)
+        if not whole.flags.writeable:  # or the pages might hold changes
+            start = rows.ctypes.data - whole.ctypes.data
+            before = start % _HUGE_PAGE  # reading a page maps its neighbours too
+            view.obj.madvise(mmap.MADV_DONTNEED, start - before, before + rows.size)
 
 
-def _fields(format: Format, blocks: Bytes) -> list[np.ndarray]:
-    if not format.quantized:
-        return [blocks.view(f"u{format.block_bytes}")]
-    n_halves = 2 if format.kind in (Q4_1, Q5_1) else 1
-    fields = [blocks[..., : 2 * n_halves].view(np.uint16)]
-    if format.kind in (Q8_0, Q8_1):
-        return [*fields, blocks[..., -32:].view(np.uint32) ^ np.uint32(BYTE_BIAS * 0x01010101)]
-    if format.kind in (Q5_0, Q5_1):
-        bits = blocks[..., -20:-16].view(np.uint32)
-        # The multiplication copies four adjacent bits to the bottoms of four bytes.
-        spread = [((bits >> 4 * w & 0xF) * 0x00204081 & 0x01010101) << w for w in range(8)]
-        fields.append(np.bitwise_or.reduce(spread))
-    return [*fields, blocks[..., -16:].view(np.uint32)]
+@helper
+def words_at(panel: Bytes, block: int, offset: int) -> Tile:
+    """For each row of a panel, the four bytes at `offset` in one of its blocks."""
+    return load(np.int32, panel, (block, offset * PANEL), 1, TILE_COLS)
 
 
-def _aligned(*shape: int) -> Bytes:
-    n_bytes = int(np.prod(shape))
-    raw = np.empty(n_bytes + CACHE_LINE, np.uint8)
-    return raw[-raw.ctypes.data % CACHE_LINE :][:n_bytes].reshape(shape)
+@helper
+def halves_at(panel: Bytes, block: int, offset: int) -> Tile:
+    return load(np.uint16, panel, (block, offset * PANEL), 1, TILE_COLS)
+
+
+@kernel
+def _interleave(board: Board, kind: int, rows: Bytes, panels: Bytes) -> None:
+    n_tasks = min(len(panels), board[N_THREADS])
+    parallel(board, n_tasks, _interleave_task, n_tasks, kind, rows, panels)
+
+
+@helper
+def _interleave_task(
+    _: int, index: int, n_tasks: int, kind: int, rows: Bytes, panels: Bytes
+) -> None:
+    size = panels.shape[2] // PANEL
+    half = size - 2 if kind == Q3_K or kind == Q6_K else 0  # where it lies, if there is one
+    first_word = size % 4 if half == 0 else 0
+    for p in range(*share(len(panels), n_tasks, index)):
+        panel = panels[p]
+        for b in range(len(panel)):
+            for lane in range(PANEL):
+                row = min(p * PANEL + lane, len(rows) - 1)  # copies fill the last panel
+                if size % 4:
+                    at = half * PANEL + 2 * lane
+                    panel[b, at] = rows[row, b * size + half]
+                    panel[b, at + 1] = rows[row, b * size + half + 1]
+                for offset in range(first_word, size - 3, 4):
+                    word = splat(np.int32, rows, (row, b * size + offset), 1)
+                    store_first_lane(panel, (b, offset * PANEL + 4 * lane), word)
+            _adjust(kind, panel, b, size)
+
+
+@helper
+def _adjust(kind: int, panel: Bytes, b: int, size: int) -> None:
+    if kind == Q8_0 or kind == Q8_1:
+        for offset in range(size - 32, size, 4):
+            biased = words_at(panel, b, offset) ^ BYTE_BIAS * 0x01010101
+            store(np.int32, panel, (b, offset * PANEL), biased)
+    elif kind == Q5_0 or kind == Q5_1:
+        bits = words_at(panel, b, size - 20)
+        spread = bits & 0
+        for w in range(8):  # the product copies four adjacent bits to the bottoms of four bytes
+            spread |= ((bits >> 4 * w & 0xF) * 0x00204081 & 0x01010101) << w
+        store(np.int32, panel, (b, (size - 20) * PANEL), spread)

@@ -1,26 +1,46 @@
-"""Kernels whose rows are independent: mostly the definitions themselves, shared among threads."""
+"""Kernels whose rows are independent, shared among threads.
+
+Each checks its indices before it starts, because a task cannot raise.
+"""
 
 import numpy as np
 
+from ..formats import BLOCK
 from ..jit import Bytes, Floats, Ints, helper, kernel
-from ..spec import activations, hadamard, indexer, quantize, shift
-from ..spec import rope as rotation
+from ..spec import activations, indexer, quantize
 from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import f32
 from .pool import N_THREADS, Board, parallel, share
-from .tiles import LANES, load, sum_lanes, zeros
+from .rows import q8_block, round_to_half
+from .tiles import LANES, load, store, sum_lanes, to_float, zeros
+from .turning import hadamard, rotate
 
 _VALUES_PER_TASK = 8192  # below this, handing work over costs more than doing it
 
 
 @helper
-def _n_tasks(board: Board, n_rows: int, n_values: int) -> int:
-    return max(1, min(2 * board[N_THREADS], n_rows, n_values // _VALUES_PER_TASK))
+def n_tasks(board: Board, n_rows: int, n_values: int) -> int:
+    return max(1, min(board[N_THREADS], n_rows, n_values // _VALUES_PER_TASK))
+
+
+@kernel
+def add(board: Board, x: Floats, y: Floats) -> None:
+    """x += y, both flat."""
+    n = n_tasks(board, len(x), len(x))
+    parallel(board, n, _add, n, x, y)
+
+
+@helper
+def _add(_: int, i: int, n: int, x: Floats, y: Floats) -> None:
+    start, stop = share(len(x), n, i)
+    x, y = x[start:stop], y[start:stop]
+    for d in range(len(x)):
+        x[d] += y[d]
 
 
 @kernel
 def quantize_rows(board: Board, kind: int, x: Floats, rows: Bytes, runtime: bool) -> None:
-    n = _n_tasks(board, len(x), x.size)
+    n = n_tasks(board, len(x), x.size)
     parallel(board, n, _quantize_rows, n, kind, x, rows, runtime)
 
 
@@ -33,21 +53,23 @@ def _quantize_rows(
 
 
 @kernel
-def set_rows(board: Board, kind: int, x: Floats, cache: Bytes, slots: Ints) -> None:
-    check_cells(slots, cache)  # here too, because a task cannot raise
-    n = _n_tasks(board, len(x), x.size)
-    parallel(board, n, _set_rows, n, kind, x, cache, slots)
+def round_to_q8(board: Board, x: Floats, out: Floats) -> None:
+    """Quantize to Q8_0 or Q8_1 and back. Both are flat."""
+    n = n_tasks(board, len(x), len(x))
+    parallel(board, n, _round_to_q8, n, x, out)
 
 
 @helper
-def _set_rows(_: int, i: int, n: int, kind: int, x: Floats, cache: Bytes, slots: Ints) -> None:
-    start, stop = share(len(x), n, i)
-    quantize.set_rows(kind, x[start:stop], cache, slots[start:stop])
+def _round_to_q8(_: int, i: int, n: int, x: Floats, out: Floats) -> None:
+    for b in range(*share(len(x) // BLOCK, n, i)):
+        d, low, high = q8_block(x[b * BLOCK :])
+        store(f32, out, (b * BLOCK,), to_float(low) * round_to_half(d))
+        store(f32, out, (b * BLOCK + LANES,), to_float(high) * round_to_half(d))
 
 
 @kernel
 def swiglu(board: Board, gate: Floats, up: Floats, out: Floats) -> None:
-    n = _n_tasks(board, len(gate), gate.size)
+    n = n_tasks(board, len(gate), gate.size)
     parallel(board, n, _swiglu, n, gate, up, out)
 
 
@@ -59,7 +81,7 @@ def _swiglu(_: int, i: int, n: int, gate: Floats, up: Floats, out: Floats) -> No
 
 @kernel
 def geglu(board: Board, gate: Floats, up: Floats, table: Floats, out: Floats) -> None:
-    n = _n_tasks(board, len(gate), gate.size)
+    n = n_tasks(board, len(gate), gate.size)
     parallel(board, n, _geglu, n, gate, up, table, out)
 
 
@@ -97,73 +119,44 @@ def _select_cells(
 
 @kernel
 def rope(board: Board, x: Floats, turns: Floats, neox: bool, offset: int) -> None:
-    n = _n_tasks(board, len(x), x.size)
+    n = n_tasks(board, len(x), x.size)
     parallel(board, n, _rope, n, x, turns, neox, offset)
 
 
 @helper
 def _rope(_: int, i: int, n: int, x: Floats, turns: Floats, neox: bool, offset: int) -> None:
-    start, stop = share(len(x), n, i)
-    rotation.rope(x[start:stop], turns[start:stop], neox, offset)
+    for token in range(*share(len(x), n, i)):
+        for head in range(x.shape[1]):
+            rotate(x[token, head, offset:], turns[token], neox)
 
 
 @kernel
-def hadamard_rows(board: Board, x: Floats, size: int) -> None:
-    n = _n_tasks(board, len(x), x.size)
-    parallel(board, n, _hadamard_rows, n, x, size)
+def hadamard_rows(board: Board, x: Floats, size: int, out: Floats) -> None:
+    n = n_tasks(board, len(x), x.size)
+    parallel(board, n, _hadamard_rows, n, x, size, out)
 
 
 @helper
-def _hadamard_rows(_: int, i: int, n: int, x: Floats, size: int) -> None:
-    start, stop = share(len(x), n, i)
-    hadamard.hadamard_rows(x[start:stop], size)
-
-
-@kernel
-def shift_keys(
-    board: Board,
-    kind: int,
-    keys: Bytes,
-    head_dim: int,
-    hadamard_size: int,
-    cells: Ints,
-    turn_of: Ints,
-    turns: Floats,
-    neox: bool,
-    offset: int,
-) -> None:
-    check_cells(cells, keys)
-    n = _n_tasks(board, len(cells), len(cells) * len(keys) * head_dim)
-    cache = (kind, keys, head_dim, hadamard_size)
-    parallel(board, n, _shift_keys, n, cache, cells, turn_of, (turns, neox, offset))
-
-
-@helper
-def _shift_keys(
-    _: int, i: int, n: int, cache: tuple, cells: Ints, turn_of: Ints, how: tuple
-) -> None:
-    start, stop = share(len(cells), n, i)
-    shift.shift_keys(*cache, cells[start:stop], turn_of[start:stop], *how)
+def _hadamard_rows(_: int, i: int, n: int, x: Floats, size: int, out: Floats) -> None:
+    for row in range(*share(len(x), n, i)):
+        hadamard(x[row], size, out[row])
 
 
 @kernel
 def rms_norm(board: Board, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
-    n = _n_tasks(board, len(x), x.size)
+    """For rows of whole vectors. Each of the interleaved sums gets a lane."""
+    n = n_tasks(board, len(x), x.size)
     parallel(board, n, _rms_norm, n, x, weight, f32(eps), out)
 
 
 @helper
 def _rms_norm(_: int, i: int, n: int, x: Floats, weight: Floats, eps: f32, out: Floats) -> None:
-    """Each of the interleaved sums gets a lane."""
-    start, stop = share(len(x), n, i)
-    if len(weight) % LANES:
-        activations.rms_norm(x[start:stop], weight, np.float64(eps), out[start:stop])
-        return
-    for row in range(start, stop):
+    for row in range(*share(len(x), n, i)):
         sums = zeros(f32, 1, 1)
         for d in range(0, len(weight), LANES):
             values = load(f32, x, (row, d), 1, 1)
             sums += values * values
         scale = f32(1) / np.sqrt(sum_lanes(sums) / f32(len(weight)) + eps)
-        for d in range(len(weight)):
-            out[row, d] = x[row, d] * scale * weight[d]
+        for d in range(0, len(weight), LANES):
+            scaled = load(f32, x, (row, d), 1, 1) * scale
+            store(f32, out, (row, d), scaled * load(f32, weight, (d,), 1, 1))

@@ -2,15 +2,20 @@
 
 For one token of a small model, the Python between the kernels takes as long as the kernels.
 But it makes the same calls every time. So the first pass is recorded, buffers and all, and
-later ones copy their inputs into those buffers and repeat the bare calls.
+later ones copy their inputs into those buffers and repeat the bare calls, in compiled code.
 """
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from ..jit import Floats, Ints
+from . import native
+
+Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 MOST_TOKENS = 16  # beyond this the kernels dwarf the Python, and a tape would only hold memory
 
@@ -33,7 +38,7 @@ class Tape:
         self.inputs = _buffers_like(inputs, n_tokens=len(inputs[0]))
         self.result: Floats
         self._buffers = list(leaves(self.inputs))
-        self._calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self._calls: list[Call] = []
 
     def load(self, inputs: tuple[Any, ...]) -> None:
         for buffer, array in zip(self._buffers, leaves(inputs), strict=True):
@@ -41,15 +46,26 @@ class Tape:
 
     def append(self, function: Any, arguments: tuple[Any, ...]) -> None:
         """Note a call that has just been made."""
-        if hasattr(function, "overloads"):  # Numba's: skip its matching of argument types too
-            signature = tuple(function.typeof_pyval(argument) for argument in arguments)
-            if signature in function.overloads:
-                function = function.overloads[signature].entry_point
         self._calls.append((function, arguments))
 
     def replay(self) -> None:
-        for function, arguments in self._calls:
-            function(*arguments)
+        for program, calls in self._stretches:
+            if program is not None:
+                failed = native.run(program)
+                calls = [calls[failed]] if failed >= 0 else []  # again, to raise its error here
+            for function, arguments in calls:
+                function(*arguments)
+
+    @cached_property
+    def _stretches(self) -> list[tuple[np.ndarray | None, list[Call]]]:
+        """The calls in runs, with a program for each run that needs no Python."""
+        stretches = []
+        encoded = [(native.encode(*call), call) for call in self._calls]
+        for is_native, stretch in groupby(encoded, lambda pair: pair[0] is not None):
+            words, calls = zip(*stretch, strict=True)
+            program = np.frombuffer(b"".join(words), np.int64) if is_native else None
+            stretches.append((program, list(calls)))
+        return stretches
 
 
 def _buffers_like(inputs: Any, n_tokens: int) -> Any:

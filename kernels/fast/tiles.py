@@ -113,6 +113,7 @@ _define((operator.sub,), "fsub", "sub")
 _define((operator.mul,), "fmul", "mul")
 _define((operator.and_,), None, "and_")
 _define((operator.or_, operator.ior), None, "or_")
+_define((operator.xor,), None, "xor")
 _define((operator.lshift,), None, "shl")
 _define((operator.rshift,), None, "ashr")
 
@@ -169,6 +170,39 @@ max_lane = _reduction("fmax.v16f32", "smax.v16i32")
 
 
 @primitive
+def first_lane(_: Any, tile: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(builder.extract_value(values[0], 0), I32(0))
+
+    return (types.float32 if tile.is_float else types.int32)(tile), generate
+
+
+@primitive
+def swap_lanes(_: Any, tile: Any, gap: Any) -> Any:
+    """Each lane trades places with the one whose number differs by the bit `gap`."""
+    picks = [lane ^ gap.literal_value for lane in range(LANES)]
+    result, generate = lanewise(lambda builder, x: shuffle(builder, x, x, picks), tile)
+    return result(tile, gap), generate
+
+
+def _picking(picks: list[int]) -> Any:
+    """Choose lanes from two tiles, numbered as if they lay end to end."""
+
+    def typer(_: Any, a: Any, b: Any) -> Any:
+        result, generate = lanewise(lambda builder, x, y: shuffle(builder, x, y, picks), a, b)
+        return result(a, b), generate
+
+    return primitive(typer)
+
+
+evens, odds = (_picking([first + 2 * lane for lane in range(LANES)]) for first in (0, 1))
+zip_low, zip_high = (
+    _picking([first + lane // 2 + lane % 2 * LANES for lane in range(LANES)])
+    for first in (0, LANES // 2)
+)
+
+
+@primitive
 def transpose(_: Any, tile: Any) -> Any:
     """Swap the rows and the lanes of a (16, 1) tile."""
 
@@ -213,6 +247,16 @@ def zeros(_: Any, dtype: Any, rows: Any, cols: Any) -> Any:
         return context.get_constant_null(tile)
 
     return tile(dtype, rows, cols), generate
+
+
+@primitive
+def filled(_: Any, value: Any) -> Any:
+    """A (1, 1) tile of one float."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return cgutils.pack_array(builder, [_fill(builder, values[0])])
+
+    return TileType(True, 1, 1)(types.float32), generate
 
 
 @primitive
@@ -266,6 +310,16 @@ def store(_: Any, dtype: Any, array: Any, at: Any, tile: Any) -> Any:
                 builder.store(vector, builder.gep(pointer, [I32(col)]), align=1)
 
     return types.void(dtype, array, at, tile), generate
+
+
+@primitive
+def store_first_lane(_: Any, array: Any, at: Any, tile: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        value = builder.extract_element(builder.extract_value(values[2], 0), I32(0))
+        pointer = _pointer(context, builder, (array, at), values, 0, value.type)
+        builder.store(value, pointer, align=1)
+
+    return types.void(array, at, tile), generate
 
 
 @primitive

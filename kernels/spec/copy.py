@@ -7,15 +7,18 @@ Between two views of one type, whole blocks move and nothing is requantized.
 import math
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from refengine.errors import InvalidArgument
 
-from ..formats import FORMATS, Format, format_named
+from ..formats import FORMATS, Format, Tensor, format_named
 from ..jit import Bytes, Ints, helper, kernel
-from .dequantize import dequantize_rows
-from .quantize import quantize_rows
+from .kernel_set import Kernels
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class View:
 
 
 def copy(source: View, target: View) -> None:
-    """Copy `source` into `target`: a type to itself, or F32 to or from any type."""
+    """Copy `source` into `target`: a type to itself or to F32, or F32 to any type that we write."""
     source_format, target_format = format_named(source.type), format_named(target.type)
     if source_format is not target_format and FORMATS["f32"] not in (source_format, target_format):
         raise InvalidArgument(
@@ -48,7 +51,7 @@ def copy(source: View, target: View) -> None:
         return
 
     if source_format is not target_format:
-        read = _convert(read, source_format, target_format, n_values)
+        read = _convert(read, source_format, target_format)
     elif np.may_share_memory(read.span, write.span):
         read = _gather(read)  # or early writes could reach what is still to be read
     _move(read, write)
@@ -108,15 +111,11 @@ class _Walk:
         return cls(buffer[view.offset : end], run, outer_counts, outer_strides)
 
 
-def _convert(read: _Walk, source: Format, target: Format, n_values: int) -> _Walk:
-    data = _gather(read).span.reshape(1, -1)
+def _convert(read: _Walk, source: Format, target: Format) -> _Walk:
+    data = _gather(read).span
     if target.name == "f32":
-        values = np.empty((1, n_values), np.float32)
-        dequantize_rows(source.kind, data, values)
-        return _Walk.packed(values)
-    blocks = np.empty((1, target.row_bytes(n_values)), np.uint8)
-    quantize_rows(target.kind, data.view(np.float32), blocks, True)
-    return _Walk.packed(blocks)
+        return _Walk.packed(Kernels().dequantize(Tensor(source, data)))
+    return _Walk.packed(Kernels().quantize(data.view(np.float32), target, runtime=True).data)
 
 
 def _gather(read: _Walk) -> _Walk:
@@ -132,7 +131,8 @@ def _move(read: _Walk, write: _Walk) -> None:
     piece = math.gcd(read.run, write.run)  # the most that is contiguous on both sides
 
     def axes(walk: _Walk) -> Ints:
-        return np.array([(*walk.counts, walk.run // piece), (*walk.strides, piece)], np.int64)
+        counts, strides = (*walk.counts, walk.run // piece), (*walk.strides, piece)
+        return np.array([*zip(counts, strides, strict=True)][::-1], np.int64)
 
     _move_pieces(read.span, axes(read), write.span, axes(write), piece, read.n_bytes // piece)
 
@@ -141,17 +141,36 @@ def _move(read: _Walk, write: _Walk) -> None:
 def _move_pieces(
     source: Bytes, source_axes: Ints, target: Bytes, target_axes: Ints, piece: int, n_pieces: int
 ) -> None:
-    for n in range(n_pieces):
-        read, write = source[_offset(source_axes, n) :], target[_offset(target_axes, n) :]
-        for i in range(piece):
-            write[i] = read[i]
+    """The axes are rows of (count, stride), innermost first."""
+    read_index, write_index = np.zeros(5, np.int64), np.zeros(5, np.int64)
+    read = write = 0
+    for _ in range(n_pieces):
+        copy_bytes(target[write:], source[read:], piece)
+        read += _advance(source_axes, read_index)
+        write += _advance(target_axes, write_index)
 
 
 @helper
-def _offset(axes: Ints, n: int) -> int:
-    """Where piece n starts, counting in row-major order. axes is [counts, strides]."""
-    offset = 0
-    for axis in range(axes.shape[1] - 1, -1, -1):
-        n, index = divmod(n, axes[0, axis])
-        offset += index * axes[1, axis]
-    return offset
+def _advance(axes: Ints, index: Ints) -> int:
+    """Step `index` on as an odometer does, and return how many bytes that moves."""
+    moved = 0
+    for axis in range(len(axes)):
+        count, stride = axes[axis, 0], axes[axis, 1]
+        if index[axis] + 1 < count:
+            index[axis] += 1
+            return int(moved + stride)
+        index[axis] = 0
+        moved -= (count - 1) * stride
+    return moved
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, n: Any) -> Any:
+    """C's memcpy, from the start of one array to the start of another."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        arrays = zip((target, source), values, strict=False)
+        starts = [context.make_array(kind)(context, builder, value).data for kind, value in arrays]
+        cgutils.raw_memcpy(builder, *starts, values[2], 1)
+
+    return types.void(target, source, types.int64), generate

@@ -59,6 +59,16 @@ def dequantize_rows(kind: int, rows: Bytes, out: Floats) -> None:
 @helper
 def dequantize_row(kind: int, row: Bytes, out: Floats) -> None:
     """The row's first len(out) values."""
+    if kind == F32 or kind == F16 or kind == BF16:
+        dequantize_floats(kind, row, out)
+        return
+    size = block_bytes(kind)
+    for b in range(len(out) // BLOCK):
+        _dequantize_block(kind, row[b * size : (b + 1) * size], out[b * BLOCK :])
+
+
+@helper
+def dequantize_floats(kind: int, row: Bytes, out: Floats) -> None:
     if kind == F32:
         floats = row.view(np.float32)
         for i in range(len(out)):
@@ -67,14 +77,10 @@ def dequantize_row(kind: int, row: Bytes, out: Floats) -> None:
         halves = row.view(np.uint16)
         for i in range(len(out)):
             out[i] = half_to_float(np.int32(halves[i]))
-    elif kind == BF16:
+    else:
         bfloats = row.view(np.uint16)
         for i in range(len(out)):
             out[i] = bfloat_to_float(np.int32(bfloats[i]))
-    else:
-        size = block_bytes(kind)
-        for b in range(len(out) // BLOCK):
-            _dequantize_block(kind, row[b * size : (b + 1) * size], out[b * BLOCK :])
 
 
 @helper

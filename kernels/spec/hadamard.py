@@ -12,9 +12,11 @@ from .scalar import f32
 
 
 @kernel
-def hadamard_rows(x: Floats, size: int) -> None:
-    for i in range(len(x)):
-        hadamard(x[i], size)
+def hadamard_rows(x: Floats, size: int, out: Floats) -> None:
+    for row in range(len(x)):
+        for i in range(x.shape[1]):
+            out[row, i] = x[row, i]
+        hadamard(out[row], size)
 
 
 @helper

@@ -9,9 +9,9 @@ import numpy as np
 
 from refengine.errors import InvalidArgument
 
-from ..formats import BLOCK, F32, FORMATS, Format, Tensor
+from ..formats import F32, FORMATS, K_BLOCK, Format, Tensor
 from ..jit import Bytes, Floats, Ints
-from . import activations, recurrence
+from . import activations, k_quants, recurrence
 from .attention import attention
 from .dequantize import dequantize_rows
 from .experts import Routing, route
@@ -42,14 +42,22 @@ class Kernels:
     # --- Types
 
     def quantize(self, x: Floats, format: Format, *, runtime: bool) -> Tensor:
+        if not format.writable:
+            raise InvalidArgument(f"{format.name} can be read but not written; use llama-quantize")
         out = Tensor.zeros(format, *x.shape)
-        if x.size:
+        if x.size and format.is_k:
+            blocks = _rows(out.data, format.block_bytes)
+            self._call(k_quants.quantize_q8_k, _rows(x, K_BLOCK), blocks)
+        elif x.size:
             self._call(quantize_rows, format.kind, _rows(x), _rows(out.data), runtime)
         return out
 
     def dequantize(self, tensor: Tensor) -> Floats:
         out = np.empty((*tensor.data.shape[:-1], tensor.row_length), np.float32)
-        if out.size:
+        if out.size and tensor.format.is_k:
+            blocks = _rows(tensor.data, tensor.format.block_bytes)
+            self._call(k_quants.dequantize_blocks, tensor.format.kind, blocks, _rows(out, K_BLOCK))
+        elif out.size:
             self._call(dequantize_rows, tensor.format.kind, _rows(tensor.data), _rows(out))
         return out
 
@@ -71,11 +79,12 @@ class Kernels:
         """x [n_tokens, row_length] times each matrix [n_rows, row_length] -> [n_tokens, n_rows]"""
         results = []
         for matrix in matrices:
-            check_row_length(x, matrix.row_length)
+            check_matrix(x, matrix)
             format, out = matrix.format, np.empty((len(x), len(matrix.data)), np.float32)
             if format.quantized:
                 quantized = self.quantize(x, FORMATS[format.activation], runtime=True)
-                matmul_quantized(format.kind, _blocks(matrix), _blocks(quantized), out)
+                loop = k_quants.matmul_k if format.is_k else matmul_quantized
+                loop(format.kind, _blocks(matrix), _blocks(quantized), out)
             else:
                 matmul_float(format.kind, matrix.data, self.as_activation(x, format), out)
             results.append(out)
@@ -180,8 +189,8 @@ class Kernels:
         if size == 1:
             return x
         _check_hadamard(size, x.shape[-1])
-        out = self.copy(x)
-        self._call(hadamard_rows, _rows(out), size)
+        out = np.empty_like(x)
+        self._call(hadamard_rows, _rows(x), size, _rows(out))
         return out
 
     # --- The cache
@@ -190,7 +199,7 @@ class Kernels:
         """Write x [n_tokens, n_head, head_dim] into cache [n_head, n_cells, head_dim]."""
         if x.shape != (len(slots), len(cache.data), cache.row_length):
             raise InvalidArgument(f"rows {x.shape} do not fit the cache or {len(slots)} slots")
-        self._call(set_rows, cache.format.kind, x, cache.data, slots)
+        self._call(set_rows, _kind_of_cache(cache), x, cache.data, slots)
 
     def attention(
         self,
@@ -212,9 +221,9 @@ class Kernels:
         check_row_length(q, keys.row_length)
         if n_head % len(k) or k.shape[:2] != v.shape[:2] or spans.shape != (n_tokens, 2):
             raise InvalidArgument(f"queries {q.shape} do not fit the cache or the spans")
+        cache = _kind_of_cache(keys), k, _kind_of_cache(values), v
         q = self.as_activation(q, keys.format)
         out = np.empty((n_tokens, n_head, value_dim), np.float32)
-        cache = keys.format.kind, k, values.format.kind, v
         self._call(attention, q, *cache, cells, spans, scale, out)
         return out
 
@@ -227,7 +236,7 @@ class Kernels:
             raise InvalidArgument(f"queries {q.shape} do not fit their weights or the spans")
         chosen = np.zeros((len(q), min(top_k, len(cells))), np.int32)
         n_chosen, narrowed = np.empty(len(q), np.int32), np.empty_like(spans)
-        cache = keys.format.kind, keys.data, cells, spans
+        cache = _kind_of_cache(keys), keys.data, cells, spans
         self._call(select_cells, self.copy(q.swapaxes(1, 2)), weights, *cache, chosen, n_chosen)
         narrowed[:, 0] = np.arange(len(q)) * chosen.shape[1]
         self._call(np.add, narrowed[:, 0], n_chosen, narrowed[:, 1])
@@ -249,7 +258,7 @@ class Kernels:
             raise InvalidArgument("the deltas or the RoPE settings do not fit the keys")
         distinct, turn_of = np.unique(deltas, return_inverse=True)  # usually there is one
         turns = turn_of.astype(np.int32), self.turns(settings, distinct, gain)
-        cache = keys.format.kind, keys.data, head_dim, hadamard_size
+        cache = _kind_of_cache(keys), keys.data, head_dim, hadamard_size
         self._call(shift_keys, *cache, cells, *turns, settings.neox, settings.offset)
 
     # --- Recurrent state. `spec/recurrence.py` has the shapes; `rows` is (sources, targets).
@@ -301,14 +310,27 @@ def check_row_length(x: Floats, expected: int) -> None:
         raise InvalidArgument(f"rows of {x.shape[-1]} values cannot meet rows of {expected}")
 
 
+def check_matrix(x: Floats, matrix: Tensor) -> None:
+    check_row_length(x, matrix.row_length)
+    if not matrix.format.activation:
+        raise InvalidArgument(f"{matrix.format.name} is a type for activations, not for weights")
+
+
+def _kind_of_cache(cache: Tensor) -> int:
+    if cache.format.is_k:
+        raise InvalidArgument(f"a cache cannot be of type {cache.format.name}")
+    return cache.format.kind
+
+
 def _check_hadamard(size: int, row_length: int) -> None:
     if size < 1 or size & (size - 1) or row_length % size:
         raise InvalidArgument(f"no Hadamard rotation of size {size} fits rows of {row_length}")
 
 
-def _rows(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1, array.shape[-1], copy=False)
+def _rows(array: np.ndarray, length: int = 0) -> np.ndarray:
+    return array.reshape(-1, length or array.shape[-1], copy=False)
 
 
 def _blocks(tensor: Tensor) -> Bytes:
-    return tensor.data.reshape(-1, tensor.row_length // BLOCK, tensor.format.block_bytes)
+    format = tensor.format
+    return tensor.data.reshape(-1, tensor.row_length // format.block_size, format.block_bytes)

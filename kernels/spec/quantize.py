@@ -59,7 +59,7 @@ def quantize_row(kind: int, x: Floats, row: Bytes, runtime: bool) -> None:
 @helper
 def _quantize_bytes(kind: int, x: Floats, block: Bytes, runtime: bool) -> None:
     """Q8_0 and Q8_1: the largest magnitude becomes 127."""
-    largest = abs(_extreme(x))
+    largest = abs(extreme_of(x))
     d = largest / f32(127)
     # The same number on paper, but not always the same float.
     per_step = _ratio(f32(127), largest) if runtime else _ratio(f32(1), d)
@@ -67,9 +67,9 @@ def _quantize_bytes(kind: int, x: Floats, block: Bytes, runtime: bool) -> None:
     for i in range(BLOCK):
         steps = x[i] * per_step
         if runtime:
-            level = _truncate(np.rint(steps))  # ties to even
+            level = truncate(np.rint(steps))  # ties to even
         else:
-            level = _truncate(np.float64(steps) + np.copysign(0.5, steps))  # ties away from zero
+            level = truncate(np.float64(steps) + np.copysign(0.5, steps))  # ties away from zero
         block[len(block) - BLOCK + i] = level
         total += level
     _put_half(block, 0, d)
@@ -89,18 +89,18 @@ def _quantize_nibbles(kind: int, x: Floats, block: Bytes) -> None:
         d, origin, zero_code = (high - low) / f32(n_codes - 1), low, 0
         _put_half(block, 2, low)
     else:  # there is one more negative level than positive, and the extreme value gets it
-        d, origin, zero_code = _extreme(x) / f32(-n_codes // 2), f32(0), n_codes // 2
+        d, origin, zero_code = extreme_of(x) / f32(-n_codes // 2), f32(0), n_codes // 2
     _put_half(block, 0, d)
     per_step = _ratio(f32(1), d)
     for i in range(BLOCK):
-        code = _truncate((x[i] - origin) * per_step + f32(zero_code + 0.5))
+        code = truncate((x[i] - origin) * per_step + f32(zero_code + 0.5))
         _put_code(block, i, min(code, n_codes - 1))
 
 
 @helper
 def _quantize_nonlinear(x: Floats, block: Bytes, runtime: bool) -> None:
     """IQ4_NL: the levels are uneven, so the best scale has to be searched for."""
-    extreme, lowest = _extreme(x), f32(IQ4_LEVELS[0])
+    extreme, lowest = extreme_of(x), f32(IQ4_LEVELS[0])
     if abs(extreme) < f32(1e-15):
         d = per_step = f32(0)
     elif runtime:  # one guess: the extreme value lands on the lowest level
@@ -146,7 +146,7 @@ def _nearest_code(steps: f32) -> int:
 
 
 @helper
-def _extreme(x: Floats) -> f32:
+def extreme_of(x: Floats) -> f32:
     """The first value of the largest magnitude, with its sign. A NaN wins, so it is not hidden."""
     extreme = f32(0)
     for value in x:
@@ -161,7 +161,7 @@ def _ratio(a: f32, b: f32) -> f32:
 
 
 @helper
-def _truncate(value: float) -> int:
+def truncate(value: float) -> int:
     return int(value) if abs(value) < 256 else 0  # LLVM leaves int(NaN) undefined
 
 

@@ -1,12 +1,11 @@
-"""Running each workload on both engines in turn, so that a busy machine slows them alike."""
+"""Running a workload on both engines in turn, so that a busy machine slows them alike."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from refengine.context import Context
 from refengine.kernels.formats import format_named
 from refengine.models.model import Model
 from refengine.oracle.scenario import Options
@@ -15,6 +14,7 @@ from refengine.oracle.upstream import Upstream
 from .workloads import OurRunner, Workload
 
 _SETTLE_SECONDS = 0.05  # both engines' threads spin for a while after their work
+_FAR_BEHIND = 0.85  # a setting of upstream's that is this slow twice is not timed again
 
 
 @dataclass(frozen=True)
@@ -31,38 +31,43 @@ class Row:
 
 def contest(
     model: Model,
-    workloads: list[Workload],
+    workload: Workload,
     options: Options,
     n_threads: int,
     n_rounds: int,
     upstream: Upstream | None,
-    on_round: Callable[[], object],
-) -> Iterator[Row]:
-    ours = OurRunner(Context(model, **options.model_dump(), n_threads=n_threads))
-    settings = [True] if format_named(options.type_v).quantized else [True, False]
-    for workload in workloads:
-        entrants: dict[bool | None, Callable[[], float]] = {None: partial(workload.run, ours)}
-        for flash_attn in settings if upstream else ():
-            assert upstream
-            theirs = model.path, options.model_copy(update={"flash_attn": flash_attn}), n_threads
-            function = "refengine.bench.upstream_runner:run"
-            entrants[flash_attn] = partial(upstream.call, function, workload, *theirs)
+) -> Row:
+    n_ctx = workload.depth + workload.n_tokens
+    options = options.model_copy(update={"n_ctx": n_ctx, "flash_attn": True})
+    ours = partial(workload.run, OurRunner(model, options, n_threads))
+    theirs: dict[bool, Callable[[], float]] = {}
+    for flash_attn in [True] if format_named(options.type_v).quantized else [True, False]:
+        if upstream:
+            setup = model.path, options.model_copy(update={"flash_attn": flash_attn}), n_threads
+            theirs[flash_attn] = partial(upstream.call, f"{_RUNNER}:run", workload, *setup)
 
-        rates: dict[bool | None, list[float]] = {key: [] for key in entrants}
-        for round in range(n_rounds + 1):
-            for key, run in entrants.items():
-                time.sleep(_SETTLE_SECONDS)
-                rate = run()
-                if round:  # the first only warms up
-                    rates[key].append(rate)
-            on_round()
-        yield _row(workload.name, rates.pop(None), rates)
+    our_rates: list[float] = []
+    rates: dict[bool, list[float]] = {setting: [] for setting in theirs}
+    for round in range(n_rounds + 1):  # the first only warms up
+        our_rates.append(_settled(ours))
+        for setting in rates:
+            rates[setting].append(_settled(theirs[setting]))
+        if round and rates:
+            least = _FAR_BEHIND * max(map(max, rates.values()))
+            rates = {setting: each for setting, each in rates.items() if max(each) > least}
+    if not upstream:
+        return Row(workload.name, median(our_rates[1:]))
+
+    upstream.call(f"{_RUNNER}:forget")
+    best = max(rates, key=lambda setting: median(rates[setting][1:]))
+    ratios = [a / b for a, b in zip(our_rates[1:], rates[best][1:], strict=True)]
+    medians = median(our_rates[1:]), median(rates[best][1:])
+    return Row(workload.name, *medians, best, median(ratios), (min(ratios), max(ratios)))
 
 
-def _row(name: str, ours: list[float], theirs: dict[bool | None, list[float]]) -> Row:
-    if not theirs:
-        return Row(name, median(ours))
-    best = max(theirs, key=lambda setting: median(theirs[setting]))
-    ratios = [a / b for a, b in zip(ours, theirs[best], strict=True)]
-    spread = min(ratios), max(ratios)
-    return Row(name, median(ours), median(theirs[best]), best, median(ratios), spread)
+_RUNNER = "refengine.bench.upstream_runner"
+
+
+def _settled(run: Callable[[], float]) -> float:
+    time.sleep(_SETTLE_SECONDS)
+    return run()

@@ -4,20 +4,25 @@ import os
 from functools import cache
 from pathlib import Path
 
+from refengine.models.model import Model
 from refengine.oracle.library.binding import Binding
 from refengine.oracle.library.session import Session
 from refengine.oracle.scenario import Options
 from refengine.oracle.upstream import UpstreamError, pinned_build
 
-from .workloads import Workload
+from .workloads import Workload, seeded_state
 
 
 class UpstreamRunner:
-    def __init__(self, session: Session) -> None:
-        self.session, self.n_vocab = session, session.n_vocab
+    def __init__(self, model: Path, options: Options, n_threads: int) -> None:
+        self.session = Session(pinned_binding(), model, options, n_threads)
+        self.n_vocab = self.session.n_vocab
+        self._state = cache(lambda depth: seeded_state(Model.load(model), options, depth))
 
-    def reset(self) -> None:
+    def start(self, depth: int) -> None:
         self.session.call("clear", False)
+        if depth and not self.session.load(self._state(depth)):
+            raise UpstreamError("upstream refused a seeded cache")
 
     def feed(self, tokens: list[int], pos: int) -> None:
         last = len(tokens) - 1
@@ -25,21 +30,30 @@ class UpstreamRunner:
         if code := self.session.decode(entries)[0]:
             raise UpstreamError(f"upstream's decode returned {code}")
 
+    def shift(self) -> None:
+        """Only a decode applies a shift. In a full cache, that is all that it does."""
+        self.session.call("seq_add", 0, 0, -1, 1)
+        if self.session.decode([(0, self.session.call("seq_pos_max", 0) + 1, [0], True)])[0] != 1:
+            raise UpstreamError("a shift is timed in a full cache")
+
 
 @cache
 def pinned_binding() -> Binding:
     return Binding(pinned_build())
 
 
-@cache
-def _runner(model: Path, options: str, n_threads: int) -> UpstreamRunner:
-    return UpstreamRunner(
-        Session(pinned_binding(), model, Options.model_validate_json(options), n_threads)
-    )
+_runners: dict[str, UpstreamRunner] = {}
 
 
 def run(workload: Workload, model: Path, options: Options, n_threads: int) -> float:
-    return workload.run(_runner(model, options.model_dump_json(), n_threads))
+    if (key := f"{model} {options} {n_threads}") not in _runners:
+        _runners[key] = UpstreamRunner(model, options, n_threads)
+    return workload.run(_runners[key])
+
+
+def forget() -> None:
+    while _runners:
+        _runners.popitem()[1].session.close()
 
 
 def quantize(source: Path, target: Path, type: str) -> None:

@@ -4,28 +4,44 @@ It exits with 0 for success, 1 for a divergence found, and 2 for bad input or us
 """
 
 import warnings
+from importlib import import_module
 
 import click
 
 from refengine.errors import Error
 
-from .bench import bench
-from .check import check, record
-from .convert import convert
-from .hunt import diff, fuzz
-from .run import run
-from .state import state
 from .terminal import announcing_compilation, say
 
+# Each command's module. Only the one that runs is imported, so that it starts sooner.
+_MODULES = {
+    "run": "run",
+    "convert": "convert",
+    "bench": "bench",
+    "check": "check",
+    "record": "check",
+    "fuzz": "hunt",
+    "diff": "hunt",
+    "state": "state",
+}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f".{_MODULES[name]}", __name__), name)
+        return command
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(package_name="refengine")
 def refengine() -> None:
     """llama.cpp's kernels and KV cache in Python, checked against upstream."""
-
-
-for _command in run, convert, bench, check, record, diff, fuzz, state:
-    refengine.add_command(_command)
 
 
 def main(arguments: list[str] | None = None) -> int:

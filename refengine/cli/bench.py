@@ -3,13 +3,19 @@
 import json
 from contextlib import nullcontext
 from dataclasses import asdict
+from typing import Any
 
 import click
 from llvmlite.binding import get_host_cpu_name
 
+from refengine.bench import workloads
+from refengine.bench.contest import contest
+from refengine.bench.targets import Bench, Figure
 from refengine.kernels.api import default_threads
 from refengine.kernels.target import LOWERING
 from refengine.models.model import Model
+from refengine.oracle.scenario import Options
+from refengine.oracle.upstream import Upstream, why_unavailable
 
 from . import options
 from .terminal import progress, report, say, show
@@ -22,7 +28,9 @@ _TOKENS = click.IntRange(0, 2**17)
 @options.quantize
 @click.option("-p", "--n-prompt", type=_TOKENS, default=512, help="Tokens in the prompt test.")
 @click.option("-n", "--n-gen", type=_TOKENS, default=64, help="Tokens in the generation test.")
-@click.option("-r", "--repetitions", type=click.IntRange(1), default=7, help="Rounds to time.")
+@click.option("-d", "--n-depth", type=_TOKENS, default=0, help="Tokens already in the cache.")
+@click.option("-r", "--repetitions", type=click.IntRange(1), default=5, help="Rounds to time.")
+@click.option("-k", "keywords", multiple=True, help="Only the targets with all these words.")
 @options.engine
 @options.as_json
 def bench(
@@ -31,52 +39,96 @@ def bench(
     quantize: str | None,
     n_prompt: int,
     n_gen: int,
+    n_depth: int,
     repetitions: int,
+    keywords: tuple[str, ...],
     threads: int | None,
     ubatch_size: int,
     cache_type_k: str,
     cache_type_v: str,
     as_json: bool,
 ) -> None:
-    """Time a prompt and generation, taking turns with upstream if it is installed."""
-    from refengine.bench import contest, workloads  # not needed, so not imported, to run a model
-    from refengine.oracle.scenario import Options
-    from refengine.oracle.upstream import Upstream, why_unavailable
+    """Time a prompt and generation, taking turns with upstream if it is installed.
 
-    work = [w for w in (workloads.prompt(n_prompt), workloads.generation(n_gen)) if w.n_tokens]
-    if not work or not 0 <= ubatch_size < 2**31:
+    Without MODEL, measure all of refengine's speed targets. That takes about half an hour, and
+    keeps 10 GB of models.
+    """
+    work = [workloads.prompt(n_prompt, n_depth), workloads.generation(n_gen, n_depth)]
+    if not (n_prompt or n_gen) or not 0 <= ubatch_size < 2**31:
         raise click.UsageError("-p or -n must be above 0, and -ub no less than 0")
-    loaded, threads = (
-        Model.load(options.one_model(model, model_option), quantize),
-        threads or default_threads(),
-    )
-    settings = Options(
-        n_ctx=max(n_prompt, n_gen),
-        n_ubatch=ubatch_size,
-        type_k=cache_type_k,
-        type_v=cache_type_v,
-        flash_attn=True,
-    )
+    has_model = model is not None or model_option is not None
+    loaded = Model.load(options.one_model(model, model_option), quantize) if has_model else None
+    threads = threads or default_threads()
+    setup: dict[str, Any] = {"model": loaded.path.name} if loaded else {}
+    setup |= {"cpu": get_host_cpu_name(), "simd": LOWERING}
+    setup |= {"threads": threads, "rounds": repetitions}
+
     if missing := why_unavailable():
         say(f"skipping the comparison: {missing}")
-    with (
-        nullcontext() if missing else Upstream() as upstream,
-        progress(total=len(work) * (repetitions + 1), unit="round") as bar,
-    ):
-        rows = list(
-            contest.contest(loaded, work, settings, threads, repetitions, upstream, bar.update)
+    with nullcontext() if missing else Upstream() as upstream:
+        if not loaded:
+            _targets(Bench(threads, repetitions, upstream), keywords, setup, as_json)
+            return
+        settings = Options(
+            n_ubatch=ubatch_size, type_k=cache_type_k, type_v=cache_type_v, flash_attn=True
         )
+        rows = [
+            contest(loaded, each, settings, threads, repetitions, upstream)
+            for each in progress([each for each in work if each.n_tokens])
+        ]
 
-    setup = {"model": loaded.path.name, "cpu": get_host_cpu_name(), "simd": LOWERING}
-    setup |= {"threads": threads, "rounds": repetitions}
     if as_json:
         show(json.dumps(setup | {"results": [asdict(row) for row in rows]}, indent=2) + "\n")
         return
     report(", ".join(f"{key} {value}" for key, value in setup.items()))
-    report(f"{'tokens/s':<10}{'refengine':>10}{'upstream':>10}  ratio (lowest to highest)")
+    report(f"{'tokens/s':<12}{'refengine':>10}{'upstream':>10}  ratio (lowest to highest)")
     for row in rows:
         theirs = f"{'skipped':>10}"
         if row.ratio_range:
             low, high = row.ratio_range
             theirs = f"{row.upstream:>10.1f}  {row.ratio:.2f}x ({low:.2f} to {high:.2f})"
-        report(f"{row.workload:<10}{row.ours:>10.1f}{theirs}")
+        report(f"{row.workload:<12}{row.ours:>10.1f}{theirs}")
+
+
+def _targets(bench: Bench, keywords: tuple[str, ...], setup: dict[str, Any], as_json: bool) -> None:
+    wanted = [set(words.split()) for words in keywords] or [set()]
+    rows = [row for row in bench.rows() if any(w <= set(row[0].split()) for w in wanted)]
+    if not rows:
+        raise click.UsageError("no target has those words; try -k 'pp512 135M'")
+    limits, results = bench.limits, []
+    if not as_json:
+        report(", ".join(f"{key} {value}" for key, value in setup.items()))
+        report(
+            f"limits: reads {limits.read_bytes / 1e9:.1f} GB/s, "
+            f"int8 {limits.int8_operations / 1e9:.0f} GOP/s, "
+            f"float32 {limits.float_operations / 1e9:.0f} GFLOP/s"
+        )
+        report(_line("work", "refengine", "against", "ratio", "of limit", "target"))
+    for name, measure in progress(rows):
+        figure = measure()
+        results.append({"work": name} | (asdict(figure) if figure else {"skipped": True}))
+        if not as_json:
+            report(_line(name, *_cells(figure)))
+    if as_json:
+        show(json.dumps(setup | {"limits": limits._asdict(), "results": results}, indent=2) + "\n")
+
+
+def _cells(figure: Figure | None) -> list[str]:
+    if not figure:
+        return ["skipped", "", "", "", ""]
+
+    def number(value: float) -> str:
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    verdict = {True: "met", False: "MISSED", None: "skipped"}[figure.met]
+    return [
+        f"{number(figure.ours)} {figure.unit}",
+        f"{figure.against} {number(figure.theirs)}" if figure.theirs else "",
+        f"{figure.ratio:.2f}x" if figure.ratio else "",
+        f"{figure.of_limit:.0%}" if figure.of_limit else "",
+        f"{figure.target}: {verdict}",
+    ]
+
+
+def _line(*cells: str) -> str:
+    return "{:<33}{:>18}{:>20}{:>8}{:>10}  {}".format(*cells).rstrip()

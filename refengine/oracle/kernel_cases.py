@@ -51,7 +51,7 @@ class Quantize(_Case):
 
 
 class Dequantize(_Case):
-    """x is quantized as for a file first. That goes for any typed operand below."""
+    """x is quantized as for a file first, or seeds K-quant blocks. So is any typed operand."""
 
     kernel: Literal["dequantize"]
     type: str

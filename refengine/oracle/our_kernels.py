@@ -10,10 +10,11 @@ from refengine.kernels.spec.kernel_set import Kernels
 from refengine.kernels.spec.rope import Rope
 
 from . import kernel_cases as cases
+from .seeded import stored
 
 
 def _stored(values: Floats, type: str) -> Tensor:
-    return Kernels().quantize(values, format_named(type), runtime=False)
+    return stored(values, format_named(type))
 
 
 def inputs(case: cases.Case) -> dict[str, np.ndarray]:

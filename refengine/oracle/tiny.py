@@ -14,13 +14,12 @@ from pydantic import Field, FiniteFloat, StrictBool
 from refengine.errors import ModelError
 from refengine.kernels.formats import FORMATS, Tensor, format_named
 from refengine.kernels.jit import Floats
-from refengine.kernels.spec.kernel_set import Kernels
 from refengine.models.model import Model
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.writing import PlannedTensor, write_gguf
 
 from .documents import Strict
-from .seeded import seeded_floats
+from .seeded import seeded_floats, stored
 from .tiny_recipes import METADATA, TENSORS
 
 MAX_WEIGHTS = 2**25
@@ -111,7 +110,7 @@ class _InventedFile(GgufFile):
         values *= np.float32(math.sqrt(3 / shape[-1]))  # to keep a vector's length
         if shape[-1] % format.block_size:
             format = FORMATS["f32"]
-        self.invented[name] = shape, Kernels().quantize(values, format, runtime=False)
+        self.invented[name] = shape, stored(values, format)
         return self.invented[name][1]
 
     def floats(self, name: str, *shape: int) -> Floats:

@@ -33,7 +33,7 @@ def _byte_symbols() -> dict[str, int]:
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
-_BYTE_OF = _byte_symbols()
+BYTE_OF = _byte_symbols()
 
 
 class ByteBpe:
@@ -51,7 +51,7 @@ class ByteBpe:
         self.adds_bos = name == "llama-bpe"  # unless the file says otherwise
         # A vocabulary may lack some bytes. Those are dropped, but only after they have kept their
         # neighbours from merging, so the engine is given ids for them.
-        self._n_vocab, spare = len(tokens), sorted(_BYTE_OF.keys() - set(tokens))
+        self._n_vocab, spare = len(tokens), sorted(BYTE_OF.keys() - set(tokens))
         merges = file.get("tokenizer.ggml.merges", list)
         self._engine = _build(tokens + spare, merges, name or "default")
 
@@ -60,7 +60,7 @@ class ByteBpe:
         return [id for id in ids if id < self._n_vocab]
 
     def spell(self, token: str) -> bytes:
-        return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in token)
+        return b"".join(bytes([BYTE_OF[c]]) if c in BYTE_OF else c.encode() for c in token)
 
 
 def _build(tokens: list[str], merges: list[str], name: str) -> Any:

@@ -100,6 +100,9 @@ class GgufFile:
         tensor = self.tensor(name, *shape)
         return Kernels().dequantize(Tensor(tensor.format, tensor.data.copy()))
 
+    def tensor_names(self) -> list[str]:
+        return list(self._tensors)
+
     def types(self) -> set[str]:
         return {_type_name(kind).lower() for _, kind, _ in self._tensors.values()}
 

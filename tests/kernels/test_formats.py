@@ -5,10 +5,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from support.checks import assert_same_bits
 
 import refengine
 from refengine.kernels import dequantize, matmul, quantize
 from refengine.kernels.formats import FORMATS
+from refengine.oracle.seeded import seeded_blocks
 
 X = np.random.default_rng(0).normal(size=(300, 96)).astype(np.float32)
 
@@ -26,10 +28,21 @@ def test_q8_1_holds_the_values_of_q8_0():
     np.testing.assert_array_equal(dequantize(quantize(X, "q8_1"), "q8_1"), as_q8_0)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if not FORMATS[name].writable])
+def test_the_gguf_package_reads_k_quants_as_we_do(name):
+    data = seeded_blocks("any", FORMATS[name], 1.0, 40, 512).data
+    values = dequantize(data, name)
+    assert_same_bits(values, gguf.dequantize(data, gguf.GGMLQuantizationType[name.upper()]))
+    assert 0.2 < values.std() < 1 and abs(values.mean()) < 0.05
+    x = np.random.default_rng(0).normal(size=(3, 512))
+    rounded = dequantize(quantize(x, "q8_k"), "q8_k")
+    np.testing.assert_allclose(matmul(data, name, x), rounded @ values.T, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name].writable])
 def test_zeros_stay_zeros(name):
     for runtime in False, True:
-        assert not dequantize(quantize(np.zeros(32), name, runtime=runtime), name).any()
+        assert not dequantize(quantize(np.zeros(256), name, runtime=runtime), name).any()
 
 
 @pytest.mark.parametrize("kernels", ["spec", "fast"])
@@ -54,6 +67,8 @@ def test_a_nan_activation_is_not_hidden(kernels):
         (lambda: quantize(X, "q3_x"), "unknown type 'q3_x'"),
         (lambda: quantize(X[:, :40], "q4_0"), "40 values cuts a q4_0 block"),
         (lambda: dequantize(np.zeros(19, np.uint8), "q4_0"), "19 bytes cuts a q4_0 block"),
+        (lambda: quantize(np.ones(256), "q4_k"), "q4_k can be read but not written"),
+        (lambda: matmul(np.zeros((1, 292), "u1"), "q8_k", np.ones((1, 256))), "not for weights"),
         (lambda: dequantize(X, "f32"), "uint8"),
         (
             lambda: matmul(quantize(X, "q8_0"), "q8_0", X[:, :64]),

@@ -8,9 +8,13 @@ import refengine
 from refengine.kernels.api import kernel_set
 from refengine.kernels.formats import FORMATS, Tensor
 from refengine.kernels.spec.rope import Rope
+from refengine.oracle import seeded
 
 SPEC, FAST = kernel_set("spec"), kernel_set("fast", 3)
-every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+WEIGHTS = [format for format in FORMATS.values() if format.activation]
+every_format = pytest.mark.parametrize(
+    "format", [format for format in WEIGHTS if not format.is_k], ids=lambda format: format.name
+)
 
 
 def normal(*shape, seed=0):
@@ -18,12 +22,12 @@ def normal(*shape, seed=0):
 
 
 def stored(format, *shape, seed=0):
-    return SPEC.quantize(normal(*shape, seed=seed), format, runtime=False)
+    return seeded.stored(normal(*shape, seed=seed), format)
 
 
-@every_format
+@pytest.mark.parametrize("format", WEIGHTS, ids=lambda format: format.name)
 def test_matmul(format):
-    width = 160 if format.quantized else 77
+    width = {1: 77, 32: 160, 256: 768}[format.block_size]
     matrices = (
         stored(format, 70, width),
         stored(format, 32, width),
@@ -35,12 +39,15 @@ def test_matmul(format):
             assert_same_bits(fast, spec)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name].quantized])
-def test_matmul_of_blocks_that_could_saturate(name):
-    weights = stored(FORMATS[name], 6, 32)
-    scale_bytes = 4 if name.endswith("_1") else 2
-    weights.data[:, scale_bytes:] = np.uint8([0x00, 0x7F, 0x80, 0x81, 0xFF, 0x0F])[:, None]
-    x = np.float32([[1] * 32, [-1] * 32, [1, -1] * 16, [0] * 32, [3000] * 32])
+@pytest.mark.parametrize("format", [f for f in WEIGHTS if f.quantized], ids=lambda f: f.name)
+def test_matmul_of_blocks_that_could_saturate(format):
+    weights = stored(format, 6, 256)
+    blocks = weights.data.reshape(6, -1, format.block_bytes)
+    blocks[:] = np.uint8([0x00, 0x7F, 0x80, 0x81, 0xFF, 0x0F])[:, None, None]
+    d = {"q2_k": 80, "q3_k": 108, "q6_k": 208}.get(format.name, 0)
+    n_halves = 2 if format.name in ("q4_1", "q5_1", "q2_k", "q4_k", "q5_k") else 1
+    blocks[..., d : d + 2 * n_halves] = np.float16([0.3, 0.7][:n_halves]).view(np.uint8)
+    x = np.float32([[1] * 256, [-1] * 256, [1, -1] * 128, [0] * 256, [3000] * 256, [1e-39] * 256])
     assert_same_bits(FAST.matmul(x, (weights,))[0], SPEC.matmul(x, (weights,))[0])
 
 
@@ -111,9 +118,24 @@ def test_recurrences(n_rates):
         assert_same_bits(fast, spec)
 
 
+@pytest.mark.parametrize("name", ["f16", "q8_0"])
+def test_writing_awkward_values(name):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        ties = (halves[:-1] + halves[1:]) / 2
+        x = np.concatenate([halves, ties, np.nextafter(ties, 0), [65520, 1e30], [1e-39] * 64])
+    x, results = np.float32(x).reshape(-1, 1, 32), []
+    for ops in SPEC, FAST:
+        cache = Tensor.zeros(FORMATS[name], 1, len(x), 32)
+        ops.set_rows(cache, np.arange(len(x), dtype=np.int32), x)
+        results.append(cache.data)
+    np.testing.assert_array_equal(*results)
+
+
 @every_format
-def test_writing_and_shifting_keys(format):
-    rope, results = Rope(32, neox=True), []
+@pytest.mark.parametrize("rope", [Rope(32, neox=True), Rope(64), Rope(6, offset=3)])
+def test_writing_and_shifting_keys(format, rope):
+    results = []
     for ops in SPEC, FAST:
         k, cache = normal(200, 3, 64), Tensor.zeros(format, 3, 256, 64)
         slots = np.random.default_rng(0).permutation(256)[:200].astype(np.int32)

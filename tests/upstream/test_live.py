@@ -111,7 +111,8 @@ def test_quantized_bytes_of_many_blocks(pinned):
         }
         | {"x": {"shape": [512, 256], "seed": 99, "scale": scale}}
         for type in FORMATS
-        for runtime in (False, True)
+        if FORMATS[type].writable
+        for runtime in ([True] if type == "q8_k" else [False, True])
         for scale in (1e-6, 1, 1e6)
     ]
     document = KernelCases(format="refengine-kernels", version=1, cases=cases)

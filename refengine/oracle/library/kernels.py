@@ -84,7 +84,9 @@ def _quantize_for_a_file(binding: Binding, x: Bytes, type: str) -> Bytes:
     c, ffi, n, kind = binding.c, binding.ffi, len(x) // 4, _kind(binding, type)
     out = np.zeros(format_named(type).row_bytes(n), np.uint8)
     source, target = ffi.from_buffer("float[]", x), ffi.from_buffer(out)
-    if type in ("q8_1", "q8_k"):  # no file holds these, so ggml_quantize_chunk does not know them
+    if type == "q8_k":
+        raise Unsupported("q8_k other than at runtime")
+    if type == "q8_1":  # no file holds it, so ggml_quantize_chunk does not know it
         c.ggml_get_type_traits(kind).from_float_ref(source, target, n)
     else:
         c.ggml_quantize_chunk(kind, source, target, 0, 1, n, ffi.NULL)

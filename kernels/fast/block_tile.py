@@ -1,0 +1,107 @@
+"""A tile of products for the types with blocks of 32, and the activations that it reads."""
+
+import numpy as np
+
+from ..formats import BLOCK, IQ4_NL, Q4_0, Q5_0, Q8_0, Q8_1
+from ..jit import Bytes, Floats, Ints, helper
+from ..spec import scalar
+from ..spec.dequantize import block_bytes, has_fifth_bit, has_minimum
+from ..spec.scalar import f32
+from .lowerings import (
+    BYTE_BIAS,
+    TILE_COLS,
+    dot_bytes,
+    dot_end,
+    dot_start,
+    half_to_float,
+    iq4_bytes,
+)
+from .packing import CACHE_LINE, halves_at, words_at
+from .pool import share
+from .rows import q8_block, round_to_half
+from .tiles import (
+    Tile,
+    fma,
+    prefetch,
+    splat,
+    store,
+    sum_lanes,
+    to_float,
+    zeros,
+)
+
+i32 = np.int32
+
+# A block of quantized activations, in 32-bit words: eight of levels, then these.
+_SCALE, _CORRECTION, _SUM, WORDS = 8, 9, 10, 11
+
+_NIBBLES, _FIFTH_BITS = 0x0F0F0F0F, 0x10101010
+
+
+@helper
+def block_tile(
+    kind: int, bits: int, panel: Bytes, ahead: tuple[int, int], x: Ints, token: int, n_tokens: int
+) -> Tile:
+    end, total = block_bytes(kind), zeros(f32, n_tokens, TILE_COLS)
+    for b in range(len(panel)):
+        for line in range(ahead[0], ahead[1], CACHE_LINE):
+            prefetch(panel, (b, line))
+
+        at, dot = b * WORDS, zeros(i32, n_tokens, TILE_COLS)
+        if _bias(kind):
+            dot += splat(i32, x, (token, at + _CORRECTION), n_tokens)
+        partial = dot_start(dot, bits)
+        for w in range(4):
+            high = words_at(panel, b, end - 16 + 4 * w)
+            if kind == Q8_0 or kind == Q8_1:
+                low = words_at(panel, b, end - 32 + 4 * w)
+            else:
+                low, high = high & _NIBBLES, high >> 4 & _NIBBLES
+            if has_fifth_bit(kind):
+                fifth = words_at(panel, b, end - 20)
+                low, high = low | fifth << (4 - w) & _FIFTH_BITS, high | fifth >> w & _FIFTH_BITS
+            if kind == IQ4_NL:
+                low, high = iq4_bytes(low), iq4_bytes(high)
+            if bits == 5 and w == 2:
+                dot = dot_end(dot, partial, bits)
+                partial = dot_start(dot, bits)
+            partial = dot_bytes(partial, low, splat(i32, x, (token, at + w), n_tokens), bits)
+            partial = dot_bytes(partial, high, splat(i32, x, (token, at + w + 4), n_tokens), bits)
+        dot = dot_end(dot, partial, bits)
+
+        if has_minimum(kind) or kind == Q8_1:  # two halves make a word
+            halves = words_at(panel, b, 0)
+        else:
+            halves = halves_at(panel, b, 0)
+        scale = half_to_float(halves) * splat(f32, x, (token, at + _SCALE), n_tokens)
+        total = fma(to_float(dot), scale, total)
+        if has_minimum(kind):
+            m = half_to_float(halves >> 16)
+            total = fma(m, splat(f32, x, (token, at + _SUM), n_tokens), total)
+    return total
+
+
+@helper
+def _bias(kind: int) -> int:
+    """How much too large each weight is when `dot_bytes` sees it."""
+    if has_minimum(kind):
+        return 0
+    return 8 if kind == Q4_0 else 16 if kind == Q5_0 else BYTE_BIAS
+
+
+@helper
+def quantize(thread: int, index: int, n_tasks: int, kind: int, x: Floats, out: Ints) -> None:
+    """Upstream's runtime Q8_0 or Q8_1, laid out for `splat`."""
+    for token in range(*share(len(x), n_tasks, index)):
+        for b in range(x.shape[1] // BLOCK):
+            d, low, high = q8_block(x[token, b * BLOCK :])
+            at, total = b * WORDS, sum_lanes(low + high)
+            store(np.int8, out, (token, at), low)
+            store(np.int8, out, (token, at + 4), high)
+            out[token, at + _SCALE] = scalar.bits_of(round_to_half(d))
+            out[token, at + _CORRECTION] = -_bias(kind) * total
+            if has_minimum(kind):
+                block_sum = round_to_half(d * f32(total))
+                if np.isinf(block_sum):
+                    block_sum = round_to_half(d) * f32(total)
+                out[token, at + _SUM] = scalar.bits_of(block_sum)

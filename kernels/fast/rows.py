@@ -1,0 +1,112 @@
+"""Reading and writing cache rows: twins of `spec/dequantize.py` and `spec/quantize.py`."""
+
+import numpy as np
+
+from ..formats import BF16, BLOCK, F16, F32, IQ4_NL, Q4_0, Q5_0, Q8_0, Q8_1
+from ..jit import Bytes, Floats, helper
+from ..spec import dequantize as spec
+from ..spec import scalar
+from ..spec.scalar import ROUNDER, f32
+from .lowerings import BYTE_BIAS, float_to_half, half_to_float, iq4_bytes
+from .tiles import (
+    LANES,
+    Tile,
+    bits_of,
+    filled,
+    first_lane,
+    from_bits,
+    load,
+    max_lane,
+    maximum,
+    splat,
+    store,
+    to_float,
+)
+
+_LANE_NUMBERS = np.arange(BLOCK, dtype=np.int32)
+
+
+@helper
+def read_row(kind: int, row: Bytes, out: Floats) -> None:
+    """The row's first len(out) values."""
+    if len(out) % LANES:
+        spec.dequantize_floats(kind, row, out)
+    elif kind == F32 or kind == F16 or kind == BF16:
+        for d in range(0, len(out), LANES):
+            if kind == F32:
+                values = load(f32, row, (4 * d,), 1, 1)
+            else:
+                bits = load(np.uint16, row, (2 * d,), 1, 1)
+                values = half_to_float(bits) if kind == F16 else from_bits(bits << 16)
+            store(f32, out, (d,), values)
+    else:
+        size = spec.block_bytes(kind)
+        for b in range(len(out) // BLOCK):
+            _read_block(kind, row, b * size, (b + 1) * size, out, b * BLOCK)
+
+
+@helper
+def _read_block(kind: int, row: Bytes, start: int, end: int, out: Floats, at: int) -> None:
+    halves = splat(np.int32, row, (start,), 1)  # d, then m if there is one
+    for part in range(2):  # values 0 to 15, then 16 to 31
+        if kind == Q8_0 or kind == Q8_1:
+            levels = load(np.int8, row, (end - BLOCK + LANES * part,), 1, 1)
+        else:
+            levels = load(np.uint8, row, (end - 16,), 1, 1) >> 4 * part & 0xF
+            if spec.has_fifth_bit(kind):
+                numbers = load(np.int32, _LANE_NUMBERS, (LANES * part,), 1, 1)
+                levels |= (splat(np.int32, row, (end - 20,), 1) >> numbers & 1) << 4
+            if kind == IQ4_NL:
+                levels = (iq4_bytes(levels) - BYTE_BIAS) << 24 >> 24
+            else:
+                levels = levels - (8 if kind == Q4_0 else 16 if kind == Q5_0 else 0)
+        values = half_to_float(halves) * to_float(levels)
+        if spec.has_minimum(kind):
+            values += half_to_float(halves >> 16)
+        store(f32, out, (at + LANES * part,), values)
+
+
+def can_write(kind: int, row_length: int) -> bool:
+    """Whether `write_row` serves. The rarer types are left to their definition."""
+    return kind in (F16, Q8_0) and row_length % LANES == 0
+
+
+@helper
+def write_row(kind: int, x: Floats, row: Bytes) -> None:
+    if kind == F16:
+        for d in range(0, len(x), LANES):
+            store(np.uint16, row, (2 * d,), float_to_half(load(f32, x, (d,), 1, 1)))
+        return
+    for b in range(len(x) // BLOCK):
+        d, low, high = q8_block(x[b * BLOCK :])
+        at, half = b * spec.block_bytes(Q8_0), first_lane(float_to_half(filled(d)))
+        row[at], row[at + 1] = half & 0xFF, half >> 8
+        store(np.int8, row, (at + 2,), low)
+        store(np.int8, row, (at + 2 + LANES,), high)
+
+
+@helper
+def q8_block(x: Floats) -> tuple[f32, Tile, Tile]:
+    """The first 32 values as upstream's runtime Q8_0: d, and the two halves of the levels."""
+    low, high = load(f32, x, (0,), 1, 1), load(f32, x, (LANES,), 1, 1)
+    largest = scalar.from_bits(max_lane(maximum(magnitudes_of(low), magnitudes_of(high))))
+    per_step = f32(127) / largest if largest != 0 else f32(0)
+    return largest / f32(127), levels_of(low * per_step), levels_of(high * per_step)
+
+
+@helper
+def magnitudes_of(values: Tile) -> Tile:
+    """As bits. Magnitudes order as their bits do, and that way a NaN is the largest."""
+    return bits_of(values) & 0x7FFFFFFF
+
+
+@helper
+def levels_of(steps: Tile) -> Tile:
+    """The nearest integers, ties to even, for at most 127 steps. Infinity and NaN give 0."""
+    is_finite = (magnitudes_of(steps) - 0x7F800000) >> 31
+    return (bits_of(steps + ROUNDER) - scalar.bits_of(ROUNDER)) & is_finite
+
+
+@helper
+def round_to_half(value: f32) -> f32:
+    return first_lane(half_to_float(float_to_half(filled(value))))

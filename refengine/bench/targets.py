@@ -1,0 +1,136 @@
+"""The speeds that refengine holds itself to, and how each is measured."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from refengine.kernels import View, copy
+from refengine.kernels.fast.limits import Limits, measure_limits
+from refengine.kernels.target import LOWERING
+from refengine.models.model import Model
+from refengine.options import cache_bytes
+from refengine.oracle.scenario import Options
+from refengine.oracle.upstream import Upstream
+
+from . import footprint, workloads
+from .contest import contest
+from .models import model_file
+from .roofline import best_rate
+
+SIZES, TYPES = ("135M", "360M", "1B"), ("q4_0", "q5_0", "q8_0", "q4_k_m")
+_DEPTH, _MB = 4096, 1e6
+
+
+@dataclass(frozen=True)
+class Figure:
+    ours: float
+    unit: str
+    against: str = ""
+    theirs: float | None = None
+    ratio: float | None = None
+    target: str = ""
+    met: bool | None = None  # None: not judged, since there was nothing to compare with
+    of_limit: float | None = None  # the fraction of what the hardware allows
+
+
+Measure = Callable[[], Figure | None]  # None: its model takes upstream to make
+
+
+class Bench:
+    def __init__(self, n_threads: int, n_rounds: int, upstream: Upstream | None) -> None:
+        self.n_threads, self.n_rounds, self.upstream = n_threads, n_rounds, upstream
+
+    @cached_property
+    def limits(self) -> Limits:
+        return measure_limits(self.n_threads)
+
+    def rows(self) -> Iterator[tuple[str, Measure]]:
+        prompt, generation = workloads.prompt, workloads.generation
+        for_prompts = 2.0 if LOWERING == "avx512vnni" else 1.5
+        for work, least in (prompt(), for_prompts), (generation(), 1.3):
+            for size, type in product(SIZES, TYPES):
+                yield self._race(work, size, type, "f16", least)
+        for work in prompt(depth=_DEPTH), generation(depth=_DEPTH):
+            for size, cache in product(SIZES, ("f16", "q8_0")):
+                yield self._race(work, size, "q4_0", cache, 1.5)
+        for work, size in product((prompt(), generation()), SIZES):
+            yield self._race(work, size, "f16", "f16", 1.0)
+        for size, cache in product(SIZES, ("f16", "q8_0")):
+            yield self._race(workloads.shift(_DEPTH), size, "q4_0", cache, 1.0)
+        yield "copy contiguous", partial(self._copy, gap=0)
+        yield "copy by rows", partial(self._copy, gap=1)
+        for size, type in product(SIZES, ("q4_0", "q4_k_m")):
+            yield self._on_file(f"memory {size} {type}", size, type, self._memory)
+        for size, type in product(SIZES, ("q4_0", "q4_k_m")):
+            yield self._on_file(f"start {size} {type}", size, type, self._start)
+        for size, type in ("135M", "q4_0"), ("360M", "q4_k_m"):
+            yield self._on_file(f"first run {size} {type}", size, type, self._first_run)
+
+    def _on_file(
+        self, name: str, size: str, type: str, measure: Callable[[Path], Figure]
+    ) -> tuple[str, Measure]:
+        def made_and_measured() -> Figure | None:
+            path = model_file(size, type, self.upstream)
+            return measure(path) if path else None
+
+        return name, made_and_measured
+
+    def _race(
+        self, work: workloads.Workload, size: str, type: str, cache: str, least: float
+    ) -> tuple[str, Measure]:
+        def measure(path: Path) -> Figure:
+            model, options = Model.load(path), Options(type_k=cache, type_v=cache, flash_attn=True)
+            row = contest(model, work, options, self.n_threads, self.n_rounds, self.upstream)
+            of_limit = row.ours / best_rate(model, work, options, self.limits)
+            target, met = f"{least}x", None if row.ratio is None else row.ratio >= least
+            if work == workloads.generation() and type != "f16":
+                target, met = f"{target} or 85%", of_limit >= 0.85 or met
+            unit = "tokens/s" if work.per_call else "cells/s"
+            return Figure(
+                row.ours, unit, "upstream", row.upstream, row.ratio, target, met, of_limit
+            )
+
+        name = f"{work.name} {size} {type}" + f" cache {cache}" * bool(work.depth)
+        return self._on_file(name, size, type, measure)
+
+    def _copy(self, gap: int) -> Figure:
+        """64 MB of Q8_0 rows of 4,096 values, with `gap` rows left out after each."""
+        n_rows, row = 15_000, 4096 // 32 * 34
+        source, target = np.ones(2 * n_rows * row, np.uint8), np.ones(n_rows * row, np.uint8)
+        views = (
+            View(source, "q8_0", (n_rows, 4096), ((1 + gap) * row, 34)),
+            View(target, "q8_0", (n_rows, 4096)),
+        )
+
+        def rate(move: Callable[[], None]) -> float:
+            start = time.perf_counter()
+            move()
+            return target.size / _MB / (time.perf_counter() - start)
+
+        ours, plain = partial(copy, *views), partial(np.copyto, target, source[: target.size])
+        rounds = [(rate(ours), rate(plain)) for _ in range(4 * self.n_rounds)][1:]
+        ratio = median(a / b for a, b in rounds)
+        rates = [median(each) for each in zip(*rounds, strict=True)]
+        return Figure(rates[0], "MB/s", "memcpy", rates[1], ratio, "0.8x", ratio >= 0.8)
+
+    def _memory(self, path: Path) -> Figure:
+        peak, cache = footprint.peak_bytes(path, self.n_threads, 768), cache_bytes(path, n_ctx=768)
+        allowed = 1.15 * path.stat().st_size + sum(cache.values()) + 300 * _MB
+        ratio = peak / allowed
+        return Figure(peak / _MB, "MB", "allowed", allowed / _MB, ratio, "at most 1x", ratio <= 1)
+
+    def _start(self, path: Path) -> Figure:
+        seconds, ratio = footprint.start_ratio(path, self.n_threads, self.n_rounds)
+        return Figure(
+            seconds, "s", "import numba", seconds / ratio, ratio, "at most 4x", ratio <= 4
+        )
+
+    def _first_run(self, path: Path) -> Figure:
+        seconds = footprint.first_run_seconds(path, self.n_threads)
+        return Figure(seconds, "s", target="at most 60 s", met=seconds <= 60)
