@@ -1,9 +1,12 @@
+import signal
+
 import pytest
 from hypothesis import settings
 from support.models import write_hf_folder
 
 from refengine import Model
 from refengine.cli import main
+from refengine.cli.terminal import COMPILING
 from refengine.oracle import goldens
 from refengine.oracle.tiny import TinyModel
 from refengine.oracle.tiny_recipes import VARIANTS
@@ -11,6 +14,8 @@ from refengine.oracle.upstream import Upstream, why_unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +47,8 @@ def cli(capfd):
     """Run the command, and return its exit code, stdout and stderr."""
 
     def call(*arguments):
-        return main([str(argument) for argument in arguments]), *capfd.readouterr()
+        code, out, err = main([str(argument) for argument in arguments]), *capfd.readouterr()
+        return code, out, err.replace(f"{COMPILING}\n", "")  # whichever test comes first gets it
 
     return call
 

@@ -33,7 +33,7 @@ _TWINS = {
     spec_recurrence.convolve: recurrence.convolve,
     spec_recurrence.scan: recurrence.scan,
 }
-_MOST_TAPES = 8
+_MOST_TAPES = 2 * MOST_TOKENS
 
 
 class FastKernels(Kernels):

@@ -9,6 +9,8 @@ from typing import Any
 from numba.core import event
 from tqdm import tqdm
 
+COMPILING = "compiling kernels for this CPU; they are kept for later runs"
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -51,8 +53,8 @@ def announcing_compilation() -> Iterator[None]:
         said = False
 
         def on_start(self, _: Any) -> None:
-            if not self.said and sys.stderr.isatty():
-                say("compiling kernels for this CPU; they are kept for later runs")
+            if not self.said:
+                say(COMPILING)
             self.said = True
 
         def on_end(self, _: Any) -> None:

@@ -10,20 +10,7 @@ from typing import Any
 from refengine.errors import ModelError
 from refengine.weights.gguf_file import GgufFile
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_LLAMA3 = (
-    r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
-# `tokenizer.ggml.pre` names the patterns. Each cuts the pieces left by the one before.
-_PATTERNS = {
-    "default": (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}"),
-    "gpt-2": (_GPT2,),
-    "smollm": (r"\p{N}", _GPT2),
-    "starcoder": (r"\p{N}", _GPT2),
-    "llama-bpe": (_LLAMA3,),
-}
+from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 
 def _byte_symbols() -> dict[str, int]:
@@ -37,6 +24,9 @@ BYTE_OF = _byte_symbols()
 
 
 class ByteBpe:
+    adds_space = False
+    usual_ids: dict[str, int] = {}
+
     def __init__(self, file: GgufFile, tokens: list[str]) -> None:
         name = file.get("tokenizer.ggml.pre", str, "")
         if not name:
@@ -44,16 +34,16 @@ class ByteBpe:
                 f"{file.path} names no pre-tokenizer, so its text may not be cut as in training",
                 stacklevel=2,
             )
-        elif name not in _PATTERNS:
-            raise ModelError(
-                f"the pre-tokenizer {name!r} is not implemented (these are: {', '.join(_PATTERNS)})"
-            )
-        self.adds_bos = name == "llama-bpe"  # unless the file says otherwise
+        elif name not in PRE_TOKENIZERS:
+            known = ", ".join(PRE_TOKENIZERS)
+            raise ModelError(f"the pre-tokenizer {name!r} is not implemented (these are: {known})")
+        how = PRE_TOKENIZERS[name or "default"]
+        self.adds_bos = how.adds_bos
         # A vocabulary may lack some bytes. Those are dropped, but only after they have kept their
         # neighbours from merging, so the engine is given ids for them.
         self._n_vocab, spare = len(tokens), sorted(BYTE_OF.keys() - set(tokens))
         merges = file.get("tokenizer.ggml.merges", list)
-        self._engine = _build(tokens + spare, merges, name or "default")
+        self._engine = _build(tokens + spare, merges, how)
 
     def encode(self, text: str) -> list[int]:
         ids = self._engine.encode(text, add_special_tokens=False).ids
@@ -63,15 +53,14 @@ class ByteBpe:
         return b"".join(bytes([BYTE_OF[c]]) if c in BYTE_OF else c.encode() for c in token)
 
 
-def _build(tokens: list[str], merges: list[str], name: str) -> Any:
+def _build(tokens: list[str], merges: list[str], how: PreTokenizer) -> Any:
     from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
     vocab = {token: id for id, token in enumerate(tokens)}
     pairs = [merge.partition(" ")[::2] for merge in merges]
     try:
-        # Llama 3 takes a word whole if the vocabulary has it, whatever the merges would make.
-        engine = Tokenizer(models.BPE(vocab, pairs, ignore_merges=name == "llama-bpe"))
-        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[name]]
+        engine = Tokenizer(models.BPE(vocab, pairs, ignore_merges=how.whole_words))
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in how.patterns]
         as_symbols = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         engine.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_symbols])
         return engine

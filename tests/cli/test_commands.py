@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from refengine import Model
+from refengine.cli.terminal import COMPILING
 from refengine.oracle.goldens import BUILT_IN
 
 GREEDY = "--temp", "0", "-n", "8", "--ignore-eos"
@@ -93,4 +94,4 @@ def test_a_closed_pipe_ends_the_run_quietly(talking_model):
     with start("run", talking_model, "-p", "hello", "--ignore-eos", **pipes) as process:
         assert process.stdout.read(5) == b"hello"
         process.stdout.close()
-        assert process.stderr.read() == b""
+        assert process.stderr.read().decode().strip() in ("", COMPILING)

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import fingerprint
 
 from refengine.kernels.target import LOWERING, available_lowerings
 
@@ -19,33 +20,33 @@ LESSER_CPU = {
     "portable": {"NUMBA_CPU_NAME": "generic"} if platform.machine() == "x86_64" else {},
 }
 
-FINGERPRINT = """
-import hashlib, sys
-from refengine import Context, Model
-from refengine.kernels.target import LOWERING
-ctx = Context(Model.load(sys.argv[1]), type_k="q8_0")
-ctx.decode(range(40), pos=1000)
-ctx.memory.seq_add(0, 0, -1, -77)
-print(LOWERING, hashlib.sha256(ctx.decode(range(9), logits="all")).hexdigest())
-"""
+# Our own regression value, and no golden: upstream had no part in it. It was the same for every
+# lowering and for the definitions on the CPU where it was taken, so here it tests that the bits
+# do not depend on the CPU. It may change only together with a definition in kernels/spec/.
+FINGERPRINT = "6f3f6d01225796fc39a7a9664723d4476aaa98cd685a3e479e3cc4ffd6a74735"
 
 
 def python(lowering, *arguments):
     cpu = LESSER_CPU.get(lowering, {}) if lowering != LOWERING else {}
     env = os.environ | {"REFENGINE_SIMD": lowering} | cpu
-    return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-P", *arguments], env=env, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("lowering", [name for name in LESSER_CPU if name != LOWERING])
-def test_another_lowering_gives_the_same_bits(lowering, tiny):
+def test_another_lowering_gives_the_same_bits(lowering):
     if lowering not in available_lowerings():
         pytest.skip(f"this CPU cannot run {lowering}")
     twins = python(lowering, "-m", "pytest", "-q", Path(__file__).with_name("test_twins.py"))
     assert twins.returncode == 0, twins.stdout
+    done = python(lowering, fingerprint.__file__)
+    assert done.stdout.split() == [lowering, FINGERPRINT], done.stderr
 
-    path = tiny(type="q4_0").path
-    here, there = (python(name, "-c", FINGERPRINT, path) for name in (LOWERING, lowering))
-    assert there.stdout.split() == [lowering, here.stdout.split()[1]], there.stderr
+
+@pytest.mark.parametrize("kernels", ["fast", "spec"])
+def test_the_logits_of_seeded_models_have_not_moved(kernels):
+    assert fingerprint.of_logits(kernels) == FINGERPRINT
 
 
 def test_an_unknown_lowering_is_refused():

@@ -18,7 +18,9 @@ SPEC_FAULTS = {
         "if True:\n            level",
     ),
     "kernels/dequantize/q5_0": ("dequantize.py", ">> (i % 8) & 1) << 4", ">> (i % 4) & 1) << 4"),
-    "kernels/copy/q4_0": ("copy.py", "range(axes.shape[1] - 1, -1, -1)", "range(axes.shape[1])"),
+    "kernels/copy/q4_0": ("copy.py", "in range(len(axes)):", "in range(len(axes) - 1, -1, -1):"),
+    "k-quants/dequantize-q4_k": ("k_quants.py", "scale >> 6 << 4", "minimum >> 6 << 4"),
+    "k-quants/matmul-q2_k": ("k_quants.py", "f32(-offset)", "f32(offset)"),
     "kernels/matmul/q4_1": ("matmul.py", "fma(half_at(w_block, 2)", "fma(half_at(w_block, 0)"),
     "kernels/matmul/f16": ("matmul.py", "for i in range(len(a)):", "for i in range(1, len(a)):"),
     "kernels/rope/neox": ("rope.py", "if neox else", "if not neox else"),
@@ -30,10 +32,11 @@ SPEC_FAULTS = {
 }
 FAST_FAULTS = {
     "kernels/matmul/q4_0": (
-        "matmul.py",
-        "low & _NIBBLES, low >> 4 &",
-        "low >> 4 & _NIBBLES, low &",
+        "block_tile.py",
+        "high & _NIBBLES, high >> 4 &",
+        "high >> 4 & _NIBBLES, high &",
     ),
+    "k-quants/matmul-q6_k": ("k_tile.py", "2 * (run & 2), 15)", "4 * (run & 1), 15)"),
     "kernels/attention/q8_0": ("attention.py", "scores[i] = -np.inf", "scores[i] = 0"),
 }
 CACHE_FAULTS = {

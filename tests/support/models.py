@@ -5,12 +5,12 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from refengine.vocab.byte_bpe import _BYTE_OF
+from refengine.vocab.byte_bpe import BYTE_OF
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 MERGES = ["h e", "l l", "he ll", "hell o", "Ġ w", "1 2"]
-TOKENS = ["<|endoftext|>", "<|im_end|>", "<note>", *_BYTE_OF, *(m.replace(" ", "") for m in MERGES)]
+TOKENS = ["<|endoftext|>", "<|im_end|>", "<note>", *BYTE_OF, *(m.replace(" ", "") for m in MERGES)]
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 288,

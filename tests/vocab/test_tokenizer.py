@@ -10,7 +10,9 @@ import refengine
 from refengine import ModelError, Tokenizer
 
 # llama.cpp's `models/ggml-vocab-*` files, which are not ours to ship.
-SAMPLES = Path(os.environ.get("LLAMA_CPP_VOCABS", Path(__file__).parents[3] / "shared" / "vocab"))
+SAMPLES = Path(os.environ.get("LLAMA_CPP_VOCABS", "."))
+REAL = ["gpt-2", "starcoder", "llama-spm", "phi-3", "llama-bpe", "qwen2", "gemma-4"]
+REAL += ["deepseek-llm", "deepseek-coder", "command-r", "mpt", "refact"]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +71,7 @@ def test_a_missing_pre_tokenizer_warns_and_an_unknown_one_fails(talking_model, t
         Tokenizer.load(tmp_path / "unknown.gguf")
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "starcoder"])
+@pytest.mark.parametrize("name", REAL)
 def test_upstreams_own_samples(name):
     path = SAMPLES / f"ggml-vocab-{name}.gguf"
     if not path.exists():
