@@ -16,16 +16,26 @@ if TYPE_CHECKING:
     from .memory.memory import Memory
     from .models.model import Model
     from .options import cache_bytes
+    from .text.chat import Chat
+    from .text.completion import Completion
+    from .text.drafts import DraftModel, Lookahead, Lookup
+    from .text.generation import Generator
     from .vocab.tokenizer import Tokenizer
 
 __all__ = [
     "Batch",
     "CacheFull",
     "Cell",
+    "Chat",
+    "Completion",
     "Context",
+    "DraftModel",
     "Error",
+    "Generator",
     "InvalidArgument",
     "InvalidBatch",
+    "Lookahead",
+    "Lookup",
     "Memory",
     "Model",
     "ModelError",
@@ -41,6 +51,12 @@ _MODULES = {
     "Context": "context",
     "Memory": "memory.memory",
     "Model": "models.model",
+    "Chat": "text.chat",
+    "Completion": "text.completion",
+    "DraftModel": "text.drafts",
+    "Generator": "text.generation",
+    "Lookahead": "text.drafts",
+    "Lookup": "text.drafts",
     "Tokenizer": "vocab.tokenizer",
     "cache_bytes": "options",
     "kernels": "kernels",

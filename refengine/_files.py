@@ -6,8 +6,9 @@ import os
 import reprlib
 import secrets
 import stat
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,19 @@ if TYPE_CHECKING:
 
 def cache_folder() -> Path:
     """The per-user home of compiled kernels and converted models. It is safe to delete."""
-    return Path(os.environ.get("REFENGINE_CACHE") or platformdirs.user_cache_dir("refengine"))
+    if chosen := os.environ.get("REFENGINE_CACHE"):
+        return Path(chosen)
+    usual = Path(platformdirs.user_cache_dir("refengine"))
+    # For a read-only home. Compiled code is loaded from here, so nobody else may write to it.
+    spare = Path(tempfile.gettempdir()) / f"refengine-{os.getuid()}"
+    for folder in usual, spare:
+        with suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            facts = folder.lstat()
+            is_private = facts.st_uid == os.getuid() and not facts.st_mode & 0o022
+            if os.access(folder, os.W_OK) and (folder == usual or is_private):
+                return folder
+    return usual
 
 
 @contextmanager

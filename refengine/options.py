@@ -43,10 +43,10 @@ def checked_settings(
     flash_attn: bool = True,
     quirks: str | Iterable[str] = (),
 ) -> Settings:
-    n_ctx = _whole("n_ctx", n_ctx, 0, MAX_CELLS) or min(n_ctx_train, MAX_CELLS)
-    n_seq_max = _whole("n_seq_max", n_seq_max, 1, MAX_SEQUENCES)
-    n_batch = _whole("n_batch", n_batch, 1, MAX_CELLS)
-    n_ubatch = _whole("n_ubatch", n_ubatch, 0, MAX_CELLS) or n_batch
+    n_ctx = whole("n_ctx", n_ctx, 0, MAX_CELLS) or min(n_ctx_train, MAX_CELLS)
+    n_seq_max = whole("n_seq_max", n_seq_max, 1, MAX_SEQUENCES)
+    n_batch = whole("n_batch", n_batch, 1, MAX_CELLS)
+    n_ubatch = whole("n_ubatch", n_ubatch, 0, MAX_CELLS) or n_batch
     format_k, format_v = _cache_type("type_k", type_k), _cache_type("type_v", type_v)
     if format_v.quantized and not flash_attn:
         raise InvalidArgument("a quantized type_v needs flash_attn: blocks cannot be transposed")
@@ -63,7 +63,7 @@ def checked_settings(
     )
 
 
-def _whole(name: str, value: int, low: int, high: int) -> int:
+def whole(name: str, value: int, low: int, high: int) -> int:
     if not isinstance(value, Integral) or not low <= value <= high:
         raise InvalidArgument(f"{name} must be a whole number from {low} to {high}, not {value!r}")
     return int(value)

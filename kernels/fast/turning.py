@@ -9,7 +9,7 @@ from ..spec.scalar import f32
 from .tiles import LANES, evens, fma, load, odds, store, swap_lanes, zip_high, zip_low
 
 # For each gap within a vector: -1 in the lanes that hold the second of a pair.
-_SIGNS = np.float32([[-1 if lane & gap else 1 for lane in range(LANES)] for gap in (1, 2, 4, 8)])
+_SIGNS = np.array([[-1 if i & gap else 1 for i in range(LANES)] for gap in (1, 2, 4, 8)], f32)
 
 
 @helper

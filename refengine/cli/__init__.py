@@ -15,7 +15,10 @@ from .terminal import announcing_compilation, say
 # Each command's module. Only the one that runs is imported, so that it starts sooner.
 _MODULES = {
     "run": "run",
+    "chat": "chat",
     "convert": "convert",
+    "info": "info",
+    "perplexity": "perplexity",
     "bench": "bench",
     "check": "check",
     "record": "check",

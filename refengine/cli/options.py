@@ -16,6 +16,7 @@ MAX_PROMPT_CHARACTERS = 2**25
 
 # q8_1, the one type left out of the cache, is for activations alone, so not for weights either.
 TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)
+TEXT_FILE = click.File(encoding="utf-8-sig")
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -48,9 +49,10 @@ kernels = click.option(
 )
 prompt = together(
     click.option("-p", "--prompt", help="The prompt's text."),
-    click.option(
-        "-f", "--file", type=click.File(encoding="utf-8-sig"), help="Or a UTF-8 file with it, or -."
-    ),
+    click.option("-f", "--file", type=TEXT_FILE, help="Or a UTF-8 file with it, or -."),
+)
+swa_full = click.option(
+    "--swa-full", is_flag=True, help="A full-size cache for sliding layers, which can then shift."
 )
 _EXISTING = click.Path(exists=True, path_type=Path)
 target = together(  # the fields of `oracle.targets.Target`
@@ -74,11 +76,22 @@ def one_model(argument: str | None, option: str | None) -> str:
     return str(argument or option)
 
 
-def one_prompt(prompt: str | None, file: TextIO | None) -> str:
+def context_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """A `Context`'s arguments, from `engine`, -c and perhaps `swa_full`."""
+    names = {"n_ctx": "ctx_size", "n_ubatch": "ubatch_size", "n_threads": "threads"}
+    names |= {"type_k": "cache_type_k", "type_v": "cache_type_v", "swa_full": "swa_full"}
+    return {ours: flags[flag] for ours, flag in names.items() if flag in flags}
+
+
+def one_prompt(prompt: str | None, file: TextIO | None, flags: str = "-p or -f") -> str:
     if file is None and prompt is not None:
         return prompt
     if file is None or prompt is not None:
-        raise click.UsageError("give one prompt, with -p or -f")
+        raise click.UsageError(f"give one prompt, with {flags}")
+    return read_text(file)
+
+
+def read_text(file: TextIO) -> str:
     try:
         text = file.read(MAX_PROMPT_CHARACTERS + 1)
     except UnicodeDecodeError:

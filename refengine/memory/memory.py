@@ -117,6 +117,14 @@ class Memory:
         """
         return len({leaf.size for leaf in self._attention}) <= 1
 
+    def can_continue(self, seq: int) -> bool:
+        """False if `seq_rm` has gone back to where a window or a state can no longer follow."""
+        try:
+            self._check_nothing_lost(self._seq(seq))
+        except InvalidBatch:
+            return False
+        return True
+
     # --- Looking
 
     def cells(self) -> list[Cell]:

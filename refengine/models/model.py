@@ -22,11 +22,11 @@ class Model:
         self._file = file
         self.path: Path = file.path
         self.metadata: Mapping[str, Any] = MappingProxyType(file.metadata)
+        self._has_vocabulary = "tokenizer.ggml.tokens" in file.metadata
+        file.join_shards()
         with file.blamed():
             self.architecture: str = file.get("general.architecture", str)
             network = architecture_of(file)
-            if file.get("split.count", int, 1) > 1:
-                raise ModelError("a model split over several files is not implemented")
             self.n_ctx_train: int = file.count(f"{self.architecture}.context_length")
             self.n_vocab: int = _count_tokens(file, self.architecture)
             self._network = network(Hyperparameters(file), self.n_vocab)

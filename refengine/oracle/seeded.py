@@ -35,7 +35,7 @@ def stored(values: Floats, format: Format) -> Tensor:
     """Values quantized as for a file or, if we cannot write the type, blocks seeded by them."""
     if format.writable:
         return Kernels().quantize(values, format, runtime=False)
-    seed = hashlib.sha256(values.astype("<f4")).hexdigest()
+    seed = hashlib.sha256(values.astype("<f4").tobytes()).hexdigest()
     return seeded_blocks(seed, format, float(abs(values).max()), *values.shape)
 
 
@@ -46,6 +46,8 @@ def seeded_blocks(seed: str, format: Format, scale: float, *shape: int) -> Tenso
     blocks.reshape(-1)[:] = np.frombuffer(seeded_bytes(seed, blocks.size), np.uint8)
     at, d, centre = _K_SCALES[format.name]
     ds = (1 + seeded_floats(f"{seed} d", len(blocks), 1) / 2) * np.float32(scale * d)
-    halves = (ds * np.float32([1, centre] if centre else [1])).astype("<f2").view(np.uint8)
+    halves = (
+        (ds * np.array([1, centre] if centre else [1], np.float32)).astype("<f2").view(np.uint8)
+    )
     blocks[:, at : at + halves.shape[1]] = halves
     return tensor

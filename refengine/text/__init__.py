@@ -1,1 +1,14 @@
-"""From logits to text: sampling, and the loop that generates."""
+"""From logits to text. Each feature here is a use of the cache. In reading order:
+
+sampling.py     logits to a token
+streaming.py    tokens to text, in whole characters and up to a stop string
+slot.py         one sequence and the tokens it holds: rewinding, reuse, shifts and checkpoints
+completion.py   one request, and what its caller sees of it
+generation.py   the loop, which serves all requests with one batch a step
+speculation.py  checking many guessed tokens in one decode
+drafts.py       three ways to guess them
+self_extend.py  squeezing positions, so that a model reads more than it was trained on
+template.py     messages to text
+chat.py         a conversation that decodes only what is new
+perplexity.py   how well a model predicts a text
+"""

@@ -1,55 +1,305 @@
-"""Continuing a prompt, token by token, for longer than the context holds."""
+"""The generation loop.
 
-import codecs
-from collections.abc import Callable, Iterable, Iterator, Sequence
+A job lists the tokens that its sequence should hold, and a slot those that it does hold. Each
+step decodes the difference, for all jobs in one batch, and samples for those that have caught up.
+Everything else, from reusing a prompt to shifting, only changes one of the two lists.
+"""
 
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from refengine._interrupts import uninterrupted
 from refengine.context import Context
-from refengine.errors import CacheFull, InvalidArgument
-from refengine.kernels.jit import Floats
-from refengine.vocab.tokenizer import Tokenizer
+from refengine.errors import CacheFull, Error, InvalidArgument
+from refengine.memory.batch import Batch
+from refengine.options import whole
+
+from .completion import Completion, Job
+from .drafts import Draft
+from .sampling import MOST, Sampler
+from .self_extend import ExtendedSlot
+from .slot import Slot, common_prefix
+from .speculation import speculate
+from .streaming import TextStream
 
 
-def generate(
-    ctx: Context,
-    prompt: Sequence[int],
-    sample: Callable[[Floats], int],
-    keep: int = 0,
-    context_shift: bool = True,
-) -> Iterator[int]:
-    """Yield tokens for as long as the caller wants them. `keep=-1` keeps the whole prompt."""
-    if not prompt:
-        raise InvalidArgument("the prompt is empty, and this model has no token to begin with")
-    if len(prompt) > ctx.n_ctx_seq:
-        raise CacheFull(
-            f"the prompt has {len(prompt)} tokens and the context {ctx.n_ctx_seq}: raise n_ctx (-c)"
+class Generator:
+    """Generates text with a context, which it clears and then treats as its own.
+
+    Completions that are open at once share each batch, up to the context's `n_seq_max`.
+
+    keep: tokens of a prompt that survive a shift; -1 for all. The first always does.
+    context_shift: when the context fills, drop the older half and go on. Otherwise, CacheFull.
+    cache_reuse: beyond the common prefix, reuse runs of at least this many tokens by shifting.
+    n_checkpoints: states kept for each sequence, if its memory cannot be rewound.
+    draft: a `Lookup`, `DraftModel` or `Lookahead`, used whenever one completion runs alone.
+    self_extend: (factor, width), llama.cpp's `--grp-attn-n` and `--grp-attn-w`.
+    on_progress: called with the tokens done and the total, as a prompt is decoded.
+    """
+
+    def __init__(
+        self,
+        ctx: Context,
+        *,
+        keep: int = 0,
+        context_shift: bool = True,
+        cache_reuse: int = 0,
+        n_checkpoints: int = 8,
+        draft: Draft | None = None,
+        self_extend: tuple[int, int] | None = None,
+        on_progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        if not isinstance(ctx, Context):
+            raise InvalidArgument(f"a generator needs a Context, not {ctx!r}")
+        self.ctx, self._keep, self._on_progress = ctx, whole("keep", keep, -1, MOST), on_progress
+        self._cache_reuse = whole("cache_reuse", cache_reuse, 0, MOST)
+        self._extends, self._shifts = bool(self_extend), context_shift and not self_extend
+        if self_extend and (draft or cache_reuse):
+            raise InvalidArgument("self-extend cannot be combined with a draft or cache_reuse")
+        if draft:
+            draft._check(ctx)
+
+        warn_once = cache(lambda message: warnings.warn(message, stacklevel=2))
+        if draft and ctx.memory._recurrent:
+            warn_once("recurrent state cannot take back a wrong guess, so no draft is used")
+        self._draft = None if ctx.memory._recurrent else draft
+
+        n_checkpoints = whole("n_checkpoints", n_checkpoints, 0, MOST)
+        self._slots: list[Slot] = []
+        for seq in range(ctx.n_seq_max):
+            plain = Slot(ctx, seq, self._slots, n_checkpoints, warn_once)
+            self._slots.append(ExtendedSlot(ctx, seq, *self_extend) if self_extend else plain)
+        self._idle = list(self._slots)  # the longest unused first
+        self._waiting: list[Job] = []
+        self._running: dict[Job, Slot] = {}  # the oldest first
+        self._crowded = False  # nobody joins until somebody leaves
+        self._lock = threading.RLock()
+        ctx.memory.clear()
+
+    def complete(
+        self,
+        prompt: str | Iterable[int],
+        n_predict: int = -1,
+        *,
+        stop: str | Iterable[str] | None = (),
+        ignore_eos: bool = False,
+        logprobs: int | None = None,
+        parse_special: bool = False,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        **sampling: Any,
+    ) -> Completion:
+        """Continue a text, or a list of token ids.
+
+        n_predict: the most tokens to write; -1 for no limit.
+        stop: strings that end the text, and are left out of it.
+        logprobs: record each token's log-probability, and this many of the likeliest.
+        parse_special: read <|im_end|> and the like in the prompt as special tokens.
+        prompt_cache: a session file to reuse the prompt's state from, and to save it in.
+        sampling: temp, top_k, top_p, min_p, repeat_penalty, repeat_last_n, presence_penalty,
+            frequency_penalty and seed, with llama.cpp's meanings and defaults.
+        """
+        model, capacity = self.ctx.model, self._slots[0].capacity
+        if isinstance(prompt, str | bytes):
+            prompt = model.tokenizer.encode(prompt, parse_special=parse_special)  # type: ignore[arg-type]
+        tokens = Batch().add(prompt)._runs[0].ids
+        if len(tokens) > capacity:
+            raise CacheFull(
+                f"the prompt has {len(tokens)} tokens and the context {capacity}: raise n_ctx (-c)"
+            )
+        options = {"stop": stop, "ignore_eos": ignore_eos, "logprobs": logprobs, **sampling}
+        keep = len(tokens) if self._keep < 0 else self._keep
+        return self._submit(tokens, keep, True, n_predict, prompt_cache=prompt_cache, **options)
+
+    def _submit(
+        self,
+        tokens: list[int],
+        keep: int,
+        exact: bool,
+        n_predict: int = -1,
+        *,
+        stop: str | Iterable[str] | None = (),
+        ignore_eos: bool = False,
+        logprobs: int | None = None,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        **sampling: Any,
+    ) -> Completion:
+        model, known = self.ctx.model, [each.name for each in fields(Sampler)]
+        if not tokens:
+            raise InvalidArgument("the prompt is empty, and this model has no token to begin with")
+        for id in min(tokens), max(tokens):
+            whole("a token id", id, 0, model.n_vocab - 1)
+        for name in sampling.keys() - known:
+            raise InvalidArgument(f"there is no option {name!r}; sampling has {', '.join(known)}")
+        if prompt_cache is not None and self._extends:
+            raise InvalidArgument("a prompt cache cannot hold self-extend's positions")
+        job = Job(
+            tokens,
+            # Models park spare attention on the first token, and babble without it.
+            keep=max(1, min(keep, len(tokens))),
+            n_predict=whole("n_predict", n_predict, -1, MOST),
+            sampler=Sampler(**sampling),
+            stream=TextStream(stop),
+            tokenizer=model.tokenizer if model._has_vocabulary else None,
+            ignore_eos=ignore_eos,
+            n_logprobs=None if logprobs is None else whole("logprobs", int(logprobs), 0, MOST),
+            prompt_cache=None if prompt_cache is None else Path(prompt_cache),
+            exact=exact and not self._cache_reuse,
         )
-    # Models park spare attention on the first token, and babble without it. It always stays.
-    keep = len(prompt) if keep < 0 else max(1, min(keep, len(prompt)))
+        with self._lock:
+            self._waiting.append(job)
+        return Completion(job, self._step)
 
-    for start in range(0, len(prompt), ctx.n_batch):
-        logits = ctx.decode(prompt[start : start + ctx.n_batch])
-    n_past = len(prompt)
-    while True:
-        token = sample(logits[0])
-        yield token
-        if n_past == ctx.n_ctx_seq:
-            if not context_shift:
-                raise CacheFull(f"the context of {n_past} tokens is full: raise n_ctx (-c)")
-            n_past -= shift_context(ctx, keep, n_past)
-        logits = ctx.decode([token])
-        n_past += 1
+    def _step(self) -> None:
+        with self._lock, uninterrupted():  # or a slot might not know what its sequence holds
+            self._admit()
+            for job, slot in self._running.items():
+                with _failing_alone(job):
+                    self._make_room(job, slot)
+                    self._save_prompt(job, slot)
+            active = {job: slot for job, slot in self._running.items() if not job.finish_reason}
+            if self._draft and len(active) == 1:
+                ((job, slot),) = active.items()
+                with _failing_alone(job):
+                    if speculate(job, slot, self._draft, self._idle):
+                        return
+            try:
+                self._decode(active)
+            except CacheFull as error:
+                self._relieve(list(active), error)
+
+    def _decode(self, active: dict[Job, Slot]) -> None:
+        room, shares = min(self.ctx.n_batch, max(self.ctx.n_ubatch, len(active))), []
+        # Those with least to do go first, so that a long prompt stalls nobody's answer.
+        for job, slot in sorted(active.items(), key=lambda p: len(p[0].tokens) - len(p[1].tokens)):
+            start, pause = len(slot.tokens), slot.next_pause(0 if job.output else len(job.tokens))
+            end = min(len(job.tokens), start + room, pause)
+            if job.prompt_cache:
+                end = min(end, len(job.tokens) - 1)
+            if end > start and not job.finish_reason:
+                shares.append((slot, job, job.tokens[start:end], end == pause))
+                room -= end - start
+
+        shares.sort(key=lambda share: share[0].seq)  # streams share a pass only if in order
+        batch = Batch()
+        for slot, job, tokens, _ in shares:
+            is_all = len(slot.tokens) + len(tokens) == len(job.tokens)
+            batch.add(tokens, slot.position(len(slot.tokens)), slot.seq, is_all and "last")
+        logits = iter(self.ctx.decode(batch) if shares else ())
+
+        for slot, job, tokens, pauses in shares:
+            slot.tokens += tokens
+            if pauses:
+                slot.pause()
+            if not job.output:
+                job.n_decoded += len(tokens)
+                if self._on_progress:
+                    self._on_progress(len(slot.tokens), len(job.tokens))
+            if len(slot.tokens) == len(job.tokens):
+                with _failing_alone(job):
+                    job.take(next(logits))
+
+    # --- Joining and leaving
+
+    def _admit(self) -> None:
+        for job in [job for job in self._running if job.finish_reason]:
+            self._idle.append(self._running.pop(job))  # its tokens stay, for the next to reuse
+            self._crowded = False
+        for job in list(self._waiting):
+            if job.finish_reason:
+                self._waiting.remove(job)
+            elif self._idle and not self._crowded and not self._is_on_its_way(job):
+                self._waiting.remove(job)
+                with _failing_alone(job):
+                    self._start(job)
+
+    def _is_on_its_way(self, job: Job) -> bool:
+        """Whether a running job is about to decode the start of this one's prompt."""
+        return not self._extends and any(
+            not other.output and common_prefix(other.tokens, job.tokens[:-1]) > len(slot.tokens)
+            for other, slot in self._running.items()
+        )
+
+    def _start(self, job: Job) -> None:
+        """Give the job a sequence that holds as much of its prompt as can be had."""
+        wanted = job.tokens[:-1]  # a cache has no logits, so the last token is always decoded
+
+        def n_matching(slot: Slot) -> int:
+            return slot.n_matching(wanted, job.exact)
+
+        # Rather than cut short what may be another conversation, copy from it.
+        slot = max(self._idle, key=lambda s: n_matching(s) * (2 * n_matching(s) > len(s.tokens)))
+        if self._cache_reuse:
+            slot = max(self._idle, key=n_matching)
+        self._idle.remove(slot)
+        self._running[job] = slot
+        if job.n_reused is None:
+            job.times[0] = time.perf_counter()
+
+        if job.prompt_cache and job.prompt_cache.is_file() and job.prompt_cache.stat().st_size:
+            slot.load(job.prompt_cache)
+            if n_matching(slot) == len(wanted):
+                job.prompt_cache = None  # there is nothing to add to it
+        source = max(self._slots, key=n_matching)
+        if n_matching(source) > n_matching(slot) and not self._extends:
+            slot.copy(source)
+        if self._cache_reuse:
+            slot.reuse_chunks(wanted, self._cache_reuse)
+        slot.rewind(n_matching(slot))
+        if job.n_reused is None:
+            job.n_reused = len(slot.tokens)
+
+    def _save_prompt(self, job: Job, slot: Slot) -> None:
+        if job.prompt_cache and len(slot.tokens) == len(job.tokens) - 1:
+            path, job.prompt_cache = job.prompt_cache, None
+            if slot.moved_from >= len(slot.tokens):  # a file must give what a decode would
+                slot.save(path, job.tokens)
+
+    # --- When there is no room
+
+    def _make_room(self, job: Job, slot: Slot) -> None:
+        """Forget the older half of what follows the first `keep` tokens."""
+        if (excess := len(job.tokens) - slot.capacity) <= 0:
+            return
+        if not self._shifts:
+            raise CacheFull(f"the context of {slot.capacity} tokens is full: raise n_ctx (-c)")
+        if job.keep >= slot.capacity:
+            raise CacheFull(
+                f"the {job.keep} kept tokens fill the context: keep fewer, or raise n_ctx (-c)"
+            )
+        n_past = len(job.tokens) - 1 if job.output else len(slot.tokens)
+        n = max(excess, (n_past - job.keep + 1) // 2)
+        slot.drop(job.keep, n)
+        del job.tokens[job.keep : job.keep + n]
+        job.n_dropped += n
+
+    def _relieve(self, jobs: list[Job], error: CacheFull) -> None:
+        """A unified cache has run out of cells. Idle sequences go first, then the newest job.
+
+        That job waits and is computed again, which changes none of its bits.
+        """
+        if stale := next((slot for slot in self._idle if slot.tokens), None):
+            stale.rewind(0)
+        elif len(jobs) > 1:
+            self._idle.append(slot := self._running.pop(jobs[-1]))
+            slot.rewind(0)
+            self._waiting.insert(0, jobs[-1])
+            self._crowded = True
+        elif len(self._running) == 1:
+            jobs[0].finish("error", error)
 
 
-def shift_context(ctx: Context, keep: int, n_past: int) -> int:
-    """Forget the older half of what follows the first `keep` tokens. Return how many went."""
-    n_dropped = (n_past - keep + 1) // 2
-    if n_dropped == 0:
-        raise CacheFull(f"the {keep} kept tokens fill the context: keep fewer, or raise n_ctx (-c)")
-    ctx.memory.seq_rm(0, keep, keep + n_dropped)
-    ctx.memory.seq_add(0, keep + n_dropped, -1, -n_dropped)  # close the gap
-    return n_dropped
-
-
-def as_text(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
-    """A token can end in the middle of a character, which then waits for the next."""
-    return codecs.iterdecode(map(tokenizer.piece, tokens), "utf-8", errors="replace")
+@contextmanager
+def _failing_alone(job: Job) -> Iterator[None]:
+    """Keep an error for whoever reads this job, so that the others go on."""
+    try:
+        yield
+    except Error as error:
+        job.finish("error", error)

@@ -1,36 +1,57 @@
 """Choosing the next token from logits."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 
 from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.jit import Floats
+from refengine.options import whole
+
+MOST = 2**63 - 1
 
 
+@dataclass
 class Sampler:
-    """llama.cpp's default chain: top-k, top-p, min-p, then temperature. `temp=0` is greedy."""
+    """llama.cpp's chain, with its defaults: penalties, top-k, top-p, min-p, then temperature."""
 
-    def __init__(
-        self,
-        temp: float = 0.8,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
-        seed: int | None = None,
-        banned: Collection[int] = (),
-    ) -> None:
-        if not (0 <= temp < math.inf and 0 <= top_p <= 1 and 0 <= min_p <= 1):
-            raise InvalidArgument("temp must be 0 or more, and top-p and min-p from 0 to 1")
-        self.temp, self.top_k, self.top_p, self.min_p = temp, top_k, top_p, min_p
-        self._banned, self._random = list(banned), np.random.default_rng(seed)
+    temp: float = 0.8  # 0 is greedy
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_last_n: int = 64  # how far back the penalties look; -1 is all the way
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None  # None or -1 picks one
 
-    def __call__(self, logits: Floats) -> int:
+    def __post_init__(self) -> None:
+        for name, low, high in (
+            ("temp", 0, 1e9),
+            ("top_p", 0, 1),
+            ("min_p", 0, 1),
+            ("repeat_penalty", 1e-9, 1e9),
+            ("presence_penalty", -1e9, 1e9),
+            ("frequency_penalty", -1e9, 1e9),
+        ):
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not low <= float(value) <= high:
+                raise InvalidArgument(f"{name} must be from {low:g} to {high:g}, not {value!r}")
+        whole("top_k", self.top_k, -1, MOST)
+        whole("repeat_last_n", self.repeat_last_n, -1, MOST)
+        if self.seed is None or whole("seed", self.seed, -1, MOST) < 0:
+            self.seed = int(np.random.default_rng().integers(2**32))
+        self._random = np.random.default_rng(self.seed)
+
+    def __call__(self, logits: Floats, past: Sequence[int] = (), ban: Collection[int] = ()) -> int:
         if not np.isfinite(logits).all():
             raise ModelError("the model's logits are not finite: its weights may be damaged")
         logits = logits.copy()
-        logits[self._banned] = -np.inf
+        self._penalize(logits, past)
+        logits[list(ban)] = -np.inf
         if self.temp == 0:
             return int(logits.argmax())
 
@@ -46,3 +67,32 @@ class Sampler:
         with np.errstate(over="ignore"):  # a tiny temperature is merely greedy
             weights = np.exp(gaps[:n] / self.temp)
         return int(self._random.choice(ids[:n], p=weights / weights.sum()))
+
+    def _penalize(self, logits: Floats, past: Sequence[int]) -> None:
+        if (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) == (1, 0, 0):
+            return
+        first = 0 if self.repeat_last_n < 0 else max(0, len(past) - self.repeat_last_n)
+        ids, counts = np.unique(np.array(past[first:], np.int64), return_counts=True)
+        seen = logits[ids]
+        lowered = np.where(seen > 0, seen / self.repeat_penalty, seen * self.repeat_penalty)
+        logits[ids] = lowered - counts * self.frequency_penalty - self.presence_penalty
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Natural logarithms of the model's own probabilities, before any sampling option."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+
+
+def logprobs_of(logits: Floats, token: int, n_top: int) -> Logprobs:
+    values = log_softmax(logits)
+    top = np.argsort(-values, kind="stable")[:n_top].tolist() if n_top else []
+    return Logprobs(token, float(values[token]), {id: float(values[id]) for id in top})
+
+
+def log_softmax(logits: Floats) -> np.ndarray:
+    gaps = logits.astype(np.float64) - logits.max()
+    return np.asarray(gaps - math.log(np.exp(gaps).sum()))

@@ -1,5 +1,6 @@
 """Turning a Hugging Face folder into a GGUF file that upstream also loads."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -17,6 +18,7 @@ from refengine.kernels.api import kernel_set
 from refengine.kernels.formats import FORMATS, Format, format_named
 from refengine.kernels.jit import Bytes
 
+from .gguf_file import LFS_ADVICE, LFS_POINTER
 from .hf_config import LlamaConfig, read_json
 from .hf_vocab import vocab_metadata
 from .writing import PlannedTensor, write_gguf
@@ -48,6 +50,15 @@ def _open_shards(folder: Path, open_files: ExitStack) -> dict[str, Any]:
         raise ModelError(f"{folder}: there is no model.safetensors, nor shards of one")
     holders: dict[str, Any] = {}
     for path in paths:
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ModelError(f"{path}: {LFS_ADVICE}")
+        if numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", path.name):
+            for i in range(1, int(numbered[2]) + 1):
+                if not (
+                    folder / (name := f"{numbered[1]}-{i:05}-of-{numbered[2]}{path.suffix}")
+                ).exists():
+                    raise ModelError(f"{folder}: shard {i} is missing: {name}")
         try:
             shard = open_files.enter_context(safe_open(path, framework="numpy"))
         except SafetensorError as error:

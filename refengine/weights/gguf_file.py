@@ -3,10 +3,11 @@
 import math
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,21 +20,60 @@ from ._scan import scan
 
 T = TypeVar("T")
 
+LFS_POINTER = b"version https://git-lfs"
+LFS_ADVICE = "a Git LFS pointer, not the model itself; run `git lfs pull`"
+
 _FORMAT_OF_KIND = {format.kind: format for format in FORMATS.values()}
 _REQUIRED: Any = object()
 
 
+class _Entry(NamedTuple):
+    sizes: tuple[int, ...]  # in ggml's order, the row first
+    kind: int
+    data: mmap.mmap
+    start: int
+    file: str  # for messages
+
+
 class GgufFile:
+    _joined = False
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._used: set[str] = set()
         with self.blamed():
-            self._map = _open(self.path)
-            self.metadata, self._tensors, header_size = scan(self._map)
+            data = _open(self.path)
+            self.metadata, tensors, header_size = scan(data)
             alignment = self.get("general.alignment", int, 32)
             if alignment < 1 or alignment & (alignment - 1):
                 raise ModelError(f"general.alignment is {alignment}, not a power of two")
             self._data_start = header_size + -header_size % alignment
+        self._tensors = {
+            name: _Entry(sizes, kind, data, self._data_start + offset, "the file")
+            for name, (sizes, kind, offset) in tensors.items()
+        }
+
+    def join_shards(self) -> None:
+        """A split model's metadata is in its first file, and its tensors are spread over all."""
+        with self.blamed():
+            count, own = self.get("split.count", int, 1), self.get("split.no", int, 0)
+            if count <= 1 or self._joined:
+                return
+            stem = re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", self.path.name)
+            if stem == self.path.name:
+                raise ModelError(f"part of a split model must end in -0000N-of-{count:05}.gguf")
+            if own:
+                first = f"{stem}-00001-of-{count:05}.gguf"
+                raise ModelError(f"this is shard {own + 1} of {count}; name the first, {first}")
+            for i in range(1, count):
+                path = self.path.with_name(f"{stem}-{i + 1:05}-of-{count:05}.gguf")
+                if not path.exists():
+                    raise ModelError(f"shard {i + 1} of {count} is missing: {path.name}")
+                shard = GgufFile(path)
+                if shard.get("split.no", int, 0) != i or shard._tensors.keys() & self._tensors:
+                    raise ModelError(f"{path.name} is not shard {i + 1} of this model")
+                self._tensors |= {n: e._replace(file=path.name) for n, e in shard._tensors.items()}
+            self._joined = True
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -73,13 +113,13 @@ class GgufFile:
         """In NumPy's order, without leading ones."""
         if name not in self._tensors:
             raise ModelError(f"the tensor {name} is missing")
-        return _squeezed(self._tensors[name][0][::-1])
+        return _squeezed(self._tensors[name].sizes[::-1])
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Map a tensor, after checking that it has this shape and lies inside the file."""
         if self.shape(name) != _squeezed(shape):
             raise ModelError(f"{name} has shape {self.shape(name)}; the metadata implies {shape}")
-        _, kind, offset = self._tensors[name]
+        _, kind, data, start, file = self._tensors[name]
         if kind not in _FORMAT_OF_KIND:
             raise ModelError(
                 f"{name} has the tensor type {_type_name(kind)}, which is not implemented "
@@ -87,13 +127,12 @@ class GgufFile:
             )
         format = _FORMAT_OF_KIND[kind]
         stored = (*shape[:-1], format.row_bytes(shape[-1]))
-        start, size = self._data_start + offset, math.prod(stored)
-        if start + size > len(self._map):
+        if start + (size := math.prod(stored)) > len(data):
             raise ModelError(
-                f"truncated: {name} ends at byte {start + size} and the file at {len(self._map)}"
+                f"truncated: {name} ends at byte {start + size} and {file} at {len(data)}"
             )
         self._used.add(name)
-        return Tensor(format, np.frombuffer(self._map, np.uint8, size, start).reshape(stored))
+        return Tensor(format, np.frombuffer(data, np.uint8, size, start).reshape(stored))
 
     def floats(self, name: str, *shape: int) -> Floats:
         """A small tensor that is not multiplied as a matrix, such as a norm's weights."""
@@ -103,8 +142,11 @@ class GgufFile:
     def tensor_names(self) -> list[str]:
         return list(self._tensors)
 
+    def type_of(self, name: str) -> str:
+        return _type_name(self._tensors[name].kind).lower()
+
     def types(self) -> set[str]:
-        return {_type_name(kind).lower() for _, kind, _ in self._tensors.values()}
+        return set(map(self.type_of, self._tensors))
 
     def ignore(self, prefix: str) -> None:
         self._used.update(name for name in self._tensors if name.startswith(prefix))
@@ -118,8 +160,8 @@ def _open(path: Path) -> mmap.mmap:
         raise ModelError("not a regular file")
     with path.open("rb") as file:
         start = file.read(24)
-        if start.startswith(b"version https://git-lfs"):
-            raise ModelError("a Git LFS pointer, not the model itself; run `git lfs pull`")
+        if start.startswith(LFS_POINTER):
+            raise ModelError(LFS_ADVICE)
         if not start.startswith(b"GGUF"):
             raise ModelError(
                 f"not a GGUF file: it {f'starts {start[:4]!r}' if start else 'is empty'}"

@@ -1,8 +1,11 @@
 """Finding the model that a user names: a GGUF file, a Hugging Face folder or a Hugging Face id."""
 
+import errno
 import hashlib
 import os
 import re
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +17,15 @@ Source = str | os.PathLike[str]
 
 _CONVERTER_VERSION = 1  # raise it when conversion changes, so that kept results are made again
 _NEEDED = ["*.json", "model*.safetensors", "chat_template.jinja"]
+_HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w ./+-]*\.gguf)|:(\w+))", re.ASCII)
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
 def find_gguf(source: Source, quantize: str | None = None) -> Path:
     """The GGUF file for `source`, converted and kept if `source` is not one itself."""
+    if isinstance(source, str) and (named := _HUB_GGUF.fullmatch(source)):
+        if not os.path.lexists(source) and not _is_folder(source.partition("/")[0]):
+            return _download_gguf(source, *named.groups())
     if not _is_folder(source) and not _is_hub_id(source):
         if quantize is not None and os.path.isfile(source):  # noqa: PTH113 - it never raises
             raise ModelError(f"{source}: quantizing applies to Hugging Face models, not to a file")
@@ -45,7 +53,31 @@ def find_folder(source: Source) -> Path:
         return Path(source)
     if not _is_hub_id(source):
         raise ModelError(f"{source}: not a folder, nor a Hugging Face id such as owner/name")
+    folder = _download(str(source), str(source), _NEEDED)
+    if not any(folder.glob("model*.safetensors")):
+        raise ModelError(
+            f"{source} has no safetensors. If it has GGUF files, name one: {source}:Q4_K_M, or "
+            f"{source}/FILE.gguf"
+        )
+    return folder
 
+
+def _download_gguf(source: str, repository: str, name: str | None, type: str | None) -> Path:
+    """By its name, or as llama.cpp's -hf finds one: by the type that its name ends in."""
+    if name:
+        patterns = [_SHARD.sub("-?????-of-?????.gguf", name)]
+    else:
+        either_case = "".join(f"[{c.lower()}{c.upper()}]" for c in str(type))
+        patterns = [f"*[-._]{either_case}{shard}.gguf" for shard in ("", "-?????-of-?????")]
+    folder = _download(source, repository, patterns)
+    names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*.gguf"))
+    for each in names:  # the first is a split model's first shard
+        if any(fnmatchcase(each, pattern) for pattern in patterns) and "mmproj" not in each:
+            return folder / each
+    raise ModelError(f"{source}: {repository} has no such GGUF file")
+
+
+def _download(source: str, repository: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 
@@ -53,8 +85,14 @@ def find_folder(source: Source) -> Path:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": None, "leave": False})
 
+    fetch = partial(snapshot_download, repository, allow_patterns=patterns, tqdm_class=Bar)
     try:
-        return Path(snapshot_download(str(source), allow_patterns=_NEEDED, tqdm_class=Bar))
+        try:
+            return Path(fetch())
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+                raise
+            return Path(fetch(cache_dir=cache_folder() / "downloads"))  # home is read-only
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
         reason = (str(error).strip() or repr(error)).splitlines()[0]
         raise ModelError(

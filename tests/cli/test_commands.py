@@ -1,11 +1,13 @@
+import json
 import os
 import pty
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from refengine import Model
+from refengine import Context, Model
 from refengine.cli.terminal import COMPILING
 from refengine.oracle.goldens import BUILT_IN
 
@@ -15,7 +17,7 @@ GREEDY = "--temp", "0", "-n", "8", "--ignore-eos"
 def test_run_continues_the_prompt_and_shifts(cli, talking_model):
     arguments = "-p", "hello", "-n", 400, "-c", 256, "-ctk", "q8_0", "--ignore-eos", "--seed", 1
     code, out, err = cli("run", talking_model, *arguments)
-    assert code == 0 and out.startswith("hello") and "1 prompt tokens, 400 generated" in err
+    assert code == 0 and out.startswith("hello") and "400 generated at" in err
     assert cli("run", "-m", talking_model, *arguments, "-t", 3, "-ub", 1)[1] == out
 
 
@@ -24,6 +26,54 @@ def test_a_prompt_file_reads_the_same_however_it_was_saved(cli, talking_model, t
     (tmp_path / "prompt.txt").write_bytes(saved)
     expected = cli("run", talking_model, "-p", "he\nllo", *GREEDY)[:2]
     assert cli("run", talking_model, "-f", tmp_path / "prompt.txt", *GREEDY)[:2] == expected
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--spec-type ngram-simple", "--spec-type lookahead", "-md MODEL", "--prompt-cache FILE"],
+)
+def test_what_saves_time_leaves_the_text_alone(cli, talking_model, tmp_path, flags):
+    paths = {"MODEL": talking_model, "FILE": tmp_path / "cache"}
+    plain = "run", talking_model, "-p", "hello hello hello", *GREEDY, "-n", 40
+    for _ in range(2):
+        code, out, err = cli(*plain, *(paths.get(word, word) for word in flags.split()))
+        assert (code, out) == cli(*plain)[:2]
+    assert ("reused" in err) == ("FILE" in flags)
+
+
+def test_run_reports_log_probabilities(cli, talking_model):
+    report = json.loads(cli("run", talking_model, "-p", "he", *GREEDY, "--json", "--n-probs", 3)[1])
+    assert [each["token"] for each in report["logprobs"]] == report["tokens"]
+    assert len(report["tokens"]) == 8 and len(report["logprobs"][0]["top"]) == 3
+
+
+def test_info_gives_the_bytes_that_a_context_takes(cli, each_kind):
+    model = each_kind.load()[0]
+    facts = json.loads(cli("info", model.path, "-c", 2048, "-np", 2, "-ub", 64, "--json")[1])
+    ctx = Context(model, n_ctx=2048, n_seq_max=2, n_ubatch=64, swa_full=False)
+    assert {name: leaf["bytes"] for name, leaf in facts["memory"].items()} == ctx.memory.nbytes()
+    assert f"{model.architecture}, {facts['parameters']:,} parameters" in cli("info", model.path)[1]
+
+
+def test_info_describes_what_we_cannot_run(cli, model, tmp_path):
+    (tmp_path / "other.gguf").write_bytes(model.path.read_bytes().replace(b"llama", b"gecko"))
+    code, out, _ = cli("info", tmp_path / "other.gguf")
+    assert code == 0 and "20 f32" in out and "'gecko' is not implemented" in out
+
+
+def test_perplexity_scores_the_second_half_of_each_chunk(cli, talking_model):
+    text, loaded = "the quick brown fox " * 31, Model.load(talking_model)
+    tokens, surprises = loaded.tokenizer.encode(text), []
+    for chunk in tokens[:300], tokens[300:600]:
+        logits = np.float64(Context(loaded).decode(chunk, logits="all"))
+        surprises += [
+            np.logaddexp.reduce(logits[i]) - logits[i, chunk[i + 1]] for i in range(150, 299)
+        ]
+    facts = json.loads(cli("perplexity", talking_model, "-p", text, "-c", 300, "--json")[1])
+    assert (facts["perplexity"], facts["tokens"]) == (
+        pytest.approx(np.exp(np.mean(surprises))),
+        298,
+    )
 
 
 def test_convert_writes_a_model(cli, hf_folder, tmp_path, monkeypatch):
@@ -61,6 +111,16 @@ def test_without_upstream_bench_says_skipped_and_record_refuses(cli, model, monk
         (f"run MODEL -c 256 -p {'x' * 300}", "prompt has 300 tokens"),
         ("run NO_VOCAB -p hi", "no vocabulary"),
         ("run \x1b[2J\n.gguf -p hi", r"\x1b[2J\n.gguf"),
+        ("run MODEL -p hi --n-probs 2", "needs --json"),
+        ("run MODEL -p hi -gan 3", "512 is no multiple of 3"),
+        ("run MODEL -p hi --spec-type draft-simple", "goes with -md"),
+        ("run MODEL -p hi -md NO_VOCAB", "another vocabulary"),
+        ("run MODEL -p hi --prompt-cache latin1.txt", "latin1.txt: not a saved state"),
+        ("run MODEL -p hi --prompt-cache absent/cache", "No such file"),
+        ("chat MODEL --messages latin1.txt", "not UTF-8"),
+        ("chat MODEL -sys a -sysf utf16.txt", "-sys or -sysf"),
+        ("info latin1.txt", "not a GGUF file"),
+        ("perplexity MODEL -p hello", "make no chunk of 512"),
         ("convert latin1.txt", "not a folder"),
         ("check latin1.txt", "not usable as JSON"),
         ("check -k no-such-name", "nothing was checked"),

@@ -2,15 +2,21 @@
 
 import json
 
+import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
 from refengine.vocab.byte_bpe import BYTE_OF
+from refengine.weights.gguf_file import GgufFile
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 MERGES = ["h e", "l l", "he ll", "hell o", "Ġ w", "1 2"]
 TOKENS = ["<|endoftext|>", "<|im_end|>", "<note>", *BYTE_OF, *(m.replace(" ", "") for m in MERGES)]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 288,
@@ -59,8 +65,29 @@ def write_hf_folder(folder, **config):
     }
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
     save_file(hf_weights(), folder / "model.safetensors")
     return folder
+
+
+def rewritten(source, target, changes=None, drop=(), tensors=True, **writer_options):
+    """A GGUF file again, by the gguf package's writer, which can split it and align it."""
+    file = GgufFile(source)
+    writer = gguf.GGUFWriter(target, file.metadata["general.architecture"], **writer_options)
+    for key, value in (file.metadata | (changes or {})).items():
+        if key == "general.alignment":
+            writer.add_custom_alignment(value)
+        elif key != "general.architecture" and key not in drop:
+            value = value.tolist() if isinstance(value, np.ndarray) else value
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind.UINT32 if type(value) is int else kind)
+    for name in file.tensor_names() if tensors else ():
+        writer.add_tensor(name, file.floats(name, *file.shape(name)))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
 
 
 def patched(data, after, skip, new):

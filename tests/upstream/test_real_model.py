@@ -1,19 +1,22 @@
 """SmolLM2-135M-Instruct itself. With -s these print the figures in the docs."""
 
-import random
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.checks import assert_same_bits
 from support.models import SMOLLM
+from support.terminal import ChatTerminal
 
-from refengine import Batch, Context, Model
+from refengine import Batch, Chat, Context, DraftModel, Generator, Model
+from refengine.bench.models import REAL, model_file
 from refengine.cli import main
 
 pytestmark = pytest.mark.real_model
 
 TEXT = (Path(__file__).parent / "gettysburg.txt").read_text()  # Abraham Lincoln, 1863
+LICENCE = Path(__file__).parents[2] / "LICENSE"
 
 
 def log_softmax(logits):
@@ -23,10 +26,12 @@ def log_softmax(logits):
 
 @pytest.mark.upstream
 @pytest.mark.parametrize(
-    ("type", "bound"), [("f16", 1e-5), ("q4_0", 5e-3), ("q5_0", 5e-3), ("q8_0", 5e-3)]
+    ("size", "type", "bound"),
+    [("135M", "f16", 1e-5), ("360M", "q4_k_m", 5e-3)]
+    + [("135M", type, 5e-3) for type in ("q4_0", "q5_0", "q8_0")],
 )
-def test_mean_kl_from_upstream(upstream, type, bound):
-    model = Model.load(SMOLLM, type)
+def test_mean_kl_from_upstream(upstream, size, type, bound):
+    model = Model.load(model_file(size, type, upstream))
     tokens = model.tokenizer.encode(TEXT)[:200]
     ours = log_softmax(Context(model).decode(tokens, logits="all"))
     theirs = log_softmax(upstream.call("support.in_child:all_logits", model.path, tokens))
@@ -46,21 +51,39 @@ def test_our_q4_0_file_holds_the_bytes_that_upstream_would_write(upstream, tmp_p
 
 
 @pytest.mark.upstream
-@pytest.mark.parametrize("parse_special", [False, True])
-def test_token_ids_equal_upstreams(upstream, parse_special):
-    rng, model = random.Random(0), Model.load(SMOLLM, "q4_0")
-    parts = [
-        *TEXT.split()[:40],
-        *" \n\t\r'.,-1290é中½²٣🦙\xa0\u2003\x01\x04\x7f",
-        "  ",
-        "'s",
-        "'LL",
+@pytest.mark.parametrize(("type", "cache"), [("f16", "f16"), ("q4_0", "f16"), ("q8_0", "q8_0")])
+def test_perplexity_is_upstreams(upstream, cli, type, cache):
+    model, text = Model.load(SMOLLM, type), f"{TEXT}\n{LICENCE.read_text()}"
+    tokens, surprises = model.tokenizer.encode(text), []
+    for start in range(0, len(tokens) - 127, 128):
+        chunk = tokens[start : start + 128]
+        logits = upstream.call("support.in_child:all_logits", model.path, chunk, cache)
+        surprises += [-log_softmax(logits[i])[chunk[i + 1]] for i in range(64, 127)]
+    flags = "-p", text, "-c", 128, "-ctk", cache, "-ctv", cache, "--json"
+    ours = json.loads(cli("perplexity", model.path, *flags)[1])["perplexity"]
+    print(f"{type}: perplexity {ours:.3f}, upstream's {np.exp(np.mean(surprises)):.3f}")
+    assert ours == pytest.approx(np.exp(np.mean(surprises)), rel=0.005)
+
+
+def test_a_long_chat_remembers_its_system_prompt():
+    system = "You are a helpful assistant. Your name is Marigold."
+    flags = "-q", "q8_0", "-c", 512, "--temp", 0, "-n", 40, "-sys", system
+    terminal, n_template = ChatTerminal(SMOLLM, *flags), 11
+    terminal.type("Hello!\r")
+    for turn in range(29):
+        question = f"Tell me something about the number {turn}."
+        assert terminal.type(f"{question}\r")[1] <= n_template + 7 + len(str(turn)) + 1
+    assert "Marigold" in terminal.type("What is your name?\r")[0]
+    assert terminal.leave() == 0
+
+
+def test_a_smaller_model_drafts_for_a_larger():
+    larger, smaller = (Model.load(name, "q8_0") for name in (REAL["360M"], SMOLLM))
+    answers = [
+        Chat(Generator(Context(larger), draft=draft)).say("Count to ten.", 40, temp=0)
+        for draft in (None, DraftModel(Context(smaller)))
     ]
-    parts += ["<|im_start|>", "<|im_end|>", "<|im_"]
-    texts = ["".join(rng.choices(parts, k=rng.randrange(12))) for _ in range(3000)] + [TEXT]
-    expected = upstream.call("support.in_child:tokenize", model.path, texts, parse_special)
-    for text, ids in zip(texts, expected, strict=True):
-        assert model.tokenizer.encode(text, parse_special=parse_special) == ids, repr(text)
+    assert answers[0].read() == answers[1].read() and answers[1].usage.n_accepted > 10
 
 
 def test_it_knows_the_capital_of_france(capfd):

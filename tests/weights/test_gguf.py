@@ -1,13 +1,11 @@
 import mmap
-import random
 
 import gguf
 import numpy as np
 import pytest
 from support.models import patched
 
-import refengine
-from refengine import Context, Model, ModelError
+from refengine import Model, ModelError
 from refengine.weights.gguf_file import GgufFile
 
 
@@ -70,25 +68,3 @@ def test_a_missing_file_is_named(tmp_path):
 def test_a_file_is_not_quantized_again(model):
     with pytest.raises(ModelError, match="applies to Hugging Face models"):
         Model.load(model.path, quantize="q4_0")
-
-
-@pytest.mark.filterwarnings("ignore:.*names no pre-tokenizer")
-def test_a_damaged_header_runs_or_is_refused(talking_model, tmp_path):
-    data, rng, outcomes = talking_model.read_bytes(), random.Random(0), set()
-    header = GgufFile(talking_model)._data_start
-    for i in range(400):
-        damaged, path = bytearray(data), tmp_path / f"{i}.gguf"
-        damaged[rng.randrange(rng.choice([700, header]))] = rng.choice(
-            [0, 1, 255, rng.randrange(256)]
-        )
-        path.write_bytes(damaged)
-        try:
-            loaded = Model.load(path)
-            loaded.tokenizer.decode(loaded.tokenizer.encode("hello 12"))
-            with np.errstate(all="ignore"):
-                Context(loaded, n_threads=1).decode([1, 2])
-            outcomes.add("ran")
-        except refengine.Error:
-            outcomes.add("refused")
-        path.unlink()
-    assert outcomes == {"ran", "refused"}

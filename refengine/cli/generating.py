@@ -1,0 +1,129 @@
+"""What `run` and `chat` share: their options, and showing a completion as it comes."""
+
+import secrets
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from refengine.context import Context
+from refengine.models.model import Model
+from refengine.text.completion import Completion
+from refengine.text.drafts import Draft, DraftModel, Lookahead, Lookup
+from refengine.text.generation import Generator
+from refengine.text.sampling import Sampler
+
+from . import options
+from .terminal import progress
+
+_FROM_MINUS_ONE = click.IntRange(-1)
+_SPECULATIONS = "none", "draft-simple", "ngram-simple", "lookahead"
+
+sampling = options.together(
+    click.option(
+        "-n", "--n-predict", type=_FROM_MINUS_ONE, default=-1, help="Most tokens to write."
+    ),
+    click.option("--temp", default=0.8, help="0 always takes the likeliest token."),
+    click.option("--top-k", default=40, help="0 turns it off."),
+    click.option("--top-p", default=0.95, help="1 turns it off."),
+    click.option("--min-p", default=0.05, help="0 turns it off."),
+    click.option("--repeat-penalty", default=1.0, help="1 turns it off."),
+    click.option("--presence-penalty", default=0.0),
+    click.option("--frequency-penalty", default=0.0),
+    click.option("--repeat-last-n", default=64, help="Tokens that penalties count; -1 for all."),
+    click.option("-s", "--seed", type=_FROM_MINUS_ONE, default=-1, help="-1 picks one at random."),
+    click.option("--ignore-eos", is_flag=True, help="Never let the model end the text."),
+    click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="End at this."),
+)
+cache = options.together(
+    click.option("-c", "--ctx-size", default=4096, help="Cells in the cache; 0 for the model's."),
+    click.option(
+        "--keep",
+        type=_FROM_MINUS_ONE,
+        default=0,
+        help="Prompt tokens that survive a shift; -1 for all. The first always does.",
+    ),
+    click.option("--context-shift/--no-context-shift", default=True, help="When the cache fills."),
+    click.option("--cache-reuse", default=0, help="Shift cached runs this long to reuse them."),
+    click.option("-ctxcp", "--ctx-checkpoints", default=8, help="For memory that cannot rewind."),
+    options.swa_full,
+    click.option(
+        "--prompt-cache",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Keep the prompt's state in this file, and reuse it.",
+    ),
+    click.option(
+        "--spec-type",
+        type=click.Choice(_SPECULATIONS),
+        help="Guess ahead: with -md's model, by prompt lookup, or by lookahead.",
+    ),
+    click.option("-md", "--model-draft", help="A smaller model with the same vocabulary."),
+    click.option("--spec-draft-n-max", type=click.IntRange(1), help="Most tokens in a guess."),
+    click.option("-gan", "--grp-attn-n", default=1, help="Self-extend's factor."),
+    click.option("-gaw", "--grp-attn-w", default=512, help="Self-extend's width."),
+    options.engine,
+    options.kernels,
+)
+
+
+def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
+    names = ["n_predict", "ignore_eos", "stop", "prompt_cache"]
+    chosen = {name: flags[name] for name in names + [each.name for each in fields(Sampler)]}
+    return chosen | {"seed": secrets.randbits(32) if flags["seed"] < 0 else flags["seed"]}
+
+
+def generator_for(flags: dict[str, Any]) -> Generator:
+    model = Model.load(options.one_model(flags["model"], flags["model_option"]), flags["quantize"])
+    settings = options.context_options(flags) | {"kernels": flags["kernels"]}
+    draft = _draft(flags, settings)
+    if isinstance(draft, Lookahead):
+        settings |= {"kv_unified": True, "n_seq_max": 6}
+    extends = flags["grp_attn_n"] != 1
+    return Generator(
+        Context(model, **settings),
+        keep=flags["keep"],
+        context_shift=flags["context_shift"],
+        cache_reuse=flags["cache_reuse"],
+        n_checkpoints=flags["ctx_checkpoints"],
+        draft=draft,
+        self_extend=(flags["grp_attn_n"], flags["grp_attn_w"]) if extends else None,
+        on_progress=_PromptBar(),
+    )
+
+
+def _draft(flags: dict[str, Any], settings: dict[str, Any]) -> Draft | None:
+    source, n_max = flags["model_draft"], [*filter(None, [flags["spec_draft_n_max"]])]
+    kind = flags["spec_type"] or ("draft-simple" if source else "none")
+    if (kind == "draft-simple") != bool(source):
+        raise click.UsageError("--spec-type draft-simple goes with -md, and no other type does")
+    if source:
+        model = Model.load(source, None if Path(source).is_file() else flags["quantize"])
+        return DraftModel(Context(model, **settings), *n_max)
+    return {"ngram-simple": Lookup(*n_max), "lookahead": Lookahead()}.get(kind)
+
+
+class _PromptBar:
+    bar: Any = None
+
+    def __call__(self, done: int, total: int) -> None:
+        if self.bar is None and done < total - 1:
+            self.bar = progress(total=total, initial=done, unit="token", desc="prompt")
+        elif self.bar is not None:
+            self.bar.update(done - self.bar.n)
+            if done == total:
+                self.bar, _ = None, self.bar.close()
+
+
+def summary(completion: Completion, is_random: bool) -> str:
+    usage = completion.usage
+
+    def rate(n: int, seconds: float) -> str:
+        return f" at {n / seconds:.1f}/s" if n > 0 and seconds else ""
+
+    parts = [f"{usage.n_decoded} prompt tokens{rate(usage.n_decoded, usage.prompt_seconds)}"]
+    parts += [f"{usage.n_reused} more reused"] * bool(usage.n_reused)
+    n_timed = usage.n_generated - (completion.finish_reason != "eos")
+    parts += [f"{usage.n_generated} generated{rate(n_timed, usage.generation_seconds)}"]
+    parts += [f"{usage.n_accepted} of {usage.n_drafted} guesses right"] * bool(usage.n_drafted)
+    return ", ".join(parts + [f"seed {completion.seed}"] * is_random)

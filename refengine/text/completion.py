@@ -1,0 +1,145 @@
+"""One request for text: the `Job` that the loop works on, and the `Completion` that is returned."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from refengine.errors import Error
+from refengine.kernels.jit import Floats
+from refengine.vocab.tokenizer import Tokenizer
+
+from .sampling import Logprobs, Sampler, logprobs_of
+from .streaming import TextStream
+
+
+@dataclass(eq=False)
+class Job:
+    tokens: list[int]  # what its sequence should hold: the prompt, then the output, less any shift
+    keep: int
+    n_predict: int
+    sampler: Sampler
+    stream: TextStream
+    tokenizer: Tokenizer | None
+    ignore_eos: bool
+    n_logprobs: int | None
+    prompt_cache: Path | None
+    exact: bool  # whether it must not reuse tokens that have been shifted
+
+    n_reused: int | None = None  # until it first gets a sequence
+    n_decoded: int = 0  # before the first token
+    n_dropped: int = 0
+    n_drafted: int = 0
+    n_accepted: int = 0
+    output: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    times: list[float] = field(default_factory=lambda: [time.perf_counter()] * 3)
+    finish_reason: str | None = None
+    error: Error | None = None
+
+    def take(self, logits: Floats) -> int | None:
+        """Sample the next token. Return it, or None if that was the end."""
+        endings = self.tokenizer.end_of_generation if self.tokenizer else frozenset()
+        self.times[2] = time.perf_counter()  # they are: the start, the first token, the latest
+        if not self.output:
+            self.times[1] = self.times[2]
+        if self.n_predict == 0:
+            self.finish("length")
+            return None
+        token = self.sampler(logits, self.tokens, endings if self.ignore_eos else ())
+        if token in endings:
+            self.finish("eos")
+            return None
+
+        self.tokens.append(token)
+        self.output.append(token)
+        if self.n_logprobs is not None:
+            self.logprobs.append(logprobs_of(logits, token, self.n_logprobs))
+        self.pieces.append(self.stream.add(self.tokenizer.piece(token) if self.tokenizer else b""))
+        if self.stream.stopped:
+            self.finish_reason = "stop"
+        elif len(self.output) == self.n_predict:
+            self.finish("length")
+        return None if self.finish_reason else token
+
+    def finish(self, reason: str, error: Error | None = None) -> None:
+        if not self.finish_reason:
+            self.pieces.append(self.stream.add(b"", is_last=True))
+            self.finish_reason, self.error = reason, error
+
+
+@dataclass(frozen=True)
+class Usage:
+    n_reused: int  # tokens of the prompt that were in the cache already
+    n_decoded: int  # and those that were not
+    n_generated: int
+    n_drafted: int
+    n_accepted: int
+    prompt_seconds: float
+    generation_seconds: float  # from the first token to the last
+
+
+class Completion:
+    """Iterate over it for the text as it comes, or call `read`. Nothing is computed until then.
+
+    Leaving the loop early, calling `close` or dropping it ends it.
+    """
+
+    def __init__(self, job: Job, step: Callable[[], None]) -> None:
+        self._job, self._step, self._n_shown = job, step, 0
+
+    def __iter__(self) -> Iterator[str]:
+        job = self._job
+        try:
+            while not job.finish_reason or self._n_shown < len(job.pieces):
+                if self._n_shown == len(job.pieces):
+                    self._step()
+                    continue
+                self._n_shown += 1
+                if piece := job.pieces[self._n_shown - 1]:
+                    yield piece
+        finally:
+            self.close()
+        if job.error:
+            raise job.error
+
+    def read(self) -> str:
+        """Generate to the end, and return all the text."""
+        for _ in self:
+            pass
+        return self.text
+
+    def close(self) -> None:
+        self._job.finish_reason = self._job.finish_reason or "closed"
+
+    __del__ = close
+
+    @property
+    def text(self) -> str:
+        """So far, and without any stop string."""
+        return "".join(self._job.pieces)
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(self._job.output)
+
+    @property
+    def logprobs(self) -> list[Logprobs]:
+        """One for each token, if they were asked for."""
+        return list(self._job.logprobs)
+
+    @property
+    def finish_reason(self) -> str | None:
+        """None so far, then "eos", "stop" (a stop string), "length", "closed" or "error"."""
+        return self._job.finish_reason
+
+    @property
+    def seed(self) -> int | None:
+        return self._job.sampler.seed
+
+    @property
+    def usage(self) -> Usage:
+        job, (start, first, last) = self._job, self._job.times
+        counts = job.n_reused or 0, job.n_decoded, len(job.output), job.n_drafted, job.n_accepted
+        return Usage(*counts, max(0, first - start), last - first)

@@ -1,0 +1,156 @@
+"""One sequence of a context, with the tokens that it holds.
+
+A cache does not know which text it stands for, so whoever wants to reuse it keeps that list.
+Every method leaves `tokens` true to the memory. One that cannot do its job forgets more than
+it was asked to, and the generation loop then decodes those tokens again.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from refengine.context import Context
+from refengine.errors import StateError
+from refengine.memory.batch import MAX_POS
+
+CHECKPOINT_EVERY = 256  # tokens of a prompt
+
+
+class Slot:
+    def __init__(
+        self,
+        ctx: Context,
+        seq: int,
+        peers: Sequence["Slot"] = (),
+        n_checkpoints: int = 0,
+        warn: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.ctx, self.memory, self.seq, self.peers, self.warn = ctx, ctx.memory, seq, peers, warn
+        self.capacity = ctx.n_ctx_seq if self.memory._attention else MAX_POS
+        self.tokens: list[int] = []
+        self.moved_from = MAX_POS  # tokens from here on were shifted: a fresh decode would differ
+        # A recurrent state or a small window cannot go back, so we keep copies of just those.
+        forgets = self.memory._recurrent or not self.memory.can_shift()
+        self.n_checkpoints = n_checkpoints if forgets else 0
+        self.checkpoints: dict[int, bytes] = {}  # by the number of tokens, oldest first
+
+    # --- Going on
+
+    def position(self, index: int) -> int:
+        return index
+
+    def next_pause(self, n_prompt: int) -> int:
+        """How many tokens the sequence may hold before `pause` must be called again."""
+        n = len(self.tokens)
+        if not self.n_checkpoints or n >= n_prompt - 1:
+            return MAX_POS
+        # Before the prompt's last token too: asking the same again needs that one's logits.
+        return min(n - n % CHECKPOINT_EVERY + CHECKPOINT_EVERY, n_prompt - 1)
+
+    def pause(self) -> None:
+        self.checkpoints[len(self.tokens)] = self.ctx.save_state(self.seq, partial=True)
+        if len(self.checkpoints) > self.n_checkpoints:
+            del self.checkpoints[next(iter(self.checkpoints))]
+
+    # --- Going back
+
+    def rewind(self, n: int) -> None:
+        """Keep the first n tokens or, if the memory cannot, as many as a checkpoint allows."""
+        if n >= len(self.tokens):
+            return
+        removed = self.memory.seq_rm(self.seq, self.position(n), -1)
+        if not (removed and self.memory.can_continue(self.seq)):
+            n = self._restore(max((at for at in self.checkpoints if at <= n), default=0))
+        del self.tokens[n:]
+        self._changed_from(n)
+        if n <= self.moved_from:
+            self.moved_from = MAX_POS
+
+    def _restore(self, n: int) -> int:
+        with suppress(StateError):  # other sequences may have taken the room
+            if n:
+                self.ctx.load_state(self.checkpoints[n], self.seq, partial=True)
+                self.memory.seq_rm(self.seq, n, -1)  # the leaves that can be rewound
+                return n
+        self.warn("this model's memory cannot be rewound, so earlier tokens are computed again")
+        self.memory.seq_rm(self.seq)
+        return 0
+
+    def _changed_from(self, n: int) -> None:
+        self.checkpoints = {at: state for at, state in self.checkpoints.items() if at <= n}
+
+    # --- Cutting out the middle
+
+    def drop(self, start: int, n: int) -> None:
+        """The context shift: forget n tokens, and move those after them down to close the gap."""
+        end = start + n
+        if end < len(self.tokens) and self.memory.can_shift():
+            self._claim(end)
+            self.memory.seq_rm(self.seq, start, end)
+            self.memory.seq_add(self.seq, end, -1, -n)
+            del self.tokens[start:end]
+            self._changed_from(start)
+            self.moved_from = min(self.moved_from, start)
+            if self.memory.can_continue(self.seq):
+                return
+        if end < len(self.tokens):
+            self.warn("this model's memory cannot shift, so what it keeps is computed again")
+        self.rewind(start)
+
+    def _claim(self, start: int) -> None:
+        """A position belongs to the cell. So others must let go of cells that we are to move."""
+        if len(self.peers) > 1:
+            ours = (c for c in self.memory.cells() if self.seq in c.seqs and c.pos >= start)
+            for seq in {seq for cell in ours for seq in cell.seqs} - {self.seq}:
+                self.peers[seq].rewind(start)
+
+    # --- Reusing what is there
+
+    def n_matching(self, tokens: Sequence[int], exactly: bool = True) -> int:
+        n = common_prefix(self.tokens, tokens)
+        return min(n, self.moved_from) if exactly else n
+
+    def copy(self, source: "Slot") -> None:
+        """In a unified cache this shares the source's cells, and costs nothing."""
+        self.rewind(0)
+        self.memory.seq_cp(source.seq, self.seq)
+        self.tokens, self.checkpoints = list(source.tokens), dict(source.checkpoints)
+        self.moved_from = source.moved_from
+
+    def reuse_chunks(self, wanted: list[int], shortest: int) -> None:
+        """Where `wanted` leaves out some of what we hold, shift the rest down to meet it."""
+        if self.memory._recurrent or not self.memory.can_shift():
+            self.warn("this model's memory cannot shift, so only a common prefix is reused")
+            return
+        n = self.n_matching(wanted, exactly=False)
+        while len(chunk := wanted[n : n + shortest]) == shortest:
+            starts = range(n + 1, len(self.tokens))
+            at = next((at for at in starts if self.tokens[at : at + shortest] == chunk), None)
+            if at is None:
+                return
+            self.drop(n, at - n)
+            n = self.n_matching(wanted, exactly=False)
+
+    # --- A prompt cache is upstream's session file: a prompt, and the state before its last token
+
+    def load(self, path: Path) -> None:
+        self.rewind(0)
+        tokens = self.ctx.load_state_file(path, self._seq_in_files())
+        held = [leaf.positions(self.seq) for leaf in self.memory._attention[:1]]
+        n = self.memory.seq_pos_max(self.seq) + 1
+        is_whole = all(sorted(positions) == list(range(n)) for positions in held)
+        if n > len(tokens) or not is_whole or not self.memory.can_continue(self.seq):
+            self.memory.seq_rm(self.seq)
+            raise StateError(f"{path}: its state is not that of its {len(tokens)} tokens")
+        self.tokens = tokens[:n]
+
+    def save(self, path: Path, prompt: list[int]) -> None:
+        self.ctx.save_state_file(path, prompt, self._seq_in_files())
+
+    def _seq_in_files(self) -> int | None:
+        return self.seq if self.ctx.n_seq_max > 1 else None
+
+
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differing, min(len(a), len(b)))

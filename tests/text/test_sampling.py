@@ -1,0 +1,68 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from refengine import ModelError
+from refengine.text.sampling import Sampler, logprobs_of
+from refengine.text.streaming import TextStream
+
+LOGITS = np.log(np.float32([0.05, 0.5, 0.3, 0.15]))
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ({}, {0: 0.05, 1: 0.5, 2: 0.3, 3: 0.15}),
+        ({"temp": 0}, {1: 1}),
+        ({"temp": 1e-320}, {1: 1}),
+        ({"top_k": 2}, {1: 0.625, 2: 0.375}),
+        ({"top_p": 0.7}, {1: 0.625, 2: 0.375}),
+        ({"min_p": 0.5, "temp": 0.5}, {1: 25 / 34, 2: 9 / 34}),
+    ],
+)
+def test_the_sampler_draws_from_what_its_options_leave(options, shares):
+    sample = Sampler(**{"temp": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0} | options)
+    drawn = Counter(sample(LOGITS) for _ in range(2000))
+    assert {id: n / 2000 for id, n in drawn.items()} == pytest.approx(shares, abs=0.03)
+
+
+def test_nan_logits_are_an_error():
+    with pytest.raises(ModelError, match="not finite"):
+        Sampler()(np.float32([0, np.nan]))
+
+
+@pytest.mark.parametrize(
+    ("options", "logits", "chosen"),
+    [
+        ({}, [4, 3, 2], 0),
+        ({"repeat_penalty": 2.1}, [4, 3, 2], 2),
+        ({"repeat_penalty": 2.1}, [-1, -9, -2], 2),  # a negative logit is multiplied
+        ({"repeat_penalty": 2.1, "repeat_last_n": 1}, [4, 5, 2], 0),
+        ({"repeat_penalty": 2.1, "repeat_last_n": 0}, [4, 3, 2], 0),
+        ({"presence_penalty": 1.5}, [4, 3, 2], 0),
+        ({"frequency_penalty": 1.5, "repeat_last_n": -1}, [4, 3, 2], 2),
+    ],
+)
+def test_penalties(options, logits, chosen):
+    assert Sampler(temp=0, **options)(np.float32(logits), past=[0, 0, 1]) == chosen
+
+
+def test_log_probabilities_are_the_models_own():
+    found = logprobs_of(LOGITS + 7, token=3, n_top=2)
+    assert np.exp(found.logprob) == pytest.approx(0.15) and list(found.top) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("stop", "chunks", "shown"),
+    [
+        ((), [b"a\xf0\x9f", b"\xa6", b"\x99b", b"\xc3"], ["a", "", "🦙b", "", "\ufffd"]),
+        ("END", [b"the E", b"N", b"d EN", b"D more"], ["the ", "", "ENd ", ""]),
+        (["bc", "abcd"], [b"xabcd"], ["x"]),
+        ("END", [b"EN"], ["", "EN"]),
+    ],
+)
+def test_text_is_held_back_until_it_is_certain(stop, chunks, shown):
+    stream = TextStream(stop)
+    pieces = [stream.add(chunk) for chunk in chunks]
+    assert pieces + ([] if stream.stopped else [stream.add(b"", is_last=True)]) == shown
