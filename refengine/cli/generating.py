@@ -78,7 +78,7 @@ def generator_for(flags: dict[str, Any]) -> Generator:
     settings = options.context_options(flags) | {"kernels": flags["kernels"]}
     draft = _draft(flags, settings)
     if isinstance(draft, Lookahead):
-        settings |= {"kv_unified": True, "n_seq_max": 6}
+        settings |= {"kv_unified": True, "n_seq_max": 6, "swa_full": True}
     extends = flags["grp_attn_n"] != 1
     return Generator(
         Context(model, **settings),

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import hypothesis
 
@@ -13,7 +14,7 @@ from refengine.quirks import FAILED_LOAD_RESIDUE, QUIRKS
 
 from . import checking, goldens
 from .protocol import Engine, Unsupported
-from .scenario import Scenario
+from .scenario import Answer, Scenario
 from .strategies import OPERATIONS, scenarios
 from .tiny_recipes import VARIANTS
 
@@ -153,13 +154,9 @@ class Fuzzer:
         played, trouble = checking.transcript(scenario, self.engine, model)
         self.n_scenarios, self.n_operations = self.n_scenarios + 1, self.n_operations + len(played)
         expected = checking.answers(scenario, model, quirks) if played else []
-        if FAILED_LOAD_RESIDUE in quirks:  # what it leaves is whatever those cells last held
-            refused = [
-                e.returns is r.returns is False and q.op == "load"
-                for (q, r), e in zip(played, expected, strict=False)
-            ]
-            if any(refused):
-                played, trouble = played[: refused.index(True)], None
+        lost = [_is_past_telling(*p, e, quirks) for p, e in zip(played, expected, strict=False)]
+        if any(lost):
+            played, trouble = played[: lost.index(True)], None
         comparison = checking.compare(scenario, model, played, expected, quirks)
         detail = comparison.behaviour or (comparison.layout if self.exact_layout else None)
         if not detail and trouble and not isinstance(trouble, Unsupported):
@@ -168,3 +165,11 @@ class Fuzzer:
             return None, False
         steps = scenario.steps[: max(checking.step_of(detail), 0) + 1]
         return Finding(scenario.model_copy(update={"steps": steps}), detail), comparison.is_numeric
+
+
+def _is_past_telling(request: Any, reply: Answer, ours: Answer, quirks: set[str]) -> bool:
+    """Whether a known defect has left the engine reading whatever some cells last held."""
+    if request.op == "load":
+        return FAILED_LOAD_RESIDUE in quirks and ours.returns is reply.returns is False
+    slots = ours.slots or {}  # these two part only with the quirk failed-decode-head
+    return "indexer" in slots and slots["indexer"] != slots["mla"]

@@ -176,6 +176,8 @@ def _plan_cells(
     def change() -> None:
         if quirks.LOAD_BEFORE_UPDATE not in leaf.settings.quirks:
             leaf.finish_copies()
+        elif seq is None:
+            leaf.clear(data=True)  # as upstream does, so that its late copy brings zeros
         for slots, tensors in writes:
             values = iter(tensors[len(leaf.layers) :])
             for layer, keys in zip(leaf.layers.values(), tensors, strict=False):

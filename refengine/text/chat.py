@@ -82,7 +82,8 @@ class Chat:
                 f"the message needs {n_new} tokens beside the {keep} that are kept, and the "
                 f"context has {capacity}: raise n_ctx (-c)"
             )
-        n_dropped = max(0, min(self._n_dropped, len(tokens) - n_new - keep))
+        n_known = min(len(tokens) - len(runs[-1][1]), len(tokens) - n_new)
+        n_dropped = max(0, min(self._n_dropped, n_known - keep))
         del tokens[keep : keep + n_dropped]
         self._latest = generator._submit(tokens, keep, not n_dropped, n_predict, **options)
         self._messages, self._runs, self._n_dropped = messages, runs, n_dropped
@@ -93,7 +94,8 @@ class Chat:
             latest.close()
             self._messages, self._latest = self.messages, None
             self._n_dropped += latest._job.n_dropped
-            if b"".join(map(self._tokenizer.piece, latest.tokens)) == latest.text.encode():
+            spelt = b"".join(map(self._tokenizer.piece, latest.tokens)).decode(errors="replace")
+            if spelt.rstrip("\ufffd") == latest.text.rstrip("\ufffd"):  # no stop string cut it
                 self._runs.append((self._as_text(latest.text), latest.tokens))
 
     def _tokenized(

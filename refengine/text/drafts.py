@@ -98,6 +98,7 @@ class Lookahead(Draft):
     Up to `n_guesses` n-grams that start with the latest token are tried.
 
     The context needs `kv_unified=True`, and an `n_seq_max` of at least `window + n_guesses`.
+    A sliding window needs `swa_full`, since cells that sequences share are not reused.
     """
 
     def __init__(self, window: int = 3, ngram: int = 3, n_guesses: int = 3) -> None:

@@ -5,12 +5,14 @@ are merged in the order the vocabulary lists. The `tokenizers` library does the 
 """
 
 import warnings
-from typing import Any
+from functools import lru_cache
+
+from tokenizers.models import BPE
 
 from refengine.errors import ModelError
 from refengine.weights.gguf_file import GgufFile
 
-from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from .pre_tokenizers import PRE_TOKENIZERS
 
 
 def _byte_symbols() -> dict[str, int]:
@@ -21,6 +23,7 @@ def _byte_symbols() -> dict[str, int]:
 
 
 BYTE_OF = _byte_symbols()
+_SYMBOL_OF = {byte: symbol for symbol, byte in BYTE_OF.items()}
 
 
 class ByteBpe:
@@ -37,32 +40,25 @@ class ByteBpe:
         elif name not in PRE_TOKENIZERS:
             known = ", ".join(PRE_TOKENIZERS)
             raise ModelError(f"the pre-tokenizer {name!r} is not implemented (these are: {known})")
-        how = PRE_TOKENIZERS[name or "default"]
-        self.adds_bos = how.adds_bos
+        self._how = PRE_TOKENIZERS[name or "default"]
+        self.adds_bos, self._n_vocab = self._how.adds_bos, len(tokens)
         # A vocabulary may lack some bytes. Those are dropped, but only after they have kept their
-        # neighbours from merging, so the engine is given ids for them.
-        self._n_vocab, spare = len(tokens), sorted(BYTE_OF.keys() - set(tokens))
-        merges = file.get("tokenizer.ggml.merges", list)
-        self._engine = _build(tokens + spare, merges, how)
+        # neighbours from merging, so they are given ids.
+        vocab = dict(zip(tokens, range(len(tokens)), strict=True))
+        vocab |= {symbol: len(tokens) + b for symbol, b in BYTE_OF.items() if symbol not in vocab}
+        pairs = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list)]
+        try:
+            self._bpe = BPE(vocab, pairs, ignore_merges=self._how.whole_words)
+        except Exception as error:  # the library raises no narrower class
+            raise ModelError(f"the vocabulary and its merges disagree: {error}") from None
 
     def encode(self, text: str) -> list[int]:
-        ids = self._engine.encode(text, add_special_tokens=False).ids
-        return [id for id in ids if id < self._n_vocab]
+        encode_word = lru_cache(1 << 16)(self._encode_word)
+        return [id for word in self._how.words(text) for id in encode_word(word)]
+
+    def _encode_word(self, word: str) -> list[int]:
+        symbols = word.encode().decode("latin-1").translate(_SYMBOL_OF)
+        return [token.id for token in self._bpe.tokenize(symbols) if token.id < self._n_vocab]
 
     def spell(self, token: str) -> bytes:
         return b"".join(bytes([BYTE_OF[c]]) if c in BYTE_OF else c.encode() for c in token)
-
-
-def _build(tokens: list[str], merges: list[str], how: PreTokenizer) -> Any:
-    from tokenizers import Regex, Tokenizer, models, pre_tokenizers
-
-    vocab = {token: id for id, token in enumerate(tokens)}
-    pairs = [merge.partition(" ")[::2] for merge in merges]
-    try:
-        engine = Tokenizer(models.BPE(vocab, pairs, ignore_merges=how.whole_words))
-        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in how.patterns]
-        as_symbols = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        engine.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_symbols])
-        return engine
-    except Exception as error:  # the library raises no narrower class
-        raise ModelError(f"the vocabulary and its merges disagree: {error}") from None

@@ -5,11 +5,21 @@ Each pattern cuts the pieces left by the one before. No token spans two words.
 
 from typing import NamedTuple
 
+import regex
+
 
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]
     whole_words: bool = False  # a word in the vocabulary is taken whole, whatever merging gives
     adds_bos: bool = False  # unless the file says otherwise
+
+    def words(self, text: str) -> list[str]:
+        """Not by `tokenizers`, whose patterns give up on a run of ten million spaces."""
+        words = [text]
+        for pattern in self.patterns:
+            split = regex.compile(f"({pattern})", regex.VERSION1).split
+            words = [piece for word in words for piece in split(word) if piece]
+        return words
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
@@ -30,10 +40,10 @@ def _by_case(ending: str, digits: str) -> str:
 
 
 def _ranges(listed: str) -> str:
-    return "".join("-".join(rf"\x{{{end}}}" for end in each.split("-")) for each in listed.split())
+    return "".join("-".join(rf"\U{end:0>8}" for end in each.split("-")) for each in listed.split())
 
 
-_CJK = f"[{_ranges('800-9FA5 AC00-D7FF')}]+"
+_CJK = rf"[{_ranges('800-9FA5 AC00-D7FF')}&&\S]+"
 _CASED_LETTERS = _ranges(
     "41-5A 61-7A B5 C0-D6 D8-F6 F8-1BA 1BC-1BF 1C4-293 295-2AF 370-373 376 377 37B-37D 37F 386 "
     "388-38A 38C 38E-3A1 3A3-3F5 3F7-481 48A-52F 531-556 10A0-10C5 13A0-13F5 13F8-13FD 1C90-1CBA "
@@ -49,7 +59,7 @@ _DEEPSEEK = (
     r"[\r\n]",
     rf"\s?[{_CASED_LETTERS}]+",
     rf"\s?[!-/:-~{_ranges('FF01-FF0F FF1A-FF5E 2018-201F 3001-3002')}]+",
-    r"(?<!\s)\s+\z",
+    r"(?<!\s)\s+\Z",
     _CJK,
     r"\p{N}+",
 )

@@ -62,7 +62,7 @@ def test_info_describes_what_we_cannot_run(cli, model, tmp_path):
 
 
 def test_perplexity_scores_the_second_half_of_each_chunk(cli, talking_model):
-    text, loaded = "the quick brown fox " * 31, Model.load(talking_model)
+    text, loaded = "the quick brown fox " * 35, Model.load(talking_model)
     tokens, surprises = loaded.tokenizer.encode(text), []
     for chunk in tokens[:300], tokens[300:600]:
         logits = np.float64(Context(loaded).decode(chunk, logits="all"))

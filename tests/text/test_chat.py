@@ -18,7 +18,7 @@ def generator(talking_model):
 
 def held(generator):
     cells = sorted(generator.ctx.memory.cells(), key=lambda cell: cell.pos)
-    return [TOKENS[cell.token] for cell in cells]
+    return [[*TOKENS, *["<pad>"] * 30][cell.token] for cell in cells]
 
 
 def test_each_turn_decodes_only_what_is_new_and_the_system_prompt_stays(generator):
@@ -64,16 +64,15 @@ def test_a_loaded_conversation_may_be_longer_than_the_context(generator):
 def test_a_template_may_rewrite_the_past(generator):
     template = "{% for m in messages %}{{ m.content if m.role == 'user' else '-' }}.{% endfor %}"
     chat = Chat(generator, template=template)
-    for text in "ab":
-        chat.say(text, 300, **SAMPLED).read()
+    chat.say("a", 9, **SAMPLED).read()
+    chat.say("b", 9, **SAMPLED).read()
     chat.say("c", 0).read()
     assert "".join(held(generator)) == "a.-.b.-.c."
 
 
 def test_an_answer_left_halfway_is_kept_as_far_as_it_got(generator):
     chat = Chat(generator)
-    for piece in chat.say("go", **SAMPLED):
-        break
+    piece = next(iter(chat.say("go", **SAMPLED)))
     chat.say("on", 2, **SAMPLED).read()
     assert [message["content"] for message in chat.messages[:3]] == ["go", piece, "on"]
 
@@ -97,9 +96,16 @@ def test_a_template_is_confined(source):
 
 @pytest.mark.parametrize(
     "name",
-    ["Qwen-Qwen3-0.6B", "google-gemma-2-2b-it", "google-gemma-4-31B-it", "LFM2-8B-A1B"]
-    + ["meta-llama-Llama-3.2-3B-Instruct", "microsoft-Phi-3.5-mini-instruct"]
-    + ["deepseek-ai-DeepSeek-V3.2", "HuggingFaceTB-SmolLM3-3B"],
+    [
+        "Qwen-Qwen3-0.6B",
+        "google-gemma-2-2b-it",
+        "google-gemma-4-31B-it",
+        "LFM2-8B-A1B",
+        "meta-llama-Llama-3.2-3B-Instruct",
+        "microsoft-Phi-3.5-mini-instruct",
+        "deepseek-ai-DeepSeek-V3.2",
+        "HuggingFaceTB-SmolLM3-3B",
+    ],
 )
 def test_real_templates_keep_the_conversation_in_the_cache(talking_model, name):
     path = Path(os.environ.get("LLAMA_CPP_VOCABS", "."), "templates", f"{name}.jinja")

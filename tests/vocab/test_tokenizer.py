@@ -8,6 +8,7 @@ from support.models import TOKENS
 
 import refengine
 from refengine import ModelError, Tokenizer
+from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS
 
 # llama.cpp's `models/ggml-vocab-*` files, which are not ours to ship.
 SAMPLES = Path(os.environ.get("LLAMA_CPP_VOCABS", "."))
@@ -26,6 +27,11 @@ def spelt(ids):
 
 def test_words_merge_and_digits_stay_apart(tokenizer):
     assert spelt(tokenizer.encode("hello we 12")) == ["hello", "Ġw", "e", "Ġ", "1", "2"]
+
+
+@pytest.mark.parametrize(("name", "character"), [("llama-bpe", " "), ("llama4", "A")])
+def test_one_enormous_word_is_cut(name, character):
+    assert len(PRE_TOKENIZERS[name].words(character * 2**24 + "!")) == 2
 
 
 @given(st.text())
@@ -76,9 +82,11 @@ def test_upstreams_own_samples(name):
     path = SAMPLES / f"ggml-vocab-{name}.gguf"
     if not path.exists():
         pytest.skip("set LLAMA_CPP_VOCABS to llama.cpp's models folder")
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     expected = [
         list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
     ]
     tokenizer = Tokenizer.load(path)
-    assert [tokenizer.encode(text, add_special=False) for text in texts] == expected
+    assert [tokenizer.encode(text, add_special=False) for text in texts][
+        : len(expected)
+    ] == expected
