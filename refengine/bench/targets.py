@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
+from refengine.context import Context
 from refengine.kernels import View, copy
 from refengine.kernels.fast.limits import Limits, measure_limits
 from refengine.kernels.target import LOWERING
@@ -17,10 +17,11 @@ from refengine.models.model import Model
 from refengine.options import cache_bytes
 from refengine.oracle.scenario import Options
 from refengine.oracle.upstream import Upstream
+from refengine.text.drafts import DraftModel, Lookahead, Lookup
 
-from . import footprint, workloads
+from . import footprint, gains, workloads
 from .contest import contest
-from .models import model_file
+from .models import REAL, model_file
 from .roofline import best_rate
 
 SIZES, TYPES = ("135M", "360M", "1B"), ("q4_0", "q5_0", "q8_0", "q4_k_m")
@@ -63,6 +64,11 @@ class Bench:
             yield self._race(work, size, "f16", "f16", 1.0)
         for size, cache in product(SIZES, ("f16", "q8_0")):
             yield self._race(workloads.shift(_DEPTH), size, "q4_0", cache, 1.0)
+        for size in REAL:
+            yield self._on_file(f"parallel8 {size} q8_0", size, "q8_0", self._parallel)
+            yield self._speculating("lookup", size, least=1.5)
+        yield self._speculating("lookahead", "360M")
+        yield self._speculating("draft", "360M")
         yield "copy contiguous", partial(self._copy, gap=0)
         yield "copy by rows", partial(self._copy, gap=1)
         for size, type in product(SIZES, ("q4_0", "q4_k_m")):
@@ -99,6 +105,21 @@ class Bench:
         name = f"{work.name} {size} {type}" + f" cache {cache}" * bool(work.depth)
         return self._on_file(name, size, type, measure)
 
+    def _parallel(self, path: Path) -> Figure:
+        model = Model.load(path)
+        eight, one = (gains.parallel(model, n, self.n_threads) for n in (8, 1))
+        return _gain(gains.in_turns(eight, one, self.n_rounds), "tokens/s", "one", 3.0)
+
+    def _speculating(self, how: str, size: str, least: float = 0) -> tuple[str, Measure]:
+        def measure(path: Path) -> Figure:
+            model, draft = Model.load(path), {"lookup": Lookup(), "lookahead": Lookahead()}.get(how)
+            smaller = Context(Model.load(REAL["135M"], "q8_0"), n_threads=self.n_threads)
+            guessing = gains.copy_editing(model, draft or DraftModel(smaller), self.n_threads)
+            plain = gains.copy_editing(model, None, self.n_threads)
+            return _gain(gains.in_turns(guessing, plain, self.n_rounds), "tokens/s", "plain", least)
+
+        return self._on_file(f"{how} {size} q8_0", size, "q8_0", measure)
+
     def _copy(self, gap: int) -> Figure:
         """64 MB of Q8_0 rows of 4,096 values, with `gap` rows left out after each."""
         n_rows, row = 15_000, 4096 // 32 * 34
@@ -114,10 +135,8 @@ class Bench:
             return target.size / _MB / (time.perf_counter() - start)
 
         ours, plain = partial(copy, *views), partial(np.copyto, target, source[: target.size])
-        rounds = [(rate(ours), rate(plain)) for _ in range(4 * self.n_rounds)][1:]
-        ratio = median(a / b for a, b in rounds)
-        rates = [median(each) for each in zip(*rounds, strict=True)]
-        return Figure(rates[0], "MB/s", "memcpy", rates[1], ratio, "0.8x", ratio >= 0.8)
+        rates = gains.in_turns(partial(rate, ours), partial(rate, plain), 4 * self.n_rounds)
+        return _gain(rates, "MB/s", "memcpy", 0.8)
 
     def _memory(self, path: Path) -> Figure:
         peak, cache = footprint.peak_bytes(path, self.n_threads, 768), cache_bytes(path, n_ctx=768)
@@ -134,3 +153,8 @@ class Bench:
     def _first_run(self, path: Path) -> Figure:
         seconds = footprint.first_run_seconds(path, self.n_threads)
         return Figure(seconds, "s", target="at most 60 s", met=seconds <= 60)
+
+
+def _gain(rates: tuple[float, float, float], unit: str, against: str, least: float) -> Figure:
+    ours, other, ratio = rates
+    return Figure(ours, unit, against, other, ratio, f"{least}x" if least else "", ratio >= least)

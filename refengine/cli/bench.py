@@ -126,7 +126,7 @@ def _cells(figure: Figure | None) -> list[str]:
         f"{figure.against} {number(figure.theirs)}" if figure.theirs else "",
         f"{figure.ratio:.2f}x" if figure.ratio else "",
         f"{figure.of_limit:.0%}" if figure.of_limit else "",
-        f"{figure.target}: {verdict}",
+        f"{figure.target}: {verdict}" if figure.target else "",
     ]
 
 
