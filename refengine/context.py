@@ -10,6 +10,7 @@ import numpy as np
 
 from ._defective_cache import DefectiveCache
 from ._files import atomic_write, read_mapped
+from ._transformers_cache import past_key_values
 from .errors import InvalidArgument, InvalidBatch, StateError
 from .kernels.api import kernel_set
 from .kernels.jit import Floats, Ints
@@ -79,7 +80,7 @@ class Context:
                     leaves[name] = cache(shape, settings, self._kernels)
             except MemoryError:
                 raise InvalidArgument(f"not enough memory for a cache of {n_bytes} bytes") from None
-        self.memory = Memory(leaves, settings)
+        self.memory = Memory(leaves, settings, model._spell)
 
     def decode(
         self,
@@ -137,6 +138,12 @@ class Context:
     ) -> Floats:
         step = Step(self._kernels, self.memory, ids, positions, placements, observer)
         return self.model._network.forward(self._kernels, step)
+
+    def past_key_values(self, seq: int = 0) -> list[tuple[Floats, Floats]]:
+        """Each layer's keys and values in transformers' shape, [1, n_head_kv, n_tokens, head_dim],
+        and with its pairing for RoPE.
+        """
+        return past_key_values(self.memory, self.model.architecture, seq)
 
     # --- Saved state, in upstream's bytes
 

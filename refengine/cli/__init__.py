@@ -25,6 +25,7 @@ _MODULES = {
     "fuzz": "hunt",
     "diff": "hunt",
     "state": "state",
+    "explain": "explain",
 }
 
 

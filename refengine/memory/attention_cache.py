@@ -18,12 +18,13 @@ from typing import NamedTuple
 import numpy as np
 
 from refengine import quirks
+from refengine.drawing.cell_map import StreamView
 from refengine.errors import CacheFull
 from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
 
 from .batch import Token
-from .cells import Cell, Cells
+from .cells import Cells
 from .layout import AttentionShape, Settings
 from .storage import LayerStorage
 
@@ -223,9 +224,11 @@ class AttentionCache:
 
     # --- Looking
 
-    def records(self, name: str) -> Iterator[Cell]:
+    def views(self, name: str) -> Iterator[StreamView]:
         for stream, cells in enumerate(self.streams):
-            yield from cells.records(name, stream)
+            used = {cell.index: cell for cell in cells.records(name, stream)}
+            title = f"{name} stream {stream}" if len(self.streams) > 1 else name
+            yield StreamView(title, self.size, cells.head % self.size, used)
 
     def keys(self, layer: int, seq: int) -> Floats:
         cells = self.cells_of(seq)

@@ -14,6 +14,8 @@ import numpy as np
 
 from refengine import quirks
 from refengine._interrupts import uninterrupted
+from refengine.drawing.cell_map import Spell, StreamView, cell_map
+from refengine.drawing.panels import Strip
 from refengine.errors import CacheFull, InvalidArgument, InvalidBatch
 from refengine.kernels.jit import Floats
 
@@ -38,8 +40,8 @@ class Plan:
 class Memory:
     """Ranges are p0 <= position < p1. A negative p0 is the start, and a negative p1 the end."""
 
-    def __init__(self, leaves: Mapping[str, Leaf], settings: Settings) -> None:
-        self._leaves, self._settings = leaves, settings
+    def __init__(self, leaves: Mapping[str, Leaf], settings: Settings, spell: Spell = str) -> None:
+        self._leaves, self._settings, self._spell = leaves, settings, spell
         self._layout = {name: leaf.shape for name, leaf in leaves.items()}
         self._attention = [leaf for leaf in leaves.values() if isinstance(leaf, AttentionCache)]
         self._recurrent = [leaf for leaf in leaves.values() if isinstance(leaf, RecurrentCache)]
@@ -129,7 +131,7 @@ class Memory:
 
     def cells(self) -> list[Cell]:
         """One record for each used cell, by leaf, stream and index."""
-        return [cell for name, leaf in self._leaves.items() for cell in leaf.records(name)]
+        return [cell for view in self._views() for cell in view.cells.values()]
 
     def nbytes(self) -> dict[str, int]:
         """The size of each leaf's tensors."""
@@ -159,6 +161,27 @@ class Memory:
         """Raise AssertionError if the bookkeeping contradicts itself, which would be our bug."""
         for leaf in self._leaves.values():
             leaf.check_invariants()
+
+    def __str__(self) -> str:
+        """A map of the cells. A notebook draws it."""
+        from refengine.drawing.as_text import panels_text
+
+        return panels_text(self._maps(), width=100)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from refengine.drawing.as_html import panels_html
+
+        return panels_html(self._maps())
+
+    def _maps(self) -> list[Strip]:
+        views = self._views()
+        views = [view for view in views if view.cells] or views[:1]
+        return [cell_map(view, self._spell, fold_above=32, before=None) for view in views]
+
+    def _views(self) -> list[StreamView]:
+        return [view for name, leaf in self._leaves.items() for view in leaf.views(name)]
 
     # --- For the context
 

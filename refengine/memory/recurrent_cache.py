@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refengine import quirks
+from refengine.drawing.cell_map import StreamView
 from refengine.kernels.jit import Ints
 
 from .batch import Token
@@ -175,11 +176,13 @@ class RecurrentCache:
 
     # --- Looking
 
-    def records(self, name: str) -> Iterator[Cell]:
+    def views(self, name: str) -> Iterator[StreamView]:
+        used = {}
         for i, state in enumerate(self.states.cells):
             if state.seqs:
                 token = None if state.token == UNKNOWN else state.token
-                yield Cell(name, 0, i, state.pos, tuple(sorted(state.seqs)), token, 0)
+                used[i] = Cell(name, 0, i, state.pos, tuple(sorted(state.seqs)), token, 0)
+        yield StreamView(name, len(self.states.cells), self.states.head, used)
 
     def check_invariants(self) -> None:
         used = [state for state in self.states.cells if state.seqs]

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from refengine.errors import ModelError
+from refengine.errors import Error, ModelError
 from refengine.vocab.tokenizer import Tokenizer
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import Source, find_gguf
@@ -46,6 +46,13 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         """Raises ModelError if the file has no vocabulary."""
         return Tokenizer(self._file)
+
+    def _spell(self, token: int) -> str:
+        """A token's text for a picture or, without a vocabulary that we can read, its id."""
+        try:
+            return self.tokenizer.piece(token, special=True).decode(errors="backslashreplace")
+        except Error:
+            return f"id{token}"
 
     def __repr__(self) -> str:
         return f"<Model {self.architecture} from {str(self.path)!r}>"

@@ -10,6 +10,7 @@ import numpy as np
 from refengine.context import Context
 from refengine.errors import CacheFull, InvalidBatch, StateError
 from refengine.kernels.api import kernel_set
+from refengine.kernels.jit import Ints
 from refengine.memory.attention_cache import AttentionCache
 from refengine.memory.batch import Batch, Token
 from refengine.memory.memory import Plan
@@ -28,6 +29,8 @@ class OurEngine:
     ) -> None:
         self.kernels, self.quirks, self.n_threads = kernels, list(quirks), n_threads
         self.plan: Plan | None = None  # of the latest decode
+        self.selected: list[Ints] = []  # for each of its tokens, the first indexer's picks
+        self.refusal = ""  # why the latest step failed, if it did
 
     def capabilities(self) -> protocol.Capabilities:
         return protocol.Capabilities(protocol=1, name="refengine")
@@ -43,6 +46,7 @@ class OurEngine:
             self.states: dict[str, bytes] = {}
             return Reply()
 
+        self.refusal = ""
         reply, memory = self._step(request), self.ctx.memory
         memory.check_invariants()
         cells = memory.cells()
@@ -68,7 +72,8 @@ class OurEngine:
             state = request.shortened(self.states[request.name])
             try:
                 self.ctx.load_state(state, request.seq, request.partial)
-            except StateError:
+            except StateError as error:
+                self.refusal = str(error)
                 return Reply(returns=False)
             return Reply(returns=True)
         return Reply(returns=getattr(self.ctx.memory, request.op)(*arguments(request)))
@@ -77,8 +82,9 @@ class OurEngine:
         seen: dict[tuple[str, int], list[Any]] = defaultdict(list)
 
         def observe(name: str, layer: int, x: Any) -> None:
-            if name == "top_k":  # the micro-batch's last token's
-                seen[name, layer].append(np.sort(x[0][slice(*x[1][-1])]))
+            if name == "top_k":
+                cells, spans = x
+                seen[name, layer] += [np.sort(cells[start:stop]) for start, stop in spans]
             elif request.trace:
                 seen[name, layer].append(x.tobytes())
 
@@ -89,10 +95,9 @@ class OurEngine:
                 batch.add(token.id, token.pos, token.seqs, token.logits)
             watching = request.trace or "indexer" in leaves
             logits, self.plan = self.ctx._decode(batch, observe if watching else None)
-        except CacheFull:
-            return Reply(returns=1)
-        except InvalidBatch:
-            return Reply(returns=-1)
+        except (CacheFull, InvalidBatch) as error:
+            self.refusal = str(error)
+            return Reply(returns=1 if isinstance(error, CacheFull) else -1)
 
         reply = Reply(returns=0, logits=logits.tolist())
         reply.slots, reply.masks = {}, {}
@@ -105,8 +110,9 @@ class OurEngine:
                     for place in places
                     for start, stop in place.spans
                 ]
-        if selections := [parts for (name, _), parts in seen.items() if name == "top_k"]:
-            reply.selected = ranges(selections[0][-1])
+        self.selected = next((picks for (name, _), picks in seen.items() if name == "top_k"), [])
+        if self.selected:
+            reply.selected = ranges(self.selected[-1])
         if request.trace:
             reply.tensors = [
                 protocol.Intermediate(name=name, layer=layer, data=protocol.to_base64(b"".join(p)))

@@ -11,7 +11,7 @@ from refengine.memory.storage import LayerStorage
 from refengine.options import CACHE_TYPES
 from refengine.oracle.verdicts import nmse
 
-MANUAL = Path(__file__).parents[2] / "docs" / "cache.md"
+MANUAL = Path(__file__).parents[2] / "docs/guide/3-context-shift.md"
 TOKENS = list(range(16))
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
 # Twice the error of storing a key once, with room to spare: a shift stores it again.
