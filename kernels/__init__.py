@@ -8,7 +8,7 @@ if __name__ != "refengine.kernels":
     # Under a second name these files would share Numba's cache with the first, and corrupt it.
     raise ImportError("import refengine.kernels, not kernels")
 
-from .api import dequantize, matmul, quantize
-from .spec.copy import View, copy
+from .api import copy, dequantize, matmul, quantize
+from .spec.copy import View
 
 __all__ = ["View", "copy", "dequantize", "matmul", "quantize"]

@@ -8,9 +8,11 @@ from numpy.typing import ArrayLike
 
 from refengine.errors import InvalidArgument
 
+from .fast.copying import move_pieces_fast
 from .fast.kernel_set import FastKernels
 from .formats import Tensor, format_named
 from .jit import Bytes, Floats
+from .spec import copy as spec_copy
 from .spec.kernel_set import Kernels
 
 MAX_THREADS = 512
@@ -52,6 +54,11 @@ def matmul(
     if matrix.data.ndim != 2 or x.ndim != 2 or matrix.data.size == 0:
         raise InvalidArgument("the weights and x need two axes each, and the weights some rows")
     return kernel_set(kernels, n_threads).matmul(x, (matrix,))[0]
+
+
+def copy(source: spec_copy.View, target: spec_copy.View) -> None:
+    """Copy `source` into `target`: a type to itself or to F32, or F32 to any type that we write."""
+    spec_copy.copy(source, target, move_pieces_fast)
 
 
 def _floats(x: ArrayLike) -> Floats:

@@ -22,6 +22,7 @@ from .rows import q8_block, round_to_half
 from .tiles import (
     Tile,
     fma,
+    keep_order,
     prefetch,
     splat,
     store,
@@ -44,41 +45,56 @@ def block_tile(
 ) -> Tile:
     end, total = block_bytes(kind), zeros(f32, n_tokens, TILE_COLS)
     for b in range(len(panel)):
-        for line in range(ahead[0], ahead[1], CACHE_LINE):
-            prefetch(panel, (b, line))
+        if len(x) > 1:  # see `_next_words`
+            for line in range(ahead[0], ahead[1], CACHE_LINE):
+                prefetch(panel, (b, line))
+
+        if has_minimum(kind) or kind == Q8_1:  # two halves make a word
+            halves = _next_words(panel, b, 0, n_tokens)
+        else:
+            halves = halves_at(panel, b, 0)
+        fifth = _next_words(panel, b, end - 20, n_tokens) if has_fifth_bit(kind) else halves
 
         at, dot = b * WORDS, zeros(i32, n_tokens, TILE_COLS)
         if _bias(kind):
             dot += splat(i32, x, (token, at + _CORRECTION), n_tokens)
         partial = dot_start(dot, bits)
-        for w in range(4):
-            high = words_at(panel, b, end - 16 + 4 * w)
+        for w in range(4):  # two words of levels at a time, which meet x's words i and j
             if kind == Q8_0 or kind == Q8_1:
-                low = words_at(panel, b, end - 32 + 4 * w)
+                i, j = 2 * w, 2 * w + 1
+                low = _next_words(panel, b, end - 32 + 4 * i, n_tokens)
+                high = _next_words(panel, b, end - 32 + 4 * j, n_tokens)
             else:
-                low, high = high & _NIBBLES, high >> 4 & _NIBBLES
+                i, j, both = w, w + 4, _next_words(panel, b, end - 16 + 4 * w, n_tokens)
+                low, high = both & _NIBBLES, both >> 4 & _NIBBLES
             if has_fifth_bit(kind):
-                fifth = words_at(panel, b, end - 20)
                 low, high = low | fifth << (4 - w) & _FIFTH_BITS, high | fifth >> w & _FIFTH_BITS
             if kind == IQ4_NL:
                 low, high = iq4_bytes(low), iq4_bytes(high)
             if bits == 5 and w == 2:
                 dot = dot_end(dot, partial, bits)
                 partial = dot_start(dot, bits)
-            partial = dot_bytes(partial, low, splat(i32, x, (token, at + w), n_tokens), bits)
-            partial = dot_bytes(partial, high, splat(i32, x, (token, at + w + 4), n_tokens), bits)
+            partial = dot_bytes(partial, low, splat(i32, x, (token, at + i), n_tokens), bits)
+            partial = dot_bytes(partial, high, splat(i32, x, (token, at + j), n_tokens), bits)
         dot = dot_end(dot, partial, bits)
 
-        if has_minimum(kind) or kind == Q8_1:  # two halves make a word
-            halves = words_at(panel, b, 0)
-        else:
-            halves = halves_at(panel, b, 0)
         scale = half_to_float(halves) * splat(f32, x, (token, at + _SCALE), n_tokens)
         total = fma(to_float(dot), scale, total)
         if has_minimum(kind):
             m = half_to_float(halves >> 16)
             total = fma(m, splat(f32, x, (token, at + _SUM), n_tokens), total)
     return total
+
+
+@helper
+def _next_words(panel: Bytes, b: int, offset: int, n_tokens: int) -> Tile:
+    """One token waits on memory alone, and the CPU's own prefetcher keeps it fed only if the loads
+    come in the order of their addresses. Left to itself the compiler shuffles them, and our own
+    prefetches get in its way too.
+    """
+    if n_tokens == 1:
+        keep_order()
+    return words_at(panel, b, offset)
 
 
 @helper

@@ -323,6 +323,18 @@ def store_first_lane(_: Any, array: Any, at: Any, tile: Any) -> Any:
 
 
 @primitive
+def stream(_: Any, array: Any, at: Any, tile: Any) -> Any:
+    """Store a (1, 1) tile past the caches. It must fill one cache line exactly."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = _pointer(context, builder, (array, at), values, 0, tile.vector)
+        stored = builder.store(builder.extract_value(values[2], 0), pointer, align=4 * LANES)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return types.void(array, at, tile), generate
+
+
+@primitive
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     """Start fetching a cache line. This is harmless beyond the array's end."""
 
@@ -334,3 +346,13 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
         )
 
     return types.void(array, at), generate
+
+
+@primitive
+def keep_order(_: Any) -> Any:
+    """Forbid the compiler to move a load across this point. It costs no instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    return types.void(), generate

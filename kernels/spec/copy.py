@@ -6,6 +6,7 @@ Between two views of one type, whole blocks move and nothing is requantized.
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +33,8 @@ class View:
     offset: int = 0  # in bytes
 
 
-def copy(source: View, target: View) -> None:
-    """Copy `source` into `target`: a type to itself or to F32, or F32 to any type that we write."""
+def copy(source: View, target: View, twin: Callable[..., None] | None = None) -> None:
+    """`twin` may stand in for `move_pieces`."""
     source_format, target_format = format_named(source.type), format_named(target.type)
     if source_format is not target_format and FORMATS["f32"] not in (source_format, target_format):
         raise InvalidArgument(
@@ -54,7 +55,7 @@ def copy(source: View, target: View) -> None:
         read = _convert(read, source_format, target_format)
     elif np.may_share_memory(read.span, write.span):
         read = _gather(read)  # or early writes could reach what is still to be read
-    _move(read, write)
+    _move(read, write, twin or move_pieces)
 
 
 @dataclass(frozen=True)
@@ -120,11 +121,11 @@ def _convert(read: _Walk, source: Format, target: Format) -> _Walk:
 
 def _gather(read: _Walk) -> _Walk:
     packed = _Walk.packed(np.empty(read.n_bytes, np.uint8))
-    _move(read, packed)
+    _move(read, packed, move_pieces)
     return packed
 
 
-def _move(read: _Walk, write: _Walk) -> None:
+def _move(read: _Walk, write: _Walk, loop: Callable[..., None]) -> None:
     if not read.counts and not write.counts:
         np.copyto(write.span, read.span)  # both contiguous: one plain memory copy
         return
@@ -134,11 +135,11 @@ def _move(read: _Walk, write: _Walk) -> None:
         counts, strides = (*walk.counts, walk.run // piece), (*walk.strides, piece)
         return np.array([*zip(counts, strides, strict=True)][::-1], np.int64)
 
-    _move_pieces(read.span, axes(read), write.span, axes(write), piece, read.n_bytes // piece)
+    loop(read.span, axes(read), write.span, axes(write), piece, read.n_bytes // piece)
 
 
 @kernel
-def _move_pieces(
+def move_pieces(
     source: Bytes, source_axes: Ints, target: Bytes, target_axes: Ints, piece: int, n_pieces: int
 ) -> None:
     """The axes are rows of (count, stride), innermost first."""
@@ -146,12 +147,12 @@ def _move_pieces(
     read = write = 0
     for _ in range(n_pieces):
         copy_bytes(target[write:], source[read:], piece)
-        read += _advance(source_axes, read_index)
-        write += _advance(target_axes, write_index)
+        read += advance(source_axes, read_index)
+        write += advance(target_axes, write_index)
 
 
 @helper
-def _advance(axes: Ints, index: Ints) -> int:
+def advance(axes: Ints, index: Ints) -> int:
     """Step `index` on as an odometer does, and return how many bytes that moves."""
     moved = 0
     for axis in range(len(axes)):

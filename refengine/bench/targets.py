@@ -93,7 +93,8 @@ class Bench:
         def measure(path: Path) -> Figure:
             model, options = Model.load(path), Options(type_k=cache, type_v=cache, flash_attn=True)
             row = contest(model, work, options, self.n_threads, self.n_rounds, self.upstream)
-            of_limit = row.ours / best_rate(model, work, options, self.limits)
+            # A shared machine's bandwidth changes from minute to minute, so measure it afresh.
+            of_limit = row.ours / best_rate(model, work, options, measure_limits(self.n_threads))
             target, met = f"{least}x", None if row.ratio is None else row.ratio >= least
             if work == workloads.generation() and type != "f16":
                 target, met = f"{target} or 85%", of_limit >= 0.85 or met

@@ -46,7 +46,7 @@ def test_f32_converts_to_and_from_every_type(name):
 
 
 def test_contiguous_views_take_one_memory_copy(monkeypatch):
-    monkeypatch.delattr("refengine.kernels.spec.copy._move_pieces")
+    monkeypatch.delattr("refengine.kernels.fast.copying.move_pieces")
     source, target = np.arange(216, dtype=np.uint8), np.zeros(216, np.uint8)
     copy(View(source, "q4_0", (2, 3, 1, 64), (108, 36, 18, 18)), View(target, "q4_0", (12, 32)))
     np.testing.assert_array_equal(target, source)
@@ -76,3 +76,13 @@ def test_a_bad_view_is_named_and_nothing_is_written(source, message):
     with pytest.raises(refengine.Error, match=message):
         copy(View(np.ones(180, np.uint8), *source), View(target, "q4_0", (64,)))
     assert not target.any()
+
+
+@pytest.mark.parametrize("offset", [0, 34, 3 * 34])
+def test_a_copy_large_enough_to_be_streamed(offset):
+    n_rows, row = 17_000, 31 * 34
+    source = np.random.default_rng(0).integers(256, size=(n_rows, 2, row), dtype=np.uint8)
+    target, shape = np.zeros((n_rows, row + 4 * 34), np.uint8), (n_rows, 31 * 32)
+    read = View(source.ravel(), "q8_0", shape, (2 * row, 34))
+    copy(read, View(target.ravel(), "q8_0", shape, (target.strides[0], 34), offset))
+    assert np.array_equal(target, np.pad(source[:, 0], ((0, 0), (offset, 4 * 34 - offset))))

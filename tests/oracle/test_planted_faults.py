@@ -33,8 +33,8 @@ SPEC_FAULTS = {
 FAST_FAULTS = {
     "kernels/matmul/q4_0": (
         "block_tile.py",
-        "high & _NIBBLES, high >> 4 &",
-        "high >> 4 & _NIBBLES, high &",
+        "both & _NIBBLES, both >> 4 &",
+        "both >> 4 & _NIBBLES, both &",
     ),
     "k-quants/matmul-q6_k": ("k_tile.py", "2 * (run & 2), 15)", "4 * (run & 1), 15)"),
     "kernels/attention/q8_0": ("attention.py", "scores[i] = -np.inf", "scores[i] = 0"),
