@@ -8,10 +8,11 @@ lane, so every sum keeps its defined order.
 
 import numpy as np
 
+from ..formats import F16
 from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import exp, f32
-from .lowerings import TILE_COLS
+from .lowerings import TILE_COLS, half_to_float
 from .packing import CACHE_LINE
 from .pool import N_THREADS, Board, parallel
 from .rows import read_row
@@ -19,6 +20,7 @@ from .tiles import (
     LANES,
     fma,
     load,
+    load_rows,
     max_lane,
     maximum,
     prefetch,
@@ -31,7 +33,7 @@ from .tiles import (
 
 _ROWS, _COLS = 4, TILE_COLS**2  # of a tile of accumulators
 _WIDTH = _COLS * LANES
-_CHUNK = 64  # cells
+_CHUNK, _AHEAD = 64, 32  # cells
 _ROWS_PER_TASK = 48
 
 
@@ -134,10 +136,13 @@ def _task(
 
     for first in range(0, len(cells), _CHUNK):
         part = cells[first : first + _CHUNK]
-        _gather(key_kind, keys[head], cells[first:], key_dim, chunk)
-        for cell in range(0, _round_up(len(part), _WIDTH), LANES):
-            for d in range(0, key_dim, LANES):
-                store(f32, turned, (d, cell), transpose(load(f32, chunk, (cell, d), LANES, 1)))
+        if key_kind == F16 and key_dim % LANES == 0:
+            _turn_halves(keys[head], cells[first:], key_dim, turned)
+        else:
+            _gather(key_kind, keys[head], cells[first:], key_dim, chunk)
+            for cell in range(0, _round_up(len(part), _WIDTH), LANES):
+                for d in range(0, key_dim, LANES):
+                    store(f32, turned, (d, cell), transpose(load(f32, chunk, (cell, d), LANES, 1)))
         _score(rows, n_rows, turned[:key_dim], len(part), scale, scores, first)
 
     for row in range(n_rows):
@@ -146,6 +151,10 @@ def _task(
     _clear(rows)  # the queries are done with; now these rows collect the outputs
     for first in range(0, len(cells), _CHUNK):
         part = cells[first : first + _CHUNK]
+        if value_kind == F16 and value_dim % _WIDTH == 0 and n_rows == group <= 2 * _ROWS:
+            for row in range(0, n_rows, _ROWS):
+                _mix_halves(scores, values[head], cells, first, len(part), value_dim, rows, row)
+            continue
         _gather(value_kind, values[head], cells[first:], value_dim, chunk)
         for row in range(0, n_rows, _ROWS):
             _mix_tile(scores, ranges, chunk, first, first + len(part), value_dim, rows, row)
@@ -164,6 +173,34 @@ def _gather(kind: int, head: Bytes, cells: Ints, dim: int, chunk: Floats) -> Non
         for line in range(0, head.shape[1], CACHE_LINE):
             prefetch(head, (later, line))
         read_row(kind, head[cells[i]], chunk[i, :dim])
+
+
+@helper
+def _turn_halves(head: Bytes, cells: Ints, dim: int, turned: Floats) -> None:
+    """`_gather` and the transposition in one, for F16. The fetching is spread through the work."""
+    last = len(cells) - 1
+    for cell in range(0, _round_up(min(len(cells), _CHUNK), _WIDTH), LANES):
+        for d in range(0, dim, LANES):
+            first_later = cell + _AHEAD + (d & LANES) // 2  # a line serves two steps of d
+            for later in range(first_later, first_later + LANES // 2):
+                prefetch(head, (cells[min(later, last)], 2 * d))
+            halves = load_rows(np.uint16, head, cells[min(cell, last) :], 2 * d)
+            store(f32, turned, (d, cell), transpose(half_to_float(halves)))
+
+
+@helper
+def _mix_halves(
+    weights: Floats, head: Bytes, cells: Ints, first: int, n: int, dim: int, out: Floats, row: int
+) -> None:
+    """`_gather` and `_mix` in one, for F16 and a lone token, whose rows all see every cell."""
+    for d in range(0, dim, _WIDTH):
+        mixed = load(f32, out, (row, d), _ROWS, _COLS)
+        for i in range(first, first + n):
+            for line in range(0, 2 * _WIDTH, CACHE_LINE):
+                prefetch(head, (cells[min(i + _AHEAD, len(cells) - 1)], 2 * d + line))
+            value = half_to_float(load(np.uint16, head, (cells[i], 2 * d), 1, _COLS))
+            mixed = fma(splat(f32, weights, (row, i), _ROWS), value, mixed)
+        store(f32, out, (row, d), mixed)
 
 
 @helper

@@ -121,16 +121,16 @@ def _interleave_task(
     half = size - 2 if kind == Q3_K or kind == Q6_K else 0  # where it lies, if there is one
     first_word = size % 4 if half == 0 else 0
     for p in range(*share(len(panels), n_tasks, index)):
-        panel = panels[p]
+        panel, its_rows = panels[p], rows[p * PANEL : (p + 1) * PANEL]
         for b in range(len(panel)):
-            for lane in range(PANEL):
-                row = min(p * PANEL + lane, len(rows) - 1)  # copies fill the last panel
-                if size % 4:
-                    at = half * PANEL + 2 * lane
-                    panel[b, at] = rows[row, b * size + half]
-                    panel[b, at + 1] = rows[row, b * size + half + 1]
-                for offset in range(first_word, size - 3, 4):
-                    word = splat(np.int32, rows, (row, b * size + offset), 1)
+            for lane in range(PANEL if size % 4 else 0):
+                row, at = min(lane, len(its_rows) - 1), half * PANEL + 2 * lane
+                panel[b, at] = its_rows[row, b * size + half]
+                panel[b, at + 1] = its_rows[row, b * size + half + 1]
+            for offset in range(first_word, size - 3, 4):
+                for lane in range(PANEL):
+                    row = min(lane, len(its_rows) - 1)  # copies fill the last panel
+                    word = splat(np.int32, its_rows, (row, b * size + offset), 1)
                     store_first_lane(panel, (b, offset * PANEL + 4 * lane), word)
             _adjust(kind, panel, b, size)
 

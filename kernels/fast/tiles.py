@@ -281,6 +281,31 @@ def load(_: Any, dtype: Any, array: Any, at: Any, rows: Any, cols: Any) -> Any:
 
 
 @primitive
+def load_rows(_: Any, dtype: Any, array: Any, rows: Any, column: Any) -> Any:
+    """A (16, 1) tile of narrow unsigned integers, from the rows of `array` that `rows` starts with.
+
+    If it lists fewer, its last is repeated.
+    """
+    tile, at = TileType(False, LANES, 1), types.UniTuple(types.intp, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        stored = ir.VectorType(context.get_value_type(dtype.dtype), LANES)
+        listed = context.make_array(rows)(context, builder, values[2])
+        last = builder.sub(listed.nitems, listed.nitems.type(1))
+
+        def vector_at(i: int, col: int) -> Any:
+            index = call_llvm(builder, "llvm.smin.i64", last.type, last, last.type(i))
+            row = builder.sext(builder.load(builder.gep(listed.data, [index])), last.type)
+            place = values[1], cgutils.pack_array(builder, [row, values[3]])
+            pointer = _pointer(context, builder, (array, at), place, 0, stored)
+            return builder.zext(builder.load(pointer, align=1), INTS)
+
+        return tile.build(builder, vector_at)
+
+    return tile(dtype, array, rows, types.intp), generate
+
+
+@primitive
 def splat(_: Any, dtype: Any, array: Any, at: Any, rows: Any) -> Any:
     """A (rows, 1) tile with one 32-bit value from each row in all of its lanes."""
     tile = TileType(dtype.dtype == types.float32, rows.literal_value, 1)

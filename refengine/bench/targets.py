@@ -94,7 +94,8 @@ class Bench:
             model, options = Model.load(path), Options(type_k=cache, type_v=cache, flash_attn=True)
             row = contest(model, work, options, self.n_threads, self.n_rounds, self.upstream)
             # A shared machine's bandwidth changes from minute to minute, so measure it afresh.
-            of_limit = row.ours / best_rate(model, work, options, measure_limits(self.n_threads))
+            limits = self.limits._replace(read_bytes=measure_limits(self.n_threads).read_bytes)
+            of_limit = row.ours / best_rate(model, work, options, limits)
             target, met = f"{least}x", None if row.ratio is None else row.ratio >= least
             if work == workloads.generation() and type != "f16":
                 target, met = f"{target} or 85%", of_limit >= 0.85 or met

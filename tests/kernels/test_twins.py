@@ -63,6 +63,7 @@ def spans_of(pattern, n_tokens, n_cells):
 @pytest.mark.parametrize("pattern", ["causal", "window", "random"])
 def test_attention(format, pattern):
     shapes = [(1, 3, 64, 64), (37, 1, 96, 32), (70, 4, 32, 128), (3, 50, 32, 32)]
+    shapes += [(1, 7, 96, 128), (1, 9, 128, 64)]
     for n_tokens, group, key_dim, value_dim in shapes + [(5, 2, 6, 20)] * (not format.quantized):
         keys, values = stored(format, 2, 150, key_dim), stored(format, 2, 150, value_dim, seed=1)
         cells = np.random.default_rng(0).permutation(150)[:141].astype(np.int32)
