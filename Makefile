@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-upstream lint
+.PHONY: demo test test-upstream test-browser lint
 
 demo: .venv/installed
 	$(BIN)/refengine run HuggingFaceTB/SmolLM2-135M-Instruct -q q8_0 -f examples/question.txt \
@@ -11,10 +11,13 @@ test: .venv/installed-test
 	$(BIN)/refengine check
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-# The first time, this compiles llama.cpp and downloads SmolLM2-135M-Instruct.
-test-upstream: .venv/installed-test .venv/installed-upstream
+# The first time, this compiles llama.cpp and downloads SmolLM2 and PyTorch.
+test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-transformers
 	$(BIN)/refengine check --upstream --exact-layout
 	$(BIN)/pytest -q -n 2 -m "(upstream or real_model) and not benchmark"
+
+test-browser: .venv/installed-test .venv/installed-browser
+	$(BIN)/pytest -q -m browser
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
