@@ -32,8 +32,9 @@ SOURCES := pyproject.toml setup.py refengine/weights/_scan.pyx
 	$(BIN)/pip install -q -e .
 	touch $@
 
+.venv/installed-transformers: TESTED_WITH := torch==2.13.0
 .venv/installed-%: $(SOURCES) | $(BIN)/pip
-	$(BIN)/pip install -q -e ".[$*]"
+	$(BIN)/pip install -q -e ".[$*]" $(TESTED_WITH)
 	touch $@ .venv/installed
 
 $(BIN)/pip:
