@@ -29,7 +29,7 @@ def change(old: Any, new: Any) -> str:
     if old.token != new.token:
         return "replaced"
     if old.pos != new.pos:  # a position that moved with no shift is another token's
-        return "moved" if old.shift != new.shift else "replaced"
+        return "shifted" if old.shift != new.shift else "replaced"
     if old.seqs != new.seqs:
         return "shared" if set(new.seqs) - set(old.seqs) else "left"
     return "turned" if old.shift != new.shift else ""

@@ -124,7 +124,7 @@ _CHANGES = {
     "new": "filled",
     "freed": "freed",
     "replaced": "overwritten",
-    "moved": "given other positions; the keys wait for the next decode",
+    "shifted": "given other positions; the keys wait for the next decode",
     "shared": "joined by a sequence",
     "left": "left by a sequence, and still in use",
     "turned": "keys turned to match the positions",
