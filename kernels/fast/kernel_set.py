@@ -43,6 +43,7 @@ class FastKernels(Kernels):
         self._pool, self._arena = Pool(n_threads), Arena()
         self._tapes: dict[Any, Tape] = {}  # the most recently used comes last
         self._recording: Tape | None = None
+        _keep_freed_memory()
 
     def _call(self, loop: Callable[..., Any], *arguments: Any) -> None:
         if twin := _twin_of(loop, arguments):
@@ -120,6 +121,15 @@ class FastKernels(Kernels):
         packs = [pack(self._pool.board, self._arena, list(group)) for _, group in alike]
         matrices[0].derived[matrices[1:]] = packs
         return packs
+
+
+def _keep_freed_memory() -> None:
+    """Stop malloc from handing each layer's activations back to the system.
+
+    Faulting them in again can take a third of a prompt's time. glibc keeps twice the largest
+    block that it has seen freed, up to 32 MB (see mallopt(3)), so show it one. It is never touched.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _twin_of(loop: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
