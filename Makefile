@@ -8,8 +8,8 @@ demo: .venv/installed
 		--temp 0 -n 160 --no-display-prompt
 
 test: .venv/installed-test
-	$(BIN)/refengine check
 	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/refengine check
 
 # The first time, this compiles llama.cpp and downloads SmolLM2 and PyTorch.
 test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-transformers

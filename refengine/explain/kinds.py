@@ -63,7 +63,6 @@ def mla() -> Story:
     tour.show(Table("What one layer keeps for a token", ("cache", "row", "values"), rows))
 
     before = tour.ctx.memory.keys(layer=0)[2, 0]
-    limit = float(abs(before).max())
     tour.call(
         "seq_add",
         f"The latent carries no position, so a shift leaves the first {rank} values of a row "
@@ -71,10 +70,11 @@ def mla() -> Story:
         seq=0,
         delta=50,
     )
-    after = tour.ctx.memory.keys(layer=0)[2, 0]
+    change = tour.ctx.memory.keys(layer=0)[2, 0] - before
+    limit = float(max(abs(before).max(), abs(change).max()))
     tour.show(
         Bars('The row of "row" in layer 0', before.tolist(), limit),
-        Bars("What the shift changes in it", (after - before).tolist(), limit),
+        Bars("What the shift changes in it", change.tolist(), limit),
     )
     tour.say(
         "at once",

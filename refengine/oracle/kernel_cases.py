@@ -51,7 +51,7 @@ class Quantize(_Case):
 
 
 class Dequantize(_Case):
-    """x is quantized as for a file first, or seeds K-quant blocks. So is any typed operand."""
+    """x, like any typed operand, is first quantized as for a file, or seeds K-quant blocks."""
 
     kernel: Literal["dequantize"]
     type: str

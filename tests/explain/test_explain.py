@@ -27,7 +27,8 @@ CLAIMS = {
 
 
 @pytest.mark.parametrize("topic", TOPICS)
-def test_a_topic_shows_what_it_claims(cli, topic):
+def test_a_topic_shows_what_it_claims(cli, topic, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     code, out, _ = cli("explain", topic)
     assert code == 0 and max(map(wcswidth, out.splitlines())) <= 100
     assert [claim for claim in CLAIMS[topic] if claim not in " ".join(out.split())] == []
