@@ -121,6 +121,9 @@ class _InventedFile(GgufFile):
             values /= 4
         elif not name.endswith((".bias", "conv1d.weight", "conv.weight")):
             values += 1  # a norm's weights must differ from 1, or forgetting them would go unseen
+        if self.model.architecture == "gemma4" and name.endswith("attn_q_norm.weight"):
+            # It leaves the scaling of scores to this norm. Unscaled, they magnify F16's rounding.
+            values /= np.float32(math.sqrt(shape[-1]))
         self.invented[name] = shape, Tensor.of(values)
         return values.copy()
 

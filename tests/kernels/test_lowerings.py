@@ -22,8 +22,8 @@ LESSER_CPU = {
 
 # Our own regression value, and no golden: upstream had no part in it. It was the same for every
 # lowering and for the definitions on the CPU where it was taken, so here it tests that the bits
-# do not depend on the CPU. It may change only together with a definition in kernels/spec/.
-FINGERPRINT = "6f3f6d01225796fc39a7a9664723d4476aaa98cd685a3e479e3cc4ffd6a74735"
+# do not depend on the CPU. It may change only with a definition in kernels/spec/ or a tiny model.
+FINGERPRINT = "d165010adffabf94d8b22d9162fbe0516cebf8113364540bb4888cc8453ada3c"
 
 
 def python(lowering, *arguments):
