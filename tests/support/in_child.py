@@ -15,8 +15,8 @@ def _decode(session, tokens, seq=0):
     return logits
 
 
-def all_logits(model, tokens, cache="f16"):
-    options = Options(n_ctx=512, type_k=cache, type_v=cache, flash_attn=True)
+def all_logits(model, tokens, cache="f16", n_ubatch=512):
+    options = Options(n_ctx=512, n_ubatch=n_ubatch, type_k=cache, type_v=cache, flash_attn=True)
     with closing(Session(pinned_binding(), model, options, 2)) as session:
         return _decode(session, tokens)
 

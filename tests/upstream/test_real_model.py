@@ -1,7 +1,9 @@
 """SmolLM2-135M-Instruct itself. With -s these print the figures in the docs."""
 
 import json
+from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -16,7 +18,6 @@ from refengine.cli import main
 pytestmark = pytest.mark.real_model
 
 TEXT = (Path(__file__).parent / "gettysburg.txt").read_text()  # Abraham Lincoln, 1863
-LICENCE = Path(__file__).parents[2] / "LICENSE"
 
 
 def log_softmax(logits):
@@ -24,20 +25,41 @@ def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
 
 
+def mean_kl(theirs, ours):
+    theirs, ours = log_softmax(theirs), log_softmax(ours)
+    return (np.exp(theirs) * (theirs - ours)).sum(axis=-1).mean()
+
+
+@pytest.fixture
+def distances(upstream):
+    def measure(size, type):
+        """Ours from upstream, and upstream's from itself when it takes one token at a time."""
+        model = Model.load(model_file(size, type, upstream))
+        tokens = model.tokenizer.encode(TEXT)[:200]
+        ask = partial(upstream.call, "support.in_child:all_logits", model.path, tokens)
+        theirs, singly, ours = ask(), ask("f16", 1), Context(model).decode(tokens, logits="all")
+        assert len(tokens) == 200
+        kl, noise = mean_kl(theirs, ours), mean_kl(theirs, singly)
+        print(f"{size} {type}: mean KL {kl:.1e}, and upstream is {noise:.1e} from itself")
+        return kl, noise
+
+    return measure
+
+
 @pytest.mark.upstream
 @pytest.mark.parametrize(
-    ("size", "type", "bound"),
-    [("135M", "f16", 1e-5), ("360M", "q4_k_m", 5e-3)]
-    + [("135M", type, 5e-3) for type in ("q4_0", "q5_0", "q8_0")],
+    ("type", "bound"), [("f16", 1e-5), ("q4_0", 5e-3), ("q5_0", 5e-3), ("q8_0", 5e-3)]
 )
-def test_mean_kl_from_upstream(upstream, size, type, bound):
-    model = Model.load(model_file(size, type, upstream))
-    tokens = model.tokenizer.encode(TEXT)[:200]
-    ours = log_softmax(Context(model).decode(tokens, logits="all"))
-    theirs = log_softmax(upstream.call("support.in_child:all_logits", model.path, tokens))
-    kl = (np.exp(theirs) * (theirs - ours)).sum(axis=-1).mean()
-    print(f"{type}: mean KL {kl:.1e}")
-    assert len(tokens) == 200 and kl <= bound
+def test_mean_kl_from_upstream(distances, type, bound):
+    assert distances("135M", type)[0] <= bound
+
+
+@pytest.mark.upstream
+def test_mean_kl_with_k_quants(distances):
+    kl, noise = distances("360M", "q4_k_m")
+    if 5e-3 < kl <= 1.5 * noise:
+        pytest.xfail(f"{kl:.1e} misses 5e-3, but so does upstream against itself: {noise:.1e}")
+    assert kl <= 5e-3
 
 
 @pytest.mark.upstream
@@ -53,8 +75,11 @@ def test_our_q4_0_file_holds_the_bytes_that_upstream_would_write(upstream, tmp_p
 @pytest.mark.upstream
 @pytest.mark.parametrize(("type", "cache"), [("f16", "f16"), ("q4_0", "f16"), ("q8_0", "q8_0")])
 def test_perplexity_is_upstreams(upstream, cli, type, cache):
-    model, text = Model.load(SMOLLM, type), f"{TEXT}\n{LICENCE.read_text()}"
+    # Quantized activations put about 0.1 of noise on each token's surprise, in upstream too. It
+    # takes some thousands of tokens to bring the mean's well under 0.005: Python's manual has them.
+    model, text = Model.load(SMOLLM, type), " ".join(topics["specialnames"].split())[:36_000]
     tokens, surprises = model.tokenizer.encode(text), []
+    assert len(tokens) > 7000
     for start in range(0, len(tokens) - 127, 128):
         chunk = tokens[start : start + 128]
         logits = upstream.call("support.in_child:all_logits", model.path, chunk, cache)
@@ -71,8 +96,9 @@ def test_a_long_chat_remembers_its_system_prompt():
     terminal, n_template = ChatTerminal(SMOLLM, *flags), 11
     terminal.type("Hello!\r")
     for turn in range(29):
-        question = f"Tell me something about the number {turn}."
-        assert terminal.type(f"{question}\r")[1] <= n_template + 7 + len(str(turn)) + 1
+        question, n_question = f"Tell me something about the number {turn}.", 8 + len(str(turn))
+        # An answer that -n cut short leaves its last token for the next turn to decode.
+        assert terminal.type(f"{question}\r")[1] - n_template - n_question in (0, 1)
     assert "Marigold" in terminal.type("What is your name?\r")[0]
     assert terminal.leave() == 0
 
