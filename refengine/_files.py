@@ -58,7 +58,8 @@ def read_mapped(path: Path) -> memoryview:
 def first_problem(error: "ValidationError", whole: str = "the file") -> str:
     """One line on what is wrong in a JSON file, and where."""
     problem = error.errors()[0]
-    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in problem["loc"])
+    keys = [key for key in problem["loc"] if key != "constrained-int"]  # a union's arm, no field
+    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
     found = problem["input"]
     shown = "" if isinstance(found, dict | list) else f" (found {reprlib.repr(found)})"
     return f"{place.lstrip('.') or whole}: {problem['msg']}{shown}"

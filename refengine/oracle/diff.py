@@ -24,6 +24,7 @@ TENSORS = {  # upstream's names, in the order of a layer's work
     "ffn_inp": "the feed-forward input",
     "l_out": "the layer's output",
 }
+_UNRELATED = 0.1  # an NMSE that would be sure to show after attention, were it a fault
 
 
 @dataclass
@@ -73,14 +74,16 @@ def _first_tensor(
     in_batch_order = np.argsort([token.output for token in order])
     their_order: Any = None
     theirs = {(tensor.layer, tensor.name): tensor.data for tensor in reply.tensors or ()}
-    first, found.errors = None, []
+    differences: list[tuple[int, str, str]] = []  # layer, tensor and what is wrong
+    found.errors = []
     for tensor in expected.tensors or ():
         if (tensor.layer, tensor.name) not in theirs:
             continue
         place = f"layer {tensor.layer}, {TENSORS[tensor.name]} ({tensor.name})"
         wanted, data = from_base64(tensor.data), from_base64(theirs[tensor.layer, tensor.name])
         if len(data) != len(wanted):
-            first = first or f"{place} has {len(data)} bytes, expected {len(wanted)}"
+            sizes = f"{len(data)} bytes, expected {len(wanted)}"
+            differences.append((tensor.layer, tensor.name, f"{place} has {sizes}"))
             continue
         wanted, rows = (each.view("<f4").reshape(len(order), -1) for each in (wanted, data))
         wanted = wanted[in_batch_order]
@@ -90,9 +93,20 @@ def _first_tensor(
         rows = rows[their_order]
         found.n_tensors += 1
         found.errors.append((tensor.layer, tensor.name, nmse(rows, wanted)))
-        if first is None and not found.errors[-1][2] <= bound:
+        if not found.errors[-1][2] <= bound:
             for token, row, its_wanted in zip(request.tokens, rows, wanted, strict=True):
                 if difference := float_difference(row, its_wanted, bound):
-                    first = f"{place}, sequence {token.seqs[0]}, position {token.pos}: {difference}"
+                    place += f", sequence {token.seqs[0]}, position {token.pos}"
+                    differences.append((tensor.layer, tensor.name, f"{place}: {difference}"))
                     break
-    return first
+    # An engine may order a head's values as it likes, so long as Q and K do so alike.
+    later = "kqv_out", "ffn_inp", "l_out"
+    sound = {layer for layer, name, error in found.errors if name in later and error <= bound}
+    rearranged = {
+        (layer, name)
+        for layer, name, error in found.errors
+        if name in ("Qcur", "Kcur") and layer in sound and error > _UNRELATED
+    }
+    return next(
+        (text for layer, name, text in differences if (layer, name) not in rearranged), None
+    )

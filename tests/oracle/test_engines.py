@@ -1,6 +1,7 @@
 """The oracle as the author of a port meets it."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -129,6 +130,11 @@ def test_the_published_schemas_are_current(tmp_path):
 def test_diff_names_the_first_tensor(cli):
     code, out, _ = cli("diff", SHIFT, "--engine", port("other-pairing"))
     assert code == 1 and "layer 0, Q after RoPE (Qcur), sequence 0, position 1:" in out
+
+
+def test_diff_lets_an_engine_order_the_values_of_a_head_its_own_way(cli):
+    code, out, _ = cli("diff", SHIFT, "--engine", port("other-order"), "-v")
+    assert code == 0 and re.search(r"Qcur +NMSE \d\.\de\+00", out)
 
 
 def test_diff_takes_a_model_and_a_prompt(cli, talking_model):

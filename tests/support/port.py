@@ -5,7 +5,7 @@ import os
 import sys
 
 from refengine.oracle.ours import OurEngine
-from refengine.oracle.protocol import Request
+from refengine.oracle.protocol import Request, from_base64, to_base64
 from refengine.quirks import QUIRKS
 
 flaw = sys.argv[1]
@@ -44,6 +44,11 @@ for line in sys.stdin:
                 print("\x1b[2Jloading...", flush=True)
             case "nan":
                 reply.logits[0][5] = float("nan")
+            case "other-order":
+                for tensor in reply.tensors or ():
+                    if tensor.name in ("Qcur", "Kcur"):
+                        pairs = from_base64(tensor.data).view("f4").reshape(-1, 2)
+                        tensor.data = to_base64(pairs[:, ::-1].tobytes())
             case "shape":
                 reply.logits[0].pop()
     print(json.dumps(reply.model_dump(exclude_none=True)), flush=True)
