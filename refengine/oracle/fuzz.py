@@ -10,10 +10,13 @@ from typing import Any
 import hypothesis
 
 from refengine.errors import InvalidArgument
-from refengine.quirks import FAILED_LOAD_RESIDUE, QUIRKS
+from refengine.models.model import Model
+from refengine.quirks import FAILED_LOAD_RESIDUE, LOST_WINDOW, QUIRKS
 
 from . import checking, goldens
-from .protocol import Engine, Unsupported
+from .ours import OurEngine
+from .play import play
+from .protocol import Engine, Reply, Unsupported
 from .scenario import Answer, Scenario
 from .strategies import OPERATIONS, scenarios
 from .tiny_recipes import VARIANTS
@@ -153,10 +156,9 @@ class Fuzzer:
         model, _ = scenario.model.load()
         played, trouble = checking.transcript(scenario, self.engine, model)
         self.n_scenarios, self.n_operations = self.n_scenarios + 1, self.n_operations + len(played)
-        expected = checking.answers(scenario, model, quirks) if played else []
-        lost = [_is_past_telling(*p, e, quirks) for p, e in zip(played, expected, strict=False)]
-        if any(lost):
-            played, trouble = played[: lost.index(True)], None
+        expected = list(_while_it_can_be_told(scenario, model, played, quirks))
+        if len(expected) < len(played):
+            played, trouble = played[: len(expected)], None
         comparison = checking.compare(scenario, model, played, expected, quirks)
         detail = comparison.behaviour or (comparison.layout if self.exact_layout else None)
         if not detail and trouble and not isinstance(trouble, Unsupported):
@@ -165,6 +167,23 @@ class Fuzzer:
             return None, False
         steps = scenario.steps[: max(checking.step_of(detail), 0) + 1]
         return Finding(scenario.model_copy(update={"steps": steps}), detail), comparison.is_numeric
+
+
+def _while_it_can_be_told(
+    scenario: Scenario, model: Model, played: list[tuple[Any, Reply]], quirks: set[str]
+) -> Iterator[Reply]:
+    """Our answers to the steps that the engine played, until a defect leaves it no right one."""
+    ours = play(scenario, OurEngine(quirks=quirks), model)
+    try:
+        for (request, reply), (_, answer) in zip(played, ours, strict=False):
+            if _is_past_telling(request, reply, answer, quirks):
+                return
+            yield answer
+    except InvalidArgument:
+        # With leaves that disagree, a token can evict itself from the window and see nothing.
+        if LOST_WINDOW not in quirks:
+            raise
+        checking.answers(scenario, model)  # if this raises too, the fault is our own
 
 
 def _is_past_telling(request: Any, reply: Answer, ours: Answer, quirks: set[str]) -> bool:

@@ -16,9 +16,12 @@ from refengine import Model
 from refengine.kernels import quantize
 from refengine.oracle import checking, goldens
 from refengine.oracle.export import SCHEMAS, write_schemas
+from refengine.oracle.fuzz import _while_it_can_be_told
 from refengine.oracle.kernel_cases import Quantize
 from refengine.oracle.kernel_verdicts import kernel_difference
+from refengine.oracle.ours import OurEngine
 from refengine.oracle.protocol import to_base64
+from refengine.oracle.scenario import Scenario
 
 TESTS = Path(__file__).parents[1]
 SHIFT = "cache/context-shift"
@@ -148,6 +151,24 @@ def test_fuzz_finds_shrinks_and_saves(cli, tmp_path):
     finding = json.loads(out)["findings"][-1]
     assert code == 1 and finding["steps"] <= 2 and finding["defect"] is None
     assert cli(*shlex.split(finding["rerun"])[1:])[0] == 1
+
+
+def test_fuzz_goes_no_further_once_known_defects_leave_a_token_nothing_to_see():
+    steps = [
+        {"op": "decode", "batch": [{"count": 283}]},
+        {"op": "save"},
+        {"op": "load"},  # which sends the head back to cell 0
+        {"op": "seq_keep", "seq": 1},  # drops the recurrent state alone
+        {"op": "decode", "batch": [{"count": 16}]},
+    ]
+    recipe = {"architecture": "lfm2", "metadata": {"attention.sliding_window": 16}}
+    context = {"n_ctx": 1024, "n_ubatch": 2, "n_seq_max": 2, "kv_unified": False}
+    scenario = Scenario(
+        format="refengine-scenario", version=1, model=recipe, context=context, steps=steps
+    )
+    model, quirks = scenario.model.load()[0], {"seq-keep-one-stream", "lost-window"}
+    played, _ = checking.transcript(scenario, OurEngine(), model)
+    assert len(played) == 5 and len([*_while_it_can_be_told(scenario, model, played, quirks)]) == 4
 
 
 def test_the_pytest_plugin_under_xdist(tmp_path):
