@@ -144,7 +144,8 @@ class Fuzzer:
     def divergence(self, scenario: Scenario, quirks: set[str]) -> Finding | None:
         found, is_numeric = self._compare(scenario, quirks)
         if found and is_numeric and scenario.is_sensitive():
-            # Noise can tip a rounding or a choice of experts. A fault shows with other weights too.
+            # Noise can tip a rounding or a choice, and a tie can go either way. A fault shows
+            # with other weights too.
             for seed in 1, 2:
                 other = found.scenario.model.model_copy(update={"seed": seed})
                 if not self._compare(found.scenario.model_copy(update={"model": other}), quirks)[0]:

@@ -62,7 +62,7 @@ class Comparison:
     behaviour: str | None = None
     layout: str | None = None
     step: int | None = None  # of the first difference of either sort
-    is_numeric: bool = False  # whether only the logits show it
+    is_numeric: bool = False  # whether only the logits or an indexer's picks show it
 
     def add(
         self, index: int, request: Any, found: Answer, expected: Answer, order: Sequence[Any] = ()
@@ -70,11 +70,13 @@ class Comparison:
         """`order` has the tokens in the order of their masks."""
         behaviour = self._bookkeeping(found, expected)
         layout = _first_of(found, expected, "slots", "cells", "pos_min", "state")
-        if not behaviour:  # cell numbers mean the same only while the layouts agree
-            same_cells = not (self.layout or layout) and bool(found.slots and expected.slots)
-            behaviour = _attention(found, expected, same_cells, order)
-        if not behaviour and (behaviour := _logits(request, found, expected, self.bound)):
-            self.is_numeric = not self.behaviour
+        # Cell numbers mean the same only while the layouts agree.
+        same_cells = not (self.layout or layout) and bool(found.slots and expected.slots)
+        behaviour = behaviour or _attention(found, expected, same_cells, order)
+        if not behaviour:
+            picks = _first_of(found, expected, "selected") if same_cells else None
+            if behaviour := picks or _logits(request, found, expected, self.bound):
+                self.is_numeric = not self.behaviour
         place = f"step {index} ({request.op}): "
         self.behaviour = self.behaviour or (behaviour and place + behaviour)
         self.layout = self.layout or (layout and place + layout)
@@ -128,7 +130,7 @@ def _attention(
             f"{who} sees {counts[i]} cells of the {name} cache ({masks[i]}), "
             f"expected {wanted_counts[i]} ({wanted[i]})"
         )
-    return _first_of(found, expected, "selected") if same_cells else None
+    return None
 
 
 def _logits(request: Any, found: Answer, expected: Answer, bound: float) -> str | None:

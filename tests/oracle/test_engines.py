@@ -20,8 +20,9 @@ from refengine.oracle.fuzz import _while_it_can_be_told
 from refengine.oracle.kernel_cases import Quantize
 from refengine.oracle.kernel_verdicts import kernel_difference
 from refengine.oracle.ours import OurEngine
-from refengine.oracle.protocol import to_base64
-from refengine.oracle.scenario import Scenario
+from refengine.oracle.protocol import DecodeTokens, to_base64
+from refengine.oracle.scenario import Answer, Scenario
+from refengine.oracle.verdicts import Comparison
 
 TESTS = Path(__file__).parents[1]
 SHIFT = "cache/context-shift"
@@ -169,6 +170,13 @@ def test_fuzz_goes_no_further_once_known_defects_leave_a_token_nothing_to_see():
     model, quirks = scenario.model.load()[0], {"seq-keep-one-stream", "lost-window"}
     played, _ = checking.transcript(scenario, OurEngine(), model)
     assert len(played) == 5 and len([*_while_it_can_be_told(scenario, model, played, quirks)]) == 4
+
+
+def test_an_indexers_other_pick_is_a_failure_that_other_weights_must_confirm():
+    found, expected = (Answer(slots={"mla": ["2"]}, selected=picks) for picks in ("0,2", "1-2"))
+    comparison = Comparison(1e-9, has_window=False)
+    comparison.add(0, DecodeTokens(tokens=[]), found, expected)
+    assert "selected is 0,2, expected 1-2" in comparison.behaviour and comparison.is_numeric
 
 
 def test_the_pytest_plugin_under_xdist(tmp_path):
