@@ -50,8 +50,8 @@ def bench(
 ) -> None:
     """Time a prompt and generation, taking turns with upstream if it is installed.
 
-    Without MODEL, measure all of refengine's speed targets. That takes about half an hour, and
-    keeps 10 GB of models.
+    Without MODEL, measure all of refengine's speed targets. That takes from half an hour to
+    several, and keeps 10 GB of models.
     """
     work = [workloads.prompt(n_prompt, n_depth), workloads.generation(n_gen, n_depth)]
     if not (n_prompt or n_gen) or not 0 <= ubatch_size < 2**31:
