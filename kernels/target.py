@@ -7,8 +7,10 @@ from numba.core import codegen, config
 from refengine.errors import InvalidArgument
 
 _AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw"}
 _REQUIRES = {  # best first
-    "avx512vnni": _AVX2 | {"avx512f", "avx512bw", "avx512vnni"},
+    "avx512vnni": _AVX512 | {"avx512vnni"},
+    "avx512": _AVX512,
     "avx2": _AVX2,
     "portable": set(),
 }

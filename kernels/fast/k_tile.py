@@ -9,10 +9,11 @@ from ..spec.k_quants import group_size, has_minimums, offset_of_d
 from ..spec.scalar import f32
 from .lowerings import (
     BYTE_BIAS,
+    NARROW_SUMS,
     TILE_COLS,
+    add_scaled,
     dot_bytes,
-    dot_end,
-    dot_start,
+    dot_shorts,
     half_to_float,
     iq4_bytes,
 )
@@ -22,7 +23,9 @@ from .rows import levels_of, magnitudes_of
 from .tiles import (
     LANES,
     Tile,
+    first_lane,
     fma,
+    keep_order,
     load,
     max_lane,
     maximum,
@@ -38,7 +41,7 @@ i32 = np.int32
 
 # A block of quantized activations, in 32-bit words: 64 of levels, the scale, and 16 for the
 # groups' sums. A type with a bias gets each group's correction there. One with minimums gets
-# the sums as bytes, which `dot_bytes` can take: 16 of `sum % 128`, then 16 of `sum // 128`.
+# minus each sum as an int16, with every four groups in the order 0, 2, 1, 3.
 _SCALE, _SUMS, WORDS = 64, 65, 81
 
 _ONES = 0x01010101  # a small number times this stands in each byte of a word
@@ -48,27 +51,24 @@ _ONES = 0x01010101  # a small number times this stands in each byte of a word
 def k_tile(
     kind: int, bits: int, panel: Bytes, ahead: tuple[int, int], x: Ints, token: int, n_tokens: int
 ) -> Tile:
-    n_groups, n_words = K_BLOCK // group_size(kind), group_size(kind) // 4
     total, none = zeros(f32, n_tokens, TILE_COLS), zeros(i32, n_tokens, TILE_COLS)
     for b in range(len(panel)):
         at, dot, line = b * WORDS, none, ahead[0]
-        for group in range(n_groups):
-            while (line - ahead[0]) * n_groups < (ahead[1] - ahead[0]) * (group + 1):
+        for i in range(4):
+            while (line - ahead[0]) * 4 < (ahead[1] - ahead[0]) * (i + 1):
                 prefetch(panel, (b, line))
                 line += CACHE_LINE
 
-            sums = none
-            if _bias(kind):
-                sums += splat(i32, x, (token, at + _SUMS + group), n_tokens)
-            partial = dot_start(sums, bits)
-            run, first = divmod(group * n_words, 8)
-            for w in range(n_words):
-                if bits == 5 and w == 4:
-                    sums = dot_end(sums, partial, bits)
-                    partial = dot_start(sums, bits)
-                levels = splat(i32, x, (token, at + group * n_words + w), n_tokens)
-                partial = dot_bytes(partial, _codes(kind, panel, b, run, first + w), levels, bits)
-            dot += dot_end(sums, partial, bits) * _scale(kind, panel, b, group)
+            # These groups share bytes. Spelled out, each one's shifts are constants.
+            if group_size(kind) == 32:
+                dot = _add_group(dot, kind, bits, panel, b, 2 * i, x, token, n_tokens)
+                dot = _add_group(dot, kind, bits, panel, b, 2 * i + 1, x, token, n_tokens)
+            else:
+                first = (i & 2) << 2 | i & 1
+                dot = _add_group(dot, kind, bits, panel, b, first, x, token, n_tokens)
+                dot = _add_group(dot, kind, bits, panel, b, first | 2, x, token, n_tokens)
+                dot = _add_group(dot, kind, bits, panel, b, first | 4, x, token, n_tokens)
+                dot = _add_group(dot, kind, bits, panel, b, first | 6, x, token, n_tokens)
 
         if kind == Q3_K or kind == Q6_K:
             halves = halves_at(panel, b, offset_of_d(kind))
@@ -77,13 +77,41 @@ def k_tile(
         dx = splat(f32, x, (token, at + _SCALE), n_tokens)
         total = fma(to_float(dot), half_to_float(halves) * dx, total)
         if has_minimums(kind):
-            low, high = none, none
-            for w in range(n_groups // 4):
-                minimums, where = _minimums(kind, panel, b, w), at + _SUMS + w
-                low = dot_bytes(low, minimums, splat(i32, x, (token, where), n_tokens), 6)
-                high = dot_bytes(high, minimums, splat(i32, x, (token, where + 4), n_tokens), 6)
-            total = fma(to_float(none - low - (high << 7)), half_to_float(halves >> 16) * dx, total)
+            dot = none
+            for w in range(K_BLOCK // group_size(kind) // 4):
+                four = _minimums(kind, panel, b, w)
+                for odd in range(2):
+                    sums = splat(i32, x, (token, at + _SUMS + 2 * w + odd), n_tokens)
+                    dot = dot_shorts(dot, four >> 8 * odd & 0x00FF00FF, sums)
+            total = fma(to_float(dot), half_to_float(halves >> 16) * dx, total)
     return total
+
+
+@helper
+def _add_group(
+    dot: Tile,
+    kind: int,
+    bits: int,
+    panel: Bytes,
+    b: int,
+    group: int,
+    x: Ints,
+    token: int,
+    n_tokens: int,
+) -> Tile:
+    if group_size(kind) == 16:
+        keep_order()  # or the bytes that four groups share stay in registers, and the sums spill
+    at, n_words, scale = b * WORDS, group_size(kind) // 4, _scale(kind, panel, b, group)
+    run, first = group * n_words >> 3, group * n_words & 7
+    partial = none = zeros(i32, n_tokens, TILE_COLS)
+    if _bias(kind):
+        partial += splat(i32, x, (token, at + _SUMS + group), n_tokens)
+    for w in range(n_words):
+        if NARROW_SUMS and bits == 5 and w == 4:
+            dot, partial = add_scaled(dot, partial, scale, bits), none
+        levels = splat(i32, x, (token, at + group * n_words + w), n_tokens)
+        partial = dot_bytes(partial, _codes(kind, panel, b, run, first + w), levels, bits)
+    return add_scaled(dot, partial, scale, bits)
 
 
 @helper
@@ -150,7 +178,9 @@ def _bias(kind: int) -> int:
 
 
 @helper
-def quantize(thread: int, index: int, n_tasks: int, kind: int, x: Floats, out: Ints) -> None:
+def quantize(
+    thread: int, index: int, n_tasks: int, kind: int, bits: int, x: Floats, out: Ints
+) -> None:
     """Q8_K, laid out for `splat`. Our d is always positive: its sign cancels in every product."""
     size = group_size(kind)
     for token in range(*share(len(x), n_tasks, index)):
@@ -163,15 +193,20 @@ def quantize(thread: int, index: int, n_tasks: int, kind: int, x: Floats, out: I
             per_step = f32(127) / largest if largest != 0 else f32(0)
             words[_SCALE] = scalar.bits_of(f32(1) / per_step if largest != 0 else f32(0))
 
-            sum_bytes = words[_SUMS:].view(np.int8)
+            short_sums, none = words[_SUMS:].view(np.int16), zeros(i32, 1, 1)
             for group in range(K_BLOCK // size):
-                sums = zeros(i32, 1, 1)
+                sums = none
                 for i in range(group * size, (group + 1) * size, LANES):
                     levels = levels_of(load(f32, values, (i,), 1, 1) * per_step)
+                    if has_minimums(kind):
+                        sums += levels
+                    elif _bias(kind):  # by `dot_bytes`, so that it has the form of a partial sum
+                        store(np.int8, words, (i // 4,), none - levels)
+                        for w in range(i // 4, (i + LANES) // 4):
+                            negated = splat(i32, words, (w,), 1)
+                            sums = dot_bytes(sums, none + _bias(kind) * _ONES, negated, bits)
                     store(np.int8, words, (i // 4,), levels)
-                    sums += levels
-                total = sum_lanes(sums)
                 if has_minimums(kind):
-                    sum_bytes[group], sum_bytes[16 + group] = total & 127, total >> 7
+                    short_sums[group & ~3 | (group & 1) << 1 | group >> 1 & 1] = -sum_lanes(sums)
                 else:
-                    words[_SUMS + group] = -_bias(kind) * total
+                    words[_SUMS + group] = first_lane(sums)

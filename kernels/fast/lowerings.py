@@ -1,4 +1,4 @@
-"""The few operations that differ between instruction sets, each written three times.
+"""The few operations that differ between instruction sets, written once for each.
 
 Every one is exact, so the choice cannot change a bit of any result.
 
@@ -11,7 +11,9 @@ steps adds to an int32 `total` like this:
     partial = dot_bytes(partial, ...)     # at most 8 times for 4 bits, and 4 times for 5
     total = dot_end(total, partial, bits)
 
-From 6 bits up, `partial` is the total itself.
+Or start from zero, and end with `add_scaled`. The limits hold only if NARROW_SUMS: a lane of
+`partial` is then two sums of 16 bits, unless the weights have 8. Those sums wrap around, so it
+is enough that they fit at the end. Four steps of 6 bits do, once their bias is taken off.
 """
 
 import functools
@@ -45,6 +47,14 @@ class Portable:
             partial = builder.add(partial, builder.mul(byte(weights, i), byte(x, i)))
         return partial
 
+    def dot_shorts(self, builder: Any, total: Any, a: Any, b: Any) -> Any:
+        def short(vector: Any, i: int) -> Any:
+            return builder.ashr(builder.shl(vector, _ints(16 - 16 * i)), _ints(16))
+
+        for i in range(2):
+            total = builder.add(total, builder.mul(short(a, i), short(b, i)))
+        return total
+
     def is_narrow(self, bits: int) -> bool:
         """Whether `partial` holds pairs of 16-bit sums."""
         return False
@@ -53,7 +63,16 @@ class Portable:
         return _ints(0) if self.is_narrow(bits) else total
 
     def dot_end(self, builder: Any, total: Any, partial: Any, bits: int) -> Any:
-        return partial
+        if not self.is_narrow(bits):
+            return partial
+        return self.dot_shorts(builder, total, partial, _ints(0x00010001))
+
+    def add_scaled(self, builder: Any, total: Any, partial: Any, scale: Any, bits: int) -> Any:
+        if not self.is_narrow(bits):
+            return builder.add(total, builder.mul(partial, scale))
+        shorts = builder.bitcast(scale, SHORTS)
+        twice = shuffle(builder, shorts, shorts, [i & ~1 for i in range(SHORTS.count)])
+        return self.dot_shorts(builder, total, partial, twice)
 
     def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
         codes, found = builder.bitcast(codes, BYTES), BYTES(None)
@@ -103,24 +122,23 @@ class Avx2(Portable):
         if bits == 8:
             # The instruction wants one side unsigned, so move the weights' signs onto x.
             # x is never -128, so a pair is at most 2 * 128 * 127, which fits.
-            x = self._by_halves(builder, "psign.b", BYTES, x, weights)
+            x = self._times_sign(builder, x, weights)
             weights = call_llvm(builder, "llvm.abs.v64i8", BYTES, weights, ir.IntType(1)(0))
-        pairs = self._by_halves(builder, "pmadd.ub.sw", SHORTS, weights, x)
+        pairs = self._x86(builder, "pmadd.ub.sw", SHORTS, weights, x)
         if self.is_narrow(bits):
             return builder.bitcast(builder.add(builder.bitcast(partial, SHORTS), pairs), INTS)
-        return builder.add(partial, self._widen(builder, pairs))
+        return self.dot_shorts(builder, partial, pairs, _ints(0x00010001))
+
+    def dot_shorts(self, builder: Any, total: Any, a: Any, b: Any) -> Any:
+        a, b = builder.bitcast(a, SHORTS), builder.bitcast(b, SHORTS)
+        return builder.add(total, self._x86(builder, "pmadd.wd", INTS, a, b))
 
     def is_narrow(self, bits: int) -> bool:
-        return bits <= 5  # 8 * 2 * 15 * 127 fits, and so does 4 * 2 * 31 * 127
-
-    def dot_end(self, builder: Any, total: Any, partial: Any, bits: int) -> Any:
-        if not self.is_narrow(bits):
-            return partial
-        return builder.add(total, self._widen(builder, builder.bitcast(partial, SHORTS)))
+        return bits < 8  # 8 * 2 * 15 * 127 fits, as do 4 * 2 * 31 * 127 and 4 * 2 * 32 * 127
 
     def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
         codes = builder.bitcast(codes, BYTES)
-        found = self._by_halves(builder, "pshuf.b", BYTES, BYTES(table * 4), codes)
+        found = self._x86(builder, "pshuf.b", BYTES, BYTES(table * 4), codes)
         return builder.bitcast(found, INTS)
 
     def half_to_float(self, builder: Any, halves: Any) -> Any:
@@ -131,10 +149,10 @@ class Avx2(Portable):
         halves = builder.fptrunc(floats, ir.VectorType(ir.HalfType(), LANES))
         return builder.zext(builder.bitcast(halves, ir.VectorType(I16, LANES)), INTS)
 
-    def _widen(self, builder: Any, pairs: Any) -> Any:
-        return self._by_halves(builder, "pmadd.wd", INTS, pairs, SHORTS([1] * SHORTS.count))
+    def _times_sign(self, builder: Any, x: Any, signs: Any) -> Any:
+        return self._x86(builder, "psign.b", BYTES, x, signs)
 
-    def _by_halves(self, builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    def _x86(self, builder: Any, name: str, result: Any, *operands: Any) -> Any:
         """Our vectors fill two AVX2 registers."""
         n, halves = operands[0].type.count // 2, []
         for start in (0, n):
@@ -144,28 +162,36 @@ class Avx2(Portable):
         return shuffle(builder, halves[0], halves[1], range(result.count))
 
 
-class Avx512Vnni(Avx2):
+class Avx512(Avx2):
+    """The same instructions, on twice as many registers of twice the width."""
+
+    tile_rows, tile_cols = 4, 2
+
+    def _times_sign(self, builder: Any, x: Any, signs: Any) -> Any:
+        return builder.select(builder.icmp_signed("<", signs, BYTES(None)), builder.neg(x), x)
+
+    def _x86(self, builder: Any, name: str, result: Any, *operands: Any) -> Any:
+        name = {"pmadd.ub.sw": "pmaddubs.w", "pmadd.wd": "pmaddw.d"}.get(name, name)
+        return call_llvm(builder, f"llvm.x86.avx512.{name}.512", result, *operands)
+
+
+class Avx512Vnni(Avx512):
     """One instruction does all of `dot_bytes`, in 32 bits, for unsigned weights."""
 
     byte_bias = 128
-    tile_rows, tile_cols = 4, 2
 
     def dot_bytes(self, builder: Any, partial: Any, weights: Any, x: Any, bits: int) -> Any:
         weights, x = builder.bitcast(weights, BYTES), builder.bitcast(x, BYTES)
-        return call_llvm(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, partial, weights, x)
+        return self._x86(builder, "vpdpbusd", INTS, partial, weights, x)
 
     def is_narrow(self, bits: int) -> bool:
         return False
 
-    def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
-        codes = builder.bitcast(codes, BYTES)
-        found = call_llvm(builder, "llvm.x86.avx512.pshuf.b.512", BYTES, BYTES(table * 4), codes)
-        return builder.bitcast(found, INTS)
 
-
-_CPU = {"portable": Portable, "avx2": Avx2, "avx512vnni": Avx512Vnni}[LOWERING]()
+_CPU = {"portable": Portable, "avx2": Avx2, "avx512": Avx512, "avx512vnni": Avx512Vnni}[LOWERING]()
 
 BYTE_BIAS, TILE_ROWS, TILE_COLS = _CPU.byte_bias, _CPU.tile_rows, _CPU.tile_cols
+NARROW_SUMS = _CPU.is_narrow(4)
 
 
 @primitive
@@ -186,6 +212,21 @@ def dot_end(_: Any, total: Any, partial: Any, bits: Any) -> Any:
     emit = functools.partial(_CPU.dot_end, bits=bits.literal_value)
     result, generate = lanewise(emit, total, partial)
     return result(total, partial, bits), generate
+
+
+@primitive
+def add_scaled(_: Any, total: Any, partial: Any, scale: Any, bits: Any) -> Any:
+    """`total + scale * partial`, for a scale that fits 16 bits."""
+    emit = functools.partial(_CPU.add_scaled, bits=bits.literal_value)
+    result, generate = lanewise(emit, total, partial, scale)
+    return result(total, partial, scale, bits), generate
+
+
+@primitive
+def dot_shorts(_: Any, total: Any, a: Any, b: Any) -> Any:
+    """Treat each lane of a and b as two signed halves, and add both products to `total`."""
+    result, generate = lanewise(_CPU.dot_shorts, total, a, b)
+    return result(total, a, b), generate
 
 
 @primitive

@@ -46,7 +46,7 @@ def matmul_for(format: Format) -> Any:
     def k_blocks(board: Board, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
         q = np.empty((len(x), x.shape[1] // K_BLOCK * k_tile.WORDS), np.int32)
         n_tasks = min(board[N_THREADS], (len(x) + 7) // 8)
-        parallel(board, n_tasks, k_tile.quantize, n_tasks, kind, x, q)
+        parallel(board, n_tasks, k_tile.quantize, n_tasks, kind, bits, x, q)
         n_ranges, n_tasks = _plan(board, panels, len(x))
         parallel(board, n_tasks, _k_task, n_ranges, kind, bits, panels, first_panels, q, out)
 

@@ -22,7 +22,7 @@ from ..formats import Q3_K, Q5_0, Q5_1, Q6_K, Q8_0, Q8_1, Format, Tensor
 from ..jit import Bytes, Ints, helper, kernel
 from .lowerings import BYTE_BIAS, TILE_COLS
 from .pool import N_THREADS, Board, parallel, share
-from .tiles import LANES, Tile, load, splat, store, store_first_lane
+from .tiles import LANES, Tile, load, load_column, store
 
 PANEL = LANES * TILE_COLS
 CACHE_LINE = 64
@@ -121,17 +121,16 @@ def _interleave_task(
     half = size - 2 if kind == Q3_K or kind == Q6_K else 0  # where it lies, if there is one
     first_word = size % 4 if half == 0 else 0
     for p in range(*share(len(panels), n_tasks, index)):
-        panel, its_rows = panels[p], rows[p * PANEL : (p + 1) * PANEL]
+        panel = panels[p]
+        for lane in range(0, PANEL, LANES):
+            for b in range(len(panel)):
+                if size % 4:
+                    halves = load_column(np.uint16, rows, p * PANEL + lane, b * size + half)
+                    store(np.uint16, panel, (b, half * PANEL + 2 * lane), halves)
+                for offset in range(first_word, size - 3, 4):
+                    words = load_column(np.int32, rows, p * PANEL + lane, b * size + offset)
+                    store(np.int32, panel, (b, offset * PANEL + 4 * lane), words)
         for b in range(len(panel)):
-            for lane in range(PANEL if size % 4 else 0):
-                row, at = min(lane, len(its_rows) - 1), half * PANEL + 2 * lane
-                panel[b, at] = its_rows[row, b * size + half]
-                panel[b, at + 1] = its_rows[row, b * size + half + 1]
-            for offset in range(first_word, size - 3, 4):
-                for lane in range(PANEL):
-                    row = min(lane, len(its_rows) - 1)  # copies fill the last panel
-                    word = splat(np.int32, its_rows, (row, b * size + offset), 1)
-                    store_first_lane(panel, (b, offset * PANEL + 4 * lane), word)
             _adjust(kind, panel, b, size)
 
 

@@ -306,6 +306,27 @@ def load_rows(_: Any, dtype: Any, array: Any, rows: Any, column: Any) -> Any:
 
 
 @primitive
+def load_column(_: Any, dtype: Any, array: Any, first_row: Any, column: Any) -> Any:
+    """A (1, 1) tile with one integer from each of 16 rows. Past the end, the last row repeats."""
+    at = types.UniTuple(types.intp, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        stored = context.get_value_type(dtype.dtype)
+        shape = context.make_array(array)(context, builder, values[1]).shape
+        n_rows = builder.extract_value(shape, 0)
+        last, vector = builder.sub(n_rows, n_rows.type(1)), ir.VectorType(stored, LANES)(None)
+        for lane in range(LANES):
+            row = builder.add(values[2], last.type(lane))
+            row = call_llvm(builder, "llvm.smin.i64", last.type, last, row)
+            place = values[1], cgutils.pack_array(builder, [row, values[3]])
+            pointer = _pointer(context, builder, (array, at), place, 0, stored)
+            vector = builder.insert_element(vector, builder.load(pointer, align=1), I32(lane))
+        return cgutils.pack_array(builder, [builder.zext(vector, INTS)])
+
+    return TileType(False, 1, 1)(dtype, array, types.intp, types.intp), generate
+
+
+@primitive
 def splat(_: Any, dtype: Any, array: Any, at: Any, rows: Any) -> Any:
     """A (rows, 1) tile with one 32-bit value from each row in all of its lanes."""
     tile = TileType(dtype.dtype == types.float32, rows.literal_value, 1)
@@ -335,16 +356,6 @@ def store(_: Any, dtype: Any, array: Any, at: Any, tile: Any) -> Any:
                 builder.store(vector, builder.gep(pointer, [I32(col)]), align=1)
 
     return types.void(dtype, array, at, tile), generate
-
-
-@primitive
-def store_first_lane(_: Any, array: Any, at: Any, tile: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        value = builder.extract_element(builder.extract_value(values[2], 0), I32(0))
-        pointer = _pointer(context, builder, (array, at), values, 0, value.type)
-        builder.store(value, pointer, align=1)
-
-    return types.void(array, at, tile), generate
 
 
 @primitive

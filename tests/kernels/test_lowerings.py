@@ -14,9 +14,11 @@ from support import fingerprint
 
 from refengine.kernels.target import LOWERING, available_lowerings
 
+AVX2, AVX512 = "+avx2,+fma,+f16c", "+avx512f,+avx512bw"
 LESSER_CPU = {
     "avx512vnni": {},
-    "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
+    "avx512": {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": f"{AVX2},{AVX512}"},
+    "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2},
     "portable": {"NUMBA_CPU_NAME": "generic"} if platform.machine() == "x86_64" else {},
 }
 
@@ -34,7 +36,14 @@ def python(lowering, *arguments):
     )
 
 
-@pytest.mark.parametrize("lowering", [name for name in LESSER_CPU if name != LOWERING])
+@pytest.mark.parametrize(
+    "lowering",
+    [
+        pytest.param(name, marks=[] if name == "portable" else pytest.mark.other_simd)
+        for name in LESSER_CPU
+        if name != LOWERING
+    ],
+)
 def test_another_lowering_gives_the_same_bits(lowering):
     if lowering not in available_lowerings():
         pytest.skip(f"this CPU cannot run {lowering}")
