@@ -1,5 +1,6 @@
 """What `run` and `chat` share: their options, and showing a completion as it comes."""
 
+import gc
 import secrets
 from dataclasses import fields
 from pathlib import Path
@@ -74,6 +75,7 @@ def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def generator_for(flags: dict[str, Any]) -> Generator:
+    gc.set_threshold(50_000)  # loading a vocabulary would set off one collection after another
     model = Model.load(options.one_model(flags["model"], flags["model_option"]), flags["quantize"])
     settings = options.context_options(flags) | {"kernels": flags["kernels"]}
     draft = _draft(flags, settings)
