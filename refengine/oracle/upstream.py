@@ -6,6 +6,7 @@ import importlib.util
 import multiprocessing
 import os
 import signal
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -76,6 +77,15 @@ def _prepare() -> None:
     for name in os.environ.keys() - plain_environment().keys():
         del os.environ[name]
     os.environ["GGML_NO_BACKTRACE"] = "1"
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A pool's worker outlives a parent that was killed, and would keep its models in memory."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
 
 
 def _call(function: str, arguments: tuple[Any, ...]) -> Any:

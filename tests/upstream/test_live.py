@@ -2,6 +2,7 @@
 
 import json
 import math
+import subprocess
 import sys
 
 import numpy as np
@@ -171,3 +172,13 @@ def test_the_adapter_for_llama_cpp_python(upstream, cli):
     command = f"{sys.executable} -P -m refengine.adapters.llama_cpp_python"
     code, out, _ = cli("check", "--engine", command, "-k", "lfm2-window/", "--json")
     assert code == 0 and json.loads(out)["passed"] > 10
+
+
+def test_upstream_does_not_outlive_a_killed_parent(upstream):
+    script = (
+        "import os; from refengine.oracle.upstream import Upstream\n"
+        "child = Upstream(); print(child.call('os:getpid'), flush=True); os.kill(os.getpid(), 9)"
+    )
+    # The child shares its parent's output, which therefore ends only when both have gone.
+    done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, timeout=60)
+    assert done.returncode == -9 and int(done.stdout)
