@@ -13,7 +13,7 @@ from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import exp, f32
 from .lowerings import TILE_COLS, half_to_float
-from .packing import CACHE_LINE
+from .panel import CACHE_LINE
 from .pool import N_THREADS, Board, parallel
 from .rows import read_row
 from .tiles import (

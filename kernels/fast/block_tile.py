@@ -16,7 +16,7 @@ from .lowerings import (
     half_to_float,
     iq4_bytes,
 )
-from .packing import CACHE_LINE, halves_at, words_at
+from .panel import CACHE_LINE, halves_at, words_at
 from .pool import share
 from .rows import q8_block, round_to_half
 from .tiles import (

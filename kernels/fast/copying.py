@@ -12,7 +12,7 @@ from numba import types
 
 from ..jit import Bytes, Ints, kernel
 from ..spec.copy import advance, copy_bytes, move_pieces
-from .packing import CACHE_LINE
+from .panel import CACHE_LINE
 from .tiles import load, primitive, stream
 
 _LEAST_BYTES, _LEAST_PIECE = 16 << 20, 512

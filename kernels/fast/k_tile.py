@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ..formats import IQ4_XS, K_BLOCK, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
+from ..formats import IQ4_XS, K_BLOCK, Q2_K, Q3_K, Q6_K
 from ..jit import Bytes, Floats, Ints, helper
 from ..spec import scalar
-from ..spec.k_quants import group_size, has_minimums, offset_of_d
+from ..spec.k_quants import group_size, has_minimums
 from ..spec.scalar import f32
+from .k_layout import ONES, codes, field, scales_at
 from .lowerings import (
     BYTE_BIAS,
     NARROW_SUMS,
@@ -17,7 +18,7 @@ from .lowerings import (
     half_to_float,
     iq4_bytes,
 )
-from .packing import CACHE_LINE, halves_at, words_at
+from .panel import CACHE_LINE, halves_at, words_at
 from .pool import share
 from .rows import levels_of, magnitudes_of
 from .tiles import (
@@ -44,8 +45,6 @@ i32 = np.int32
 # minus each sum as an int16, with every four groups in the order 0, 2, 1, 3.
 _SCALE, _SUMS, WORDS = 64, 65, 81
 
-_ONES = 0x01010101  # a small number times this stands in each byte of a word
-
 
 @helper
 def k_tile(
@@ -54,26 +53,15 @@ def k_tile(
     total, none = zeros(f32, n_tokens, TILE_COLS), zeros(i32, n_tokens, TILE_COLS)
     for b in range(len(panel)):
         at, dot, line = b * WORDS, none, ahead[0]
-        for i in range(4):
-            while (line - ahead[0]) * 4 < (ahead[1] - ahead[0]) * (i + 1):
+        halves = halves_at(panel, b, 0) if scales_at(kind) == 2 else words_at(panel, b, 0)
+        for run in range(8):
+            while (line - ahead[0]) * 8 < (ahead[1] - ahead[0]) * (run + 1):
                 prefetch(panel, (b, line))
                 line += CACHE_LINE
+            dot = _add_group(dot, kind, bits, panel, b, run, 0, x, token, n_tokens)
+            if group_size(kind) == 16:
+                dot = _add_group(dot, kind, bits, panel, b, run, 4, x, token, n_tokens)
 
-            # These groups share bytes. Spelled out, each one's shifts are constants.
-            if group_size(kind) == 32:
-                dot = _add_group(dot, kind, bits, panel, b, 2 * i, x, token, n_tokens)
-                dot = _add_group(dot, kind, bits, panel, b, 2 * i + 1, x, token, n_tokens)
-            else:
-                first = (i & 2) << 2 | i & 1
-                dot = _add_group(dot, kind, bits, panel, b, first, x, token, n_tokens)
-                dot = _add_group(dot, kind, bits, panel, b, first | 2, x, token, n_tokens)
-                dot = _add_group(dot, kind, bits, panel, b, first | 4, x, token, n_tokens)
-                dot = _add_group(dot, kind, bits, panel, b, first | 6, x, token, n_tokens)
-
-        if kind == Q3_K or kind == Q6_K:
-            halves = halves_at(panel, b, offset_of_d(kind))
-        else:
-            halves = words_at(panel, b, offset_of_d(kind))
         dx = splat(f32, x, (token, at + _SCALE), n_tokens)
         total = fma(to_float(dot), half_to_float(halves) * dx, total)
         if has_minimums(kind):
@@ -94,49 +82,29 @@ def _add_group(
     bits: int,
     panel: Bytes,
     b: int,
-    group: int,
+    run: int,
+    first: int,  # the group's first word, of the eight in its run of 32 values
     x: Ints,
     token: int,
     n_tokens: int,
 ) -> Tile:
-    if group_size(kind) == 16:
-        keep_order()  # or the bytes that four groups share stay in registers, and the sums spill
-    at, n_words, scale = b * WORDS, group_size(kind) // 4, _scale(kind, panel, b, group)
-    run, first = group * n_words >> 3, group * n_words & 7
+    at, n_words = b * WORDS, group_size(kind) // 4
+    group = run if n_words == 8 else 2 * run + first // 4
+    scale = _scale(kind, panel, b, group)
     partial = none = zeros(i32, n_tokens, TILE_COLS)
     if _bias(kind):
         partial += splat(i32, x, (token, at + _SUMS + group), n_tokens)
-    for w in range(n_words):
+    for w in range(first, first + n_words):
+        if n_tokens == 1 and w % 2 == 0:
+            keep_order()  # as in `block_tile._next_words`
         if NARROW_SUMS and bits == 5 and w == 4:
             dot, partial = add_scaled(dot, partial, scale, bits), none
-        levels = splat(i32, x, (token, at + group * n_words + w), n_tokens)
-        partial = dot_bytes(partial, _codes(kind, panel, b, run, first + w), levels, bits)
+        weights = codes(kind, panel, b, run, w)
+        if kind == IQ4_XS:
+            weights = iq4_bytes(weights)
+        levels = splat(i32, x, (token, at + 8 * run + w), n_tokens)
+        partial = dot_bytes(partial, weights, levels, bits)
     return add_scaled(dot, partial, scale, bits)
-
-
-@helper
-def _field(panel: Bytes, b: int, offset: int, shift: int, mask: int) -> Tile:
-    return words_at(panel, b, offset) >> shift & mask * _ONES
-
-
-@helper
-def _codes(kind: int, panel: Bytes, b: int, run: int, w: int) -> Tile:
-    """The levels of values 4w to 4w + 3 in a run of 32, plus the bias."""
-    at, half, quarter = 4 * w, run >> 2, run & 3
-    if kind == Q2_K:
-        return _field(panel, b, 16 + 32 * half + at, 2 * quarter, 3)
-    if kind == Q3_K:
-        low = _field(panel, b, 32 + 32 * half + at, 2 * quarter, 3)
-        return low | _field(panel, b, at, run, 1) << 2
-    if kind == Q4_K:
-        return _field(panel, b, 16 + 32 * (run >> 1) + at, 4 * (run & 1), 15)
-    if kind == Q5_K:
-        low = _field(panel, b, 48 + 32 * (run >> 1) + at, 4 * (run & 1), 15)
-        return low | _field(panel, b, 16 + at, run, 1) << 4
-    if kind == Q6_K:
-        low = _field(panel, b, 64 * half + 32 * (run & 1) + at, 2 * (run & 2), 15)
-        return low | _field(panel, b, 128 + 32 * half + at, 2 * quarter, 3) << 4
-    return iq4_bytes(_field(panel, b, 8 + 16 * run + 4 * (w & 3), w & 4, 15))
 
 
 @helper
@@ -144,14 +112,14 @@ def _scale(kind: int, panel: Bytes, b: int, group: int) -> Tile:
     if kind == IQ4_XS:
         low = words_at(panel, b, 4) >> 4 * group & 15
         return (low | (words_at(panel, b, 0) >> 16 + 2 * group & 3) << 4) - 32
-    w = group >> 2
+    at, w = scales_at(kind), group >> 2
     if kind == Q2_K:
-        four = _field(panel, b, 4 * w, 0, 15)
+        four = field(panel, b, at + 4 * w, 0, 15)
     elif kind == Q3_K:
-        four = _field(panel, b, 96 + 4 * (w & 1), 2 * (w & 2), 15)
-        four |= _field(panel, b, 104, 2 * w, 3) << 4
+        four = field(panel, b, at + 4 * (w & 1), 2 * (w & 2), 15)
+        four |= field(panel, b, at + 8, 2 * w, 3) << 4
     elif kind == Q6_K:
-        four = words_at(panel, b, 192 + 4 * w)
+        four = words_at(panel, b, at + 4 * w)
     else:
         four = _six_bits(panel, b, 0, w)
     return (four << 24 - 8 * (group & 3) >> 24) - (32 if kind == Q3_K else 0)
@@ -160,15 +128,15 @@ def _scale(kind: int, panel: Bytes, b: int, group: int) -> Tile:
 @helper
 def _minimums(kind: int, panel: Bytes, b: int, w: int) -> Tile:
     """Those of groups 4w to 4w + 3, a byte each."""
-    return _field(panel, b, 4 * w, 4, 15) if kind == Q2_K else _six_bits(panel, b, 4, w)
+    return field(panel, b, 4 + 4 * w, 4, 15) if kind == Q2_K else _six_bits(panel, b, 4, w)
 
 
 @helper
 def _six_bits(panel: Bytes, b: int, which: int, w: int) -> Tile:
     """Four of Q4_K's and Q5_K's scales (`which` is 0) or minimums (4)."""
     if w == 0:
-        return _field(panel, b, 4 + which, 0, 63)
-    return _field(panel, b, 12, which, 15) | _field(panel, b, 4 + which, 6, 3) << 4
+        return field(panel, b, 4 + which, 0, 63)
+    return field(panel, b, 12, which, 15) | field(panel, b, 4 + which, 6, 3) << 4
 
 
 @helper
@@ -204,7 +172,7 @@ def quantize(
                         store(np.int8, words, (i // 4,), none - levels)
                         for w in range(i // 4, (i + LANES) // 4):
                             negated = splat(i32, words, (w,), 1)
-                            sums = dot_bytes(sums, none + _bias(kind) * _ONES, negated, bits)
+                            sums = dot_bytes(sums, none + _bias(kind) * ONES, negated, bits)
                     store(np.int8, words, (i // 4,), levels)
                 if has_minimums(kind):
                     short_sums[group & ~3 | (group & 1) << 1 | group >> 1 & 1] = -sum_lanes(sums)

@@ -1,4 +1,4 @@
-"""The twin of `spec/matmul.py` and of `matmul_k`, over the panels of `packing.py`.
+"""The twin of `spec/matmul.py` and of `matmul_k`, over the panels of `panel.py`.
 
 A tile of accumulators covers a few tokens (its rows) by one panel of outputs (its lanes), so
 that each weight is unpacked once for several tokens. This file shares the tiles out among
@@ -15,7 +15,7 @@ from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec.scalar import f32
 from . import block_tile, k_tile
 from .lowerings import TILE_COLS, TILE_ROWS, half_to_float
-from .packing import CACHE_LINE, PANEL, halves_at, words_at
+from .panel import CACHE_LINE, PANEL, halves_at, words_at
 from .pool import N_THREADS, Board, parallel, share
 from .tiles import Tile, fma, from_bits, prefetch, splat, store, zeros
 

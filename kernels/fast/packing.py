@@ -1,15 +1,8 @@
-"""Weights rearranged for the fast matmul.
-
-Rows are taken PANEL at a time and interleaved, so that one vector load gives the same few
-weights of 16 rows, a row to a lane. Each lane then works out its own output in the order that
-`spec/` defines, and nothing is ever summed across lanes.
-
-A block is cut into 32-bit words and, if two bytes are left over, one half. In a panel each of
-these is PANEL times as wide. So what lies at byte `n` of a block lies at `n * PANEL`, and the
-weights take no more room than in the file. Two things are changed on the way:
+"""Weights rearranged into the panels of `panel.py`. Three things are changed on the way:
 
 - 8-bit levels gain BYTE_BIAS.
 - The fifth bits of Q5_0 and Q5_1 are reordered: bit w of byte j belongs to value 4w + j.
+- K-quant blocks take the form of `k_layout.py`.
 """
 
 import math
@@ -18,14 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..formats import Q3_K, Q5_0, Q5_1, Q6_K, Q8_0, Q8_1, Format, Tensor
+from ..formats import IQ4_XS, Q2_K, Q3_K, Q5_0, Q5_1, Q6_K, Q8_0, Q8_1, Format, Tensor
 from ..jit import Bytes, Ints, helper, kernel
-from .lowerings import BYTE_BIAS, TILE_COLS
+from .k_layout import rearrange
+from .lowerings import BYTE_BIAS
+from .panel import CACHE_LINE, PANEL, put_words, words_at
 from .pool import N_THREADS, Board, parallel, share
-from .tiles import LANES, Tile, load, load_column, store
-
-PANEL = LANES * TILE_COLS
-CACHE_LINE = 64
+from .tiles import LANES, load_column, store
 
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
@@ -96,26 +88,16 @@ def release(rows: Bytes) -> None:
             view.obj.madvise(mmap.MADV_DONTNEED, start - before, before + rows.size)
 
 
-@helper
-def words_at(panel: Bytes, block: int, offset: int) -> Tile:
-    """For each row of a panel, the four bytes at `offset` in one of its blocks."""
-    return load(np.int32, panel, (block, offset * PANEL), 1, TILE_COLS)
-
-
-@helper
-def halves_at(panel: Bytes, block: int, offset: int) -> Tile:
-    return load(np.uint16, panel, (block, offset * PANEL), 1, TILE_COLS)
-
-
 @kernel
 def _interleave(board: Board, kind: int, rows: Bytes, panels: Bytes) -> None:
     n_tasks = min(len(panels), board[N_THREADS])
-    parallel(board, n_tasks, _interleave_task, n_tasks, kind, rows, panels)
+    scratch = np.empty((n_tasks, 1, panels.shape[2]), np.uint8)  # a block for each task
+    parallel(board, n_tasks, _interleave_task, n_tasks, kind, rows, panels, scratch)
 
 
 @helper
 def _interleave_task(
-    _: int, index: int, n_tasks: int, kind: int, rows: Bytes, panels: Bytes
+    _: int, index: int, n_tasks: int, kind: int, rows: Bytes, panels: Bytes, scratch: Bytes
 ) -> None:
     size = panels.shape[2] // PANEL
     half = size - 2 if kind == Q3_K or kind == Q6_K else 0  # where it lies, if there is one
@@ -131,18 +113,19 @@ def _interleave_task(
                     words = load_column(np.int32, rows, p * PANEL + lane, b * size + offset)
                     store(np.int32, panel, (b, offset * PANEL + 4 * lane), words)
         for b in range(len(panel)):
-            _adjust(kind, panel, b, size)
+            _adjust(kind, panel, b, size, scratch[index])
 
 
 @helper
-def _adjust(kind: int, panel: Bytes, b: int, size: int) -> None:
+def _adjust(kind: int, panel: Bytes, b: int, size: int, scratch: Bytes) -> None:
     if kind == Q8_0 or kind == Q8_1:
         for offset in range(size - 32, size, 4):
-            biased = words_at(panel, b, offset) ^ BYTE_BIAS * 0x01010101
-            store(np.int32, panel, (b, offset * PANEL), biased)
+            put_words(panel, b, offset, words_at(panel, b, offset) ^ BYTE_BIAS * 0x01010101)
     elif kind == Q5_0 or kind == Q5_1:
         bits = words_at(panel, b, size - 20)
         spread = bits & 0
         for w in range(8):  # the product copies four adjacent bits to the bottoms of four bytes
             spread |= ((bits >> 4 * w & 0xF) * 0x00204081 & 0x01010101) << w
-        store(np.int32, panel, (b, (size - 20) * PANEL), spread)
+        put_words(panel, b, size - 20, spread)
+    elif Q2_K <= kind <= Q6_K or kind == IQ4_XS:
+        rearrange(kind, panel, b, scratch)
