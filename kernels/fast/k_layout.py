@@ -30,8 +30,8 @@ def scales_at(kind: int) -> int:
 
 
 @helper
-def _scale_bytes(kind: int) -> int:
-    return 4 if kind == IQ4_XS else 16 if kind == Q2_K or kind == Q6_K else 12
+def codes_at(kind: int) -> int:
+    return scales_at(kind) + (4 if kind == IQ4_XS else 16 if kind == Q2_K or kind == Q6_K else 12)
 
 
 @helper
@@ -45,7 +45,7 @@ def _widths(kind: int) -> tuple[int, int]:
 def _places(kind: int, run: int, w: int) -> tuple[int, int]:
     """The offsets of the words with the low and the high bits of `codes(..., run, w)`."""
     low, high = _widths(kind)
-    start = scales_at(kind) + _scale_bytes(kind) + 4 * (low + high) * run
+    start = codes_at(kind) + 4 * (low + high) * run
     n_high_words = (w * high >> 3) + (high > 0)  # so far in this run
     return start + 4 * ((w * low >> 3) + n_high_words), start + 12 * (w * high >> 3)
 
@@ -68,7 +68,7 @@ def rearrange(kind: int, panel: Bytes, b: int, old: Bytes) -> None:
     for at in range(0, scales_at(kind), 2):  # a word moves as two halves do
         store(np.uint16, panel, (b, at * PANEL), halves_at(old, 0, offset_of_d(kind) + at))
     in_file = 0 if kind == Q2_K else 96 if kind == Q3_K else 192 if kind == Q6_K else 4
-    for at in range(0, _scale_bytes(kind), 4):
+    for at in range(0, codes_at(kind) - scales_at(kind), 4):
         put_words(panel, b, scales_at(kind) + at, words_at(old, 0, in_file + at))
 
     low, high = _widths(kind)

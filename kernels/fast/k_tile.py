@@ -7,7 +7,7 @@ from ..jit import Bytes, Floats, Ints, helper
 from ..spec import scalar
 from ..spec.k_quants import group_size, has_minimums
 from ..spec.scalar import f32
-from .k_layout import ONES, codes, field, scales_at
+from .k_layout import ONES, codes, codes_at, field, scales_at
 from .lowerings import (
     BYTE_BIAS,
     NARROW_SUMS,
@@ -18,7 +18,7 @@ from .lowerings import (
     half_to_float,
     iq4_bytes,
 )
-from .panel import CACHE_LINE, halves_at, words_at
+from .panel import CACHE_LINE, PANEL, halves_at, words_at
 from .pool import share
 from .rows import levels_of, magnitudes_of
 from .tiles import (
@@ -54,8 +54,12 @@ def k_tile(
     for b in range(len(panel)):
         at, dot, line = b * WORDS, none, ahead[0]
         halves = halves_at(panel, b, 0) if scales_at(kind) == 2 else words_at(panel, b, 0)
+        if n_tokens == 1:  # the scales are read later, and a gap would break the address order
+            for offset in range(0, codes_at(kind) * PANEL, CACHE_LINE):
+                keep_order()
+                prefetch(panel, (b, offset))
         for run in range(8):
-            while (line - ahead[0]) * 8 < (ahead[1] - ahead[0]) * (run + 1):
+            while len(x) > 1 and (line - ahead[0]) * 8 < (ahead[1] - ahead[0]) * (run + 1):
                 prefetch(panel, (b, line))
                 line += CACHE_LINE
             dot = _add_group(dot, kind, bits, panel, b, run, 0, x, token, n_tokens)
@@ -95,7 +99,7 @@ def _add_group(
     if _bias(kind):
         partial += splat(i32, x, (token, at + _SUMS + group), n_tokens)
     for w in range(first, first + n_words):
-        if n_tokens == 1 and w % 2 == 0:
+        if n_tokens == 1:
             keep_order()  # as in `block_tile._next_words`
         if NARROW_SUMS and bits == 5 and w == 4:
             dot, partial = add_scaled(dot, partial, scale, bits), none
