@@ -98,16 +98,17 @@ def _add_group(
     partial = none = zeros(i32, n_tokens, TILE_COLS)
     if _bias(kind):
         partial += splat(i32, x, (token, at + _SUMS + group), n_tokens)
-    for w in range(first, first + n_words):
-        if n_tokens == 1:
-            keep_order()  # as in `block_tile._next_words`
-        if NARROW_SUMS and bits == 5 and w == 4:
+    for pair in range(n_words // 2):  # by twos, so that a nibble's shift is a constant
+        if NARROW_SUMS and bits == 5 and pair == 2:
             dot, partial = add_scaled(dot, partial, scale, bits), none
-        weights = codes(kind, panel, b, run, w)
-        if kind == IQ4_XS:
-            weights = iq4_bytes(weights)
-        levels = splat(i32, x, (token, at + 8 * run + w), n_tokens)
-        partial = dot_bytes(partial, weights, levels, bits)
+        for w in range(first + 2 * pair, first + 2 * pair + 2):
+            if n_tokens == 1:
+                keep_order()  # as in `block_tile._next_words`
+            weights = codes(kind, panel, b, run, w)
+            if kind == IQ4_XS:
+                weights = iq4_bytes(weights)
+            levels = splat(i32, x, (token, at + 8 * run + w), n_tokens)
+            partial = dot_bytes(partial, weights, levels, bits)
     return add_scaled(dot, partial, scale, bits)
 
 
