@@ -9,6 +9,7 @@ from ..spec.dequantize import block_bytes, has_fifth_bit, has_minimum
 from ..spec.scalar import f32
 from .lowerings import (
     BYTE_BIAS,
+    NARROW_SUMS,
     TILE_COLS,
     dot_bytes,
     dot_end,
@@ -44,16 +45,17 @@ def block_tile(
     kind: int, bits: int, panel: Bytes, ahead: tuple[int, int], x: Ints, token: int, n_tokens: int
 ) -> Tile:
     end, total = block_bytes(kind), zeros(f32, n_tokens, TILE_COLS)
+    in_order = n_tokens <= _memory_bound_tokens(kind)
     for b in range(len(panel)):
-        if len(x) > 1:  # see `_next_words`
+        if len(x) > _memory_bound_tokens(kind):
             for line in range(ahead[0], ahead[1], CACHE_LINE):
                 prefetch(panel, (b, line))
 
         if has_minimum(kind) or kind == Q8_1:  # two halves make a word
-            halves = _next_words(panel, b, 0, n_tokens)
+            halves = _next_words(panel, b, 0, in_order)
         else:
             halves = halves_at(panel, b, 0)
-        fifth = _next_words(panel, b, end - 20, n_tokens) if has_fifth_bit(kind) else halves
+        fifth = _next_words(panel, b, end - 20, in_order) if has_fifth_bit(kind) else halves
 
         at, dot = b * WORDS, zeros(i32, n_tokens, TILE_COLS)
         if _bias(kind):
@@ -62,10 +64,10 @@ def block_tile(
         for w in range(4):  # two words of levels at a time, which meet x's words i and j
             if kind == Q8_0 or kind == Q8_1:
                 i, j = 2 * w, 2 * w + 1
-                low = _next_words(panel, b, end - 32 + 4 * i, n_tokens)
-                high = _next_words(panel, b, end - 32 + 4 * j, n_tokens)
+                low = _next_words(panel, b, end - 32 + 4 * i, in_order)
+                high = _next_words(panel, b, end - 32 + 4 * j, in_order)
             else:
-                i, j, both = w, w + 4, _next_words(panel, b, end - 16 + 4 * w, n_tokens)
+                i, j, both = w, w + 4, _next_words(panel, b, end - 16 + 4 * w, in_order)
                 low, high = both & _NIBBLES, both >> 4 & _NIBBLES
             if has_fifth_bit(kind):
                 low, high = low | fifth << (4 - w) & _FIFTH_BITS, high | fifth >> w & _FIFTH_BITS
@@ -87,12 +89,15 @@ def block_tile(
 
 
 @helper
-def _next_words(panel: Bytes, b: int, offset: int, n_tokens: int) -> Tile:
-    """One token waits on memory alone, and the CPU's own prefetcher keeps it fed only if the loads
-    come in the order of their addresses. Left to itself the compiler shuffles them, and our own
-    prefetches get in its way too.
-    """
-    if n_tokens == 1:
+def _memory_bound_tokens(kind: int) -> int:
+    """This many wait on memory alone. The CPU's prefetcher feeds them best without help from us."""
+    return 8 if kind == Q8_0 and not NARROW_SUMS else 1  # the most bytes for the least arithmetic
+
+
+@helper
+def _next_words(panel: Bytes, b: int, offset: int, in_order: bool) -> Tile:
+    """The CPU's prefetcher needs loads in address order, and the compiler would shuffle them."""
+    if in_order:
         keep_order()
     return words_at(panel, b, offset)
 
