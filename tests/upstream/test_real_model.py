@@ -18,6 +18,7 @@ from refengine.cli import main
 pytestmark = pytest.mark.real_model
 
 TEXT = (Path(__file__).parent / "gettysburg.txt").read_text()  # Abraham Lincoln, 1863
+MANUAL = " ".join(topics["specialnames"].split())[:36_000]  # Python's
 
 
 def log_softmax(logits):
@@ -32,13 +33,13 @@ def mean_kl(theirs, ours):
 
 @pytest.fixture
 def distances(upstream):
-    def measure(size, type):
+    def measure(size, type, text=TEXT, n_tokens=200):
         """Ours from upstream, and upstream's from itself when it takes one token at a time."""
         model = Model.load(model_file(size, type, upstream))
-        tokens = model.tokenizer.encode(TEXT)[:200]
+        tokens = model.tokenizer.encode(text)[:n_tokens]
         ask = partial(upstream.call, "support.in_child:all_logits", model.path, tokens)
         theirs, singly, ours = ask(), ask("f16", 1), Context(model).decode(tokens, logits="all")
-        assert len(tokens) == 200
+        assert len(tokens) == n_tokens
         kl, noise = mean_kl(theirs, ours), mean_kl(theirs, singly)
         print(f"{size} {type}: mean KL {kl:.1e}, and upstream is {noise:.1e} from itself")
         return kl, noise
@@ -63,6 +64,11 @@ def test_mean_kl_with_k_quants(distances):
 
 
 @pytest.mark.upstream
+def test_mean_kl_with_k_quants_on_the_manual(distances):
+    assert distances("360M", "q4_k_m", MANUAL, 512)[0] <= 5e-3
+
+
+@pytest.mark.upstream
 def test_our_q4_0_file_holds_the_bytes_that_upstream_would_write(upstream, tmp_path):
     source, target = Model.load(SMOLLM, "bf16").path, tmp_path / "theirs.gguf"
     upstream.call("refengine.bench.upstream_runner:quantize", source, target, "q4_0")
@@ -77,7 +83,7 @@ def test_our_q4_0_file_holds_the_bytes_that_upstream_would_write(upstream, tmp_p
 def test_perplexity_is_upstreams(upstream, cli, type, cache):
     # Quantized activations put about 0.1 of noise on each token's surprise, in upstream too. It
     # takes some thousands of tokens to bring the mean's well under 0.005: Python's manual has them.
-    model, text = Model.load(SMOLLM, type), " ".join(topics["specialnames"].split())[:36_000]
+    model, text = Model.load(SMOLLM, type), MANUAL
     tokens, surprises = model.tokenizer.encode(text), []
     assert len(tokens) > 7000
     for start in range(0, len(tokens) - 127, 128):
