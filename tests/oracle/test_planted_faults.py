@@ -36,7 +36,7 @@ FAST_FAULTS = {
         "both & _NIBBLES, both >> 4 &",
         "both >> 4 & _NIBBLES, both &",
     ),
-    "k-quants/matmul-q6_k": ("k_tile.py", "2 * (run & 2), 15)", "4 * (run & 1), 15)"),
+    "k-quants/matmul-q6_k": ("k_layout.py", "2 * (run & 2), 15)", "4 * (run & 1), 15)"),
     "kernels/attention/q8_0": ("attention.py", "scores[i] = -np.inf", "scores[i] = 0"),
 }
 CACHE_FAULTS = {
