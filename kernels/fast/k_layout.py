@@ -47,7 +47,8 @@ def _places(kind: int, run: int, w: int) -> tuple[int, int]:
     low, high = _widths(kind)
     start = codes_at(kind) + 4 * (low + high) * run
     n_high_words = (w * high >> 3) + (high > 0)  # so far in this run
-    return start + 4 * ((w * low >> 3) + n_high_words), start + 12 * (w * high >> 3)
+    high_word = 3 * (w * high >> 3)  # only Q6_K has a second, after one high word and two low
+    return start + 4 * ((w * low >> 3) + n_high_words), start + 4 * high_word
 
 
 @helper

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..formats import IQ4_XS, Q2_K, Q3_K, Q5_0, Q5_1, Q6_K, Q8_0, Q8_1, Format, Tensor
 from ..jit import Bytes, Ints, helper, kernel
-from .k_layout import rearrange
+from .k_layout import ONES, rearrange
 from .lowerings import BYTE_BIAS
 from .panel import CACHE_LINE, PANEL, put_words, words_at
 from .pool import N_THREADS, Board, parallel, share
@@ -120,12 +120,12 @@ def _interleave_task(
 def _adjust(kind: int, panel: Bytes, b: int, size: int, scratch: Bytes) -> None:
     if kind == Q8_0 or kind == Q8_1:
         for offset in range(size - 32, size, 4):
-            put_words(panel, b, offset, words_at(panel, b, offset) ^ BYTE_BIAS * 0x01010101)
+            put_words(panel, b, offset, words_at(panel, b, offset) ^ BYTE_BIAS * ONES)
     elif kind == Q5_0 or kind == Q5_1:
         bits = words_at(panel, b, size - 20)
         spread = bits & 0
         for w in range(8):  # the product copies four adjacent bits to the bottoms of four bytes
-            spread |= ((bits >> 4 * w & 0xF) * 0x00204081 & 0x01010101) << w
+            spread |= ((bits >> 4 * w & 0xF) * 0x00204081 & ONES) << w
         put_words(panel, b, size - 20, spread)
     elif Q2_K <= kind <= Q6_K or kind == IQ4_XS:
         rearrange(kind, panel, b, scratch)
