@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-simd test-upstream test-browser lint
+.PHONY: demo test test-slow test-upstream test-browser lint
 
 demo: .venv/installed
 	$(BIN)/refengine run HuggingFaceTB/SmolLM2-135M-Instruct -q q8_0 -f examples/question.txt \
@@ -11,8 +11,8 @@ test: .venv/installed-test
 	$(BIN)/pytest -q -n 2 --dist worksteal
 	$(BIN)/refengine check
 
-test-simd: .venv/installed-test
-	$(BIN)/pytest -q -n 2 -m other_simd
+test-slow: .venv/installed-test
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # The first time, this compiles llama.cpp and downloads SmolLM2 and PyTorch.
 test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-transformers

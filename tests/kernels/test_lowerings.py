@@ -36,14 +36,8 @@ def python(lowering, *arguments):
     )
 
 
-@pytest.mark.parametrize(
-    "lowering",
-    [
-        pytest.param(name, marks=[] if name == "portable" else pytest.mark.other_simd)
-        for name in LESSER_CPU
-        if name != LOWERING
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("lowering", [name for name in LESSER_CPU if name != LOWERING])
 def test_another_lowering_gives_the_same_bits(lowering):
     if lowering not in available_lowerings():
         pytest.skip(f"this CPU cannot run {lowering}")

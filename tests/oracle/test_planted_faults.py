@@ -82,11 +82,11 @@ CACHE_FAULTS = {
 @pytest.mark.parametrize(
     ("folder", "keyword", "fault"),
     [
-        pytest.param(folder, keyword, fault, id=f"{folder}:{keyword}")
-        for folder, faults in [
-            ("kernels/spec", SPEC_FAULTS),
-            ("kernels/fast", FAST_FAULTS),
-            ("memory", CACHE_FAULTS),
+        pytest.param(folder, keyword, fault, id=f"{folder}:{keyword}", marks=marks)
+        for folder, faults, marks in [
+            ("kernels/spec", SPEC_FAULTS, pytest.mark.slow),
+            ("kernels/fast", FAST_FAULTS, pytest.mark.slow),
+            ("memory", CACHE_FAULTS, ()),
         ]
         for keyword, fault in faults.items()
     ],
