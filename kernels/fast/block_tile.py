@@ -8,6 +8,7 @@ from ..spec import scalar
 from ..spec.dequantize import block_bytes, has_fifth_bit, has_minimum
 from ..spec.scalar import f32
 from .lowerings import (
+    ALWAYS_PREFETCH,
     BYTE_BIAS,
     NARROW_SUMS,
     TILE_COLS,
@@ -47,7 +48,7 @@ def block_tile(
     end, total = block_bytes(kind), zeros(f32, n_tokens, TILE_COLS)
     in_order = n_tokens <= _memory_bound_tokens(kind)
     for b in range(len(panel)):
-        if len(x) > _memory_bound_tokens(kind):
+        if ALWAYS_PREFETCH or len(x) > _memory_bound_tokens(kind):
             for line in range(ahead[0], ahead[1], CACHE_LINE):
                 prefetch(panel, (b, line))
 
@@ -90,7 +91,7 @@ def block_tile(
 
 @helper
 def _memory_bound_tokens(kind: int) -> int:
-    """This many wait on memory alone. The CPU's prefetcher feeds them best without help from us."""
+    """This many wait on memory alone. See `ALWAYS_PREFETCH` for what feeds them best."""
     return 8 if kind == Q8_0 and not NARROW_SUMS else 1  # the most bytes for the least arithmetic
 
 

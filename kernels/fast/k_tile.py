@@ -9,6 +9,7 @@ from ..spec.k_quants import group_size, has_minimums
 from ..spec.scalar import f32
 from .k_layout import ONES, codes, codes_at, field, scales_at
 from .lowerings import (
+    ALWAYS_PREFETCH,
     BYTE_BIAS,
     NARROW_SUMS,
     TILE_COLS,
@@ -51,6 +52,7 @@ def k_tile(
     kind: int, bits: int, panel: Bytes, ahead: tuple[int, int], x: Ints, token: int, n_tokens: int
 ) -> Tile:
     total, none = zeros(f32, n_tokens, TILE_COLS), zeros(i32, n_tokens, TILE_COLS)
+    prefetches = ALWAYS_PREFETCH or len(x) > 1
     for b in range(len(panel)):
         at, dot, line = b * WORDS, none, ahead[0]
         halves = halves_at(panel, b, 0) if scales_at(kind) == 2 else words_at(panel, b, 0)
@@ -59,7 +61,7 @@ def k_tile(
                 keep_order()
                 prefetch(panel, (b, offset))
         for run in range(8):
-            while len(x) > 1 and (line - ahead[0]) * 8 < (ahead[1] - ahead[0]) * (run + 1):
+            while prefetches and (line - ahead[0]) * 8 < (ahead[1] - ahead[0]) * (run + 1):
                 prefetch(panel, (b, line))
                 line += CACHE_LINE
             dot = _add_group(dot, kind, bits, panel, b, run, 0, x, token, n_tokens)

@@ -193,6 +193,10 @@ _CPU = {"portable": Portable, "avx2": Avx2, "avx512": Avx512, "avx512vnni": Avx5
 BYTE_BIAS, TILE_ROWS, TILE_COLS = _CPU.byte_bias, _CPU.tile_rows, _CPU.tile_cols
 NARROW_SUMS = _CPU.is_narrow(4)
 
+# One token waits on memory. Prefetching its weights gains a seventh or more on Zen 3, which has
+# only AVX2. On Zen 4 it gets in the way of the CPU's own prefetcher.
+ALWAYS_PREFETCH = LOWERING == "avx2"
+
 
 @primitive
 def dot_bytes(_: Any, partial: Any, weights: Any, x: Any, bits: Any) -> Any:
