@@ -51,6 +51,12 @@ class Bench:
     def limits(self) -> Limits:
         return measure_limits(self.n_threads)
 
+    def _limits_now(self) -> Limits:
+        """A shared machine's bandwidth changes by the minute. Its arithmetic has a fixed peak."""
+        best, now = self.limits, measure_limits(self.n_threads)
+        self.limits = Limits(*map(max, best, now))
+        return self.limits._replace(read_bytes=now.read_bytes)
+
     def rows(self) -> Iterator[tuple[str, Measure]]:
         prompt, generation = workloads.prompt, workloads.generation
         for_prompts = 2.0 if LOWERING == "avx512vnni" else 1.5
@@ -93,9 +99,7 @@ class Bench:
         def measure(path: Path) -> Figure:
             model, options = Model.load(path), Options(type_k=cache, type_v=cache, flash_attn=True)
             row = contest(model, work, options, self.n_threads, self.n_rounds, self.upstream)
-            # A shared machine's bandwidth changes from minute to minute, so measure it afresh.
-            limits = self.limits._replace(read_bytes=measure_limits(self.n_threads).read_bytes)
-            of_limit = row.ours / best_rate(model, work, options, limits)
+            of_limit = row.ours / best_rate(model, work, options, self._limits_now())
             target, met = f"{least}x", None if row.ratio is None else row.ratio >= least
             if work == workloads.generation() and type != "f16":
                 target, met = f"{target} or 85%", of_limit >= 0.85 or met
