@@ -13,7 +13,7 @@ from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numpy.typing import NDArray
 
-from refengine._files import cache_folder
+from refengine.system.files import cache_folder
 
 from .target import LOWERING
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from ._defective_cache import DefectiveCache
-from ._files import atomic_write, read_mapped
-from ._transformers_cache import past_key_values
 from .errors import InvalidArgument, InvalidBatch, StateError
+from .interop.transformers_cache import past_key_values
 from .kernels.api import kernel_set
 from .kernels.jit import Floats, Ints
 from .memory.attention_cache import AttentionCache
@@ -24,6 +23,7 @@ from .models.step import Observer, Step
 from .options import checked_settings
 from .state import transfer
 from .state.format import Reader, Saved, encode
+from .system.files import atomic_write, read_mapped
 
 
 class Context:

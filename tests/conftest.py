@@ -7,10 +7,10 @@ from support.models import write_hf_folder
 from refengine import Model
 from refengine.cli import main
 from refengine.cli.terminal import COMPILING
-from refengine.oracle import goldens
-from refengine.oracle.tiny import TinyModel
-from refengine.oracle.tiny_recipes import VARIANTS
-from refengine.oracle.upstream import Upstream, why_unavailable
+from refengine.oracle.engines.upstream import Upstream, why_unavailable
+from refengine.oracle.formats import goldens
+from refengine.oracle.tiny.model import TinyModel
+from refengine.oracle.tiny.variants import VARIANTS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -11,7 +11,7 @@ import pytest
 from support import coverage
 
 from refengine.cli import main
-from refengine.oracle.upstream import pinned_build
+from refengine.oracle.engines.upstream import pinned_build
 from refengine.quirks import QUIRKS
 
 ROOT = Path(__file__).parents[1]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from refengine import Context, Generator
-from refengine._files import cache_folder
+from refengine.system.files import cache_folder
 
 
 def written(generator, first):

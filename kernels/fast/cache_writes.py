@@ -10,9 +10,9 @@ from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec import quantize, shift
 from ..spec.bounds import check_cells
 from .pool import N_THREADS, Board, parallel, share
+from .rotation import hadamard, rotate
 from .rows import read_row, write_row
 from .rowwise import n_tasks
-from .turning import hadamard, rotate
 
 _ROWS_AT_ONCE = 16  # each step is short and waits on the one before, so do it for several rows
 

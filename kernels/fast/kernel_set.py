@@ -1,6 +1,7 @@
 """The kernel set with the fast twins in place."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -14,11 +15,11 @@ from ..spec import recurrence as spec_recurrence
 from ..spec.kernel_set import Kernels, check_matrix
 from . import cache_writes, recurrence, rowwise
 from .attention import attention
+from .graph import MOST_TOKENS, Call, Tape, capacity, leaves
 from .matmul import matmul_for
 from .packing import Arena, Packed, pack, release
 from .pool import Pool
 from .rows import can_write
-from .tape import MOST_TOKENS, Tape, capacity, leaves
 from .tiles import LANES
 
 # A twin takes the pool's board, then its definition's arguments.
@@ -46,14 +47,23 @@ class FastKernels(Kernels):
         _keep_freed_memory()
 
     def _call(self, loop: Callable[..., Any], *arguments: Any) -> None:
-        if twin := _twin_of(loop, arguments):
-            loop, arguments = twin, (self._pool.board, *arguments)
-        self._pool.wake()
+        loop, arguments = self._faster(loop, arguments)
         tape, self._recording = self._recording, None  # any calls that `loop` makes are its own
         loop(*arguments)
         if tape:
             tape.append(loop, arguments)
             self._recording = tape
+
+    def _bind(self, loop: Callable[..., Any], *arguments: Any) -> Callable[[], None]:
+        loop, arguments = self._faster(loop, arguments)
+        return partial(loop, *arguments)
+
+    def _faster(self, loop: Callable[..., Any], arguments: tuple[Any, ...]) -> Call:
+        """The same call with a SIMD kernel, if there is one, and the threads awake for it."""
+        self._pool.wake()
+        if simd := _twin_of(loop, arguments):
+            return simd, (self._pool.board, *arguments)
+        return loop, arguments
 
     def run(self, forward: Callable[..., Floats], *inputs: Any) -> Floats:
         n_tokens = len(inputs[0])

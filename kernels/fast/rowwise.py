@@ -11,9 +11,9 @@ from ..spec import activations, indexer, quantize
 from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import f32
 from .pool import N_THREADS, Board, parallel, share
+from .rotation import hadamard, rotate
 from .rows import q8_block, round_to_half
 from .tiles import LANES, load, store, sum_lanes, to_float, zeros
-from .turning import hadamard, rotate
 
 _VALUES_PER_TASK = 8192  # below this, handing work over costs more than doing it
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,12 @@ class Kernels:
     """Every array given to these methods is C-contiguous, and float32 or int32."""
 
     def _call(self, loop: Callable[..., Any], *arguments: Any) -> None:
-        """All work passes through here, which is where `FastKernels` puts in its twins."""
+        """All work passes through here, which is where `FastKernels` puts in its SIMD kernels."""
         loop(*arguments)
+
+    def _bind(self, loop: Callable[..., Any], *arguments: Any) -> Callable[[], None]:
+        """The call, to be made later. It runs no Python, so Ctrl-C cannot stop it halfway."""
+        return partial(loop, *arguments)
 
     def run(self, forward: Callable[..., Floats], *inputs: Any) -> Floats:
         """Run a forward pass on index arrays, or tuples of them. The first has one per token.
@@ -172,7 +176,7 @@ class Kernels:
         self._call(route, logits, bias, how, chosen, weights)
         return chosen, weights
 
-    def turns(self, settings: Rope, positions: Ints, gain: float | None = None) -> Floats:
+    def rope_table(self, settings: Rope, positions: Ints, gain: float | None = None) -> Floats:
         """RoPE's cosine and sine for each position and pair: [n_positions, 2, n_rot / 2]."""
         out = np.empty((len(positions), 2, settings.n_rot // 2), np.float32)
         gain = settings.gain if gain is None else gain
@@ -242,7 +246,7 @@ class Kernels:
         self._call(np.add, narrowed[:, 0], n_chosen, narrowed[:, 1])
         return chosen.reshape(-1), narrowed
 
-    def shift_keys(
+    def prepare_shift(
         self,
         keys: Tensor,
         cells: Ints,
@@ -250,16 +254,16 @@ class Kernels:
         settings: Rope,
         hadamard_size: int,
         gain: float = 1.0,  # the keys got RoPE's gain when they were written
-    ) -> None:
-        """Move the keys in `cells` by `deltas` positions, in place."""
+    ) -> Callable[[], None]:
+        """Return the call that moves the keys in `cells` by `deltas` positions, in place."""
         head_dim = keys.row_length
         _check_hadamard(hadamard_size, head_dim)
         if len(cells) != len(deltas) or settings.offset + settings.n_rot > head_dim:
             raise InvalidArgument("the deltas or the RoPE settings do not fit the keys")
         distinct, turn_of = np.unique(deltas, return_inverse=True)  # usually there is one
-        turns = turn_of.astype(np.int32), self.turns(settings, distinct, gain)
+        turns = turn_of.astype(np.int32), self.rope_table(settings, distinct, gain)
         cache = _kind_of_cache(keys), keys.data, head_dim, hadamard_size
-        self._call(shift_keys, *cache, cells, *turns, settings.neox, settings.offset)
+        return self._bind(shift_keys, *cache, cells, *turns, settings.neox, settings.offset)
 
     # --- Recurrent state. `spec/recurrence.py` has the shapes; `rows` is (sources, targets).
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from refengine._files import atomic_write, cache_folder
 from refengine.kernels.formats import FORMATS, Format
 from refengine.kernels.jit import Bytes
 from refengine.kernels.spec.kernel_set import Kernels
-from refengine.oracle.seeded import seeded_blocks, seeded_floats
-from refengine.oracle.upstream import Upstream
+from refengine.oracle.engines.upstream import Upstream
+from refengine.oracle.tiny.seeded import seeded_blocks, seeded_floats
+from refengine.system.files import atomic_write, cache_folder
 from refengine.vocab.byte_bpe import BYTE_OF
 from refengine.weights.hub import find_gguf
 from refengine.weights.writing import PlannedTensor, write_gguf

@@ -5,7 +5,7 @@ import math
 from refengine.kernels.fast.limits import Limits
 from refengine.models.model import Model
 from refengine.options import cache_bytes
-from refengine.oracle.scenario import Options
+from refengine.oracle.formats.scenario import Options
 
 from .workloads import Workload
 

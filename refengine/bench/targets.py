@@ -15,14 +15,14 @@ from refengine.kernels.fast.limits import Limits, measure_limits
 from refengine.kernels.target import LOWERING
 from refengine.models.model import Model
 from refengine.options import cache_bytes
-from refengine.oracle.scenario import Options
-from refengine.oracle.upstream import Upstream
+from refengine.oracle.engines.upstream import Upstream
+from refengine.oracle.formats.scenario import Options
 from refengine.text.drafts import DraftModel, Lookahead, Lookup
 
 from . import footprint, gains, workloads
-from .contest import contest
 from .models import REAL, model_file
 from .roofline import best_rate
+from .throughput import measure_throughput
 
 SIZES, TYPES = ("135M", "360M", "1B"), ("q4_0", "q5_0", "q8_0", "q4_k_m")
 _DEPTH, _MB = 4096, 1e6
@@ -98,7 +98,9 @@ class Bench:
     ) -> tuple[str, Measure]:
         def measure(path: Path) -> Figure:
             model, options = Model.load(path), Options(type_k=cache, type_v=cache, flash_attn=True)
-            row = contest(model, work, options, self.n_threads, self.n_rounds, self.upstream)
+            row = measure_throughput(
+                model, work, options, self.n_threads, self.n_rounds, self.upstream
+            )
             of_limit = row.ours / best_rate(model, work, options, self._limits_now())
             target, met = f"{least}x", None if row.ratio is None else row.ratio >= least
             if work == workloads.generation() and type != "f16":

@@ -5,10 +5,10 @@ from functools import cache
 from pathlib import Path
 
 from refengine.models.model import Model
-from refengine.oracle.library.binding import Binding
-from refengine.oracle.library.session import Session
-from refengine.oracle.scenario import Options
-from refengine.oracle.upstream import UpstreamError, pinned_build
+from refengine.oracle.engines.library.binding import Binding
+from refengine.oracle.engines.library.session import Session
+from refengine.oracle.engines.upstream import UpstreamError, pinned_build
+from refengine.oracle.formats.scenario import Options
 
 from .workloads import Workload, seeded_state
 

@@ -10,8 +10,8 @@ import numpy as np
 from refengine.context import Context
 from refengine.memory.batch import Token
 from refengine.models.model import Model
-from refengine.oracle.scenario import Options
-from refengine.oracle.seeded import seeded_floats
+from refengine.oracle.formats.scenario import Options
+from refengine.oracle.tiny.seeded import seeded_floats
 
 
 class Runner(Protocol):

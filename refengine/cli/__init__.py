@@ -22,8 +22,8 @@ _MODULES = {
     "bench": "bench",
     "check": "check",
     "record": "check",
-    "fuzz": "hunt",
-    "diff": "hunt",
+    "fuzz": "fuzz",
+    "diff": "diff",
     "state": "state",
     "explain": "explain",
 }

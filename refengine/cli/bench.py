@@ -9,13 +9,13 @@ import click
 from llvmlite.binding import get_host_cpu_name
 
 from refengine.bench import workloads
-from refengine.bench.contest import contest
 from refengine.bench.targets import Bench, Figure
+from refengine.bench.throughput import measure_throughput
 from refengine.kernels.api import default_threads
 from refengine.kernels.target import LOWERING
 from refengine.models.model import Model
-from refengine.oracle.scenario import Options
-from refengine.oracle.upstream import Upstream, why_unavailable
+from refengine.oracle.engines.upstream import Upstream, why_unavailable
+from refengine.oracle.formats.scenario import Options
 
 from . import options
 from .terminal import progress, report, say, show
@@ -73,7 +73,7 @@ def bench(
             n_ubatch=ubatch_size, type_k=cache_type_k, type_v=cache_type_v, flash_attn=True
         )
         rows = [
-            contest(loaded, each, settings, threads, repetitions, upstream)
+            measure_throughput(loaded, each, settings, threads, repetitions, upstream)
             for each in progress([each for each in work if each.n_tokens])
         ]
 

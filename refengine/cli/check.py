@@ -65,9 +65,10 @@ def check(
 
     PATHS are golden files, or folders of them. Without any, the built-in goldens are used.
     """
-    from refengine.oracle import checking, documents, reports
+    from refengine.oracle.compare import checking, reports
+    from refengine.oracle.engines.targets import Target
     from refengine.oracle.export import export as write_export
-    from refengine.oracle.targets import Target
+    from refengine.oracle.formats import documents
 
     target, checks = Target(**target_options), checking.collect(paths, keyword)[shard]
     if not checks:
@@ -114,7 +115,7 @@ def check(
 @click.argument("paths", nargs=-1, required=True, type=_PATHS)
 def record(paths: tuple[Path, ...]) -> None:
     """Ask upstream, and write its answers into golden files. It needs the `upstream` extra."""
-    from refengine.oracle import goldens
+    from refengine.oracle.formats import goldens
 
     with goldens.pinned_engine() as pinned:
         for path in progress(goldens.find(paths), unit="file"):

@@ -7,15 +7,15 @@ from typing import Any, TextIO
 
 import click
 
-from refengine._files import atomic_write
 from refengine.drawing.as_html import page_html
 from refengine.drawing.as_text import frame_text, paragraph
 from refengine.drawing.panels import Story
 from refengine.explain import TOPICS, your_own
 from refengine.models.model import Model
-from refengine.oracle import goldens
-from refengine.oracle.diff import first_divergence
-from refengine.oracle.targets import Target
+from refengine.oracle.engines.targets import Target
+from refengine.oracle.formats import goldens
+from refengine.oracle.search.diff import first_divergence
+from refengine.system.files import atomic_write
 
 from . import options
 from .terminal import say, show

@@ -109,8 +109,8 @@ def scenario_or_prompt(
     subject: str, quantize: str | None, prompt: str | None, file: TextIO | None
 ) -> tuple[Any, Model]:
     """A scenario and its tiny model or, given a prompt, one that decodes it with a real model."""
-    from refengine.oracle import goldens
-    from refengine.oracle.scenario import decoding
+    from refengine.oracle.formats import goldens
+    from refengine.oracle.formats.scenario import decoding
 
     if prompt is None and file is None:
         if subject.lower().endswith(".gguf"):
@@ -119,3 +119,11 @@ def scenario_or_prompt(
         return scenario, scenario.model.load()[0]
     model = Model.load(subject, quantize)
     return decoding(model.tokenizer.encode(one_prompt(prompt, file), parse_special=True)), model
+
+
+def other_engine(target_options: dict[str, Any]) -> Any:
+    from refengine.oracle.engines.targets import Target
+
+    if (target := Target(**target_options)).is_ours:
+        raise click.UsageError("name the engine to compare: --lib, --engine or --upstream")
+    return target

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from refengine._files import read_mapped
 from refengine.errors import StateError
 from refengine.models.architectures import read_layout
 from refengine.state.format import Saved, read_either
+from refengine.system.files import read_mapped
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import find_gguf
 
@@ -50,7 +50,7 @@ def state(file: Path, model: str, quantize: str | None, as_json: bool) -> None:
 
 
 def _facts(saved: Saved) -> dict[str, Any]:
-    from refengine.oracle.scenario import ranges
+    from refengine.oracle.formats.scenario import ranges
 
     streams = []
     for name, its_streams in saved.leaves.items():

@@ -2,7 +2,7 @@
 
 from refengine.context import Context
 from refengine.drawing.panels import Frame, Story, Table
-from refengine.oracle.verdicts import nmse
+from refengine.oracle.compare.verdicts import nmse
 
 from .tour import TinyTour
 

@@ -8,7 +8,7 @@ from refengine.drawing.panels import Bars, Box, Dial, Dials, Frame, Story, Strip
 from refengine.kernels import dequantize, matmul, quantize
 from refengine.kernels.formats import BLOCK
 from refengine.kernels.jit import Bytes, Floats
-from refengine.oracle.verdicts import nmse
+from refengine.oracle.compare.verdicts import nmse
 from refengine.state.format import Reader
 
 from .tour import TinyTour

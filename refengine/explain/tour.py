@@ -13,10 +13,10 @@ from refengine.drawing.panels import Frame, Matrix, Panel, Story, Table
 from refengine.memory.attention_cache import AttentionCache
 from refengine.memory.batch import Token
 from refengine.models.model import Model
-from refengine.oracle.ours import OurEngine
-from refengine.oracle.protocol import BatchToken, DecodeTokens, Open, Reply
-from refengine.oracle.scenario import Call, Options, numbers, ranges
-from refengine.oracle.tiny import TinyModel
+from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.formats.protocol import BatchToken, DecodeTokens, Open, Reply
+from refengine.oracle.formats.scenario import Call, Options, numbers, ranges
+from refengine.oracle.tiny.model import TinyModel
 
 _MASK_ROWS, _MASK_COLUMNS, _RANGES_ROWS = 24, 40, 4
 

@@ -5,11 +5,11 @@ import numpy as np
 from refengine.drawing.panels import Story
 from refengine.errors import InvalidArgument
 from refengine.models.model import Model
-from refengine.oracle.checking import bound_for
-from refengine.oracle.diff import Divergence
-from refengine.oracle.play import play
-from refengine.oracle.scenario import MAX_TRACED, Options, Scenario
-from refengine.oracle.verdicts import Comparison
+from refengine.oracle.compare.checking import bound_for
+from refengine.oracle.compare.verdicts import Comparison
+from refengine.oracle.engines.play import play
+from refengine.oracle.formats.scenario import MAX_TRACED, Options, Scenario
+from refengine.oracle.search.diff import Divergence
 from refengine.quirks import QUIRKS
 
 from .tour import Tour

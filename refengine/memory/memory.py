@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from refengine import quirks
-from refengine._interrupts import uninterrupted
 from refengine.drawing.cell_map import Spell, StreamView, cell_map
 from refengine.drawing.panels import Strip
 from refengine.errors import CacheFull, InvalidArgument, InvalidBatch
 from refengine.kernels.jit import Floats
+from refengine.system.interrupts import uninterrupted
 
 from .attention_cache import AttentionCache
 from .batch import MAX_POS, Token, split_equally, split_in_order

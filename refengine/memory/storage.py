@@ -49,7 +49,8 @@ class LayerStorage:
     ) -> None:
         """Turn some of `keys`, this layer's or a copy. Without RoPE they have no position."""
         if rope := self.shape.rope:
-            self.kernels.shift_keys(keys, cells, deltas, rope, hadamard or self.hadamard_k, gain)
+            size = hadamard or self.hadamard_k
+            self.kernels.prepare_shift(keys, cells, deltas, rope, size, gain)()
 
     def copy_cells(self, source: int, target: int, n: int) -> None:
         for tensor in self.tensors:
@@ -67,7 +68,7 @@ class LayerStorage:
         """[len(cells), n_head_kv, key_dim], as plain floats turned by `deltas`."""
         keys = self._read(self.keys, cells, self.hadamard_k)
         if rope := self.shape.rope:
-            self.kernels.rope(keys, self.kernels.turns(rope, deltas, gain=1.0), rope)
+            self.kernels.rope(keys, self.kernels.rope_table(rope, deltas, gain=1.0), rope)
         return keys
 
     def read_values(self, cells: Ints) -> Floats:

@@ -47,7 +47,7 @@ class Step:
     def rope(self, x: Floats, settings: Rope) -> None:
         """Turn x [T, heads, D] by the tokens' positions, in place."""
         if settings not in self._turns:
-            self._turns[settings] = self._ops.turns(settings, self.positions)
+            self._turns[settings] = self._ops.rope_table(settings, self.positions)
         self._ops.rope(x, self._turns[settings], settings)
 
     def store(self, layer: int, k: Floats, v: Floats | None = None) -> None:

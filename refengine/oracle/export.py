@@ -6,12 +6,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from . import documents, goldens, protocol
-from .checking import Check
-from .kernel_cases import KernelCases
-from .play import with_inputs
-from .reports import Baseline
-from .scenario import Decode, Scenario
+from .compare.checking import Check
+from .compare.reports import Baseline
+from .engines.play import with_inputs
+from .formats import documents, goldens, protocol
+from .formats.kernel_cases import KernelCases
+from .formats.scenario import Decode, Scenario
 
 SCHEMAS: dict[str, type[BaseModel]] = {
     "scenario": Scenario,

@@ -34,9 +34,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 class _Run:
     def __init__(self, config: pytest.Config) -> None:
-        from .checking import collect
-        from .reports import Baseline, Policy
-        from .targets import Target
+        from .compare.checking import collect
+        from .compare.reports import Baseline, Policy
+        from .engines.targets import Target
 
         option, self.cleanup = config.option, ExitStack()
         config.add_cleanup(self.cleanup.close)
@@ -79,7 +79,7 @@ class _Golden(pytest.Item):
         self.check, self.run = check, run
 
     def runtest(self) -> None:
-        from . import checking, reports
+        from .compare import checking, reports
 
         try:
             result = self.run.policy.judge(checking.run(self.check, self.run.engine))

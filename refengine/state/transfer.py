@@ -9,7 +9,6 @@ from contextlib import suppress
 import numpy as np
 
 from refengine import quirks
-from refengine._interrupts import uninterrupted
 from refengine.errors import StateError
 from refengine.kernels.formats import F32
 from refengine.memory.attention_cache import AttentionCache
@@ -17,6 +16,7 @@ from refengine.memory.batch import MAX_POS, Token
 from refengine.memory.cells import UNKNOWN, Cells
 from refengine.memory.memory import Leaf, Memory
 from refengine.memory.recurrent_cache import RecurrentCache, State, States
+from refengine.system.interrupts import uninterrupted
 
 from .format import Reader, Rows, Saved, Stream, agree, labels, saved_leaves
 

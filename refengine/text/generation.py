@@ -16,11 +16,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from refengine._interrupts import uninterrupted
 from refengine.context import Context
 from refengine.errors import CacheFull, Error, InvalidArgument
 from refengine.memory.batch import Batch
 from refengine.options import whole
+from refengine.system.interrupts import uninterrupted
 
 from .completion import Completion, Job
 from .drafts import Draft

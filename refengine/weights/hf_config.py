@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
-from refengine._files import first_problem
 from refengine.errors import ModelError
 from refengine.kernels.jit import Floats
+from refengine.system.files import first_problem
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 

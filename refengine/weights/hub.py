@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refengine._files import cache_folder
 from refengine.errors import ModelError
 from refengine.kernels.formats import format_named
+from refengine.system.files import cache_folder
 
 Source = str | os.PathLike[str]
 

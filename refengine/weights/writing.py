@@ -9,9 +9,9 @@ from typing import Any
 import gguf
 import numpy as np
 
-from refengine._files import atomic_write
 from refengine.kernels.formats import Format
 from refengine.kernels.jit import Bytes
+from refengine.system.files import atomic_write
 
 
 @dataclass(frozen=True)

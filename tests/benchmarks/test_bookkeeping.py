@@ -4,7 +4,7 @@ import pytest
 
 from refengine import Batch, Context
 from refengine.memory.batch import checked_tokens
-from refengine.oracle.tiny import TinyModel
+from refengine.oracle.tiny.model import TinyModel
 
 pytestmark = pytest.mark.benchmark
 

@@ -7,7 +7,7 @@ from refengine.kernels import View, copy
 from refengine.kernels.api import kernel_set
 from refengine.kernels.formats import FORMATS, Tensor
 from refengine.kernels.spec.rope import Rope
-from refengine.oracle.seeded import seeded_floats, stored
+from refengine.oracle.tiny.seeded import seeded_floats, stored
 
 pytestmark = pytest.mark.benchmark
 
@@ -68,7 +68,7 @@ def test_scan(rate, ops, depth, n_decays, n_tokens):
 def test_shift(rate, ops, type, hadamard_size):
     keys, cells = rows(type, 8, 4096, 64), np.arange(4096, dtype=np.int32)
     before, how = keys.data.copy(), (np.ones_like(cells), Rope(64), hadamard_size)
-    rate("GB/s", keys.data.size, ops.shift_keys, keys, cells, *how)
+    rate("GB/s", keys.data.size, ops.prepare_shift(keys, cells, *how))
     assert (keys.data != before).any()
 
 

@@ -5,7 +5,7 @@ from support.models import SMOLLM
 
 from refengine import Model
 from refengine.bench import workloads
-from refengine.oracle.scenario import Options
+from refengine.oracle.formats.scenario import Options
 
 pytestmark = pytest.mark.benchmark
 

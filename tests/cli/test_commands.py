@@ -9,7 +9,7 @@ import pytest
 
 from refengine import Context, Model
 from refengine.cli.terminal import COMPILING
-from refengine.oracle.goldens import BUILT_IN
+from refengine.oracle.formats.goldens import BUILT_IN
 
 GREEDY = "--temp", "0", "-n", "8", "--ignore-eos"
 
@@ -83,7 +83,7 @@ def test_convert_writes_a_model(cli, hf_folder, tmp_path, monkeypatch):
 
 
 def test_without_upstream_bench_says_skipped_and_record_refuses(cli, model, monkeypatch):
-    monkeypatch.setattr("refengine.oracle.upstream.PACKAGE", "not-installed")
+    monkeypatch.setattr("refengine.oracle.engines.upstream.PACKAGE", "not-installed")
     code, out, err = cli("bench", model.path, "-p", 32, "-n", 4, "-r", 1)
     assert code == 0 and "skipping the comparison" in err
     assert [line.split()[::2] for line in out.splitlines()[2:]] == [

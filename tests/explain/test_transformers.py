@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refengine import Context, Model
-from refengine.oracle.verdicts import nmse
+from refengine.oracle.compare.verdicts import nmse
 
 pytestmark = [
     pytest.mark.real_model,

@@ -10,7 +10,7 @@ from support.checks import assert_same_bits
 import refengine
 from refengine.kernels import dequantize, matmul, quantize
 from refengine.kernels.formats import FORMATS
-from refengine.oracle.seeded import seeded_blocks
+from refengine.oracle.tiny.seeded import seeded_blocks
 
 X = np.random.default_rng(0).normal(size=(300, 96)).astype(np.float32)
 

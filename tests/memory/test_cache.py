@@ -9,7 +9,7 @@ import refengine
 from refengine import Batch, CacheFull, Cell, Context, InvalidBatch
 from refengine.memory.storage import LayerStorage
 from refengine.options import CACHE_TYPES
-from refengine.oracle.verdicts import nmse
+from refengine.oracle.compare.verdicts import nmse
 
 MANUAL = Path(__file__).parents[2] / "docs/guide/3-context-shift.md"
 TOKENS = list(range(16))

@@ -13,7 +13,7 @@ from refengine.memory.memory import Memory
 from refengine.memory.recurrent_cache import RecurrentCache
 from refengine.memory.window import Window
 from refengine.options import checked_settings
-from refengine.oracle.tiny import TinyModel
+from refengine.oracle.tiny.model import TinyModel
 from refengine.weights.writing import write_gguf
 
 HEADS = {0: LayerShape(1, 32, 32, None)}

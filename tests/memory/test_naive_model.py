@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from support.checks import snapshot
 
 from refengine import CacheFull, Context, InvalidBatch, StateError
-from refengine.oracle.tiny import TinyModel
-from refengine.oracle.tiny_recipes import VARIANTS
+from refengine.oracle.tiny.model import TinyModel
+from refengine.oracle.tiny.variants import VARIANTS
 
 N_SEQ, SIZE = 3, 256
 SEQ, POS = st.integers(0, N_SEQ - 1), st.integers(-1, 40)

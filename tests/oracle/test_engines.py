@@ -14,15 +14,16 @@ import pytest
 
 from refengine import Model
 from refengine.kernels import quantize
-from refengine.oracle import checking, goldens
+from refengine.oracle.compare import checking
+from refengine.oracle.compare.kernel_verdicts import kernel_difference
+from refengine.oracle.compare.verdicts import Comparison
+from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.export import SCHEMAS, write_schemas
-from refengine.oracle.fuzz import _while_it_can_be_told
-from refengine.oracle.kernel_cases import Quantize
-from refengine.oracle.kernel_verdicts import kernel_difference
-from refengine.oracle.ours import OurEngine
-from refengine.oracle.protocol import DecodeTokens, to_base64
-from refengine.oracle.scenario import Answer, Scenario
-from refengine.oracle.verdicts import Comparison
+from refengine.oracle.formats import goldens
+from refengine.oracle.formats.kernel_cases import Quantize
+from refengine.oracle.formats.protocol import DecodeTokens, to_base64
+from refengine.oracle.formats.scenario import Answer, Scenario
+from refengine.oracle.search.fuzz import _while_it_can_be_told
 
 TESTS = Path(__file__).parents[1]
 SHIFT = "cache/context-shift"

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 
 import refengine
-from refengine.oracle import checking, documents, goldens
-from refengine.oracle.ours import OurEngine
-from refengine.oracle.scenario import ranges
+from refengine.oracle.compare import checking
+from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.formats import documents, goldens
+from refengine.oracle.formats.scenario import ranges
 from refengine.quirks import QUIRKS
 
 FILES = goldens.find([goldens.BUILT_IN])

@@ -5,9 +5,9 @@ import pytest
 from support.checks import assert_same_bits, snapshot
 
 from refengine import Batch, Context, StateError
-from refengine.oracle.tiny import TinyModel
-from refengine.oracle.tiny_recipes import VARIANTS
-from refengine.oracle.verdicts import nmse
+from refengine.oracle.compare.verdicts import nmse
+from refengine.oracle.tiny.model import TinyModel
+from refengine.oracle.tiny.variants import VARIANTS
 
 SAMPLES = Path(__file__).parent / "samples"  # upstream wrote these: never edit them
 

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from refengine.oracle import checking
-from refengine.oracle.scenario import Scenario
+from refengine.oracle.compare import checking
+from refengine.oracle.formats.scenario import Scenario
 
 COLUMNS = "seq_rm seq_cp seq_keep seq_add seq_div clear can_shift failed save load".split()
 

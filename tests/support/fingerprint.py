@@ -4,7 +4,7 @@ import hashlib
 
 from refengine import Context
 from refengine.kernels.target import LOWERING
-from refengine.oracle.tiny import TinyModel
+from refengine.oracle.tiny.model import TinyModel
 
 _WIDE = {"embedding_length": 256, "feed_forward_length": 256}  # whole K-quant blocks
 _MODELS = [

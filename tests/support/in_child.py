@@ -4,8 +4,8 @@ import os
 from contextlib import closing
 
 from refengine.bench.upstream_runner import pinned_binding
-from refengine.oracle.library.session import Session
-from refengine.oracle.scenario import Options
+from refengine.oracle.engines.library.session import Session
+from refengine.oracle.formats.scenario import Options
 
 
 def _decode(session, tokens, seq=0):

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import refengine
 from refengine import Chat, Context, Generator, Model
-from refengine.oracle.tiny import TinyModel
-from refengine.oracle.tiny_recipes import VARIANTS
+from refengine.oracle.tiny.model import TinyModel
+from refengine.oracle.tiny.variants import VARIANTS
 from refengine.state.format import Reader
 
 EXTREMES = [0, 1, 2, 3, 33, 255, 2**16, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]

@@ -4,8 +4,8 @@ import json
 import os
 import sys
 
-from refengine.oracle.ours import OurEngine
-from refengine.oracle.protocol import Request, from_base64, to_base64
+from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.formats.protocol import Request, from_base64, to_base64
 from refengine.quirks import QUIRKS
 
 flaw = sys.argv[1]

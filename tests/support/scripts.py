@@ -2,7 +2,7 @@
 
 import random
 
-from refengine.oracle.scenario import Scenario
+from refengine.oracle.formats.scenario import Scenario
 
 N_SEQ = 3
 

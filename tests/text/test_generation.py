@@ -10,7 +10,7 @@ import pytest
 import refengine
 from refengine import CacheFull, Context, DraftModel, Generator, Lookahead, Lookup, Model
 from refengine.memory.storage import LayerStorage
-from refengine.oracle.tiny import TinyModel
+from refengine.oracle.tiny.model import TinyModel
 from refengine.text.drafts import Draft
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model's memory", "ignore:recurrent state")

@@ -13,14 +13,15 @@ from refengine import Context, Model
 from refengine.cli import main
 from refengine.kernels.formats import FORMATS
 from refengine.options import CACHE_TYPES
-from refengine.oracle import checking, goldens
-from refengine.oracle.fuzz import Fuzzer
-from refengine.oracle.kernel_cases import KernelCases
-from refengine.oracle.ours import OurEngine
-from refengine.oracle.play import compute
-from refengine.oracle.protocol import EngineError
-from refengine.oracle.tiny_recipes import VARIANTS
-from refengine.oracle.verdicts import BOUNDS, nmse
+from refengine.oracle.compare import checking
+from refengine.oracle.compare.verdicts import BOUNDS, nmse
+from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.engines.play import compute
+from refengine.oracle.formats import goldens
+from refengine.oracle.formats.kernel_cases import KernelCases
+from refengine.oracle.formats.protocol import EngineError
+from refengine.oracle.search.fuzz import Fuzzer
+from refengine.oracle.tiny.variants import VARIANTS
 from refengine.quirks import QUIRKS
 from refengine.weights.convert import convert_folder
 
@@ -176,7 +177,7 @@ def test_the_adapter_for_llama_cpp_python(upstream, cli):
 
 def test_upstream_does_not_outlive_a_killed_parent(upstream):
     script = (
-        "import os; from refengine.oracle.upstream import Upstream\n"
+        "import os; from refengine.oracle.engines.upstream import Upstream\n"
         "child = Upstream(); print(child.call('os:getpid'), flush=True); os.kill(os.getpid(), 9)"
     )
     # The child shares its parent's output, which therefore ends only when both have gone.

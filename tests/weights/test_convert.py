@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from support.models import hf_weights, write_hf_folder
 
 from refengine import Context, Model, ModelError
-from refengine.oracle.verdicts import nmse
+from refengine.oracle.compare.verdicts import nmse
 from refengine.weights.convert import convert_folder
 from refengine.weights.gguf_file import GgufFile
 

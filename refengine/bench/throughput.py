@@ -1,0 +1,73 @@
+"""Running a workload on both engines in turn, so that a busy machine slows them alike."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+
+from refengine.kernels.formats import format_named
+from refengine.models.model import Model
+from refengine.oracle.engines.upstream import Upstream
+from refengine.oracle.formats.scenario import Options
+
+from .workloads import OurRunner, Workload
+
+_SETTLE_SECONDS = 0.05  # both engines' threads spin for a while after their work
+_FAR_BEHIND = 0.85  # a setting of upstream's that is this slow twice is not timed again
+
+
+@dataclass(frozen=True)
+class Row:
+    """Rates are tokens per second, the median of the rounds."""
+
+    workload: str
+    ours: float
+    upstream: float | None = None  # at whichever flash attention setting is faster
+    upstream_flash_attn: bool | None = None
+    ratio: float | None = None  # the median of each round's own ratio
+    ratio_range: tuple[float, float] | None = None
+
+
+def measure_throughput(
+    model: Model,
+    workload: Workload,
+    options: Options,
+    n_threads: int,
+    n_rounds: int,
+    upstream: Upstream | None,
+) -> Row:
+    n_ctx = workload.depth + workload.n_tokens
+    options = options.model_copy(update={"n_ctx": n_ctx, "flash_attn": True})
+    ours = partial(workload.run, OurRunner(model, options, n_threads))
+    theirs: dict[bool, Callable[[], float]] = {}
+    for flash_attn in [True] if format_named(options.type_v).quantized else [True, False]:
+        if upstream:
+            setup = model.path, options.model_copy(update={"flash_attn": flash_attn}), n_threads
+            theirs[flash_attn] = partial(upstream.call, f"{_RUNNER}:run", workload, *setup)
+
+    our_rates: list[float] = []
+    rates: dict[bool, list[float]] = {setting: [] for setting in theirs}
+    for round in range(n_rounds + 1):  # the first only warms up
+        our_rates.append(_settled(ours))
+        for setting in rates:
+            rates[setting].append(_settled(theirs[setting]))
+        if round and rates:
+            least = _FAR_BEHIND * max(map(max, rates.values()))
+            rates = {setting: each for setting, each in rates.items() if max(each) > least}
+    if not upstream:
+        return Row(workload.name, median(our_rates[1:]))
+
+    upstream.call(f"{_RUNNER}:forget")
+    best = max(rates, key=lambda setting: median(rates[setting][1:]))
+    ratios = [a / b for a, b in zip(our_rates[1:], rates[best][1:], strict=True)]
+    medians = median(our_rates[1:]), median(rates[best][1:])
+    return Row(workload.name, *medians, best, median(ratios), (min(ratios), max(ratios)))
+
+
+_RUNNER = "refengine.bench.upstream_runner"
+
+
+def _settled(run: Callable[[], float]) -> float:
+    time.sleep(_SETTLE_SECONDS)
+    return run()

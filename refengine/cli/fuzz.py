@@ -1,0 +1,84 @@
+"""`refengine fuzz`"""
+
+import json
+import math
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from refengine.quirks import QUIRKS
+
+from . import options
+from .terminal import progress, report, say, show
+
+
+@click.command()
+@options.target
+@click.option("-s", "--seed", default=0, help="The same seed tries the same scenarios.")
+@click.option("--time", "seconds", type=click.IntRange(1), default=60, help="Seconds to search.")
+@click.option("--operations", type=click.IntRange(1), help="Stop after this many steps.")
+@click.option("--arch", "kinds", multiple=True, help="Only this architecture; can be repeated.")
+@click.option("--known/--no-known", default=True, help="Recognise upstream's known defects.")
+@options.exact_layout
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="findings",
+    help="Where to save scenarios.",
+)
+@options.as_json
+def fuzz(
+    seed: int,
+    seconds: int,
+    operations: int | None,
+    kinds: tuple[str, ...],
+    known: bool,
+    exact_layout: bool,
+    out: Path,
+    as_json: bool,
+    **target_options: Any,
+) -> int:
+    """Compare an engine with ours on random scenarios. Shrink and save any that diverges."""
+    from refengine.oracle.formats import documents
+    from refengine.oracle.search.fuzz import Fuzzer, defects_of
+    from refengine.oracle.tiny.variants import VARIANTS
+
+    target, findings = options.other_engine(target_options), []
+    for kind in set(kinds) - VARIANTS.keys():
+        raise click.UsageError(f"--arch {kind}: there are {', '.join(VARIANTS)}")
+    with target.running() as engine, progress(total=operations, unit="step") as bar:
+        defects = sorted(defects_of(engine)) if known else []
+        if defects:
+            say(f"setting aside its known defects: {', '.join(defects)}")
+        fuzzer = Fuzzer(engine, defects, kinds, exact_layout)
+        limits = seconds, operations or math.inf
+        for found in fuzzer.search(seed, *limits, lambda: bar.update(fuzzer.n_operations - bar.n)):
+            needed = [word for name in fuzzer.needed_by(found) for word in ("--quirk", name)]
+            found.scenario.about = f"Found by fuzzing with seed {seed}: {found.detail}"
+            out.mkdir(parents=True, exist_ok=True)
+            documents.save(found.scenario, path := out / f"{found.name}.json")
+            rerun = shlex.join(["refengine", "diff", str(path), *target.flags(), *needed])
+            n_steps = len(found.scenario.steps)
+            findings.append(
+                {"file": str(path), "steps": n_steps, "detail": found.detail}
+                | {"defect": found.defect, "rerun": rerun}
+            )
+            if not as_json:
+                what = (
+                    f"{found.defect} ({QUIRKS[found.defect]})" if found.defect else "a divergence"
+                )
+                report(f"found {what} in {n_steps} steps: {found.detail}")
+                report(f"  rerun: {rerun}")
+
+    totals = {"operations": fuzzer.n_operations, "scenarios": fuzzer.n_scenarios}
+    totals["put down to noise"] = fuzzer.n_noisy
+    if as_json:
+        show(json.dumps(totals | {"known": defects, "findings": findings}, indent=2) + "\n")
+    else:
+        report(", ".join(f"{n} {what}" for what, n in (totals | {"found": len(findings)}).items()))
+    if not fuzzer.n_operations and not findings:
+        raise click.UsageError("nothing was checked: the engine supported no scenario")
+    return int(bool(findings))

@@ -1,0 +1,1 @@
+"""Our data in the shapes that other libraries expect."""

@@ -1,0 +1,174 @@
+"""When two answers to a scenario count as the same.
+
+*Behaviour* is what any right engine shares: return values, positions, how much attention sees,
+and logits. *Layout* is which cells it used and its state bytes, which another allocator may
+choose otherwise.
+
+Floats are compared by their normalized mean squared error (NMSE), because upstream's own depend
+on the CPU and the batch size: a difference in the last bit sometimes tips a rounding to a
+narrower type, and that then spreads. So the bound follows the narrowest type in play. Each is at
+least ten times the furthest that upstream was seen from itself (docs/goldens.md has the
+figures), and far below what a planted fault causes.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refengine.kernels.formats import format_named
+from refengine.oracle.formats.scenario import Answer, CellRun, Options, numbers
+
+BOUNDS = {"f32": 1e-9, "f16": 1e-5, "bf16": 2e-4, "quantized": 2e-3}
+
+
+def nmse(found: np.ndarray, expected: np.ndarray) -> float:
+    found, expected = found.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(all="ignore"):  # a NaN or an infinity here fails every bound
+        error = np.square(found - expected).sum()
+        return float(error / np.square(expected).sum()) if error else 0.0
+
+
+def float_difference(found: np.ndarray, expected: np.ndarray, bound: float) -> str | None:
+    if (error := nmse(found, expected)) <= bound:
+        return None
+    with np.errstate(all="ignore"):
+        i = int(np.argmax(np.abs(found.ravel() - expected.ravel())))  # a NaN counts as largest
+    values = f"value {i} is {found.flat[i]:.7g}, expected {expected.flat[i]:.7g}"
+    return f"off by NMSE {error:.1e}, and the bound is {bound:.0e}; {values}"
+
+
+def logit_bound(architecture: str, weight_types: Iterable[str], options: Options) -> float:
+    # What gets rounded while running: the cache's rows, and activations to suit the weights.
+    rounded_to = [format_named(type).activation for type in weight_types]
+    if not architecture.startswith("mamba"):
+        rounded_to += [options.type_k, options.type_v]
+        if options.flash_attn:  # upstream's then reads even an F32 cache as F16
+            rounded_to.append("f16")
+    if architecture.startswith("gemma"):  # GELU goes through a table of halves
+        rounded_to.append("f16")
+    return max(BOUNDS.get(type.lower(), BOUNDS["quantized"]) for type in rounded_to)
+
+
+@dataclass
+class Comparison:
+    """The first difference of each sort."""
+
+    bound: float
+    has_window: bool
+    behaviour: str | None = None
+    layout: str | None = None
+    step: int | None = None  # of the first difference of either sort
+    is_numeric: bool = False  # whether only the logits or an indexer's picks show it
+
+    def add(
+        self, index: int, request: Any, found: Answer, expected: Answer, order: Sequence[Any] = ()
+    ) -> None:
+        """`order` has the tokens in the order of their masks."""
+        behaviour = self._bookkeeping(found, expected)
+        layout = _first_of(found, expected, "slots", "cells", "pos_min", "state")
+        # Cell numbers mean the same only while the layouts agree.
+        same_cells = not (self.layout or layout) and bool(found.slots and expected.slots)
+        behaviour = behaviour or _attention(found, expected, same_cells, order)
+        if not behaviour:
+            picks = _first_of(found, expected, "selected") if same_cells else None
+            if behaviour := picks or _logits(request, found, expected, self.bound):
+                self.is_numeric = not self.behaviour
+        place = f"step {index} ({request.op}): "
+        self.behaviour = self.behaviour or (behaviour and place + behaviour)
+        self.layout = self.layout or (layout and place + layout)
+        if self.step is None and (behaviour or layout):
+            self.step = index
+
+    def _bookkeeping(self, found: Answer, expected: Answer) -> str | None:
+        if expected.returns is not None and found.returns != expected.returns:
+            return f"it returns {found.returns}, expected {expected.returns}"
+        # How soon a window's old cells go is the allocator's choice.
+        for field in ["pos_max"] if self.has_window else ["pos_max", "pos_min"]:
+            pairs = zip(getattr(found, field) or (), getattr(expected, field) or (), strict=False)
+            for seq, (a, b) in enumerate(pairs):
+                if a != b:
+                    return f"sequence {seq} has {field} {a}, expected {b}"
+        for name in (found.cells or {}).keys() & (expected.cells or {}).keys() - {"swa"}:
+            assert found.cells and expected.cells
+            if found.cells[name] != expected.cells[name]:
+                held, wanted = _held(found.cells[name]), _held(expected.cells[name])
+                for seq, pos in sorted((held - wanted) + (wanted - held)):
+                    counts = f"{held[seq, pos]} cells, expected {wanted[seq, pos]}"
+                    return f"sequence {seq}, position {pos}: the {name} cache has {counts}"
+        return None
+
+
+def _held(runs: list[CellRun]) -> Counter[tuple[int, int]]:
+    return Counter((seq, pos) for run in runs for pos in numbers(run.pos) for seq in run.seqs)
+
+
+def _attention(
+    found: Answer, expected: Answer, same_cells: bool, order: Sequence[Any]
+) -> str | None:
+    for name in sorted((found.masks or {}).keys() & (expected.masks or {}).keys()):
+        assert found.masks and expected.masks
+        masks, wanted = found.masks[name], expected.masks[name]
+        if masks == wanted:
+            continue
+        if len(masks) != len(wanted):
+            return f"the {name} cache has masks for {len(masks)} tokens, expected {len(wanted)}"
+        counts, wanted_counts = ([len(numbers(row)) for row in rows] for rows in (masks, wanted))
+        if not same_cells and sorted(counts) == sorted(wanted_counts):
+            continue
+        pairs = (
+            zip(masks, wanted, strict=True)
+            if same_cells
+            else zip(counts, wanted_counts, strict=True)
+        )
+        i = next(i for i, (a, b) in enumerate(pairs) if a != b)
+        who = f"sequence {order[i].seqs[0]}, position {order[i].pos}" if order else f"token {i}"
+        return (
+            f"{who} sees {counts[i]} cells of the {name} cache ({masks[i]}), "
+            f"expected {wanted_counts[i]} ({wanted[i]})"
+        )
+    return None
+
+
+def _logits(request: Any, found: Answer, expected: Answer, bound: float) -> str | None:
+    if expected.logits is None:
+        return None
+    rows, outputs = found.logits or [], [t for t in getattr(request, "tokens", ()) if t.logits]
+    if list(map(len, rows)) != list(map(len, expected.logits)):
+        return f"the logits are shaped {_shape(rows)}, expected {_shape(expected.logits)}"
+    for token, row, wanted in zip(outputs, rows, expected.logits, strict=False):
+        if difference := float_difference(np.array(row), np.array(wanted), bound):
+            return f"sequence {token.seqs[0]}, position {token.pos}: the logits are {difference}"
+    return None
+
+
+def _shape(rows: list[list[float]]) -> str:
+    return f"[{len(rows)}, {' or '.join(map(str, sorted(set(map(len, rows))))) or 0}]"
+
+
+def _first_of(found: Answer, expected: Answer, *fields: str) -> str | None:
+    """What either side leaves out is not compared."""
+    for field in fields:
+        if (a := getattr(found, field)) != (b := getattr(expected, field)):
+            if difference := _first_difference(field, a, b):
+                return difference
+    return None
+
+
+def _first_difference(place: str, found: Any, expected: Any) -> str | None:
+    if found == expected or found is None or expected is None:
+        return None
+    if isinstance(found, dict):
+        parts = (_first_difference(f"{place}.{k}", found.get(k), v) for k, v in expected.items())
+        return next(filter(None, parts), None)
+    if isinstance(found, list) and len(found) == len(expected):
+        i = next(i for i in range(len(found)) if found[i] != expected[i])
+        return _first_difference(f"{place}[{i}]", found[i], expected[i])
+    return f"{place} is {_shown(found)}, expected {_shown(expected)}"
+
+
+def _shown(value: Any) -> str:
+    text = f"[{'; '.join(map(_shown, value))}]" if isinstance(value, list) else str(value)
+    return text if len(text) < 200 else text[:200] + "..."

@@ -1,0 +1,113 @@
+"""Answering the protocol's requests with the library."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from refengine.errors import Error, StateError
+from refengine.models.architectures import read_layout
+from refengine.oracle.formats import protocol
+from refengine.oracle.formats.scenario import Load, Save, arguments, cell_runs, ranges
+from refengine.state.format import Reader
+from refengine.weights.gguf_file import GgufFile
+
+from .binding import Binding
+from .kernels import compute
+from .session import Session
+from .watcher import Watcher
+
+
+def serve(binding: Binding, requests: TextIO, replies: TextIO) -> None:
+    engine = LibraryEngine(binding)
+    for line in requests:
+        try:
+            reply = engine.answer(protocol.Request.model_validate_json(line).root)
+        except protocol.Unsupported as error:
+            reply = {"unsupported": str(error)}
+        except Error as error:
+            reply = {"error": str(error)}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+class LibraryEngine:
+    def __init__(self, binding: Binding) -> None:
+        self.binding = binding
+        self.session: Session | None = None
+
+    def answer(self, request: Any) -> dict[str, Any]:
+        if isinstance(request, protocol.Hello):
+            said = self.binding.text(self.binding.c.llama_print_system_info())
+            features = [part.split()[0] for part in said.split(":")[-1].split("|") if part.strip()]
+            return {"protocol": 1, "name": "llama.cpp", "about": {"cpu": " ".join(features)}}
+        if isinstance(request, protocol.Compute):
+            result = compute(self.binding, request.case, request.n_threads)
+            return {"result": protocol.to_base64(result)}
+        if isinstance(request, protocol.Open):
+            return self._open(request)
+
+        session = self.session
+        assert session
+        if isinstance(request, protocol.DecodeTokens):
+            reply = self._decode(session, request)
+        elif isinstance(request, Save):
+            self.states[request.name] = state = session.save(request.seq, request.partial)
+            reply = {"saved": protocol.to_base64(state)}
+        elif isinstance(request, Load):
+            state = request.shortened(self.states[request.name])
+            reply = {"returns": session.load(state, request.seq, request.partial)}
+        else:
+            reply = {"returns": session.call(request.op, *arguments(request))}
+        for end in "pos_min", "pos_max":
+            reply[end] = [session.call(f"seq_{end}", seq) for seq in range(self.n_seq_max)]
+        return reply if "tensors" in reply else reply | self._cells(session)
+
+    def _open(self, request: protocol.Open) -> dict[str, Any]:
+        if self.session:
+            self.session.close()
+        self.session, self.n_seq_max = None, request.context.n_seq_max
+        self.states: dict[str, bytes] = {}
+        file = GgufFile(request.model)
+        self.architecture, self.layout = file.get("general.architecture", str), read_layout(file)
+        self.watcher = Watcher(self.binding, self.layout)
+        settings = request.context, request.n_threads, self.watcher
+        self.session = Session(self.binding, Path(request.model), *settings)
+        return {}
+
+    def _decode(self, session: Session, request: protocol.DecodeTokens) -> dict[str, Any]:
+        watcher = self.watcher
+        watcher.start(request.trace)
+        code, logits = session.decode([(t.id, t.pos, t.seqs, t.logits) for t in request.tokens])
+        if code:
+            return {"returns": code}
+        reply: dict[str, Any] = {"returns": 0, "logits": logits.tolist()}
+        for field, found in ("slots", watcher.slots), ("masks", watcher.masks):
+            if found:  # older builds write to the cache in a way that we cannot watch
+                reply[field] = {name: list(map(ranges, rows)) for name, rows in found.items()}
+        if watcher.selected:
+            reply["selected"] = ranges(watcher.selected[-1])
+        if request.trace:
+            reply["tensors"] = [
+                {
+                    "name": name,
+                    "layer": layer,
+                    "data": protocol.to_base64(b"".join(map(bytes, parts))),
+                }
+                for (name, layer), parts in watcher.tensors.items()
+            ]
+        return reply
+
+    def _cells(self, session: Session) -> dict[str, Any]:
+        """Saved state lists the cells, if this build's is in the format that we know."""
+        with suppress(StateError):
+            saved = Reader(session.save()).read(self.layout, self.architecture)
+            cells = {
+                name: cell_runs(
+                    (i, seqs, pos)
+                    for i, stream in enumerate(streams)
+                    for seqs, pos in zip(stream.seqs, stream.positions, strict=True)
+                )
+                for name, streams in saved.leaves.items()
+            }
+            return {"cells": {name: [run.model_dump() for run in r] for name, r in cells.items()}}
+        return {}

@@ -1,0 +1,123 @@
+"""Our own engine, behind the same protocol as any other."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from refengine.context import Context
+from refengine.errors import CacheFull, InvalidBatch, StateError
+from refengine.kernels.api import kernel_set
+from refengine.kernels.jit import Ints
+from refengine.memory.attention_cache import AttentionCache
+from refengine.memory.batch import Batch, Token
+from refengine.memory.memory import Plan
+from refengine.models.model import Model
+from refengine.oracle.formats import protocol
+from refengine.oracle.formats.protocol import Reply
+from refengine.oracle.formats.scenario import Load, Save, arguments, cell_runs, ranges
+
+from . import our_kernels
+
+_load_model = lru_cache(maxsize=8)(Model.load)  # so that its weights are packed once
+
+
+class OurEngine:
+    def __init__(
+        self, kernels: str = "fast", quirks: Iterable[str] = (), n_threads: int = 1
+    ) -> None:
+        self.kernels, self.quirks, self.n_threads = kernels, list(quirks), n_threads
+        self.plan: Plan | None = None  # of the latest decode
+        self.selected: list[Ints] = []  # for each of its tokens, the first indexer's picks
+        self.refusal = ""  # why the latest step failed, if it did
+
+    def capabilities(self) -> protocol.Capabilities:
+        return protocol.Capabilities(protocol=1, name="refengine")
+
+    def ask(self, request: Any) -> Reply:
+        if isinstance(request, protocol.Compute):
+            result = our_kernels.compute(request.case, kernel_set(self.kernels, self.n_threads))
+            return Reply(result=protocol.to_base64(result))
+        if isinstance(request, protocol.Open):
+            options = request.context.model_dump()
+            options.update(kernels=self.kernels, quirks=self.quirks)
+            self.ctx = Context(_load_model(request.model), **options, n_threads=self.n_threads)
+            self.states: dict[str, bytes] = {}
+            return Reply()
+
+        self.refusal = ""
+        reply, memory = self._step(request), self.ctx.memory
+        memory.check_invariants()
+        cells = memory.cells()
+        reply.cells = {
+            name: cell_runs((c.stream, c.seqs, c.pos) for c in cells if c.cache == name)
+            for name in memory._leaves
+        }
+        reply.pos_min = [memory.seq_pos_min(seq) for seq in range(self.ctx.n_seq_max)]
+        reply.pos_max = [memory.seq_pos_max(seq) for seq in range(self.ctx.n_seq_max)]
+        return reply
+
+    def tokens_in_order(self) -> list[Token]:
+        """Those of the latest decode, as its micro-batches took them."""
+        return [token for ubatch in self.plan.ubatches for token in ubatch] if self.plan else []
+
+    def _step(self, request: Any) -> Reply:
+        if isinstance(request, protocol.DecodeTokens):
+            return self._decode(request)
+        if isinstance(request, Save):
+            self.states[request.name] = state = self.ctx.save_state(request.seq, request.partial)
+            return Reply(saved=protocol.to_base64(state))
+        if isinstance(request, Load):
+            state = request.shortened(self.states[request.name])
+            try:
+                self.ctx.load_state(state, request.seq, request.partial)
+            except StateError as error:
+                self.refusal = str(error)
+                return Reply(returns=False)
+            return Reply(returns=True)
+        return Reply(returns=getattr(self.ctx.memory, request.op)(*arguments(request)))
+
+    def _decode(self, request: protocol.DecodeTokens) -> Reply:
+        seen: dict[tuple[str, int], list[Any]] = defaultdict(list)
+
+        def observe(name: str, layer: int, x: Any) -> None:
+            if name == "top_k":
+                cells, spans = x
+                seen[name, layer] += [np.sort(cells[start:stop]) for start, stop in spans]
+            elif request.trace:
+                seen[name, layer].append(x.tobytes())
+
+        self.plan, leaves = None, self.ctx.memory._leaves
+        try:
+            batch = Batch()
+            for token in request.tokens:
+                batch.add(token.id, token.pos, token.seqs, token.logits)
+            watching = request.trace or "indexer" in leaves
+            logits, self.plan = self.ctx._decode(batch, observe if watching else None)
+        except (CacheFull, InvalidBatch) as error:
+            self.refusal = str(error)
+            return Reply(returns=1 if isinstance(error, CacheFull) else -1)
+
+        reply = Reply(returns=0, logits=logits.tolist())
+        reply.slots, reply.masks = {}, {}
+        for name, leaf in leaves.items():
+            if isinstance(leaf, AttentionCache) and leaf.layers:
+                places = self.plan.drafts[name].placements
+                reply.slots[name] = [ranges(place.slots) for place in places]
+                reply.masks[name] = [
+                    ranges(np.sort(place.visible[start:stop]))
+                    for place in places
+                    for start, stop in place.spans
+                ]
+        self.selected = next((picks for (name, _), picks in seen.items() if name == "top_k"), [])
+        if self.selected:
+            reply.selected = ranges(self.selected[-1])
+        if request.trace:
+            reply.tensors = [
+                protocol.Intermediate(name=name, layer=layer, data=protocol.to_base64(b"".join(p)))
+                for (name, layer), p in seen.items()
+                if name != "top_k"
+            ]
+        return reply

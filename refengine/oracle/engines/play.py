@@ -1,0 +1,99 @@
+"""Putting a golden's questions to an engine."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refengine.errors import Error, StateError
+from refengine.kernels.jit import Bytes
+from refengine.models.model import Model
+from refengine.oracle.formats import kernel_cases as cases
+from refengine.oracle.formats import protocol
+from refengine.oracle.formats.protocol import (
+    BatchToken,
+    DecodeTokens,
+    Engine,
+    EngineError,
+    Reply,
+    require,
+)
+from refengine.oracle.formats.scenario import Decode, Save, Scenario
+from refengine.state.format import Reader, encode
+
+from . import our_kernels
+
+
+def play(
+    scenario: Scenario, engine: Engine, model: Model, trace: bool = False
+) -> Iterator[tuple[Any, Reply]]:
+    """Each step's request and the reply. With `trace`, every token's logits are asked for."""
+    offers, options = engine.capabilities(), scenario.context
+    require(offers.architectures, model.architecture, "architecture")
+    for type in sorted(model._file.types()):
+        require(offers.weight_types, type, "weight type")
+    for type in options.type_k, options.type_v:
+        require(offers.cache_types, type, "cache type")
+    for step in scenario.steps:
+        require(offers.operations, step.op, "operation")
+
+    place = "opening the model"
+    try:
+        path = str(Path(model.path).resolve())
+        engine.ask(protocol.Open(model=path, context=options, n_threads=engine.n_threads))
+        last = [-1] * options.n_seq_max
+        for index, step in enumerate(scenario.steps):
+            place, request = f"step {index} ({step.op})", step
+            if isinstance(step, Decode):
+                request = _spelt_out(step, index, model.n_vocab, last, trace)
+            reply = engine.ask(request)
+            if reply.pos_max is None or len(reply.pos_max) != len(last):
+                raise EngineError(f"its reply needs pos_max, a list of {len(last)} positions")
+            if isinstance(step, Save) and reply.saved is not None:
+                reply.state = _fingerprint(protocol.from_base64(reply.saved), model, step.partial)
+            last = reply.pos_max
+            yield request, reply
+    except Error as error:
+        raise error.__class__(f"{place}: {error}") from None
+
+
+def _spelt_out(step: Decode, index: int, n_vocab: int, last: list[int], trace: bool) -> Any:
+    following, tokens = {seq: pos + 1 for seq, pos in enumerate(last)}, []
+    for i, run in enumerate(step.batch):
+        ids = run.ids(index, i, n_vocab)
+        start = following.get(run.seqs[0], 0) if run.pos is None else run.pos
+        for n, id in enumerate(ids):
+            wanted = trace or run.logits == "all" or (run.logits == "last" and n == len(ids) - 1)
+            tokens.append(BatchToken(id=id, pos=start + n, seqs=run.seqs, logits=wanted))
+            following |= dict.fromkeys(run.seqs, start + n + 1)
+    return DecodeTokens(tokens=tokens, trace=trace)
+
+
+def _fingerprint(state: Bytes, model: Model, partial: bool) -> str:
+    """A hash of everything but the tensors' values, which differ in their last bits."""
+    layout = model._network.layout
+    try:
+        saved = Reader(state.data).read(layout, model.architecture, partial)
+    except StateError:
+        return f"{len(state)} bytes, in another format"
+    for streams in saved.leaves.values():
+        for rows in (rows for stream in streams for rows in stream.tensors):
+            rows.data = np.zeros(rows.data.shape, np.uint8)
+    return f"{len(state)} bytes, {hashlib.sha256(b''.join(encode(saved, layout))).hexdigest()[:16]}"
+
+
+def with_inputs(case: cases.Case) -> cases.Case:
+    inputs = {name: protocol.to_base64(data) for name, data in our_kernels.inputs(case).items()}
+    return case.model_copy(update={"inputs": inputs})
+
+
+def compute(case: cases.Case, engine: Engine) -> Bytes:
+    offers = engine.capabilities()
+    require(offers.kernels, case.kernel, "kernel")
+    question = with_inputs(case).model_copy(update={"expect": None})
+    reply = engine.ask(protocol.Compute(case=question, n_threads=engine.n_threads))
+    if reply.result is None:
+        raise EngineError("its reply has no result")
+    return protocol.from_base64(reply.result)

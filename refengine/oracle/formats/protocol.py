@@ -1,0 +1,122 @@
+"""The conversation with an engine under test: one line of JSON each way. See docs/protocol.md."""
+
+import base64
+from typing import Annotated, Any, Literal, Protocol
+
+import numpy as np
+from pydantic import Field, RootModel, ValidationError
+
+from refengine.errors import Error
+from refengine.system.files import first_problem
+
+from .documents import Base64, Strict
+from .kernel_cases import Case
+from .scenario import Answer, Call, Options
+
+VERSION = 1
+
+
+class Hello(Strict):
+    op: Literal["hello"] = "hello"
+    protocol: int = VERSION
+
+
+class Open(Strict):
+    """Make a new context, in place of any earlier one."""
+
+    op: Literal["open"] = "open"
+    model: str  # the path of a GGUF file
+    context: Options
+    n_threads: int = 1
+
+
+class BatchToken(Strict):
+    id: int
+    pos: int
+    seqs: list[int]
+    logits: bool
+
+
+class DecodeTokens(Strict):
+    op: Literal["decode"] = "decode"
+    tokens: list[BatchToken]
+    trace: bool = False  # reply with `tensors` too
+
+
+class Compute(Strict):
+    op: Literal["kernel"] = "kernel"
+    case: Annotated[Case, Field(discriminator="kernel")]  # with its `inputs`
+    n_threads: int = 1
+
+
+class Request(RootModel):
+    root: Annotated[Hello | Open | DecodeTokens | Compute | Call, Field(discriminator="op")]
+
+
+class Capabilities(Strict):
+    """The reply to `hello`. A list that is left out means everything."""
+
+    protocol: Literal[1]
+    name: str
+    architectures: list[str] | None = None
+    operations: list[str] | None = None
+    cache_types: list[str] | None = None
+    weight_types: list[str] | None = None
+    kernels: list[str] | None = None
+    about: dict[str, str] = {}
+
+
+class Intermediate(Strict):
+    name: str
+    layer: int
+    data: Base64  # float32, a row for each token in the order that they were computed
+
+
+class Reply(Answer):
+    unsupported: str | None = None
+    error: str | None = None
+    saved: Base64 | None = None  # the bytes of a `save`, if they are meant to be upstream's
+    tensors: list[Intermediate] | None = None
+    result: Base64 | None = None  # of a kernel
+
+
+class Unsupported(Error):
+    """The engine says that it cannot do this."""
+
+
+class EngineError(Error):
+    """The engine crashed, hung, reported an error or broke the protocol."""
+
+
+class Engine(Protocol):
+    n_threads: int
+
+    def capabilities(self) -> Capabilities: ...
+
+    def ask(self, request: Any) -> Reply:
+        """Raises Unsupported or EngineError."""
+
+
+def parse_reply(data: Any, shape: Any) -> Any:
+    if isinstance(data, dict) and data.get("unsupported") is not None:
+        raise Unsupported(str(data["unsupported"]))
+    if isinstance(data, dict) and data.get("error") is not None:
+        raise EngineError(f"the engine reports: {data['error']}")
+    try:
+        return shape.model_validate(data)
+    except ValidationError as error:
+        problem = first_problem(error, whole="the reply")
+        raise EngineError(f"its reply breaks the protocol: {problem}") from None
+
+
+def require(offered: list[str] | None, wanted: str, what: str) -> None:
+    if offered is not None and wanted.lower() not in offered:
+        raise Unsupported(f"the {what} {wanted}")
+
+
+def to_base64(data: np.ndarray | bytes) -> str:
+    return base64.b64encode(data if isinstance(data, bytes) else data.tobytes()).decode()
+
+
+def from_base64(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), np.uint8)

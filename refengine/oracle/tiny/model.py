@@ -1,0 +1,136 @@
+"""Tiny models made from a seed, so that a scenario needs no download."""
+
+import hashlib
+import json
+import math
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, FiniteFloat, StrictBool
+
+from refengine.errors import ModelError
+from refengine.kernels.formats import FORMATS, Tensor, format_named
+from refengine.kernels.jit import Floats
+from refengine.models.model import Model
+from refengine.oracle.formats.documents import Strict
+from refengine.weights.gguf_file import GgufFile
+from refengine.weights.writing import PlannedTensor, write_gguf
+
+from .seeded import seeded_floats, stored
+from .variants import METADATA, TENSORS
+
+MAX_WEIGHTS = 2**25
+MAX_TENSORS = 2048
+
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
+_List = Annotated[list[StrictBool] | list[_Count], Field(min_length=1)]  # one for each layer
+
+
+class TinyModel(Strict):
+    architecture: str = "llama"
+    seed: int = 0
+    type: str = "f32"  # of the matrices
+    metadata: dict[str, bool | _Count | FiniteFloat | str | _List] = {}  # on top of the defaults
+    optional_tensors: list[str] = []  # endings of names, such as "attn_q.bias"
+    sha256: str | None = None
+    file: str | None = None  # where an export put it; we always make it afresh
+
+    def load(self) -> tuple[Model, str]:
+        """The model, in a file that lasts as long as this process, and its hash."""
+        return _load(self.model_dump_json())
+
+    def chooses(self) -> bool:
+        """Whether it picks experts or cells. Noise can tip a choice, which no bound allows for."""
+        return bool(METADATA.get(self.architecture, {}).keys() & {"expert_count"}) or any(
+            key.startswith("expert") for key in self.metadata
+        )
+
+    def write(self, path: Path) -> str:
+        """Write the model as GGUF, and return the hash of its metadata and weights."""
+        if self.architecture not in METADATA:
+            raise ModelError(f"no tiny {self.architecture!r}; there are {', '.join(METADATA)}")
+        keys = METADATA[self.architecture] | self.metadata
+        metadata: dict[str, Any] = {"general.architecture": self.architecture}
+        metadata["tokenizer.ggml.model"] = "no_vocab"
+        metadata |= {f"{self.architecture}.{key}": value for key, value in keys.items()}
+        file = _InventedFile(self, metadata)
+        Model(file)
+
+        digest, planned = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode()), []
+        for name, (shape, tensor) in sorted(file.invented.items()):
+            digest.update(name.encode() + tensor.data.tobytes())
+            planned.append(
+                PlannedTensor(name, shape, tensor.format, partial(np.asarray, tensor.data))
+            )
+        if self.sha256 not in (None, digest.hexdigest()):
+            raise ModelError(
+                f"the tiny model hashes to {digest.hexdigest()}, not {self.sha256}: if you changed "
+                "it, delete its sha256 and record again"
+            )
+        write_gguf(path, metadata, planned)
+        return digest.hexdigest()
+
+
+@cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="refengine-")
+
+
+@cache
+def _load(recipe: str) -> tuple[Model, str]:
+    path = Path(_folder().name) / f"{hashlib.sha256(recipe.encode()).hexdigest()}.gguf"
+    sha256 = TinyModel.model_validate_json(recipe).write(path)
+    return Model.load(path), sha256
+
+
+class _InventedFile(GgufFile):
+    """A file that has whatever an architecture asks of it. Upstream then confirms the shapes."""
+
+    def __init__(self, model: TinyModel, metadata: dict[str, Any]) -> None:
+        self.path, self.model = Path("the tiny model"), model
+        self.metadata = {k: np.array(v) if isinstance(v, list) else v for k, v in metadata.items()}
+        self.invented: dict[str, tuple[tuple[int, ...], Tensor]] = {}
+        self.n_weights = 0
+
+    def __contains__(self, name: str) -> bool:
+        endings = self.model.optional_tensors + TENSORS.get(self.model.architecture, [])
+        return any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+    def ignore(self, prefix: str) -> None:
+        pass
+
+    def unused_tensors(self) -> list[str]:
+        return []
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        values, format = self._seeded(name, shape), format_named(self.model.type)
+        values *= np.float32(math.sqrt(3 / shape[-1]))  # to keep a vector's length
+        if shape[-1] % format.block_size:
+            format = FORMATS["f32"]
+        self.invented[name] = shape, stored(values, format)
+        return self.invented[name][1]
+
+    def floats(self, name: str, *shape: int) -> Floats:
+        values = self._seeded(name, shape)
+        values /= 2
+        if name.endswith("ssm_a"):  # small and negative, so that a state lasts
+            values -= 0.5
+            values /= 4
+        elif not name.endswith((".bias", "conv1d.weight", "conv.weight")):
+            values += 1  # a norm's weights must differ from 1, or forgetting them would go unseen
+        if self.model.architecture == "gemma4" and name.endswith("attn_q_norm.weight"):
+            # It leaves the scaling of scores to this norm. Unscaled, they magnify F16's rounding.
+            values /= np.float32(math.sqrt(shape[-1]))
+        self.invented[name] = shape, Tensor.of(values)
+        return values.copy()
+
+    def _seeded(self, name: str, shape: tuple[int, ...]) -> Floats:
+        self.n_weights += math.prod(shape)
+        if self.n_weights > MAX_WEIGHTS or len(self.invented) > MAX_TENSORS:
+            raise ModelError(
+                f"more than {MAX_WEIGHTS} weights or {MAX_TENSORS} tensors is not tiny"
+            )
+        return seeded_floats(f"{self.model.seed} {name}", *shape)

@@ -1,0 +1,161 @@
+"""Each fast kernel against its definition. test_lowerings.py runs this under other lowerings."""
+
+import numpy as np
+import pytest
+from support.checks import assert_same_bits
+
+import refengine
+from refengine.kernels.api import kernel_set
+from refengine.kernels.formats import FORMATS, Tensor
+from refengine.kernels.spec.rope import Rope
+from refengine.oracle.tiny import seeded
+
+SPEC, FAST = kernel_set("spec"), kernel_set("fast", 3)
+WEIGHTS = [format for format in FORMATS.values() if format.activation]
+every_format = pytest.mark.parametrize(
+    "format", [format for format in WEIGHTS if not format.is_k], ids=lambda format: format.name
+)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def stored(format, *shape, seed=0):
+    return seeded.stored(normal(*shape, seed=seed), format)
+
+
+@pytest.mark.parametrize("format", WEIGHTS, ids=lambda format: format.name)
+def test_matmul(format):
+    width = {1: 77, 32: 160, 256: 768}[format.block_size]
+    matrices = (
+        stored(format, 70, width),
+        stored(format, 32, width),
+        stored(FORMATS["f32"], 1, width),
+    )
+    for n_tokens in 0, 1, 3, 4, 9, 135:
+        x = normal(n_tokens, width) * np.float32(np.logspace(-7, 4, n_tokens))[:, None]
+        for fast, spec in zip(FAST.matmul(x, matrices), SPEC.matmul(x, matrices), strict=True):
+            assert_same_bits(fast, spec)
+
+
+@pytest.mark.parametrize("format", [f for f in WEIGHTS if f.quantized], ids=lambda f: f.name)
+def test_matmul_of_blocks_that_could_saturate(format):
+    weights = stored(format, 6, 256)
+    blocks = weights.data.reshape(6, -1, format.block_bytes)
+    blocks[:] = np.uint8([0x00, 0x7F, 0x80, 0x81, 0xFF, 0x0F])[:, None, None]
+    d = {"q2_k": 80, "q3_k": 108, "q6_k": 208}.get(format.name, 0)
+    n_halves = 2 if format.name in ("q4_1", "q5_1", "q2_k", "q4_k", "q5_k") else 1
+    blocks[..., d : d + 2 * n_halves] = np.float16([0.3, 0.7][:n_halves]).view(np.uint8)
+    x = np.float32([[1] * 256, [-1] * 256, [1, -1] * 128, [0] * 256, [3000] * 256, [1e-39] * 256])
+    assert_same_bits(FAST.matmul(x, (weights,))[0], SPEC.matmul(x, (weights,))[0])
+
+
+def spans_of(pattern, n_tokens, n_cells):
+    stops = np.arange(n_cells - n_tokens, n_cells) + 1
+    if pattern == "random":
+        starts = np.random.default_rng(1).integers(0, n_cells, n_tokens)
+        return np.stack([starts, np.random.default_rng(2).integers(starts, n_cells) + 1], 1)
+    return np.stack([np.maximum(stops - {"causal": n_cells, "window": 5}[pattern], 0), stops], 1)
+
+
+@every_format
+@pytest.mark.parametrize("pattern", ["causal", "window", "random"])
+def test_attention(format, pattern):
+    shapes = [(1, 3, 64, 64), (37, 1, 96, 32), (70, 4, 32, 128), (3, 50, 32, 32)]
+    shapes += [(1, 7, 96, 128), (1, 9, 128, 64)]
+    for n_tokens, group, key_dim, value_dim in shapes + [(5, 2, 6, 20)] * (not format.quantized):
+        keys, values = stored(format, 2, 150, key_dim), stored(format, 2, 150, value_dim, seed=1)
+        cells = np.random.default_rng(0).permutation(150)[:141].astype(np.int32)
+        spans = spans_of(pattern, n_tokens, len(cells)).astype(np.int32)
+        arguments = normal(n_tokens, 2 * group, key_dim), keys, values, cells, spans, 0.7
+        assert_same_bits(FAST.attention(*arguments), SPEC.attention(*arguments))
+
+
+@pytest.mark.parametrize("ops", [SPEC, FAST], ids=["spec", "fast"])
+def test_a_nan_reaches_only_the_tokens_that_see_it(ops):
+    keys, values = normal(1, 20, 16), normal(1, 20, 16, seed=1)
+    cells, spans = np.arange(20, dtype=np.int32), spans_of("window", 20, 20).astype(np.int32)
+
+    def attend():
+        cache = [Tensor(FORMATS["f32"], array.view(np.uint8)) for array in (keys, values)]
+        return ops.attention(normal(20, 1, 16), *cache, cells, spans, 1.0)
+
+    clean = attend()
+    keys[0, 6] = values[0, 6] = np.nan
+    poisoned, sees_it = attend(), np.isin(np.arange(20), range(6, 11))
+    assert np.isnan(poisoned[sees_it]).all()
+    assert_same_bits(poisoned[~sees_it], clean[~sees_it])
+
+
+@pytest.mark.parametrize("width", [7, 64, 100, 576])
+def test_rowwise_kernels(width):
+    x, y = normal(300, width) * 9, normal(300, width, seed=1)
+    assert_same_bits(FAST.rms_norm(x, y[0], 1e-5), SPEC.rms_norm(x, y[0], 1e-5))
+    assert_same_bits(FAST.swiglu(x, y), SPEC.swiglu(x, y))
+
+
+def test_gelu_and_the_indexer():
+    x, y = normal(300, 100) * 9, normal(300, 100, seed=1)
+    assert_same_bits(FAST.geglu(x, y), SPEC.geglu(x, y))
+    keys, cells = stored(FORMATS["f16"], 1, 90, 64), np.arange(90, dtype=np.int32)
+    spans = spans_of("random", 20, 90).astype(np.int32)
+    arguments = normal(20, 32, 64), normal(20, 32), keys, cells, spans, 8
+    for fast, spec in zip(
+        FAST.select_cells(*arguments), SPEC.select_cells(*arguments), strict=True
+    ):
+        np.testing.assert_array_equal(fast, spec)
+
+
+@pytest.mark.parametrize("n_rates", [1, 16])
+def test_recurrences(n_rates):
+    rows, results = (np.int32([0, 1, 1, 2, 3]), np.int32([1, 1, 1, 3, 3])), []
+    x, a, b = normal(5, 600), -abs(normal(n_rates, 600)), normal(5, 2, 16)
+    for ops in SPEC, FAST:
+        recent, summary = normal(4, 3, 600), normal(4, 16, 600)
+        y = ops.convolve(x, normal(4, 600), recent, rows)
+        results.append([y, ops.scan(y, x, a, b, b * b, summary, rows), recent, summary])
+    for spec, fast in zip(*results, strict=True):
+        assert_same_bits(fast, spec)
+
+
+@pytest.mark.parametrize("name", ["f16", "q8_0"])
+def test_writing_awkward_values(name):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        ties = (halves[:-1] + halves[1:]) / 2
+        x = np.concatenate([halves, ties, np.nextafter(ties, 0), [65520, 1e30], [1e-39] * 64])
+    x, results = np.float32(x).reshape(-1, 1, 32), []
+    for ops in SPEC, FAST:
+        cache = Tensor.zeros(FORMATS[name], 1, len(x), 32)
+        ops.set_rows(cache, np.arange(len(x), dtype=np.int32), x)
+        results.append(cache.data)
+    np.testing.assert_array_equal(*results)
+
+
+@every_format
+@pytest.mark.parametrize("rope", [Rope(32, neox=True), Rope(64), Rope(6, offset=3)])
+def test_writing_and_shifting_keys(format, rope):
+    results = []
+    for ops in SPEC, FAST:
+        k, cache = normal(200, 3, 64), Tensor.zeros(format, 3, 256, 64)
+        slots = np.random.default_rng(0).permutation(256)[:200].astype(np.int32)
+        ops.rope(k, ops.rope_table(rope, slots), rope)
+        ops.set_rows(cache, slots, ops.hadamard(k, 64))
+        ops.prepare_shift(cache, slots[:150], slots[:150] % 5 - 2, rope, 64)()
+        results.append(cache.data)
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("ops", [SPEC, FAST], ids=["spec", "fast"])
+@pytest.mark.parametrize("cell", [-1, 8])
+def test_indices_are_checked_before_they_are_used(ops, cell):
+    cache, x, bad = stored(FORMATS["f16"], 1, 8, 16), normal(1, 1, 16), np.int32([cell])
+    for call in (
+        lambda: ops.set_rows(cache, bad, x),
+        lambda: ops.prepare_shift(cache, bad, bad, Rope(16), 1)(),
+        lambda: ops.attention(x, cache, cache, bad, np.int32([[0, 1]]), 1.0),
+        lambda: ops.attention(x, cache, cache, np.int32([0]), np.int32([[0, cell]]), 1.0),
+    ):
+        with pytest.raises(refengine.Error, match="outside"):
+            call()
