@@ -12,8 +12,8 @@ from .errors import CacheFull, Error, InvalidArgument, InvalidBatch, ModelError,
 if TYPE_CHECKING:
     from .context import Context
     from .memory.batch import Batch
-    from .memory.cells import Cell
     from .memory.memory import Memory
+    from .memory.protocol import Cell
     from .models.model import Model
     from .options import cache_bytes
     from .text.chat import Chat
@@ -47,7 +47,7 @@ __all__ = [
 # Imported on first use: every run of pytest loads our plugin, and should not load Numba with it.
 _MODULES = {
     "Batch": "memory.batch",
-    "Cell": "memory.cells",
+    "Cell": "memory.protocol",
     "Context": "context",
     "Memory": "memory.memory",
     "Model": "models.model",

@@ -1,28 +1,28 @@
 """A model, a memory and threads. Decoding is: batch -> plan -> forward -> commit -> logits."""
 
 import os
-import threading
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ._defective_cache import DefectiveCache
+from .drawing.memory_maps import MemoryMaps
 from .errors import InvalidArgument, InvalidBatch, StateError
 from .interop.transformers_cache import past_key_values
 from .kernels.api import kernel_set
 from .kernels.jit import Floats, Ints
-from .memory.attention_cache import AttentionCache
-from .memory.batch import Batch, Outputs, checked_tokens
-from .memory.layout import RecurrentShape
-from .memory.memory import Leaf, Memory, Plan
-from .memory.recurrent_cache import RecurrentCache
+from .memory.batch import Batch, Outputs, token_ids
+from .memory.composite import Composite
+from .memory.memory import Memory, checked_seq
+from .memory.planner import Plan, Planner
+from .memory.protocol import Placement, SubCache
+from .memory.settings import Settings
+from .models.activation import Activation
 from .models.model import Model
-from .models.step import Observer, Step
-from .options import checked_settings
-from .state import transfer
-from .state.format import Reader, Saved, encode
+from .models.ops import Observer, Ops, UbatchOps, numbers_of
+from .options import checked_path, checked_settings
+from .quirks.applying import with_quirks
+from .quirks.names import parse_quirks
+from .state.transfer import Transfer
 from .system.files import atomic_write, read_mapped
 
 
@@ -61,26 +61,30 @@ class Context:
         if not isinstance(model, Model):
             raise InvalidArgument(f"a context needs a Model, from Model.load, not {model!r}")
         sizes = n_ctx, n_batch, n_ubatch, n_seq_max, kv_unified, swa_full
-        settings = checked_settings(model.n_ctx_train, *sizes, type_k, type_v, flash_attn, quirks)
+        settings = checked_settings(model.n_ctx_train, *sizes, type_k, type_v, flash_attn)
         self.model, self.n_batch, self.n_ubatch = model, int(n_batch), settings.n_ubatch
         self.n_seq_max = settings.n_seq_max
         self.n_ctx_seq = settings.n_ctx_seq  # the cells that one sequence can use
         self.n_ctx = settings.n_ctx_seq * settings.n_streams
 
         self._kernels = kernel_set(kernels, n_threads)
-        self._lock = threading.Lock()
-        leaves: dict[str, Leaf] = {}
-        for name, shape in model._network.layout.items():
-            n_bytes = shape.n_bytes(settings)
-            try:
-                if isinstance(shape, RecurrentShape):
-                    leaves[name] = RecurrentCache(shape, settings)
-                else:
-                    cache = DefectiveCache if settings.quirks else AttentionCache
-                    leaves[name] = cache(shape, settings, self._kernels)
-            except MemoryError:
-                raise InvalidArgument(f"not enough memory for a cache of {n_bytes} bytes") from None
-        self.memory = Memory(leaves, settings, model._spell)
+        named = parse_quirks(quirks)  # without any, `with_quirks` returns what it is given
+        caches = {name: with_quirks(each, named) for name, each in self._allocate(settings).items()}
+        self._composite = with_quirks(Composite(caches, settings), named)
+        self._planner = with_quirks(Planner(self._composite, model.n_vocab), named)
+        self._transfer = with_quirks(Transfer(self._composite, model.architecture), named)
+        self.memory = Memory(self._composite, MemoryMaps(model._spell))
+
+    def _allocate(self, settings: Settings) -> dict[str, SubCache]:
+        layout = self.model._network.layout
+        n_bytes = sum(shape.n_bytes(settings) for shape in layout.values())
+        try:
+            return {name: shape.allocate(settings, self._kernels) for name, shape in layout.items()}
+        except MemoryError:
+            raise InvalidArgument(
+                f"not enough memory for a cache of {n_bytes:,} bytes, with n_ctx={self.n_ctx} and "
+                f"n_seq_max={self.n_seq_max}: lower those, or quantize type_k and type_v"
+            ) from None
 
     def decode(
         self,
@@ -104,55 +108,60 @@ class Context:
             raise InvalidBatch(
                 f"{len(batch)} tokens exceed n_batch={self.n_batch}: split them, or raise it"
             )
-        memory = self.memory
-        with self._lock:  # two callers in one pool of threads would corrupt memory
-            for seq in batch._seqs() & set(range(self.n_seq_max)):
-                memory._check_nothing_lost(seq)
-            tokens = checked_tokens(batch, self.model.n_vocab, self.n_seq_max, memory._pos_range)
-            if memory._settings.quirks:
-                memory._catch_up()  # upstream does, even if the batch then finds no room
-            plan = memory._plan(tokens)
-
-            n_outputs = sum(token.output is not None for token in tokens)
-            logits = np.empty((n_outputs, self.model.n_vocab), np.float32)
-            with memory._carrying_out(plan):
-                for index in range(len(plan.ubatches)):
-                    self._run(plan, index, logits, observer)
+        try:
+            with self._composite.lock:
+                plan = self._planner.plan(batch)
+                logits = np.empty((plan.n_outputs, self.model.n_vocab), np.float32)
+                self._planner.carry_out(plan, lambda: self._run(plan, logits, observer))
+        except MemoryError:
+            raise InvalidArgument(
+                f"not enough memory to decode {len(batch)} tokens: lower n_ubatch, which is "
+                f"{self.n_ubatch}, or ask for fewer logits"
+            ) from None
         return logits, plan
 
-    def _run(self, plan: Plan, index: int, logits: Floats, observer: Observer | None) -> None:
-        ubatch, ops = plan.ubatches[index], self._kernels
-        ids = np.array([token.id for token in ubatch], np.int32)
-        inputs = ids, np.array([token.pos for token in ubatch], np.int32), plan.placements(index)
-        x = self._forward(*inputs, observer) if observer else ops.run(self._forward, *inputs)
-        wanted = {i: token.output for i, token in enumerate(ubatch) if token.output is not None}
-        if wanted:
-            logits[list(wanted.values())] = self.model._network.logits(ops, x[list(wanted)])
+    def _run(self, plan: Plan, logits: Floats, observer: Observer | None) -> None:
+        """Pass each micro-batch through the model, which fills its cells, and fill `logits`."""
+        for index, ubatch in enumerate(plan.ubatches):
+            ids = np.array([token.id for token in ubatch], np.int32)
+            positions = np.array([token.pos for token in ubatch], np.int32)
+            placements = tuple(each[index] for each in plan.placements.values())
+            if observer:  # a replayed graph would show it nothing
+                x = self._forward(ids, positions, placements, observer)
+            else:
+                x = self._kernels.run(self._forward, ids, positions, placements)
+            rows = {i: t.output for i, t in enumerate(ubatch) if t.output is not None}
+            if rows:
+                logits[list(rows.values())] = self._logits(x[list(rows)])
 
     def _forward(
         self,
         ids: Ints,
         positions: Ints,
-        placements: tuple[Any, ...],
+        placements: tuple[Placement, ...],
         observer: Observer | None = None,
     ) -> Floats:
-        step = Step(self._kernels, self.memory, ids, positions, placements, observer)
-        return self.model._network.forward(self._kernels, step)
+        caches = list(zip(self._composite.caches.values(), placements, strict=True))
+        ops = UbatchOps(self._kernels, ids, positions, caches, observer)
+        return numbers_of(self.model._network.forward(ops))
+
+    def _logits(self, x: Floats) -> Floats:
+        return numbers_of(self.model._network.logits(Ops(self._kernels), Activation(x)))
 
     def past_key_values(self, seq: int = 0) -> list[tuple[Floats, Floats]]:
         """Each layer's keys and values in transformers' shape, [1, n_head_kv, n_tokens, head_dim],
         and with its pairing for RoPE.
         """
-        return past_key_values(self.memory, self.model.architecture, seq)
+        return past_key_values(self.memory, self.model._network, seq)
 
     # --- Saved state, in upstream's bytes
 
     def save_state(self, seq: int | None = None, partial: bool = False) -> bytes:
         """One sequence, or with None the whole context. Saving changes nothing.
 
-        partial: only the sliding-window and recurrent leaves, which cannot be rewound.
+        partial: only the sliding-window and recurrent sub-caches, which cannot be rewound.
         """
-        return b"".join(self._encoded(seq, partial, tokens=None))
+        return b"".join(self._transfer.save(self._seq_or_all(seq), partial, tokens=None))
 
     def load_state(self, state: bytes, seq: int | None = None, partial: bool = False) -> None:
         """Replace a sequence, or the whole context. If this raises, nothing has changed.
@@ -162,37 +171,30 @@ class Context:
         """
         if not isinstance(state, bytes | bytearray | memoryview):
             raise StateError(f"a state is bytes, not {type(state).__name__}; see load_state_file")
-        self._load(state, seq, partial)
+        self._transfer.load(state, self._seq_or_all(seq), partial)
 
     def save_state_file(
         self, path: str | os.PathLike[str], tokens: Iterable[int] = (), seq: int | None = None
     ) -> None:
         """Write a session file, with the tokens that the state was made from."""
-        ids = Batch().add(tokens)._runs[0].ids
+        ids = token_ids(tokens)
         if not all(0 <= id < self.model.n_vocab for id in ids):
             raise InvalidArgument(f"token ids must be from 0 to {self.model.n_vocab - 1}")
+        target = checked_path("path", path)
+        parts = self._transfer.save(self._seq_or_all(seq), False, ids)
         try:
-            with atomic_write(Path(path)) as temporary, temporary.open("wb") as file:
-                file.writelines(self._encoded(seq, False, ids))
+            with atomic_write(target) as temporary, temporary.open("wb") as file:
+                file.writelines(parts)
         except OSError as error:
             raise StateError(f"{path}: {error.strerror}") from None
 
     def load_state_file(self, path: str | os.PathLike[str], seq: int | None = None) -> list[int]:
         """Return the file's tokens. The file of one sequence goes to `seq`, or to 0."""
+        file, seq = checked_path("path", path), self._seq_or_all(seq)
         try:
-            return self._load(read_mapped(Path(path)), seq, False).tokens or []
+            return self._transfer.load(read_mapped(file), seq, False).tokens or []
         except (OSError, StateError) as error:
             raise StateError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
-    def _encoded(self, seq: int | None, partial: bool, tokens: list[int] | None) -> Iterable[bytes]:
-        seq = None if seq is None or seq == -1 else self.memory._seq(seq)
-        with self._lock:
-            leaves = transfer.save(self.memory, seq, partial)
-        architecture = self.model.architecture if seq is None and not partial else None
-        saved = Saved(architecture, -1 if seq is None else seq, tokens, leaves)
-        return encode(saved, self.memory._layout)
-
-    def _load(self, state: Any, seq: int | None, partial: bool) -> Saved:
-        seq = None if seq is None or seq == -1 else self.memory._seq(seq)
-        with self._lock:
-            return transfer.load(self.memory, Reader(state), self.model.architecture, seq, partial)
+    def _seq_or_all(self, seq: int | None) -> int | None:
+        return None if seq is None or seq == -1 else checked_seq(seq, self.n_seq_max)

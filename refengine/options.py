@@ -1,24 +1,24 @@
 """Checking a context's options, and sizing its memory from them."""
 
-from collections.abc import Iterable
+import os
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from .errors import InvalidArgument
 from .kernels.formats import FORMATS, Format
-from .memory.layout import Settings, padded
+from .memory.saved import MAX_CELLS, MAX_SEQUENCES
+from .memory.settings import Settings, padded
 from .models.architectures import read_layout
-from .quirks import parse_quirks
+from .quirks.names import parse_quirks
 from .weights.gguf_file import GgufFile
 from .weights.hub import Source, find_gguf
 
 CACHE_TYPES = ("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl")
-MAX_CELLS = 2**24
-MAX_SEQUENCES = 256
 
 
 def cache_bytes(source: Source, **options: Any) -> dict[str, int]:
-    """The bytes in each leaf of a model's memory, given a `Context`'s options.
+    """The bytes in each sub-cache of a model's memory, given a `Context`'s options.
 
     Only the metadata is read, so it does not matter whether we can run the weights.
     """
@@ -26,6 +26,7 @@ def cache_bytes(source: Source, **options: Any) -> dict[str, int]:
     with file.blamed():
         layout = read_layout(file)
         n_ctx_train = file.count(f"{file.get('general.architecture', str)}.context_length")
+    parse_quirks(options.pop("quirks", ()))  # no quirk changes a size
     settings = checked_settings(n_ctx_train, **options)
     return {name: shape.n_bytes(settings) for name, shape in layout.items()}
 
@@ -41,7 +42,6 @@ def checked_settings(
     type_k: str = "f16",
     type_v: str = "f16",
     flash_attn: bool = True,
-    quirks: str | Iterable[str] = (),
 ) -> Settings:
     n_ctx = whole("n_ctx", n_ctx, 0, MAX_CELLS) or min(n_ctx_train, MAX_CELLS)
     n_seq_max = whole("n_seq_max", n_seq_max, 1, MAX_SEQUENCES)
@@ -59,7 +59,6 @@ def checked_settings(
         type_k=format_k,
         type_v=format_v,
         flash_attn=bool(flash_attn),
-        quirks=parse_quirks(quirks),
     )
 
 
@@ -67,6 +66,12 @@ def whole(name: str, value: int, low: int, high: int) -> int:
     if not isinstance(value, Integral) or not low <= value <= high:
         raise InvalidArgument(f"{name} must be a whole number from {low} to {high}, not {value!r}")
     return int(value)
+
+
+def checked_path(name: str, path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise InvalidArgument(f"{name} must name a file, not {path!r}")
+    return Path(path)
 
 
 def _cache_type(option: str, name: str) -> Format:

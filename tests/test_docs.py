@@ -12,7 +12,7 @@ from support import coverage
 
 from refengine.cli import main
 from refengine.oracle.engines.upstream import pinned_build
-from refengine.quirks import QUIRKS
+from refengine.quirks.names import QUIRKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -3,12 +3,12 @@
 import time
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from refengine.context import Context
-from refengine.memory.batch import Token
+from refengine.memory.batch import Batch
 from refengine.models.model import Model
 from refengine.oracle.formats.scenario import Options
 from refengine.oracle.tiny.seeded import seeded_floats
@@ -62,14 +62,18 @@ def shift(n_cells: int = 4096) -> Workload:
 def seeded_state(model: Model, options: Options, depth: int) -> bytes:
     """A cache of seeded keys and values, which costs as much to read as a computed one."""
     ctx = Context(model, **options.model_dump(), n_threads=1)
-    plan = ctx.memory._plan([Token(0, pos, (0,), None) for pos in range(depth)])
-    with ctx.memory._carrying_out(plan):
-        for leaf in ctx.memory._attention:
-            slots = np.arange(min(depth, leaf.size), dtype=np.int32)
-            rows = cache(lambda *shape: seeded_floats("cache", *shape))
-            for layer in leaf.layers.values():
+    rows = cache(lambda *shape: seeded_floats("cache", *shape))
+
+    def fill() -> None:
+        for name in ctx._composite.attention:
+            slots = np.concatenate([placement.slots for placement in plan.placements[name]])
+            layer: Any
+            for layer in ctx._composite.caches[name].layers.values():
                 shapes = [(len(slots), len(t.data), t.row_length) for t in layer.tensors]
-                layer.write(slots, *(rows(*shape) for shape in shapes))
+                layer.store(slots, *(rows(*shape) for shape in shapes))
+
+    plan = ctx._planner.plan(Batch().add([0] * depth))
+    ctx._planner.carry_out(plan, fill)
     return ctx.save_state()
 
 
@@ -89,4 +93,4 @@ class OurRunner:
 
     def shift(self) -> None:
         self.ctx.memory.seq_add(0, 0, -1, 1)
-        self.ctx.memory._catch_up()
+        self.ctx._composite.adopt(*self.ctx._planner.update())

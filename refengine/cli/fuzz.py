@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from refengine.quirks import QUIRKS
+from refengine.quirks.names import QUIRKS
 
 from . import options
 from .terminal import progress, report, say, show

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from refengine.errors import ModelError
-from refengine.memory.layout import Layout, RecurrentShape, Settings
+from refengine.memory.protocol import Layout
+from refengine.memory.settings import Settings
 from refengine.models.architectures import read_layout
 from refengine.models.model import Model
 from refengine.options import checked_settings
@@ -64,8 +65,8 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "n_ctx_train": n_ctx_train,
         "chat_template": "tokenizer.chat_template" in file.metadata,
         "cannot_run": problem,
-        "memory": (leaves := _leaves(layout, settings)),
-        "cache_bytes": sum(leaf["bytes"] for leaf in leaves.values()) if leaves else None,
+        "memory": (caches := _caches(layout, settings)),
+        "cache_bytes": sum(cache["bytes"] for cache in caches.values()) if caches else None,
     }
     if as_json:
         show(json.dumps(facts, indent=2) + "\n")
@@ -78,10 +79,10 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "chat template": "yes" if facts["chat_template"] else "no",
         "cannot run": problem,
     }
-    for name, leaf in leaves.items():
-        window = f" of {leaf['window']}" * bool(leaf["window"])
-        sizes_of = f"{leaf['layers']} layers, {leaf['cells']:,} cells, {leaf['bytes']:,} bytes"
-        lines[f"{name} cache"] = f"{leaf['kind']}{window}: {sizes_of}"
+    for name, cache in caches.items():
+        window = f" of {cache['window']}" * bool(cache["window"])
+        sizes_of = f"{cache['layers']} layers, {cache['cells']:,} cells, {cache['bytes']:,} bytes"
+        lines[f"{name} cache"] = f"{cache['kind']}{window}: {sizes_of}"
     if total := facts["cache_bytes"]:
         lines["all caches"] = f"{total:,} bytes ({total / 2**20:,.1f} MiB)"
     for label, line in lines.items():
@@ -89,12 +90,14 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
             report(f"{label:<17}{line}")
 
 
-def _leaves(layout: Layout, settings: Settings) -> dict[str, dict[str, Any]]:
-    leaves = {}
-    for name, shape in layout.items():
-        cells, window = settings.n_seq_max, 0
-        if not isinstance(shape, RecurrentShape):
-            cells, window = settings.n_streams * shape.n_cells(settings), shape.window.size
-        leaves[name] = {"kind": _KINDS[name], "layers": len(shape.layers), "window": window}
-        leaves[name] |= {"cells": cells, "bytes": shape.n_bytes(settings)}
-    return leaves
+def _caches(layout: Layout, settings: Settings) -> dict[str, dict[str, Any]]:
+    return {
+        name: {
+            "kind": _KINDS[name],
+            "layers": len(shape.layers),
+            "window": shape.window.size,
+            "cells": shape.n_cells(settings),
+            "bytes": shape.n_bytes(settings),
+        }
+        for name, shape in layout.items()
+    }

@@ -33,7 +33,7 @@ def state(file: Path, model: str, quantize: str | None, as_json: bool) -> None:
         raise StateError(f"{file}: {error}") from None
 
     facts = _facts(saved)
-    facts["partial"] = len(saved.leaves) < len(layout)
+    facts["partial"] = len(saved.caches) < len(layout)
     if as_json:
         show(json.dumps(facts, indent=2) + "\n")
         return
@@ -53,7 +53,7 @@ def _facts(saved: Saved) -> dict[str, Any]:
     from refengine.oracle.formats.scenario import ranges
 
     streams = []
-    for name, its_streams in saved.leaves.items():
+    for name, its_streams in saved.caches.items():
         for i, stream in enumerate(its_streams):
             held: dict[int, list[int]] = {}
             for pos, seqs in zip(stream.positions, stream.seqs, strict=True):
@@ -64,9 +64,9 @@ def _facts(saved: Saved) -> dict[str, Any]:
                     "cache": name,
                     "stream": i,
                     "cells": len(stream.positions),
-                    "bytes": sum(rows.data.size for rows in stream.tensors),
-                    "types": list(dict.fromkeys(rows.type for rows in stream.tensors)),
-                    "v_transposed": any(rows.transposed for rows in stream.tensors),
+                    "bytes": sum(tensor.data.size for tensor in stream.tensors),
+                    "types": list(dict.fromkeys(tensor.format.name for tensor in stream.tensors)),
+                    "v_transposed": any(tensor.transposed for tensor in stream.tensors),
                     "positions": {seq: ranges(sorted(held[seq])) for seq in sorted(held)},
                 }
             )

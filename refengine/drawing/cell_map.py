@@ -1,9 +1,10 @@
 """A stream of cells as a strip of boxes, with what changed since an earlier look."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from itertools import groupby, pairwise
 from typing import Any
+
+from refengine.memory.protocol import Cell, StreamView
 
 from .panels import Box, Strip
 
@@ -14,15 +15,7 @@ _MOST_BOXES = 300
 _LONGEST_TOKEN = 24
 
 
-@dataclass(frozen=True)
-class StreamView:
-    name: str
-    size: int
-    head: int
-    cells: Mapping[int, Any]  # the `Cell` at each used index
-
-
-def change(old: Any, new: Any) -> str:
+def change(old: Cell | None, new: Cell | None) -> str:
     """What happened to a cell, in a word."""
     if not old or not new:
         return "new" if new else "freed" if old else ""
@@ -32,7 +25,7 @@ def change(old: Any, new: Any) -> str:
         return "shifted" if old.shift != new.shift else "replaced"
     if old.seqs != new.seqs:
         return "shared" if set(new.seqs) - set(old.seqs) else "left"
-    return "turned" if old.shift != new.shift else ""
+    return "rotated" if old.shift != new.shift else ""
 
 
 def cell_map(now: StreamView, spell: Spell, fold_above: int, before: StreamView | None) -> Strip:

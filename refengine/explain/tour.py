@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from pydantic import TypeAdapter
 
 from refengine.context import Context
-from refengine.drawing.cell_map import Spell, StreamView, cell_map, change
+from refengine.drawing.cell_map import Spell, cell_map, change
 from refengine.drawing.panels import Frame, Matrix, Panel, Story, Table
-from refengine.memory.attention_cache import AttentionCache
 from refengine.memory.batch import Token
+from refengine.memory.protocol import StreamView
 from refengine.models.model import Model
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.protocol import BatchToken, DecodeTokens, Open, Reply
@@ -27,7 +26,7 @@ class Tour:
         self.engine = OurEngine()
         self.engine.ask(Open(model=str(model.path), context=options))
         self.frames: list[Frame] = []
-        self._views = self.ctx.memory._views()
+        self._views = self.ctx._composite.views()
 
     @property
     def ctx(self) -> Context:
@@ -57,7 +56,7 @@ class Tour:
 
     def record(self, request: Any, reply: Reply, caption: str = "") -> None:
         """Make the frame of a step that the engine has just taken."""
-        before, self._views = self._views, self.ctx.memory._views()
+        before, self._views = self._views, self.ctx._composite.views()
         frame = Frame(self._title(request), caption)
         if self.engine.refusal:
             frame.facts.append(f"Refused: {self.engine.refusal}.")
@@ -88,15 +87,15 @@ class Tour:
         return f"decode({'; '.join(parts)})"
 
     def _mask(self, name: str, masks: list[str]) -> Panel:
-        """What the decode's last tokens were allowed to see in one leaf."""
-        leaf, tokens = self.ctx.memory._leaves[name], self.engine.tokens_in_order()
-        assert isinstance(leaf, AttentionCache)
-        used = np.flatnonzero(np.concatenate([cells.used() for cells in leaf.streams])).tolist()
+        """What the decode's last tokens were allowed to see in one sub-cache."""
+        views = list(self.ctx._composite.caches[name].views(name))
+        tokens, size = self.engine.tokens_in_order(), views[0].size
+        used = [stream * size + i for stream, view in enumerate(views) for i in view.cells]
         is_wide = len(used) > _MASK_COLUMNS
         n = _RANGES_ROWS if is_wide else _MASK_ROWS
         title = f"{name}: the attention mask, by cell"
         title += f" (the last {n} tokens)" * (len(tokens) > n)
-        title += f", counting {leaf.size} to a stream" * (len(leaf.streams) > 1)
+        title += f", counting {size} to a stream" * (len(views) > 1)
 
         labels = [self._label(token) for token in tokens[-n:]]
         seen = read = [set(numbers(mask)) for mask in masks[-n:]]
@@ -127,7 +126,7 @@ _CHANGES = {
     "shifted": "given other positions; the keys wait for the next decode",
     "shared": "joined by a sequence",
     "left": "left by a sequence, and still in use",
-    "turned": "keys turned to match the positions",
+    "rotated": "keys rotated to match the positions",
 }
 
 

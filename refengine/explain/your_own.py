@@ -10,7 +10,7 @@ from refengine.oracle.compare.verdicts import Comparison
 from refengine.oracle.engines.play import play
 from refengine.oracle.formats.scenario import MAX_TRACED, Options, Scenario
 from refengine.oracle.search.diff import Divergence
-from refengine.quirks import QUIRKS
+from refengine.quirks.names import QUIRKS
 
 from .tour import Tour
 

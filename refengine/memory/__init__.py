@@ -1,15 +1,18 @@
 """What a context remembers of the tokens it has seen.
 
-Every kind of memory is some named *leaves* under one `Memory`. There are two sorts of leaf: an
-attention cache, with a cell for each token, and a recurrent cache, with a state for each sequence.
-In reading order:
+A memory is one or more named *sub-caches*. There are two kinds: an attention cache has a cell
+for each token, and a recurrent cache has a state for each sequence. A model with a sliding window
+has two attention caches, and a hybrid has one of each kind. In reading order:
 
-cells.py            which token is where: positions, sequences and the search for room
-window.py           how far back a token sees
-batch.py            the tokens of one decode, the rules they obey and how they are split
-layout.py           the leaves that a model needs, and their sizes
-storage.py          the keys and values themselves
-attention_cache.py  a leaf of cells: streams, planning a decode, deferred shifts and copies
-recurrent_cache.py  a leaf of states
-memory.py           `ctx.memory`: the leaves as one
+batch.py      the tokens of one decode, the rules they obey, and how they are split
+protocol.py   what every sub-cache offers
+attention/    the KV cache
+recurrent/    the state of layers that have no attention
+composite.py  the sub-caches as one, and how a change is made all at once
+planner.py    where the tokens of a decode will go
+memory.py     `ctx.memory`: the public calls, which check their arguments
+settings.py   the options of a context that size its memory
+saved.py      a sub-cache's part of a saved state
+
+`Context._decode`, in ../context.py, shows how a decode uses these.
 """

@@ -13,6 +13,9 @@ import numpy as np
 from refengine.errors import CacheFull, InvalidBatch
 
 MAX_POS = 2**31 - 2  # positions are int32, as in llama.h, and a range must end beyond the last
+UNKNOWN_TOKEN = -1  # the id of a token that came from saved state, which holds no ids
+
+HOW_TO_GO_ON = "load a checkpoint (a partial state), or remove the sequence and decode it again"
 
 Outputs = Literal["last", "all", "none"] | bool | Iterable[bool]
 
@@ -41,9 +44,6 @@ class Batch:
     def __len__(self) -> int:
         return sum(len(run.ids) for run in self._runs)
 
-    def _seqs(self) -> set[int]:
-        return {seq for run in self._runs if run.ids for seq in run.seqs}
-
     def add(
         self,
         tokens: int | Iterable[int],
@@ -57,7 +57,7 @@ class Batch:
         seq: a sequence id, or several that share these tokens in a unified cache.
         logits: "last", "all" (or True), "none" (or False), or a flag for each token.
         """
-        ids, seqs = _integers(tokens, "token ids"), _integers(seq, "sequence ids")
+        ids, seqs = token_ids(tokens), _integers(seq, "sequence ids")
         positions = None if pos is None else _integers(pos, "positions")
         if positions and not isinstance(pos, Iterable):
             positions = list(range(positions[0], positions[0] + len(ids)))
@@ -68,6 +68,14 @@ class Batch:
             raise InvalidBatch("a token must belong to some sequence")
         self._runs.append(_Run(ids, positions, tuple(dict.fromkeys(seqs)), outputs))
         return self
+
+
+def token_ids(tokens: int | Iterable[int]) -> list[int]:
+    return _integers(tokens, "token ids")
+
+
+def sequences_of(batch: Batch) -> set[int]:
+    return {seq for run in batch._runs if run.ids for seq in run.seqs}
 
 
 def _integers(values: Any, what: str) -> list[int]:
@@ -150,10 +158,10 @@ def split_in_order(tokens: list[Token], n_ubatch: int) -> list[list[Token]]:
 
 
 def split_equally(tokens: list[Token], n_ubatch: int, consecutive: bool) -> list[list[Token]]:
-    """Each micro-batch takes equally many tokens from several sequences.
+    """Each micro-batch takes equally many tokens from each of several sequences.
 
-    Upstream needs that shape to treat recurrent states as one tensor. To do so with streams,
-    it also needs the sequences' ids to be consecutive.
+    Upstream needs that shape to compute several streams, or several recurrent states, as one
+    tensor. For streams it also needs the sequences' ids to be `consecutive`.
     """
     if consecutive and any(len(token.seqs) > 1 for token in tokens):
         raise CacheFull("no cell can hold a shared token: that needs attention and kv_unified=True")
@@ -164,18 +172,25 @@ def split_equally(tokens: list[Token], n_ubatch: int, consecutive: bool) -> list
     ubatches = []
     while waiting:
         ready = (_consecutive if consecutive else _independent)(waiting)
-        chosen = dict(islice(ready, n_ubatch + 1))
+        chosen = dict(islice(ready, n_ubatch + 1))  # upstream too stops one past n_ubatch
         each = min(max(n_ubatch // len(chosen), 1), *chosen.values())
         ubatches.append([tokens[waiting[seqs].popleft()] for seqs in chosen for _ in range(each)])
         waiting = {seqs: queue for seqs, queue in waiting.items() if queue}
     return ubatches
 
 
-_Queues = dict[frozenset[int], deque[int]]  # for a set of sequences, its indices in the batch
+# Tokens that belong to the same set of sequences wait in one queue, as their indices in the batch.
+# The two functions below yield the queues that the next micro-batch may draw on, each with the
+# number of tokens that it can give.
+_Queues = dict[frozenset[int], deque[int]]
 
 
 def _consecutive(waiting: _Queues) -> Iterator[tuple[frozenset[int], int]]:
-    """Read the batch once from its first waiting token, picking up the next id on meeting it."""
+    """The sequence of the first waiting token, then the sequence whose id is one more, and so on.
+
+    Upstream finds them in a single pass over the batch. So a sequence joins only if it has a token
+    later in the batch than the token at which the sequence before it joined.
+    """
     (seq,), reached = min(waiting, key=lambda seqs: waiting[seqs][0]), -1
     while (queue := waiting.get(frozenset([seq]))) and queue[-1] > reached:
         yield frozenset([seq]), len(queue)
@@ -183,7 +198,11 @@ def _consecutive(waiting: _Queues) -> Iterator[tuple[frozenset[int], int]]:
 
 
 def _independent(waiting: _Queues) -> Iterator[tuple[frozenset[int], int]]:
-    """Each set, with how many of its tokens need not wait for a set that it overlaps."""
+    """Every queue, as far as it can go without getting ahead of another.
+
+    A sequence's tokens must run in the order of the batch. If a token that it shares with other
+    sequences is waiting in another queue, then its later tokens must wait too.
+    """
     shared = [seqs for seqs in waiting if len(seqs) > 1]
     for seqs in sorted(waiting, key=lambda seqs: waiting[seqs][0]):
         others = waiting if len(seqs) > 1 else shared

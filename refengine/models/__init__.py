@@ -1,12 +1,14 @@
 """One file for each architecture, over shared pieces.
 
-hyperparameters.py  the metadata
+arch/               the architectures; llama.py is the one to read first
+ops.py              all that a model may compute with
+activation.py       the values that pass between those operations
+layers/             norms, matrices, attention, experts: what several architectures share
 decoder.py          what every architecture has: embed, blocks, output
-layers.py           norms, matrices and feed-forward networks
-attention.py        attention with heads of K and V
-latent.py           attention over latent rows (MLA), and the indexer that makes it sparse (DSA)
-experts.py          mixtures of experts
-step.py             the memory, as a layer sees it
+hyperparameters.py  the metadata
+recipe.py           how an architecture describes its tiny model, for tests and goldens
+architectures.py    finding an architecture by its name
+model.py            `Model`: a file, loaded
 
 Shapes in comments: T tokens, E embedding width, F feed-forward width, H query heads, K heads of
 keys and values, D head size, C channels.

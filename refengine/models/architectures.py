@@ -1,50 +1,44 @@
-"""The architectures, by their names in GGUF."""
+"""Finding an architecture by its name in GGUF."""
+
+import pkgutil
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
 
 from refengine.errors import ModelError
-from refengine.memory.layout import Layout, RecurrentShape
+from refengine.memory.protocol import Layout
 from refengine.weights.gguf_file import GgufFile
 
-from .decoder import Decoder
-from .deepseek2 import Deepseek2
-from .deepseek32 import Deepseek32
-from .dots3note import Dots3Note
-from .gemma3 import Gemma3
-from .gemma4 import Gemma4
+from . import arch
+from .decoder import Architecture, Decoder
 from .hyperparameters import Hyperparameters
-from .lfm2 import Lfm2
-from .llama import Llama
-from .llama4 import Llama4
-from .mamba import Mamba
-from .mamba2 import Mamba2
-from .qwen3 import Qwen3
 
-ARCHITECTURES: dict[str, type[Decoder]] = {
-    "llama": Llama,
-    "qwen3": Qwen3,
-    "gemma3": Gemma3,
-    "gemma4": Gemma4,
-    "llama4": Llama4,
-    "deepseek2": Deepseek2,
-    "deepseek32": Deepseek32,
-    "dots3note": Dots3Note,
-    "mamba": Mamba,
-    "mamba2": Mamba2,
-    "lfm2": Lfm2,
-}
-_RWKV = "rwkv6", "rwkv6qwen2", "rwkv7", "arwkv7"  # we know their memory, and cannot run them
+
+@cache
+def _defined() -> Mapping[str, type[Architecture]]:
+    """Every class in arch/ that gives itself a `name`."""
+    found = {}
+    for file in pkgutil.iter_modules(arch.__path__):
+        for value in vars(import_module(f"{arch.__name__}.{file.name}")).values():
+            if isinstance(value, type) and issubclass(value, Architecture):
+                if "name" in vars(value):
+                    found[value.name] = value
+    return dict(sorted(found.items()))
+
+
+def architectures() -> dict[str, type[Decoder]]:
+    """Those that we can run."""
+    return {name: each for name, each in _defined().items() if issubclass(each, Decoder)}
 
 
 def architecture_of(file: GgufFile) -> type[Decoder]:
-    if (name := file.get("general.architecture", str)) not in ARCHITECTURES:
-        known = ", ".join(ARCHITECTURES)
-        raise ModelError(f"the architecture {name!r} is not implemented (these are: {known})")
-    return ARCHITECTURES[name]
+    if (name := file.get("general.architecture", str)) not in (known := architectures()):
+        listed = ", ".join(known)
+        raise ModelError(f"the architecture {name!r} is not implemented (these are: {listed})")
+    return known[name]
 
 
 def read_layout(file: GgufFile) -> Layout:
-    if file.get("general.architecture", str) not in _RWKV:
-        return architecture_of(file).memory(Hyperparameters(file))
-    hp = Hyperparameters(file)
-    recent = hp.count("token_shift_count", 2), hp.n_embd
-    summary = hp.count("wkv.head_size"), hp.n_embd
-    return {"recurrent": RecurrentShape(hp.layers, hp.n_layer, recent, summary)}
+    """This works for some architectures that we cannot run."""
+    architecture = _defined().get(file.get("general.architecture", str)) or architecture_of(file)
+    return architecture.memory(Hyperparameters(file))

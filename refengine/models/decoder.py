@@ -1,49 +1,70 @@
 """What every architecture has: embed the tokens, run the blocks, project to the vocabulary."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
-from refengine.kernels.jit import Floats
-from refengine.kernels.spec.kernel_set import Kernels
-from refengine.memory.layout import AttentionShape, LayerShape, Layout
+from refengine.errors import ModelError
+from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.protocol import Layout
 
+from .activation import Activation
 from .hyperparameters import Hyperparameters
-from .layers import Embedding, Linear, RmsNorm
-from .step import Step
+from .layers.basic import Embedding, Linear, Norm, RmsNorm
+from .ops import Ops, UbatchOps
+from .recipe import Recipe
 
-Mixer = Callable[[Kernels, Floats, Step], Floats]  # lets tokens see each other: [T, E] -> [T, E]
-PerToken = Callable[[Kernels, Floats], Floats]
+# Both are [T, E] -> [T, E]. A mixer lets tokens see each other, and so needs the memory.
+Mixer = Callable[[UbatchOps, Activation], Activation]
+PerToken = Callable[[Ops, Activation], Activation]
 
 
 class Block:
-    """Mix the tokens, then work on each alone. Both results are added to the running x."""
+    """Mix the tokens, then work on each alone. Both results are added to x, the residual stream."""
 
     def __init__(
-        self, hp: Hyperparameters, layer: int, mixer: Mixer, feed_forward: PerToken | None
+        self,
+        hp: Hyperparameters,
+        layer: int,
+        norm: type[Norm],
+        mixer: Mixer,
+        feed_forward: PerToken | None,
     ) -> None:
         self.layer, self.mixer, self.feed_forward = layer, mixer, feed_forward
-        self.attn_norm = RmsNorm(hp, f"blk.{layer}.attn_norm", hp.n_embd)
+        self.attn_norm = norm(hp, f"blk.{layer}.attn_norm", hp.n_embd)
         if feed_forward:
-            self.ffn_norm = RmsNorm(hp, f"blk.{layer}.ffn_norm", hp.n_embd)
+            self.ffn_norm = norm(hp, f"blk.{layer}.ffn_norm", hp.n_embd)
 
-    def __call__(self, ops: Kernels, x: Floats, step: Step) -> Floats:
+    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
         normed = self.attn_norm(ops, x)
-        step.show("attn_norm", self.layer, normed)
-        ops.add(x, self.mixer(ops, normed, step))
+        ops.show("attn_norm", self.layer, normed)
+        ops.add(x, self.mixer(ops, normed))
         if self.feed_forward:
-            step.show("ffn_inp", self.layer, x)
+            ops.show("ffn_inp", self.layer, x)
             ops.add(x, self.feed_forward(ops, self.ffn_norm(ops, x)))
         return x
 
 
-class Decoder:
-    """An architecture says what memory it needs, and what its blocks are."""
+class Architecture:
+    """This much is enough to size a model's memory and to read its saved state."""
 
-    output_norm_name = "output_norm"
+    name: ClassVar[str]  # general.architecture in GGUF
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        """From the metadata alone."""
+        """The sub-caches that it needs, from the metadata alone."""
         raise NotImplementedError
+
+
+class Decoder(Architecture):
+    """An architecture that we can run. It gives `name`, `tiny`, `memory` and `block`."""
+
+    tiny: ClassVar[Recipe]
+    norm: ClassVar[type[Norm]] = RmsNorm
+    output_norm_name: ClassVar[str] = "output_norm"
+    # The types that upstream's graph rounds to, whatever the types of the weights and the cache.
+    rounds_to: ClassVar[tuple[str, ...]] = ()
+    # Whether converting to GGUF reorders each head of Q and K, to make RoPE's pairs neighbours.
+    permuted_heads: ClassVar[bool] = False
 
     def block(self, hp: Hyperparameters, layer: int) -> Mixer:
         raise NotImplementedError
@@ -53,7 +74,7 @@ class Decoder:
         self.layout = self.memory(hp)
         self.embedding = Embedding(hp.file, "token_embd", n_vocab, hp.n_embd)
         self.blocks = [self.block(hp, layer) for layer in hp.layers]
-        self.output_norm = RmsNorm(hp, self.output_norm_name, hp.n_embd)
+        self.output_norm = self.norm(hp, self.output_norm_name, hp.n_embd)
         output = "output" if "output.weight" in hp.file else "token_embd"  # small models reuse it
         self.output = Linear(hp.file, output, hp.n_embd, n_vocab)
         for layer in range(hp.n_layer, hp.n_blocks):
@@ -61,20 +82,21 @@ class Decoder:
 
     def shape_of(self, layer: int) -> LayerShape:
         """Of the rows that a layer's attention reads."""
-        for leaf in self.layout.values():
-            if isinstance(leaf, AttentionShape) and leaf.reuse.get(layer, layer) in leaf.layers:
-                return leaf.layers[leaf.reuse.get(layer, layer)]
-        raise KeyError(layer)
+        for shape in self.layout.values():
+            if layer in shape.rows:
+                return shape.rows[layer]
+        raise ModelError(f"the memory of {self.name} has no attention cache for layer {layer}")
 
-    def embed(self, ops: Kernels, step: Step) -> Floats:
-        return self.embedding(ops, step.ids)
+    def embed(self, ops: UbatchOps) -> Activation:
+        return self.embedding(ops, ops.token_ids)
 
-    def forward(self, ops: Kernels, step: Step) -> Floats:
-        x = self.embed(ops, step)  # [T, E]
+    def forward(self, ops: UbatchOps) -> Activation:
+        x = self.embed(ops)  # [T, E]
         for layer, block in enumerate(self.blocks):
-            x = block(ops, x, step)
-            step.show("l_out", layer, x)
+            x = block(ops, x)
+            ops.show("l_out", layer, x)
         return x
 
-    def logits(self, ops: Kernels, x: Floats) -> Floats:
+    def logits(self, ops: Ops, x: Activation) -> Activation:
+        """For those tokens of `forward`'s result whose logits are wanted."""
         return self.output(ops, self.output_norm(ops, x))  # [T, E] -> [T, n_vocab]

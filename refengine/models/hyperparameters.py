@@ -1,13 +1,14 @@
 """A model's metadata, read without its "<architecture>." prefix."""
 
+import math
 from typing import Any, TypeVar
 
 import numpy as np
 
 from refengine.errors import ModelError
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.layout import LayerShape
-from refengine.memory.window import Window
+from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.attention.window import Window
 from refengine.weights.gguf_file import GgufFile
 
 T = TypeVar("T")
@@ -27,7 +28,10 @@ class Hyperparameters:
         self.layers = range(self.n_layer)
 
     def get(self, key: str, kind: type[T], *default: T) -> T:
-        return self.file.get(f"{self.architecture}.{key}", kind, *default)
+        value = self.file.get(f"{self.architecture}.{key}", kind, *default)
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ModelError(f"{self.architecture}.{key} is {value}, and must be a finite number")
+        return value
 
     def count(self, key: str, *default: int) -> int:
         return self.file.count(f"{self.architecture}.{key}", *default)
@@ -36,9 +40,11 @@ class Hyperparameters:
         if present:
             raise ModelError(f"{self.architecture} with {feature} is not implemented")
 
-    @property
-    def eps(self) -> float:
-        return self.get("attention.layer_norm_rms_epsilon", float)
+    def epsilon(self, key: str) -> float:
+        """What a norm adds under its square root."""
+        if (eps := self.get(key, float)) < 0:
+            raise ModelError(f"{self.architecture}.{key} is {eps:g}, and cannot be negative")
+        return eps
 
     def of_layer(self, key: str, layer: int, *default: int, least: int = 1) -> int:
         """A size that is one number, or a list with one for each layer."""
@@ -93,7 +99,7 @@ class Hyperparameters:
         n_rot = self.count("rope.dimension_count", self.head_dim())
         n_rot = self.count("rope.dimension_count_swa", n_rot) if sliding else n_rot
         if not n_rot <= head_dim <= MAX_HEAD_DIM:
-            raise ModelError(f"RoPE cannot turn {n_rot} values of a head of {head_dim}")
+            raise ModelError(f"RoPE cannot rotate {n_rot} values of a head of {head_dim}")
         scaling = self.get("rope.scaling.type", str, "linear")
         self.refuse(f"the RoPE scaling {scaling!r}", scaling not in ("none", "linear", "yarn"))
 

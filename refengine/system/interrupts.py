@@ -1,22 +1,69 @@
-"""Holding Ctrl-C back during work that must not stop halfway."""
+"""Holding Ctrl-C back during work that must not stop halfway.
+
+Python runs a signal's handler in the main thread, between any two lines. A handler that raises,
+as Ctrl-C's does and as a timeout's often does, can therefore stop any work at any point.
+"""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGALRM
+
+
+class _Gate:
+    """Stands in for the program's own handlers, and calls them only while it is open."""
+
+    def __init__(self, handlers: dict[int, Callable[..., Any]]) -> None:
+        self.handlers, self.is_open = handlers, False
+        self.waiting: list[tuple[int, Any]] = []
+
+    def __call__(self, number: int, frame: Any) -> None:
+        self.waiting.append((number, frame))
+        if self.is_open:
+            self.open()
+
+    def open(self) -> None:
+        self.is_open = False  # if a handler raises, the cleaning up is not interrupted again
+        while self.waiting:
+            number, frame = self.waiting.pop(0)
+            self.handlers[number](number, frame)
+        self.is_open = True
+
+
+_this_thread = threading.local()
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield  # Python would not raise KeyboardInterrupt here anyway
+    """Signals that arrive inside this are handled at its end."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
         return
-    arrived = []
-    signal.signal(signal.SIGINT, lambda *event: arrived.append(event))
+    gate = _Gate({each: h for each in _SIGNALS if callable(h := signal.getsignal(each))})
+    outer = getattr(_this_thread, "gate", None)
     try:
+        for number in gate.handlers:
+            signal.signal(number, gate)
+        _this_thread.gate = gate
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-    if arrived:
-        handler(*arrived[0])
+        _this_thread.gate = outer
+        for number, handler in gate.handlers.items():
+            signal.signal(number, handler)
+        gate.open()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Inside `uninterrupted`, let signals through again, for slow work that is safe to stop."""
+    if not (gate := getattr(_this_thread, "gate", None)):
+        yield
+        return
+    try:
+        gate.open()
+        yield
+    finally:
+        gate.is_open = False

@@ -10,7 +10,7 @@ from typing import Any
 
 from refengine.errors import CacheFull, InvalidArgument, ModelError
 
-from .completion import Completion
+from .completion import Completion, Job
 from .generation import Generator
 from .slot import common_prefix
 from .template import Template
@@ -51,7 +51,7 @@ class Chat:
         self._messages = [_checked(message) for message in (*opening, *messages)]
         self._runs: list[tuple[str, list[int]]] = []  # the text so far, and its tokens
         self._n_dropped = 0  # of those tokens, after the kept ones
-        self._latest: Completion | None = None
+        self._latest: Job | None = None  # not its Completion, which must end if it is dropped
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -85,18 +85,19 @@ class Chat:
         n_known = min(len(tokens) - len(runs[-1][1]), len(tokens) - n_new)
         n_dropped = max(0, min(self._n_dropped, n_known - keep))
         del tokens[keep : keep + n_dropped]
-        self._latest = generator._submit(tokens, keep, not n_dropped, n_predict, **options)
+        completion = generator._submit(tokens, keep, not n_dropped, n_predict, **options)
         self._messages, self._runs, self._n_dropped = messages, runs, n_dropped
-        return self._latest
+        self._latest = completion._job
+        return completion
 
     def _end_turn(self) -> None:
         if latest := self._latest:
             latest.close()
             self._messages, self._latest = self.messages, None
-            self._n_dropped += latest._job.n_dropped
-            spelt = b"".join(map(self._tokenizer.piece, latest.tokens)).decode(errors="replace")
+            self._n_dropped += latest.n_dropped
+            spelt = b"".join(map(self._tokenizer.piece, latest.output)).decode(errors="replace")
             if spelt.rstrip("\ufffd") == latest.text.rstrip("\ufffd"):  # no stop string cut it
-                self._runs.append((self._as_text(latest.text), latest.tokens))
+                self._runs.append((self._as_text(latest.text), latest.output))
 
     def _tokenized(
         self, messages: list[dict[str, Any]], known: list[tuple[str, list[int]]]

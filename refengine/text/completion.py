@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from refengine.errors import Error
 from refengine.kernels.jit import Floats
 from refengine.vocab.tokenizer import Tokenizer
 
@@ -36,7 +35,7 @@ class Job:
     logprobs: list[Logprobs] = field(default_factory=list)
     times: list[float] = field(default_factory=lambda: [time.perf_counter()] * 3)
     finish_reason: str | None = None
-    error: Error | None = None
+    error: Exception | None = None
 
     def take(self, logits: Floats) -> int | None:
         """Sample the next token. Return it, or None if that was the end."""
@@ -63,7 +62,14 @@ class Job:
             self.finish("length")
         return None if self.finish_reason else token
 
-    def finish(self, reason: str, error: Error | None = None) -> None:
+    def close(self) -> None:
+        self.finish_reason = self.finish_reason or "closed"
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def finish(self, reason: str, error: Exception | None = None) -> None:
         if not self.finish_reason:
             self.pieces.append(self.stream.add(b"", is_last=True))
             self.finish_reason, self.error = reason, error
@@ -86,7 +92,7 @@ class Completion:
     Leaving the loop early, calling `close` or dropping it ends it.
     """
 
-    def __init__(self, job: Job, step: Callable[[], None]) -> None:
+    def __init__(self, job: Job, step: Callable[[Job], None]) -> None:
         self._job, self._step, self._n_shown = job, step, 0
 
     def __iter__(self) -> Iterator[str]:
@@ -94,7 +100,7 @@ class Completion:
         try:
             while not job.finish_reason or self._n_shown < len(job.pieces):
                 if self._n_shown == len(job.pieces):
-                    self._step()
+                    self._step(job)
                     continue
                 self._n_shown += 1
                 if piece := job.pieces[self._n_shown - 1]:
@@ -111,14 +117,14 @@ class Completion:
         return self.text
 
     def close(self) -> None:
-        self._job.finish_reason = self._job.finish_reason or "closed"
+        self._job.close()
 
     __del__ = close
 
     @property
     def text(self) -> str:
         """So far, and without any stop string."""
-        return "".join(self._job.pieces)
+        return self._job.text
 
     @property
     def tokens(self) -> list[int]:

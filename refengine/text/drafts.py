@@ -1,8 +1,9 @@
-"""Ways to guess the next few tokens. A wrong guess costs time, and never changes the text."""
+"""Ways to draft the next few tokens. A wrong draft costs time, and never changes the text."""
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from numbers import Real
 
 import numpy as np
 
@@ -21,25 +22,25 @@ MAX_DRAFT = 1024
 
 class Draft:
     def _check(self, ctx: Context) -> None:
-        """Raise if it cannot guess for this context."""
+        """Raise if it cannot draft for this context."""
 
-    def _guess(self, tokens: list[int]) -> list[Path]:
+    def _propose(self, tokens: list[int]) -> list[Path]:
         raise NotImplementedError
 
     def _learn(self, logits: Mapping[Path, Floats]) -> None:
-        """See what the model predicted after each part of each guess."""
+        """See what the model predicted after each part of each draft."""
 
 
 class Lookup(Draft):
-    """Prompt lookup: find the latest tokens earlier in the text, and guess what followed there.
+    """Prompt lookup: find the latest tokens earlier in the text, and draft what followed there.
 
-    It pays when the answer copies from the prompt. `n_max` is the most tokens in a guess.
+    It pays when the answer copies from the prompt. `n_max` is the most tokens in a draft.
     """
 
     def __init__(self, n_max: int = 15) -> None:
         self._n_max = whole("n_max", n_max, 1, MAX_DRAFT)
 
-    def _guess(self, tokens: list[int]) -> list[Path]:
+    def _propose(self, tokens: list[int]) -> list[Path]:
         text = np.array(tokens)
         ends, n_matched = np.arange(1, len(text)), 0
         while n_matched < 8:  # narrow the places down, one token further back each time
@@ -55,13 +56,17 @@ class Lookup(Draft):
 
 
 class DraftModel(Draft):
-    """A smaller model with the same vocabulary guesses, in a context that is then its own.
+    """A smaller model with the same vocabulary drafts, in a context that is then its own.
 
     It stops after `n_max` tokens, or at one that it gives a probability below `p_min`.
     """
 
     def __init__(self, ctx: Context, n_max: int = 7, p_min: float = 0.5) -> None:
-        if not isinstance(ctx, Context) or not 0 <= p_min <= 1:
+        if (
+            not isinstance(ctx, Context)
+            or not isinstance(p_min, float | Real)
+            or not 0 <= p_min <= 1
+        ):
             raise InvalidArgument("a draft model needs a Context, and a p_min from 0 to 1")
         self._n_max, self._p_min = whole("n_max", n_max, 1, MAX_DRAFT), p_min
         self._slot = Slot(ctx, 0)
@@ -74,12 +79,12 @@ class DraftModel(Draft):
         )
         if ours != theirs:
             raise InvalidArgument("the draft model has another vocabulary than the model")
-        if self._slot.ctx is ctx or self._slot.memory._recurrent:
+        if self._slot.ctx is ctx or self._slot.is_recurrent:
             raise InvalidArgument("a draft model needs its own context, and one that can rewind")
 
-    def _guess(self, tokens: list[int]) -> list[Path]:
+    def _propose(self, tokens: list[int]) -> list[Path]:
         slot, ctx, text = self._slot, self._slot.ctx, list(tokens)
-        slot.rewind(slot.n_matching(text[:-1]))  # what it guessed wrong last time
+        slot.rewind(slot.n_matching(text[:-1]))  # what it drafted wrongly last time
         while len(text) < min(len(tokens) + self._n_max, slot.capacity):
             while new := text[len(slot.tokens) :][: ctx.n_batch]:
                 logits = ctx.decode(new)[0]
@@ -91,9 +96,9 @@ class DraftModel(Draft):
 
 
 class Lookahead(Draft):
-    """Lookahead decoding: the model guesses for itself, in the same batch.
+    """Lookahead decoding: the model drafts for itself, in the same batch.
 
-    It keeps rough guesses at the next `window` places, and improves each by one prediction a
+    It keeps rough drafts of the next `window` places, and improves each by one prediction a
     step. A place's last few predictions follow from one another, which makes them an `ngram`.
     Up to `n_guesses` n-grams that start with the latest token are tried.
 
@@ -109,18 +114,18 @@ class Lookahead(Draft):
 
     def _check(self, ctx: Context) -> None:
         n_seqs = self._window + self._n_guesses
-        if not ctx.memory._settings.kv_unified or ctx.n_seq_max < n_seqs:
+        if not ctx._composite.settings.kv_unified or ctx.n_seq_max < n_seqs:
             raise InvalidArgument(f"this lookahead needs kv_unified=True and n_seq_max={n_seqs}")
         self._rows.clear()  # they may be another vocabulary's
         self._pool.clear()
 
-    def _guess(self, tokens: list[int]) -> list[Path]:
+    def _propose(self, tokens: list[int]) -> list[Path]:
         if not self._rows:  # any start will do
             self._rows = np.resize(tokens, (self._ngram - 1, self._window)).tolist()
         return [*self._pool[tokens[-1]], *self._columns()]
 
     def _columns(self) -> list[Path]:
-        """The way to each place: along the oldest row, then through its own newer guesses."""
+        """The way to each place: along the oldest row, then through its own newer drafts."""
         oldest, *newer = self._rows
         return [(*oldest[: i + 1], *(row[i] for row in newer)) for i in range(self._window)]
 

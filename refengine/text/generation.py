@@ -1,25 +1,24 @@
 """The generation loop.
 
 A job lists the tokens that its sequence should hold, and a slot those that it does hold. Each
-step decodes the difference, for all jobs in one batch, and samples for those that have caught up.
+step decodes the difference, for all jobs in one batch, and samples for those with none left.
 Everything else, from reusing a prompt to shifting, only changes one of the two lists.
 """
 
 import os
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import fields
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 from refengine.context import Context
 from refengine.errors import CacheFull, Error, InvalidArgument
-from refengine.memory.batch import Batch
-from refengine.options import whole
+from refengine.memory.batch import Batch, token_ids
+from refengine.options import checked_path, whole
+from refengine.system.forking import fork_safe_lock
 from refengine.system.interrupts import uninterrupted
 
 from .completion import Completion, Job
@@ -42,7 +41,8 @@ class Generator:
     n_checkpoints: states kept for each sequence, if its memory cannot be rewound.
     draft: a `Lookup`, `DraftModel` or `Lookahead`, used whenever one completion runs alone.
     self_extend: (factor, width), llama.cpp's `--grp-attn-n` and `--grp-attn-w`.
-    on_progress: called with the tokens done and the total, as a prompt is decoded.
+    on_progress: called with the tokens done and the total, as a prompt is decoded. If it raises,
+        that completion fails with its exception, and the others go on.
     """
 
     def __init__(
@@ -64,15 +64,25 @@ class Generator:
         self._extends, self._shifts = bool(self_extend), context_shift and not self_extend
         if self_extend and (draft or cache_reuse):
             raise InvalidArgument("self-extend cannot be combined with a draft or cache_reuse")
+        if draft is not None and not isinstance(draft, Draft):
+            raise InvalidArgument(f"draft must be a Lookup, DraftModel or Lookahead, not {draft!r}")
+        if on_progress is not None and not callable(on_progress):
+            raise InvalidArgument(f"on_progress must be a function, not {on_progress!r}")
+        if self_extend and not (isinstance(self_extend, Sequence) and len(self_extend) == 2):
+            raise InvalidArgument(f"self_extend must be (factor, width), not {self_extend!r}")
         if draft:
             draft._check(ctx)
 
-        warn_once = cache(lambda message: warnings.warn(message, stacklevel=2))
-        if draft and ctx.memory._recurrent:
-            warn_once("recurrent state cannot take back a wrong guess, so no draft is used")
-        self._draft = None if ctx.memory._recurrent else draft
+        if draft and ctx._composite.recurrent:
+            message = "recurrent state cannot take back a wrong draft, so none is used"
+            warnings.warn(message, stacklevel=2)
+        self._draft = None if ctx._composite.recurrent else draft
 
         n_checkpoints = whole("n_checkpoints", n_checkpoints, 0, MOST)
+        # The caller's own code can raise, and so can a warning. Both wait for the end of a step.
+        self._notices: list[Callable[[], None]] = []
+        notify = self._notices.append
+        warn_once = cache(lambda message: notify(partial(warnings.warn, message, stacklevel=2)))
         self._slots: list[Slot] = []
         for seq in range(ctx.n_seq_max):
             plain = Slot(ctx, seq, self._slots, n_checkpoints, warn_once)
@@ -81,7 +91,7 @@ class Generator:
         self._waiting: list[Job] = []
         self._running: dict[Job, Slot] = {}  # the oldest first
         self._crowded = False  # nobody joins until somebody leaves
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         ctx.memory.clear()
 
     def complete(
@@ -109,7 +119,7 @@ class Generator:
         model, capacity = self.ctx.model, self._slots[0].capacity
         if isinstance(prompt, str | bytes):
             prompt = model.tokenizer.encode(prompt, parse_special=parse_special)  # type: ignore[arg-type]
-        tokens = Batch().add(prompt)._runs[0].ids
+        tokens = token_ids(prompt)
         if len(tokens) > capacity:
             raise CacheFull(
                 f"the prompt has {len(tokens)} tokens and the context {capacity}: raise n_ctx (-c)"
@@ -140,6 +150,8 @@ class Generator:
             raise InvalidArgument(f"there is no option {name!r}; sampling has {', '.join(known)}")
         if prompt_cache is not None and self._extends:
             raise InvalidArgument("a prompt cache cannot hold self-extend's positions")
+        with suppress(TypeError, ValueError, OverflowError):  # `whole` names what this cannot read
+            logprobs = int(logprobs)  # type: ignore[arg-type]
         job = Job(
             tokens,
             # Models park spare attention on the first token, and babble without it.
@@ -149,31 +161,42 @@ class Generator:
             stream=TextStream(stop),
             tokenizer=model.tokenizer if model._has_vocabulary else None,
             ignore_eos=ignore_eos,
-            n_logprobs=None if logprobs is None else whole("logprobs", int(logprobs), 0, MOST),
-            prompt_cache=None if prompt_cache is None else Path(prompt_cache),
+            n_logprobs=None if logprobs is None else whole("logprobs", logprobs, 0, MOST),
+            prompt_cache=None
+            if prompt_cache is None
+            else checked_path("prompt_cache", prompt_cache),
             exact=exact and not self._cache_reuse,
         )
         with self._lock:
             self._waiting.append(job)
         return Completion(job, self._step)
 
-    def _step(self) -> None:
-        with self._lock, uninterrupted():  # or a slot might not know what its sequence holds
-            self._admit()
-            for job, slot in self._running.items():
-                with _failing_alone(job):
-                    self._make_room(job, slot)
-                    self._save_prompt(job, slot)
-            active = {job: slot for job, slot in self._running.items() if not job.finish_reason}
-            if self._draft and len(active) == 1:
-                ((job, slot),) = active.items()
-                with _failing_alone(job):
-                    if speculate(job, slot, self._draft, self._idle):
-                        return
-            try:
-                self._decode(active)
-            except CacheFull as error:
-                self._relieve(list(active), error)
+    def _step(self, wanted: Job) -> None:
+        """Take one step for all running jobs, because somebody is reading this one."""
+        # Stopped halfway, a slot might not know what its sequence holds. The forward pass, which
+        # takes nearly all of the time, lets signals through again.
+        with self._lock, uninterrupted():
+            self._admit(wanted)
+            self._advance()
+            notices, self._notices[:] = list(self._notices), []
+        for notice in notices:
+            notice()
+
+    def _advance(self) -> None:
+        for job, slot in self._running.items():
+            with _failing_alone(job):
+                self._make_room(job, slot)
+                self._save_prompt(job, slot)
+        active = {job: slot for job, slot in self._running.items() if not job.finish_reason}
+        if self._draft and len(active) == 1:
+            ((job, slot),) = active.items()
+            with _failing_alone(job):
+                if speculate(job, slot, self._draft, self._idle):
+                    return
+        try:
+            self._decode(active)
+        except CacheFull as error:
+            self._relieve(list(active), error)
 
     def _decode(self, active: dict[Job, Slot]) -> None:
         room, shares = min(self.ctx.n_batch, max(self.ctx.n_ubatch, len(active))), []
@@ -201,18 +224,20 @@ class Generator:
             if not job.output:
                 job.n_decoded += len(tokens)
                 if self._on_progress:
-                    self._on_progress(len(slot.tokens), len(job.tokens))
+                    progress = self._on_progress, job, len(slot.tokens), len(job.tokens)
+                    self._notices.append(partial(_report, *progress))
             if len(slot.tokens) == len(job.tokens):
                 with _failing_alone(job):
                     job.take(next(logits))
 
     # --- Joining and leaving
 
-    def _admit(self) -> None:
+    def _admit(self, wanted: Job) -> None:
         for job in [job for job in self._running if job.finish_reason]:
             self._idle.append(self._running.pop(job))  # its tokens stay, for the next to reuse
             self._crowded = False
-        for job in list(self._waiting):
+        # A completion that is open but unread must not keep the one being read waiting.
+        for job in sorted(self._waiting, key=lambda job: job is not wanted):
             if job.finish_reason:
                 self._waiting.remove(job)
             elif self._idle and not self._crowded and not self._is_on_its_way(job):
@@ -294,6 +319,13 @@ class Generator:
             self._crowded = True
         elif len(self._running) == 1:
             jobs[0].finish("error", error)
+
+
+def _report(on_progress: Callable[[int, int], None], job: Job, done: int, total: int) -> None:
+    try:
+        on_progress(done, total)
+    except Exception as error:  # it goes to whoever reads this job, even if that has just ended
+        job.finish_reason, job.error = "error", error
 
 
 @contextmanager

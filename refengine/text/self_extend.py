@@ -10,7 +10,8 @@ No token is dropped, so the cache must be large enough for them all.
 
 from refengine.context import Context
 from refengine.errors import InvalidArgument
-from refengine.options import MAX_CELLS, whole
+from refengine.memory.saved import MAX_CELLS
+from refengine.options import whole
 
 from .slot import Slot
 
@@ -22,7 +23,7 @@ class ExtendedSlot(Slot):
         self.width = whole("self-extend's width", width, 1, MAX_CELLS)
         if width % factor:
             raise InvalidArgument(f"self-extend's width {width} is no multiple of {factor}")
-        if self.memory._recurrent or self.memory._windowed:
+        if ctx._composite.recurrent or ctx._composite.windowed:
             raise InvalidArgument("self-extend needs a model whose layers see every token")
         self.n_grouped = 0
 

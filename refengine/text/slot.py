@@ -26,11 +26,12 @@ class Slot:
         warn: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.ctx, self.memory, self.seq, self.peers, self.warn = ctx, ctx.memory, seq, peers, warn
-        self.capacity = ctx.n_ctx_seq if self.memory._attention else MAX_POS
+        self.is_recurrent = bool(ctx._composite.recurrent)
+        self.capacity = ctx.n_ctx_seq if ctx._composite.attention else MAX_POS
         self.tokens: list[int] = []
         self.moved_from = MAX_POS  # tokens from here on were shifted: a fresh decode would differ
         # A recurrent state or a small window cannot go back, so we keep copies of just those.
-        forgets = self.memory._recurrent or not self.memory.can_shift()
+        forgets = self.is_recurrent or not self.memory.can_shift()
         self.n_checkpoints = n_checkpoints if forgets else 0
         self.checkpoints: dict[int, bytes] = {}  # by the number of tokens, oldest first
 
@@ -70,7 +71,7 @@ class Slot:
         with suppress(StateError):  # other sequences may have taken the room
             if n:
                 self.ctx.load_state(self.checkpoints[n], self.seq, partial=True)
-                self.memory.seq_rm(self.seq, n, -1)  # the leaves that can be rewound
+                self.memory.seq_rm(self.seq, n, -1)  # the sub-caches that can be rewound
                 return n
         self.warn("this model's memory cannot be rewound, so earlier tokens are computed again")
         self.memory.seq_rm(self.seq)
@@ -119,7 +120,7 @@ class Slot:
 
     def reuse_chunks(self, wanted: list[int], shortest: int) -> None:
         """Where `wanted` leaves out some of what we hold, shift the rest down to meet it."""
-        if self.memory._recurrent or not self.memory.can_shift():
+        if self.is_recurrent or not self.memory.can_shift():
             self.warn("this model's memory cannot shift, so only a common prefix is reused")
             return
         n = self.n_matching(wanted, exactly=False)
@@ -136,7 +137,8 @@ class Slot:
     def load(self, path: Path) -> None:
         self.rewind(0)
         tokens = self.ctx.load_state_file(path, self._seq_in_files())
-        held = [leaf.positions(self.seq) for leaf in self.memory._attention[:1]]
+        memory = self.ctx._composite
+        held = [memory.caches[name].positions(self.seq) for name in memory.attention[:1]]
         n = self.memory.seq_pos_max(self.seq) + 1
         is_whole = all(sorted(positions) == list(range(n)) for positions in held)
         if n > len(tokens) or not is_whole or not self.memory.can_continue(self.seq):

@@ -1,12 +1,14 @@
-"""Checking guessed tokens.
+"""Speculative decoding: checking drafts of the tokens to come.
 
 Reading the weights is most of the cost of one token, so several cost little more. We decode the
-latest token together with guesses at what follows. Then we sample as ever, and for as long as
-the sample is what was guessed, its logits are there already. The text is the same as without.
+latest token together with a draft of what follows. Then we sample as ever, and for as long as the
+sample is the drafted token, its logits are there already. The text is the same as without.
 
-Several guesses form a tree. Each gets a sequence that shares the cells of the text so far, so
+Several drafts form a tree. Each gets a sequence that shares the cells of the text so far, so
 that a token sees its own branch and no other.
 """
+
+from contextlib import suppress
 
 from refengine.errors import CacheFull
 from refengine.memory.batch import Batch
@@ -24,13 +26,13 @@ def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
     depth = slot.capacity - len(job.tokens)  # so that a shift comes just when it would have
     if job.n_predict >= 0:
         depth = min(depth, job.n_predict - len(job.output) - 1)
-    guesses = [guess[:depth] for guess in draft._guess(job.tokens) if guess] if depth else []
-    branches = dict(zip([slot, *idle], guesses, strict=False))
+    drafts = [path[:depth] for path in draft._propose(job.tokens) if path] if depth else []
+    branches = dict(zip([slot, *idle], drafts, strict=False))
 
     tree: dict[Path, list[int]] = {}  # the way to a token, and the sequences that pass through it
-    for owner, guess in branches.items():
-        for n in range(len(guess) + 1):
-            tree.setdefault(guess[:n], []).append(owner.seq)
+    for owner, branch in branches.items():
+        for n in range(len(branch) + 1):
+            tree.setdefault(branch[:n], []).append(owner.seq)
     if not 0 < len(tree) <= ctx.n_batch:
         return False
     batch, paths = Batch(), sorted(tree, key=len)
@@ -38,16 +40,13 @@ def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
         batch.add(path[-1] if path else job.tokens[-1], start + len(path), tree[path])
 
     _, *spares = branches
-    for spare in spares:
-        spare.rewind(0)
-        ctx.memory.seq_cp(slot.seq, spare.seq)
+    logits, path = {}, ()
     try:
-        logits = dict(zip(paths, ctx.decode(batch), strict=True))
-    except CacheFull:
-        logits = {}
-
-    path = ()
-    try:
+        for spare in spares:
+            spare.rewind(0)
+            ctx.memory.seq_cp(slot.seq, spare.seq)
+        with suppress(CacheFull):
+            logits = dict(zip(paths, ctx.decode(batch), strict=True))
         while logits and (token := job.take(logits[path])) is not None and (*path, token) in tree:
             path = (*path, token)
     finally:
@@ -64,8 +63,8 @@ def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
 def _keep_only(slot: Slot, tree: dict[Path, list[int]], path: Path, tokens: list[int]) -> None:
     start, memory = len(slot.tokens), slot.memory
     end = start + 1 + len(path)
-    if slot.seq not in tree[path]:  # another sequence guessed right: take over its cells
+    if slot.seq not in tree[path]:  # another sequence had the right draft: take over its cells
         memory.seq_rm(slot.seq, start, -1)
         memory.seq_cp(tree[path][0], slot.seq, start, end)
-    slot.tokens += [*tokens[start:end], -1]  # and whatever was guessed beyond, which now goes
+    slot.tokens += [*tokens[start:end], -1]  # and whatever was drafted beyond, which now goes
     slot.rewind(end)

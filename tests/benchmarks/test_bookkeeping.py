@@ -3,7 +3,6 @@
 import pytest
 
 from refengine import Batch, Context
-from refengine.memory.batch import checked_tokens
 from refengine.oracle.tiny.model import TinyModel
 
 pytestmark = pytest.mark.benchmark
@@ -11,15 +10,12 @@ pytestmark = pytest.mark.benchmark
 
 @pytest.mark.parametrize("n_cells", [4096, 16384, 65536, 131072])
 def test_one_token(benchmark, n_cells):
-    memory = Context(TinyModel().load()[0], n_ctx=n_cells).memory
+    ctx = Context(TinyModel().load()[0], n_ctx=n_cells)
 
     def place(n):
-        memory._check_nothing_lost(0)
-        plan = memory._plan(checked_tokens(Batch().add([1] * n), 48, 1, memory._pos_range))
-        with memory._carrying_out(plan):
-            pass
+        ctx._planner.carry_out(ctx._planner.plan(Batch().add([1] * n)), lambda: None)
 
     for _ in range(n_cells // 1024):
         place(512)
     benchmark.pedantic(place, [1], rounds=500)
-    assert memory.seq_pos_max(0) >= n_cells // 2
+    assert ctx.memory.seq_pos_max(0) >= n_cells // 2

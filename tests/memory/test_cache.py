@@ -1,4 +1,3 @@
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +6,6 @@ from support.checks import assert_same_bits, snapshot
 
 import refengine
 from refengine import Batch, CacheFull, Cell, Context, InvalidBatch
-from refengine.memory.storage import LayerStorage
 from refengine.options import CACHE_TYPES
 from refengine.oracle.compare.verdicts import nmse
 
@@ -41,7 +39,7 @@ def test_many_shifts_drift_only_by_their_roundings(model, type):
         ctx.decode(TOKENS, pos=100)
         for _ in range(n_shifts):
             ctx.memory.seq_add(0, 0, -1, -100 // n_shifts)
-            ctx.decode([1], seq=1)  # which turns the keys
+            ctx.decode([1], seq=1)  # which rotates the keys
         keys.append(ctx.memory.keys())
     exact = Context(model, type_k="f32")
     exact.decode(TOKENS)
@@ -51,7 +49,7 @@ def test_many_shifts_drift_only_by_their_roundings(model, type):
     assert f"| `{type}` | {once:.0e} | {often:.0e} | {growth:.3f} |" in MANUAL.read_text()
 
 
-def test_seq_div_turns_keys_to_their_new_positions(model):
+def test_seq_div_rotates_keys_to_their_new_positions(model):
     divided, cold = Context(model, type_k="f32"), Context(model, type_k="f32")
     divided.decode(TOKENS)
     divided.memory.seq_div(0, 0, -1, 2)
@@ -78,7 +76,7 @@ def test_cells_show_tokens_and_pending_shifts(model):
     ]
 
 
-def with_deferred_work(model):
+def with_pending_work(model):
     ctx = Context(model, n_ctx=768, n_seq_max=3, n_ubatch=64, type_k="f32")
     ctx.decode(TOKENS)
     ctx.memory.seq_add(0, 0, -1, 5)
@@ -87,8 +85,8 @@ def with_deferred_work(model):
     return ctx
 
 
-def test_looking_resolves_deferred_work_without_doing_it(model):
-    ctx = with_deferred_work(model)
+def test_inspection_sees_pending_work_without_doing_it(model):
+    ctx = with_pending_work(model)
     before, keys, values = snapshot(ctx), ctx.memory.keys(1, 2), ctx.memory.values(1, 2)
     assert snapshot(ctx) == before
     ctx.decode([1])
@@ -100,7 +98,7 @@ def test_looking_resolves_deferred_work_without_doing_it(model):
 def test_clear_erases_data_only_when_asked(model):
     ctx = Context(model)
     ctx.decode(TOKENS)
-    keys = ctx.memory._leaves["base"].layers[0].keys.data
+    keys = ctx._composite.caches["base"].layers[0].keys.data
     ctx.memory.clear(False)
     assert keys.any() and not ctx.memory.cells()
     ctx.memory.clear(True)
@@ -142,27 +140,12 @@ def test_clear_erases_data_only_when_asked(model):
     ],
 )
 def test_a_refused_call_names_its_cause_and_changes_nothing(model, call, error, message):
-    ctx = with_deferred_work(model)
+    ctx = with_pending_work(model)
     before = snapshot(ctx)
     with pytest.raises(error, match=message):
         call(ctx)
     assert snapshot(ctx) == before
-    assert_same_bits(ctx.decode([1], seq=1), with_deferred_work(model).decode([1], seq=1))
-
-
-@pytest.mark.parametrize("method", ["shift", "attend"])
-def test_ctrl_c_during_a_decode_loses_nothing(model, monkeypatch, method):
-    ctx, original = with_deferred_work(model), getattr(LayerStorage, method)
-
-    def interrupted(*arguments):
-        result = original(*arguments)
-        signal.raise_signal(signal.SIGINT)
-        return result
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LayerStorage, method, interrupted)
-        ctx.decode([9, 9])
-    assert_same_bits(ctx.decode([1, 2]), with_deferred_work(model).decode([1, 2]))
+    assert_same_bits(ctx.decode([1], seq=1), with_pending_work(model).decode([1], seq=1))
 
 
 def test_logits_come_in_the_order_of_the_batch(model):

@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 from support.checks import assert_same_bits
 
-from refengine import Context, InvalidBatch, cache_bytes
+from refengine import Context, InvalidArgument, InvalidBatch, cache_bytes
 from refengine.kernels.api import kernel_set
-from refengine.memory.attention_cache import AttentionCache
-from refengine.memory.batch import Token
-from refengine.memory.layout import AttentionShape, LayerShape, RecurrentShape
+from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.attention.window import Window
+from refengine.memory.batch import Batch, Token
+from refengine.memory.composite import Composite
 from refengine.memory.memory import Memory
-from refengine.memory.recurrent_cache import RecurrentCache
-from refengine.memory.window import Window
+from refengine.memory.planner import Planner
+from refengine.memory.recurrent.shape import RecurrentShape
 from refengine.options import checked_settings
 from refengine.oracle.tiny.model import TinyModel
 from refengine.weights.writing import write_gguf
@@ -30,23 +32,27 @@ HEADS = {0: LayerShape(1, 32, 32, None)}
 )
 def test_each_window_sees_what_its_definition_says(kind, sees):
     shape = AttentionShape(HEADS, Window(kind, 6))
-    leaf = AttentionCache(shape, checked_settings(512), kernel_set("spec"))
-    (place,) = leaf.plan([[Token(0, pos, (0,), None) for pos in range(20)]]).placements
+    cache = shape.allocate(checked_settings(512), kernel_set("spec"))
+    _, (place,) = cache.place([[Token(0, pos, (0,), None) for pos in range(20)]])
     for pos, (start, stop) in enumerate(place.spans):
         assert place.visible[start:stop].tolist() == [q for q in range(20) if sees(pos, q)]
 
 
-def test_a_new_combination_of_leaves_needs_no_class():
-    settings, ops = checked_settings(512), kernel_set("spec")
-    leaves = {
-        kind: AttentionCache(AttentionShape(HEADS, Window(kind, 4)), settings, ops)
-        for kind in ("none", "standard", "chunked")
-    }
-    memory = Memory(
-        leaves | {"state": RecurrentCache(RecurrentShape([1], 2, (1, 8)), settings)}, settings
-    )
-    with memory._carrying_out(memory._plan([Token(0, pos, (0,), None) for pos in range(6)])):
-        pass
+def test_an_unknown_kind_is_refused():
+    with pytest.raises(InvalidArgument, match="no kind of window called 'dilated'"):
+        Window("dilated", 4).span(9)
+    with pytest.raises(InvalidArgument, match="no kind of attention layer called 'linear'"):
+        LayerShape(1, 32, 32, None, "linear")
+
+
+def test_a_new_combination_of_sub_caches_needs_no_class():
+    settings, kernels = checked_settings(512), kernel_set("spec")
+    layout = {k: AttentionShape(HEADS, Window(k, 4)) for k in ("none", "standard", "chunked")}
+    layout["state"] = RecurrentShape([1], 2, (1, 8))
+    caches = {name: shape.allocate(settings, kernels) for name, shape in layout.items()}
+    composite = Composite(caches, settings)
+    memory, planner = Memory(composite, drawing=None), Planner(composite, n_vocab=1)
+    planner.carry_out(planner.plan(Batch().add([0] * 6)), lambda: None)
     memory.seq_add(0, 0, -1, 10)
     assert memory.seq_pos_max(0) == 15 and not memory.seq_rm(0, 14, -1)
     assert len(memory.cells()) == 3 * 6 + 1
@@ -65,11 +71,10 @@ def test_sizes_from_metadata_are_those_allocated(each_kind, options):
     model = each_kind.load()[0]
     ctx, predicted = Context(model, **options), cache_bytes(model.path, **options)
     assert predicted == ctx.memory.nbytes()
-    for name, leaf in ctx.memory._leaves.items():
-        if name == "recurrent":
-            arrays = [array[: ctx.n_seq_max] for layer in leaf.layers.values() for array in layer]
-        else:
-            arrays = [tensor.data for layer in leaf.layers.values() for tensor in layer.tensors]
+    for name, cache in ctx._composite.caches.items():
+        arrays = [array for i in cache.shape.layers for array in cache.layers[i].arrays]
+        if cache.shape.recurrent:  # the spare rows are not counted
+            arrays = [array[: ctx.n_seq_max] for array in arrays]
         assert predicted[name] == sum(array.nbytes for array in arrays)
 
 
@@ -85,7 +90,7 @@ def test_a_lost_window_is_named_and_a_checkpoint_restores_it():
     assert_same_bits(ctx.decode(tokens[300:]), expected)
 
 
-def test_shifting_a_latent_row_turns_only_its_rope_part():
+def test_shifting_a_latent_row_rotates_only_its_rope_part():
     yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
     model = TinyModel(architecture="deepseek2", metadata=yarn).load()[0]
     moved, cold = Context(model, type_k="f32"), Context(model, type_k="f32")

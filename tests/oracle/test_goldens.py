@@ -8,7 +8,7 @@ from refengine.oracle.compare import checking
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import documents, goldens
 from refengine.oracle.formats.scenario import ranges
-from refengine.quirks import QUIRKS
+from refengine.quirks.names import QUIRKS
 
 FILES = goldens.find([goldens.BUILT_IN])
 SAMPLES = Path(__file__).parent / "samples"  # one of each released format version: never edit them

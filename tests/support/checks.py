@@ -1,7 +1,5 @@
 import numpy as np
 
-from refengine.memory.recurrent_cache import RecurrentCache
-
 
 def assert_same_bits(a, b):
     assert a.shape == b.shape
@@ -9,14 +7,14 @@ def assert_same_bits(a, b):
 
 
 def snapshot(ctx):
-    """All that a context holds: bookkeeping, deferred work and the bytes of every cell."""
+    """All that a context holds: bookkeeping, pending work and the bytes of every cell."""
+    ctx._composite.finish_writes()
     state = []
-    for leaf in ctx.memory._leaves.values():
-        if isinstance(leaf, RecurrentCache):
-            arrays = [array for layer in leaf.layers.values() for array in layer]
-            state += [leaf.states.head, list(leaf.states.cells)]
+    for cache in ctx._composite.caches.values():
+        if cache.shape.recurrent:
+            state += [cache.states.head, list(cache.states.cells)]
         else:
-            arrays = [tensor.data for layer in leaf.layers.values() for tensor in layer.tensors]
-            state += [list(leaf.pending_copies), [(s.head, s.has_shift) for s in leaf.streams]]
-        state += [array.tobytes() for array in arrays]
+            state.append([(copy.source, copy.target) for copy in cache.pending_copies])
+            state.append([(cells.head, cells.has_shift) for cells in cache.streams])
+        state += [array.tobytes() for layer in cache.layers.values() for array in layer.arrays]
     return ctx.memory.cells(), state

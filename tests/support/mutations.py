@@ -70,7 +70,7 @@ def subjects(talking_model, scratch):
             ctx.save_state_file(scratch, [1, 2, 3], seq)
             reader = Reader(data := scratch.read_bytes())
             reader.fields = []
-            reader.read(ctx.memory._layout, model.architecture)
+            reader.read(ctx._composite.layout, model.architecture)
             places = [at + i for at, n, _, value in reader.fields if value for i in range(0, n, 4)]
             yield data, places, partial(use_state, ctx)
 

@@ -3,10 +3,11 @@
 import json
 import os
 import sys
+from functools import partialmethod
 
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.protocol import Request, from_base64, to_base64
-from refengine.quirks import QUIRKS
+from refengine.quirks.names import QUIRKS
 
 flaw = sys.argv[1]
 engine = OurEngine(quirks=[flaw] if flaw in QUIRKS else [])
@@ -17,11 +18,12 @@ if flaw == "other-pairing":
     rope = Hyperparameters.rope
     Hyperparameters.rope = lambda hp, neox, **more: rope(hp, not neox, **more)
 if flaw == "other-cells":
-    from refengine.memory.cells import Cells
+    from refengine.memory.attention.cache import AttentionCache
 
-    Cells.find_slots = lambda cells, n, window: (
-        cells.available(window).nonzero()[0][-n:].astype("i4")
-    )
+    def from_the_end(cells, n, window):
+        return cells.available(window).nonzero()[0][-n:].astype("i4")
+
+    AttentionCache.place = partialmethod(AttentionCache.place, find_slots=from_the_end)
 
 for line in sys.stdin:
     request = Request.model_validate_json(line).root
@@ -32,7 +34,7 @@ for line in sys.stdin:
         continue
     if flaw == "reversed-shift" and request.op == "seq_add":
         reply = engine.ask(request)
-        engine.ctx.memory._attention[0].cells_of(request.seq).shift *= -1
+        next(iter(engine.ctx._composite.caches.values())).cells_of(request.seq).shift *= -1
     else:
         reply = engine.ask(request)
     if request.op == "decode" and reply.logits:

@@ -9,7 +9,7 @@ import pytest
 
 import refengine
 from refengine import CacheFull, Context, DraftModel, Generator, Lookahead, Lookup, Model
-from refengine.memory.storage import LayerStorage
+from refengine.memory.attention.storage import LayerStorage
 from refengine.oracle.tiny.model import TinyModel
 from refengine.text.drafts import Draft
 
@@ -53,10 +53,10 @@ def test_a_prefix_is_reused_where_the_memory_allows(each_kind, n_checkpoints):
         assert completion.usage.n_reused + completion.usage.n_decoded == len(prompt)
         reused.append(completion.usage.n_reused)
 
-    memory = generator.ctx.memory
-    if memory._recurrent:
+    memory = generator.ctx._composite
+    if memory.recurrent:
         assert reused == ([0, 599, 256, 0] if n_checkpoints else [0, 0, 0, 0])
-    elif memory._windowed and model.architecture != "llama4":
+    elif memory.windowed and model.architecture != "llama4":
         assert reused[:3] == [0, 599, 256 if n_checkpoints else 0]
     else:
         assert reused == [0, 599, 300, 4]
@@ -124,7 +124,7 @@ class Cheat(Draft):
     def __init__(self, truth, n_branches):
         self.truth, self.n_branches = truth, n_branches
 
-    def _guess(self, tokens):
+    def _propose(self, tokens):
         right = tuple(self.truth[len(tokens) :][:5])
         return [(*right[:i], 47 - right[i % len(right)]) for i in range(self.n_branches - 1)] + [
             (*right[:4], 0)
@@ -227,7 +227,7 @@ def test_every_kind_of_memory_outlasts_its_context(each_kind, swa_full):
     completion = Generator(ctx).complete(text_of(505), 20, seed=0)
     completion.read()
     assert len(completion.tokens) == 20
-    assert ctx.memory.seq_pos_max(0) == (267 if ctx.memory._attention else 523)
+    assert ctx.memory.seq_pos_max(0) == (267 if ctx._composite.attention else 523)
 
 
 @pytest.mark.parametrize("n_ubatch", [3, 512])

@@ -22,7 +22,7 @@ from refengine.oracle.formats.kernel_cases import KernelCases
 from refengine.oracle.formats.protocol import EngineError
 from refengine.oracle.search.fuzz import Fuzzer
 from refengine.oracle.tiny.variants import VARIANTS
-from refengine.quirks import QUIRKS
+from refengine.quirks.names import QUIRKS
 from refengine.weights.convert import convert_folder
 
 pytestmark = pytest.mark.upstream

@@ -170,7 +170,7 @@ def answers(scenario: Scenario, model: Model, quirks: Iterable[str] = ()) -> lis
 
 def bound_for(scenario: Scenario, model: Model) -> float:
     options = [scenario.context, scenario._recorded_with or scenario.context]
-    return max(logit_bound(model.architecture, model._file.types(), each) for each in options)
+    return max(logit_bound(model, each) for each in options)
 
 
 def compare(

@@ -11,7 +11,7 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from refengine.oracle.formats import documents
-from refengine.quirks import QUIRKS
+from refengine.quirks.names import QUIRKS
 
 from .checking import STATUSES, Check, Result, step_of
 

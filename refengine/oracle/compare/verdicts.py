@@ -12,13 +12,14 @@ figures), and far below what a planted fault causes.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from refengine.kernels.formats import format_named
+from refengine.models.model import Model
 from refengine.oracle.formats.scenario import Answer, CellRun, Options, numbers
 
 BOUNDS = {"f32": 1e-9, "f16": 1e-5, "bf16": 2e-4, "quantized": 2e-3}
@@ -40,16 +41,16 @@ def float_difference(found: np.ndarray, expected: np.ndarray, bound: float) -> s
     return f"off by NMSE {error:.1e}, and the bound is {bound:.0e}; {values}"
 
 
-def logit_bound(architecture: str, weight_types: Iterable[str], options: Options) -> float:
-    # What gets rounded while running: the cache's rows, and activations to suit the weights.
-    rounded_to = [format_named(type).activation for type in weight_types]
-    if not architecture.startswith("mamba"):
+def logit_bound(model: Model, options: Options) -> float:
+    # What gets rounded while running: activations to suit the weights, and the cache's rows.
+    rounded_to = [format_named(type).activation for type in model._file.types()]
+    rounded_to += model._network.rounds_to
+    if any(shape.rows for shape in model._network.layout.values()):
         rounded_to += [options.type_k, options.type_v]
         if options.flash_attn:  # upstream's then reads even an F32 cache as F16
             rounded_to.append("f16")
-    if architecture.startswith("gemma"):  # GELU goes through a table of halves
-        rounded_to.append("f16")
-    return max(BOUNDS.get(type.lower(), BOUNDS["quantized"]) for type in rounded_to)
+    formats = map(format_named, rounded_to)
+    return max(BOUNDS["quantized" if format.quantized else format.name] for format in formats)
 
 
 @dataclass

@@ -11,9 +11,8 @@ from refengine.context import Context
 from refengine.errors import CacheFull, InvalidBatch, StateError
 from refengine.kernels.api import kernel_set
 from refengine.kernels.jit import Ints
-from refengine.memory.attention_cache import AttentionCache
 from refengine.memory.batch import Batch, Token
-from refengine.memory.memory import Plan
+from refengine.memory.planner import Plan
 from refengine.models.model import Model
 from refengine.oracle.formats import protocol
 from refengine.oracle.formats.protocol import Reply
@@ -53,7 +52,7 @@ class OurEngine:
         cells = memory.cells()
         reply.cells = {
             name: cell_runs((c.stream, c.seqs, c.pos) for c in cells if c.cache == name)
-            for name in memory._leaves
+            for name in self.ctx.model._network.layout
         }
         reply.pos_min = [memory.seq_pos_min(seq) for seq in range(self.ctx.n_seq_max)]
         reply.pos_max = [memory.seq_pos_max(seq) for seq in range(self.ctx.n_seq_max)]
@@ -89,12 +88,12 @@ class OurEngine:
             elif request.trace:
                 seen[name, layer].append(x.tobytes())
 
-        self.plan, leaves = None, self.ctx.memory._leaves
+        self.plan, layout = None, self.ctx.model._network.layout
         try:
             batch = Batch()
             for token in request.tokens:
                 batch.add(token.id, token.pos, token.seqs, token.logits)
-            watching = request.trace or "indexer" in leaves
+            watching = request.trace or "indexer" in layout
             logits, self.plan = self.ctx._decode(batch, observe if watching else None)
         except (CacheFull, InvalidBatch) as error:
             self.refusal = str(error)
@@ -102,9 +101,9 @@ class OurEngine:
 
         reply = Reply(returns=0, logits=logits.tolist())
         reply.slots, reply.masks = {}, {}
-        for name, leaf in leaves.items():
-            if isinstance(leaf, AttentionCache) and leaf.layers:
-                places = self.plan.drafts[name].placements
+        for name, shape in layout.items():
+            if shape.rows:
+                places = self.plan.placements[name]
                 reply.slots[name] = [ranges(place.slots) for place in places]
                 reply.masks[name] = [
                     ranges(np.sort(place.visible[start:stop]))

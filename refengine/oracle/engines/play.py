@@ -78,9 +78,9 @@ def _fingerprint(state: Bytes, model: Model, partial: bool) -> str:
         saved = Reader(state.data).read(layout, model.architecture, partial)
     except StateError:
         return f"{len(state)} bytes, in another format"
-    for streams in saved.leaves.values():
-        for rows in (rows for stream in streams for rows in stream.tensors):
-            rows.data = np.zeros(rows.data.shape, np.uint8)
+    for streams in saved.caches.values():
+        for tensor in (tensor for stream in streams for tensor in stream.tensors):
+            tensor.data = np.zeros(tensor.data.shape, np.uint8)
     return f"{len(state)} bytes, {hashlib.sha256(b''.join(encode(saved, layout))).hexdigest()[:16]}"
 
 

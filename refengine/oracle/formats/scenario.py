@@ -12,7 +12,7 @@ from refengine.errors import InvalidArgument
 from refengine.options import CACHE_TYPES
 from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.seeded import seeded_bytes
-from refengine.quirks import parse_quirks
+from refengine.quirks.names import parse_quirks
 
 from .documents import Provenance, Strict
 

@@ -18,7 +18,7 @@ from refengine.oracle.formats import goldens
 from refengine.oracle.formats.protocol import Engine, Reply, Unsupported
 from refengine.oracle.formats.scenario import Answer, Scenario
 from refengine.oracle.tiny.variants import VARIANTS
-from refengine.quirks import FAILED_LOAD_RESIDUE, LOST_WINDOW, QUIRKS
+from refengine.quirks.names import FAILED_LOAD_RESIDUE, LOST_WINDOW, QUIRKS
 
 from .strategies import OPERATIONS, scenarios
 

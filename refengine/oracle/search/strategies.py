@@ -6,6 +6,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from refengine.oracle.formats.scenario import Scenario
+from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 
 OPERATIONS = "decode seq_rm seq_add seq_cp seq_keep seq_div save load clear can_shift".split()
@@ -23,7 +24,7 @@ def scenarios(
 ) -> Scenario:
     kind, type = draw(st.sampled_from(kinds)), draw(st.sampled_from(cache_types))
     model = VARIANTS[kind] if type == "f32" else VARIANTS[kind].for_a_rounded_cache()
-    if draw(st.integers(0, 5)) == 5 and not kind.startswith("mamba"):
+    if draw(st.integers(0, 5)) == 5 and TinyModel(**model.recipe()).has_attention():
         model = model.with_metadata(_YARN)
     n_seq, unified = draw(st.integers(1, 3)), draw(st.booleans())
     context: dict[str, Any] = {

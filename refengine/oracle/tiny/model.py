@@ -20,7 +20,7 @@ from refengine.weights.gguf_file import GgufFile
 from refengine.weights.writing import PlannedTensor, write_gguf
 
 from .seeded import seeded_floats, stored
-from .variants import METADATA, TENSORS
+from .variants import DEFAULT_ARCHITECTURE, recipe_of
 
 MAX_WEIGHTS = 2**25
 MAX_TENSORS = 2048
@@ -30,7 +30,7 @@ _List = Annotated[list[StrictBool] | list[_Count], Field(min_length=1)]  # one f
 
 
 class TinyModel(Strict):
-    architecture: str = "llama"
+    architecture: str = DEFAULT_ARCHITECTURE
     seed: int = 0
     type: str = "f32"  # of the matrices
     metadata: dict[str, bool | _Count | FiniteFloat | str | _List] = {}  # on top of the defaults
@@ -44,15 +44,15 @@ class TinyModel(Strict):
 
     def chooses(self) -> bool:
         """Whether it picks experts or cells. Noise can tip a choice, which no bound allows for."""
-        return bool(METADATA.get(self.architecture, {}).keys() & {"expert_count"}) or any(
-            key.startswith("expert") for key in self.metadata
-        )
+        keys = [*recipe_of(self.architecture).metadata, *self.metadata]
+        return any(key.startswith("expert") for key in keys)
+
+    def has_attention(self) -> bool:
+        return any(shape.rows for shape in self.load()[0]._network.layout.values())
 
     def write(self, path: Path) -> str:
         """Write the model as GGUF, and return the hash of its metadata and weights."""
-        if self.architecture not in METADATA:
-            raise ModelError(f"no tiny {self.architecture!r}; there are {', '.join(METADATA)}")
-        keys = METADATA[self.architecture] | self.metadata
+        keys = {**recipe_of(self.architecture).metadata, **self.metadata}
         metadata: dict[str, Any] = {"general.architecture": self.architecture}
         metadata["tokenizer.ggml.model"] = "no_vocab"
         metadata |= {f"{self.architecture}.{key}": value for key, value in keys.items()}
@@ -91,12 +91,13 @@ class _InventedFile(GgufFile):
 
     def __init__(self, model: TinyModel, metadata: dict[str, Any]) -> None:
         self.path, self.model = Path("the tiny model"), model
+        self.recipe = recipe_of(model.architecture)
         self.metadata = {k: np.array(v) if isinstance(v, list) else v for k, v in metadata.items()}
         self.invented: dict[str, tuple[tuple[int, ...], Tensor]] = {}
         self.n_weights = 0
 
     def __contains__(self, name: str) -> bool:
-        endings = self.model.optional_tensors + TENSORS.get(self.model.architecture, [])
+        endings = *self.model.optional_tensors, *self.recipe.tensors
         return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
     def ignore(self, prefix: str) -> None:
@@ -121,8 +122,7 @@ class _InventedFile(GgufFile):
             values /= 4
         elif not name.endswith((".bias", "conv1d.weight", "conv.weight")):
             values += 1  # a norm's weights must differ from 1, or forgetting them would go unseen
-        if self.model.architecture == "gemma4" and name.endswith("attn_q_norm.weight"):
-            # It leaves the scaling of scores to this norm. Unscaled, they magnify F16's rounding.
+        if name.endswith(self.recipe.scaled_by_head):
             values /= np.float32(math.sqrt(shape[-1]))
         self.invented[name] = shape, Tensor.of(values)
         return values.copy()

@@ -107,7 +107,7 @@ class LibraryEngine:
                     for i, stream in enumerate(streams)
                     for seqs, pos in zip(stream.seqs, stream.positions, strict=True)
                 )
-                for name, streams in saved.leaves.items()
+                for name, streams in saved.caches.items()
             }
             return {"cells": {name: [run.model_dump() for run in r] for name, r in cells.items()}}
         return {}

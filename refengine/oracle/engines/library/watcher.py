@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refengine.memory.layout import AttentionShape, Layout
+from refengine.memory.protocol import Layout
 
 from .binding import Binding
 
@@ -21,11 +21,11 @@ _TRACED = re.compile(r"(attn_norm|[QKV]cur|kqv_out|ffn_inp|l_out)(_pos|_normed)?
 class Watcher:
     def __init__(self, binding: Binding, layout: Layout) -> None:
         self.binding, self.c = binding, binding.c
-        self._leaves = {}  # by the name of the first layer's keys, and the width of their rows
-        for name, leaf in layout.items():
-            if isinstance(leaf, AttentionShape) and leaf.layers:
-                layer, shape = min(leaf.layers.items())
-                self._leaves[f"cache_k_l{layer}", shape.n_head_kv * shape.key_dim] = name
+        self._caches = {}  # by the name of the first layer's keys, and the width of their rows
+        for name, shape in layout.items():
+            if shape.rows:
+                layer, row = min(shape.rows.items())
+                self._caches[f"cache_k_l{layer}", row.n_head_kv * row.key_dim] = name
         self._ops = {
             getattr(self.c, f"GGML_OP_{name}", None): name
             for name in (
@@ -47,7 +47,7 @@ class Watcher:
         self._trace = trace
         self._seen: set[tuple[str, int]] = set()  # in this micro-batch
         self._first: tuple[str, int] | None = None
-        self._unmasked: dict[str, int] = {}  # leaves just written to, and their stream's size
+        self._unmasked: dict[str, int] = {}  # sub-caches just written to -> their stream's size
         self._selecting: dict[str, int] = {}
 
     def __call__(self, node: Any, is_asking: bool, _: Any) -> bool:
@@ -85,7 +85,7 @@ class Watcher:
 
     def _note_slots(self, node: Any) -> None:
         cache = node.view_src
-        if name := self._leaves.get((self.binding.text(cache.name), cache.ne[0])):
+        if name := self._caches.get((self.binding.text(cache.name), cache.ne[0])):
             self.slots[name].append(self._read(node.src[1]).reshape(-1))
             self._unmasked[name] = cache.ne[1]
 

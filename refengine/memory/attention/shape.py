@@ -1,0 +1,101 @@
+"""The layers of an attention cache, and how large it comes out."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from refengine.kernels.spec.kernel_set import Kernels
+
+from ..protocol import Layout
+from ..saved import Cursor, SavedStream
+from ..settings import Settings, padded
+from . import saving
+from .cache import AttentionCache
+from .cells import Cells
+from .layer_shape import LayerShape
+from .storage import LayerStorage
+from .window import Window
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """`Shape`, in ../protocol.py, explains the methods."""
+
+    layers: Mapping[int, LayerShape]
+    window: Window = field(default_factory=Window)
+    # A layer that stores nothing -> the earlier layer whose keys and values it attends to.
+    reuse: Mapping[int, int] = field(default_factory=dict)
+
+    recurrent = False
+
+    @cached_property
+    def rows(self) -> Mapping[int, LayerShape]:
+        return {**self.layers, **{layer: self.layers[owner] for layer, owner in self.reuse.items()}}
+
+    def stream_size(self, settings: Settings) -> int:
+        """With a window, a stream needs only each sequence's window and one micro-batch."""
+        if not self.window or settings.swa_full:
+            return settings.n_ctx_seq
+        n_windows = settings.n_seq_max // settings.n_streams
+        return padded(min(settings.n_ctx_seq, n_windows * self.window.size + settings.n_ubatch))
+
+    def n_cells(self, settings: Settings) -> int:
+        return settings.n_streams * self.stream_size(settings)
+
+    def n_bytes(self, settings: Settings) -> int:
+        per_cell = sum(sum(layer.row_bytes(settings)) for layer in self.layers.values())
+        return self.n_cells(settings) * per_cell
+
+    def hadamard_sizes(self, settings: Settings) -> tuple[int, int]:
+        """The sizes of the Hadamard transforms for keys and for values, or 0 for none.
+
+        The transform spreads a head's few large values over all of it, so that quantizing loses
+        less. These are upstream's rules for when to use it, and saved state records the sizes.
+        """
+        layers = self.layers.values()
+        key_dims = {layer.key_dim for layer in layers}
+        value_dims = {layer.value_dim for layer in layers if layer.stores_values}
+
+        def suits(dims: set[int]) -> bool:
+            return len(dims) == 1 and min(dims) % 64 == 0
+
+        key_size = value_size = 0
+        is_indexer = any(layer.kind == "indexer" for layer in layers)
+        if suits(key_dims) and (settings.type_k.quantized or is_indexer):
+            key_size = min(key_dims) & -min(key_dims)  # the largest power of two that divides it
+        if suits(value_dims) and settings.type_v.quantized:
+            value_size = 64
+        return key_size, value_size
+
+    def allocate(self, settings: Settings, kernels: Kernels) -> AttentionCache:
+        n_cells, sizes = self.n_cells(settings), self.hadamard_sizes(settings)
+        layers = {
+            layer: LayerStorage.allocate(shape, n_cells, settings, sizes, kernels)
+            for layer, shape in self.layers.items()
+        }
+        layers |= {layer: layers[owner] for layer, owner in self.reuse.items()}
+        streams = tuple(Cells(self.stream_size(settings)) for _ in range(settings.n_streams))
+        return AttentionCache(self, settings, layers, streams)
+
+    def encode(self, streams: list[SavedStream]) -> Iterator[bytes]:
+        return saving.encode(self, streams)
+
+    def parse(self, name: str, cursor: Cursor) -> list[SavedStream]:
+        return saving.parse(self, name, cursor)
+
+
+def interleaved(
+    layers: Mapping[int, LayerShape],
+    sliding: Collection[int],
+    window: Window,
+    reuse: Mapping[int, int] | None = None,
+) -> Layout:
+    """The dense layers in one sub-cache and, if there is a window, the sliding ones in another."""
+
+    def shape(slides: bool, window: Window) -> AttentionShape:
+        own = {layer: shape for layer, shape in layers.items() if (layer in sliding) == slides}
+        return AttentionShape(own, window, {a: b for a, b in (reuse or {}).items() if b in own})
+
+    if not window:
+        return {"base": AttentionShape(layers, reuse=reuse or {})}
+    return {"base": shape(False, Window()), "swa": shape(True, window)}

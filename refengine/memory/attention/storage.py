@@ -1,0 +1,115 @@
+"""The keys and values of one layer, held in the cache's own types."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from refengine.kernels.formats import Format, Tensor
+from refengine.kernels.jit import Bytes, Floats, Ints
+from refengine.kernels.spec.kernel_set import Kernels
+from refengine.system.pages import sparse_zeros
+
+from ..protocol import Write
+from ..settings import Settings
+from .layer_shape import LayerShape
+
+
+@dataclass(frozen=True, eq=False)
+class LayerStorage:
+    """Cells are numbered across the streams here: stream * stream size + index."""
+
+    shape: LayerShape
+    kernels: Kernels
+    keys: Tensor  # [n_head_kv, n_cells, key_dim]
+    values: Tensor  # [n_head_kv, n_cells, value_dim]; the same tensor as `keys` in MLA and DSA
+    # Rows are stored after a Hadamard transform of this size. A size of 1 changes nothing.
+    hadamard_k: int
+    hadamard_v: int
+
+    @classmethod
+    def allocate(
+        cls,
+        shape: LayerShape,
+        n_cells: int,
+        settings: Settings,
+        hadamard_sizes: tuple[int, int],
+        kernels: Kernels,
+    ) -> Self:
+        def zeros(format: Format, dim: int) -> Tensor:
+            return Tensor(format, sparse_zeros(shape.n_head_kv, n_cells, format.row_bytes(dim)))
+
+        keys = zeros(settings.type_k, shape.key_dim)
+        values = zeros(settings.type_v, shape.value_dim) if shape.stores_values else keys
+        # The start of a latent row is its value, and the transform would mix that with the rest.
+        size_k, size_v = (0, 0) if shape.kind == "latent" else hadamard_sizes
+        return cls(shape, kernels, keys, values, size_k or 1, size_v or 1)
+
+    @property
+    def role(self) -> Literal["attention", "indexer"]:
+        return "indexer" if self.shape.kind == "indexer" else "attention"
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.keys, self.values] if self.shape.stores_values else [self.keys]
+
+    @property
+    def arrays(self) -> list[Bytes]:
+        return [tensor.data for tensor in self.tensors]
+
+    # --- The forward pass
+
+    def store(self, slots: Ints, k: Floats, v: Floats | None = None) -> None:
+        """k and v are [n_tokens, n_head_kv, head_dim], k after RoPE."""
+        self.kernels.set_rows(self.keys, slots, self.kernels.hadamard(k, self.hadamard_k))
+        if v is not None:
+            self.kernels.set_rows(self.values, slots, self.kernels.hadamard(v, self.hadamard_v))
+
+    def attend(self, q: Floats, visible: Ints, spans: Ints, scale: float) -> Floats:
+        """A token reads even its own key back from the cache, so the result is the same whether
+        its neighbours came in this batch or an earlier one.
+        """
+        # Transforming the query as the keys were leaves their dot products the same.
+        q, rows = self.kernels.hadamard(q, self.hadamard_k), (self.keys, self.values)
+        mixed = self.kernels.attention(q, *rows, visible, spans, scale, self.shape.value_dim)
+        return self.kernels.hadamard(mixed, self.hadamard_v)  # the transform is its own inverse
+
+    def select(
+        self, q: Floats, weights: Floats, visible: Ints, spans: Ints, top_k: int
+    ) -> tuple[Ints, Ints]:
+        """For an indexer: narrow `visible` and `spans` to the cells whose keys score highest."""
+        q = self.kernels.hadamard(q, self.hadamard_k)
+        return self.kernels.select_cells(q, weights, self.keys, visible, spans, top_k)
+
+    # --- Changing cells
+
+    def shift(self, cells: Ints, deltas: Ints) -> list[Write]:
+        """Rotate the keys in `cells` by `deltas` positions. Without RoPE they have no position."""
+        if not (rope := self.shape.rope):
+            return []
+        return [self.kernels.prepare_shift(self.keys, cells, deltas, rope, self.hadamard_k)]
+
+    def copy_cells(self, sources: Ints, targets: Ints) -> None:
+        self.put(targets, self.take(sources))
+
+    def take(self, cells: Ints) -> list[Bytes]:
+        """A copy of these cells' keys and values, each [n_head_kv, len(cells), row_bytes]."""
+        return [array.take(cells, axis=1) for array in self.arrays]
+
+    def put(self, cells: Ints, rows: list[Bytes]) -> None:
+        for array, its_rows in zip(self.arrays, rows, strict=True):
+            array[:, cells] = its_rows
+
+    # --- Inspection
+
+    def read_keys(self, cells: Ints, deltas: Ints) -> Floats:
+        """[len(cells), n_head_kv, key_dim], as plain floats rotated by `deltas`."""
+        keys = self._read(self.keys, cells, self.hadamard_k)
+        if rope := self.shape.rope:
+            self.kernels.rope(keys, self.kernels.rope_table(rope, deltas, gain=1.0), rope)
+        return keys
+
+    def read_values(self, cells: Ints) -> Floats:
+        return self._read(self.values, cells, self.hadamard_v)[..., : self.shape.value_dim].copy()
+
+    def _read(self, tensor: Tensor, cells: Ints, hadamard_size: int) -> Floats:
+        rows = Tensor(tensor.format, tensor.data[:, cells].swapaxes(0, 1).copy())
+        return self.kernels.hadamard(self.kernels.dequantize(rows), hadamard_size)

@@ -1,0 +1,166 @@
+"""What every kind of sub-cache offers. Code outside this package relies on nothing else.
+
+A sub-cache has two parts. Its *bookkeeping* says which token is where, and its *tensors* hold the
+numbers. No method changes either. A call such as `seq_rm` returns a new sub-cache, with other
+bookkeeping over the same tensors, and a change to the tensors is returned as a list of `Write`s.
+Nothing has happened until the `Composite` adopts them, so a call that fails leaves no trace.
+
+Arguments have been checked by `Memory`, and a range is p0 <= position < p1.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
+
+from refengine.kernels.jit import Floats, Ints
+from refengine.kernels.spec.kernel_set import Kernels
+
+from .batch import Token
+from .saved import Cursor, SavedStream
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .attention.layer_shape import LayerShape
+    from .attention.window import Window
+
+# A change to tensors, ready to be made. If Ctrl-C stops it, it will be made again from its start.
+# So it must either give the same result when repeated, as a copy does, or be a single call to
+# compiled code, which Ctrl-C cannot stop.
+Write = Callable[[], object]
+
+# Where the tokens of one micro-batch go, and what they read: a named tuple of index arrays. Each
+# kind of sub-cache has its own, which only its layers look into.
+Placement = Any
+
+Part = Literal["keys", "values", "conv state", "SSM state"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    cache: str  # the sub-cache: base, swa, mla, indexer or recurrent
+    stream: int
+    index: int
+    pos: int
+    seqs: tuple[int, ...]
+    token: int | None  # saved state does not hold it
+    shift: int  # by how many positions the next decode will rotate its keys
+
+
+@dataclass(frozen=True)
+class StreamView:
+    """One stream's bookkeeping, to be listed or drawn."""
+
+    name: str
+    size: int
+    head: int
+    cells: Mapping[int, Cell]  # the used ones, by index
+
+
+class Shape(Protocol):
+    """What a model needs of one sub-cache. It comes from the metadata, and allocates nothing."""
+
+    @property
+    def layers(self) -> Collection[int]:
+        """The layers that keep something here."""
+
+    @property
+    def rows(self) -> Mapping[int, "LayerShape"]:
+        """For each layer that attends to this sub-cache, what it finds in a cell."""
+
+    @property
+    def window(self) -> "Window":
+        """How far back those layers see."""
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether a cell sums up a whole sequence, rather than holding one token."""
+
+    def n_cells(self, settings: Settings) -> int:
+        """In all streams together."""
+
+    def n_bytes(self, settings: Settings) -> int: ...
+
+    def allocate(self, settings: Settings, kernels: Kernels) -> "SubCache": ...
+
+    def encode(self, streams: list[SavedStream]) -> Iterator[bytes]:
+        """Upstream's bytes for what `SubCache.save` returned."""
+
+    def parse(self, name: str, cursor: Cursor) -> list[SavedStream]:
+        """The reverse of `encode`."""
+
+
+Layout = dict[str, Shape]  # a model's sub-caches by name, in the order of saved state
+
+
+class Layer(Protocol):
+    """One layer's tensors. `models/ops.py` finds them by their role, and computes with them."""
+
+    @property
+    def role(self) -> Literal["attention", "indexer", "recurrent"]: ...
+
+    @property
+    def arrays(self) -> Sequence[Any]:
+        """All of its bytes, as NumPy arrays."""
+
+
+class SubCache(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def layers(self) -> Mapping[int, Layer]:
+        """The tensors that each layer of the model uses here. Layers may share them."""
+
+    # --- The calls of llama.h. A `seq` of None is every sequence.
+
+    def clear(self) -> Self: ...
+
+    def can_remove(self, seq: int | None, p0: int, p1: int) -> bool: ...
+
+    def seq_rm(self, seq: int | None, p0: int, p1: int) -> Self: ...
+
+    def seq_cp(self, source: int, target: int, p0: int, p1: int) -> Self: ...
+
+    def seq_keep(self, seq: int) -> Self: ...
+
+    def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> Self: ...
+
+    def seq_div(self, seq: int, p0: int, p1: int, divisor: int) -> Self: ...
+
+    # --- The steps of a decode, in order
+
+    def check_can_continue(self, name: str, seq: int, history: Ints) -> None:
+        """Raise InvalidBatch if something is missing here that the sequence's next token needs.
+
+        `history` is the sequence's positions in a sub-cache that keeps every token.
+        """
+
+    def update(self) -> tuple[Self, list[Write]]:
+        """Bring the tensors up to date with the bookkeeping, as `llama_memory_update` does."""
+
+    def place(self, ubatches: list[list[Token]]) -> tuple[Self, list[Placement]]:
+        """Give each micro-batch its cells, or raise CacheFull."""
+
+    def backup(self, placements: list[Placement]) -> list[Write]:
+        """The writes that restore whatever the forward pass is about to overwrite."""
+
+    # --- Saved state. A `seq` of None is the whole sub-cache.
+
+    def save(self, seq: int | None) -> list[SavedStream]: ...
+
+    def load(
+        self, name: str, streams: list[SavedStream], seq: int | None
+    ) -> tuple[Self, list[Write]]:
+        """Raises StateError if the streams are damaged, or do not fit."""
+
+    # --- Inspection
+
+    def positions(self, seq: int) -> Ints:
+        """The position of each of the sequence's cells, in no particular order."""
+
+    def read(self, part: Part, layer: int, seq: int) -> Floats:
+        """A copy of what a layer holds for a sequence, as the next decode would find it."""
+
+    def views(self, name: str) -> Iterator[StreamView]: ...
+
+    def check_invariants(self) -> None: ...

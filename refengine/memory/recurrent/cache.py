@@ -1,0 +1,149 @@
+"""The sub-cache for recurrent layers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from refengine.errors import InvalidArgument, InvalidBatch
+from refengine.kernels.jit import Floats, Ints
+
+from ..batch import HOW_TO_GO_ON, UNKNOWN_TOKEN, Token
+from ..protocol import Cell, Part, StreamView, Write
+from ..saved import SavedStream, check_positions
+from . import saving
+from .states import StatePlacement, States
+from .storage import StateStorage
+
+if TYPE_CHECKING:
+    from .shape import RecurrentShape
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentCache:
+    """`SubCache`, in ../protocol.py, explains the methods.
+
+    They copy the `States` before they change them, and return a cache that holds the copy.
+    """
+
+    shape: "RecurrentShape"
+    layers: Mapping[int, StateStorage]
+    states: States
+
+    @property
+    def n_seq_max(self) -> int:
+        return len(self.states.cells)
+
+    def with_state_of(self, seq: int, **fields: Any) -> Self:
+        states = self.states.copy()
+        states.change(seq, **fields)
+        return replace(self, states=states)
+
+    # --- The calls of llama.h. A range picks a state if it holds the state's last position.
+
+    def clear(self) -> Self:
+        return replace(self, states=States.empty(self.n_seq_max))
+
+    def can_remove(self, seq: int | None, p0: int, p1: int) -> bool:
+        """A state can go whole, but cannot lose only its tail."""
+        states = self.states.cells if seq is None else [self.states.of(seq)]
+        return not any(0 < p0 <= state.pos < p1 for state in states)
+
+    def seq_rm(self, seq: int | None, p0: int, p1: int) -> Self:
+        states = self.states.copy()
+        for each in range(self.n_seq_max) if seq is None else [seq]:
+            if p0 <= states.of(each).pos < p1:
+                states.remove(each)
+        return replace(self, states=states)
+
+    def seq_cp(self, source: int, target: int, p0: int, p1: int) -> Self:
+        """The whole state, whatever the range. The two share it until one of them goes on."""
+        states = self.states.copy()
+        if source != target:
+            states.detach(target)
+            states.change(source, seqs=states.of(source).seqs | {target})
+        return replace(self, states=states)
+
+    def seq_keep(self, seq: int) -> Self:
+        states = self.states.copy()
+        for other in set(range(self.n_seq_max)) - {seq}:
+            states.detach(other)
+        free = [i for i, state in enumerate(states.cells) if not state.seqs]
+        states.head = min([states.head, *free])
+        return replace(self, states=states)
+
+    def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> Self:
+        """A state does not depend on positions, so only the bookkeeping changes."""
+        state = self.states.of(seq)
+        if not p0 <= state.pos < p1:
+            return self
+        if state.pos + delta >= 0:
+            return self.with_state_of(seq, pos=state.pos + delta)
+        states = self.states.copy()
+        for sharer in state.seqs:
+            states.remove(sharer)
+        return replace(self, states=states)
+
+    def seq_div(self, seq: int, p0: int, p1: int, divisor: int) -> Self:
+        pos = self.states.of(seq).pos
+        return self.with_state_of(seq, pos=pos // divisor) if p0 <= pos < p1 else self
+
+    # --- The steps of a decode
+
+    def check_can_continue(self, name: str, seq: int, history: Ints) -> None:
+        last, last_held = (int(each.max(initial=-1)) for each in (history, self.positions(seq)))
+        if last_held != last:
+            raise InvalidBatch(
+                f"sequence {seq} holds positions up to {last}, but its {name} cache up to "
+                f"{last_held}; seq_rm the difference, or {HOW_TO_GO_ON}"
+            )
+
+    def update(self) -> tuple[Self, list[Write]]:
+        return self, []  # no call leaves work pending
+
+    def place(self, ubatches: list[list[Token]]) -> tuple[Self, list[StatePlacement]]:
+        states, in_use = self.states.copy(), {state.row for state in self.states.cells}
+        placements = [states.place(ubatch, reserved=in_use) for ubatch in ubatches]
+        return replace(self, states=states), placements
+
+    def backup(self, placements: list[StatePlacement]) -> list[Write]:
+        return []  # a decode writes only to spare rows
+
+    # --- Saved state
+
+    def save(self, seq: int | None) -> list[SavedStream]:
+        return [saving.save(self, seq)]
+
+    def load(
+        self, name: str, streams: list[SavedStream], seq: int | None
+    ) -> tuple[Self, list[Write]]:
+        (stream,) = streams
+        check_positions(stream)
+        states, writes = saving.load(self, stream, seq)
+        return replace(self, states=states), writes
+
+    # --- Inspection
+
+    def positions(self, seq: int) -> Ints:
+        return np.array([state.pos for state in self.states.cells if seq in state.seqs], np.int32)
+
+    def read(self, part: Part, layer: int, seq: int) -> Floats:
+        row = self.states.of(seq).row
+        match part:
+            case "conv state":
+                return self.layers[layer].conv[row].T.copy()
+            case "SSM state":
+                return self.layers[layer].ssm[row].T.copy()
+        raise InvalidArgument(f"a recurrent cache has no {part}")
+
+    def views(self, name: str) -> Iterator[StreamView]:
+        used = {}
+        for i, state in enumerate(self.states.cells):
+            if state.seqs:
+                token = None if state.token == UNKNOWN_TOKEN else state.token
+                used[i] = Cell(name, 0, i, state.pos, tuple(sorted(state.seqs)), token, 0)
+        yield StreamView(name, self.n_seq_max, self.states.head, used)
+
+    def check_invariants(self) -> None:
+        self.states.check_invariants()

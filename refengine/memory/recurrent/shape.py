@@ -1,0 +1,63 @@
+"""The layers of a recurrent cache, and how large it comes out."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from refengine.kernels.spec.kernel_set import Kernels
+
+from ..attention.layer_shape import LayerShape
+from ..attention.window import Window
+from ..saved import Cursor, SavedStream
+from ..settings import Settings
+from . import saving
+from .cache import RecurrentCache
+from .states import States
+from .storage import StateStorage
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    """`Shape`, in ../protocol.py, explains the methods.
+
+    Each layer keeps two float32 arrays for a sequence, both [depth, n_channels].
+    """
+
+    layers: Collection[int]
+    n_model_layers: int  # saved state records this
+    conv: tuple[int, int]
+    ssm: tuple[int, int] = (0, 0)
+
+    recurrent = True
+    window = Window()
+
+    @property
+    def rows(self) -> Mapping[int, LayerShape]:
+        return {}
+
+    def n_cells(self, settings: Settings) -> int:
+        return settings.n_seq_max
+
+    def n_bytes(self, settings: Settings) -> int:
+        """As upstream counts them, so without the spare rows."""
+        per_layer = 4 * (math.prod(self.conv) + math.prod(self.ssm))
+        return self.n_cells(settings) * len(self.layers) * per_layer
+
+    def allocate(self, settings: Settings, kernels: Kernels) -> RecurrentCache:
+        n_rows = 2 * self.n_cells(settings) + 1  # a spare for each cell, and the row of zeros
+        layers = {
+            layer: StateStorage(
+                np.zeros((n_rows, *self.conv), np.float32),
+                np.zeros((n_rows, *self.ssm), np.float32),
+            )
+            for layer in self.layers
+        }
+        return RecurrentCache(self, layers, States.empty(self.n_cells(settings)))
+
+    def encode(self, streams: list[SavedStream]) -> Iterator[bytes]:
+        return saving.encode(self, *streams)
+
+    def parse(self, name: str, cursor: Cursor) -> list[SavedStream]:
+        return [saving.parse(self, name, cursor)]

@@ -1,0 +1,28 @@
+"""The options of a context that size its memory."""
+
+from dataclasses import dataclass
+
+from refengine.kernels.formats import Format
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`Context` explains each. They have been checked by now."""
+
+    n_ctx_seq: int  # the cells in a full-size stream
+    n_seq_max: int
+    n_ubatch: int
+    kv_unified: bool
+    swa_full: bool
+    type_k: Format
+    type_v: Format
+    flash_attn: bool
+
+    @property
+    def n_streams(self) -> int:
+        return 1 if self.kv_unified else self.n_seq_max
+
+
+def padded(n_cells: int) -> int:
+    """Upstream rounds the size of every stream up to a multiple of 256 cells."""
+    return n_cells + -n_cells % 256

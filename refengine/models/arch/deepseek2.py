@@ -1,0 +1,102 @@
+"""DeepSeek V2 and V3, and the models built like them: latent attention and many small experts."""
+
+from dataclasses import replace
+
+from refengine.kernels.spec.rope import Rope, exact_log
+from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.protocol import Layout
+
+from ..activation import Activation
+from ..decoder import Block, Decoder, PerToken
+from ..hyperparameters import Hyperparameters
+from ..layers.basic import FeedForward
+from ..layers.experts import Experts
+from ..layers.latent import LatentAttention, latent_shape
+from ..ops import UbatchOps
+from ..recipe import EXPERTS, TRANSFORMER, Recipe
+
+_SOFTMAX, _SIGMOID = 1, 2
+
+
+def yarn(hp: Hyperparameters, removes_own_gain: bool = False) -> tuple[Rope, float]:
+    """RoPE, and what multiplies the scores.
+
+    YaRN's gain on RoPE would reach only the few values that are rotated. These models take it out
+    of RoPE and sharpen the whole score instead. The file may give a gain of its own, and upstream
+    takes out that one for V3.2, but the usual one for the earlier models.
+    """
+    rope, rate = hp.rope(neox=False), hp.get("rope.scaling.yarn_log_multiplier", float, 0.0)
+    stretch = exact_log(1 / rope.freq_scale)
+    usual, own = 1 + 0.1 * stretch, 1 + rate * stretch
+    if rate and rope.yarn_context:
+        taken_out = own if removes_own_gain else usual
+        rope = replace(rope, attn_factor=rope.attn_factor / taken_out)
+    return rope, (rope.attn_factor * usual * own) ** 2
+
+
+def feed_forward(hp: Hyperparameters, layer: int) -> PerToken:
+    if layer < hp.get("leading_dense_block_count", int, 0):
+        return FeedForward(hp, layer)
+    # Early files do not name the gating. All but GLM 4.7 Flash, told by its sizes, use a softmax.
+    is_glm = hp.n_layer in (47, 48) and hp.get("vocab_size", int, 0) == 154880
+    gating = hp.get("expert_gating_func", int, 0) or (_SIGMOID if is_glm else _SOFTMAX)
+    hp.refuse(f"the expert gating function {gating}", gating not in (_SOFTMAX, _SIGMOID))
+    return Experts(
+        hp,
+        layer,
+        n_shared=hp.get("expert_shared_count", int),
+        softmax=gating == _SOFTMAX,
+        normalize=hp.get("expert_weights_norm", bool, False),
+        scale=hp.get("expert_weights_scale", float, 1.0) or 1.0,
+    )
+
+
+class TemperedAttention(LatentAttention):
+    """Mistral Large 3 sharpens its queries as the position grows."""
+
+    def __init__(
+        self, hp: Hyperparameters, layer: int, shape: LayerShape, sharpness: float
+    ) -> None:
+        super().__init__(hp, layer, shape, sharpness)
+        self.period = hp.count("attention.temperature_length")
+        self.rate = hp.get("attention.temperature_scale", float)
+
+    def finish_query(self, ops: UbatchOps, q: Activation) -> Activation:
+        ops.mul(q, ops.temperatures(0, self.period, self.rate))
+        return q
+
+
+TINY_LATENT = {
+    **TRANSFORMER,
+    **EXPERTS,
+    "attention.head_count_kv": 1,
+    "attention.key_length": 128,
+    "attention.value_length": 96,
+    "attention.key_length_mla": 64,
+    "attention.value_length_mla": 32,
+    "attention.q_lora_rank": 32,
+    "attention.kv_lora_rank": 96,
+    "rope.dimension_count": 32,
+    "leading_dense_block_count": 1,
+    "expert_shared_count": 2,
+}
+
+
+class Deepseek2(Decoder):
+    name = "deepseek2"
+    tiny = Recipe(
+        TINY_LATENT | {"expert_weights_scale": 1.0},
+        tensors=("output.weight",),
+        for_a_rounded_cache={"leading_dense_block_count": 2},
+    )
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        return {"mla": AttentionShape(dict.fromkeys(hp.layers, latent_shape(hp, yarn(hp)[0])))}
+
+    def block(self, hp: Hyperparameters, layer: int) -> Block:
+        tempered = hp.get("attention.temperature_scale", float, 0.0)
+        kind = TemperedAttention if tempered else LatentAttention
+        attention = kind(hp, layer, self.shape_of(layer), yarn(hp)[1])
+        return Block(hp, layer, self.norm, attention, feed_forward(hp, layer))

@@ -1,0 +1,78 @@
+"""Gemma 3: five layers in six see only a sliding window, and have a RoPE of their own."""
+
+import math
+from dataclasses import replace
+
+from refengine.kernels.spec.rope import Rope
+from refengine.memory.attention.shape import interleaved
+from refengine.memory.protocol import Layout
+
+from ..activation import Activation
+from ..decoder import Block, Decoder, Mixer, PerToken
+from ..hyperparameters import Hyperparameters
+from ..layers.attention import NormedAttention
+from ..layers.basic import FeedForward, RmsNorm
+from ..ops import Ops, UbatchOps
+from ..recipe import SLIDING, TRANSFORMER, WIDE_HEADS, Recipe
+
+
+def sliding_rope(hp: Hyperparameters) -> Rope:
+    """A window never reaches far, so its positions are not stretched."""
+    base = hp.get("rope.freq_base_swa", float, 10000.0)
+    return replace(hp.rope(neox=True, sliding=True), freq_base=base, freq_scale=1.0)
+
+
+class GemmaBlock(Block):
+    """Each half is normed on the way out too."""
+
+    def __init__(
+        self, hp: Hyperparameters, layer: int, mixer: Mixer, feed_forward: PerToken
+    ) -> None:
+        super().__init__(hp, layer, RmsNorm, mixer, feed_forward)
+        self.post_attention_norm = RmsNorm(hp, f"blk.{layer}.post_attention_norm", hp.n_embd)
+        self.post_ffw_norm = RmsNorm(hp, f"blk.{layer}.post_ffw_norm", hp.n_embd)
+
+    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
+        normed = self.attn_norm(ops, x)
+        ops.show("attn_norm", self.layer, normed)
+        ops.add(x, self.post_attention_norm(ops, self.mixer(ops, normed)))
+        ops.add(x, self.post_ffw_norm(ops, self.per_token(ops, x)))
+        return x
+
+    def per_token(self, ops: Ops, x: Activation) -> Activation:
+        assert self.feed_forward
+        return self.feed_forward(ops, self.ffn_norm(ops, x))
+
+
+class Gemma3(Decoder):
+    name = "gemma3"
+    tiny = Recipe(TRANSFORMER | WIDE_HEADS | SLIDING | {"attention.sliding_window_pattern": 2})
+    rounds_to = ("f16",)  # its GELU is a table of halves
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        sliding = hp.sliding_layers(6) if hp.window() else []
+        ropes = hp.rope(neox=True), sliding_rope(hp)
+        layers = {i: hp.heads(i, ropes[i in sliding], i in sliding) for i in hp.layers}
+        return interleaved(layers, sliding, hp.window())
+
+    def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
+        super().__init__(hp, n_vocab)
+        self.cap = hp.get("final_logit_softcapping", float, 0.0)
+
+    def block(self, hp: Hyperparameters, layer: int) -> Block:
+        # The 27B model, which has 62 layers, was trained with another scale. Files do not say so.
+        scale = math.sqrt(hp.n_head(0) / hp.n_embd) if hp.n_layer == 62 else 0
+        attention = NormedAttention(hp, layer, self.shape_of(layer), scale)
+        return GemmaBlock(hp, layer, attention, FeedForward(hp, layer, gelu=True))
+
+    def embed(self, ops: UbatchOps) -> Activation:
+        x = self.embedding(ops, ops.token_ids)
+        ops.mul(x, math.sqrt(x.shape[1]))
+        return x
+
+    def logits(self, ops: Ops, x: Activation) -> Activation:
+        logits = super().logits(ops, x)
+        if self.cap:
+            ops.soft_cap(logits, self.cap)
+        return logits

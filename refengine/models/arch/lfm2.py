@@ -1,0 +1,65 @@
+"""LFM2, a hybrid: most layers are short convolutions, and the few others are attention."""
+
+from refengine.memory.attention.shape import interleaved
+from refengine.memory.protocol import Layout
+from refengine.memory.recurrent.shape import RecurrentShape
+
+from ..activation import Activation
+from ..decoder import Block, Decoder, Mixer
+from ..hyperparameters import Hyperparameters
+from ..layers.attention import NormedAttention
+from ..layers.basic import FeedForward, Linear, Linears
+from ..ops import UbatchOps
+from ..recipe import TRANSFORMER, Recipe
+from .mamba import read_taps
+
+
+class ShortConvolution:
+    def __init__(self, hp: Hyperparameters, layer: int) -> None:
+        self.layer, name, n_embd = layer, f"blk.{layer}.shortconv", hp.n_embd
+        self.input = Linears(hp.file, n_embd, {f"{name}.in_proj": (n_embd, n_embd, n_embd)})
+        self.taps = read_taps(hp, f"{name}.conv", n_embd, hp.count("shortconv.l_cache"))
+        self.output = Linear(hp.file, f"{name}.out_proj", n_embd, n_embd)
+
+    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
+        gate_before, gate_after, x = self.input(ops, x)  # [T, E] each
+        ops.mul(x, gate_before)
+        y = ops.convolve(self.layer, x, self.taps)
+        ops.mul(y, gate_after)
+        return self.output(ops, y)
+
+
+class Lfm2(Decoder):
+    name = "lfm2"
+    tiny = Recipe(
+        {
+            **TRANSFORMER,
+            "block_count": 3,
+            "embedding_length": 128,
+            "attention.head_count": 2,
+            "attention.head_count_kv": [0, 1, 0],
+            "shortconv.l_cache": 3,
+        },
+        variants={"window": {"attention.sliding_window": 16}},
+    )
+    output_norm_name = "token_embd_norm"  # despite the name
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        convolving = [
+            i for i in hp.layers if not hp.of_layer("attention.head_count_kv", i, least=0)
+        ]
+        rope = hp.rope(neox=True)
+        layers = {i: hp.heads(i, rope) for i in hp.layers if i not in convolving}
+        conv = hp.count("shortconv.l_cache") - 1, hp.n_embd
+        # With a window all attention layers slide. The base cache then has cells but no tensors.
+        attention = interleaved(layers, sliding=layers, window=hp.window())
+        return attention | {"recurrent": RecurrentShape(convolving, hp.n_layer, conv)}
+
+    def block(self, hp: Hyperparameters, layer: int) -> Block:
+        mixer: Mixer
+        if layer in self.layout["recurrent"].layers:
+            mixer = ShortConvolution(hp, layer)
+        else:
+            mixer = NormedAttention(hp, layer, self.shape_of(layer))
+        return Block(hp, layer, self.norm, mixer, FeedForward(hp, layer))

@@ -1,0 +1,76 @@
+"""Mamba-2: the channels of a head fade together, and those of a group are written and read alike.
+
+Shapes in comments: G groups, N values in a channel's state.
+"""
+
+import numpy as np
+
+from refengine.errors import ModelError
+from refengine.memory.protocol import Layout
+from refengine.memory.recurrent.shape import RecurrentShape
+
+from ..activation import Activation
+from ..decoder import Block, Decoder
+from ..hyperparameters import Hyperparameters
+from ..layers.basic import Linear, Linears, RmsNorm
+from ..ops import UbatchOps
+from ..recipe import Recipe
+from .mamba import TINY_SSM, Convolution
+
+
+def _sizes(hp: Hyperparameters) -> tuple[int, int, int]:
+    """Channels, groups, and what is convolved: the channels with each group's B and C."""
+    n_inner, n_groups = hp.count("ssm.inner_size"), hp.count("ssm.group_count")
+    return n_inner, n_groups, n_inner + 2 * n_groups * hp.count("ssm.state_size")
+
+
+class GroupedScan:
+    def __init__(self, hp: Hyperparameters, layer: int) -> None:
+        file, name, self.layer = hp.file, f"blk.{layer}.ssm", layer
+        self.n_inner, self.n_groups, n_convolved = _sizes(hp)
+        n_head, n_inner = hp.count("ssm.time_step_rank"), self.n_inner
+        if n_inner % n_head or n_head % self.n_groups:
+            raise ModelError(f"{n_inner} channels are not {n_head} heads in {self.n_groups} groups")
+        self.input = Linears(file, hp.n_embd, {f"{name}_in": (n_inner, n_convolved, n_head)})
+        self.convolution = Convolution(hp, layer, n_convolved)
+        self.dt_bias = file.floats(f"{name}_dt.bias", n_head)
+        self.a, self.skip = (
+            np.repeat(file.floats(f"{name}_{part}", n_head, 1), n_inner // n_head) for part in "ad"
+        )
+        self.norm = RmsNorm(hp, None, n_inner // self.n_groups)
+        self.norm_weight = file.floats(
+            f"{name}_norm.weight", self.n_groups, n_inner // self.n_groups
+        )
+        self.output = Linear(file, f"{name}_out", n_inner, hp.n_embd)
+
+    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
+        n_tokens, n_inner = len(x), self.n_inner
+        gate, mixed, dt = self.input(ops, x)  # [T, C], [T, C + 2 * G * N] and [T, H]
+        mixed = self.convolution(ops, mixed)
+        x = ops.copy(mixed[:, :n_inner])
+        b_and_c = mixed[:, n_inner:].reshape(n_tokens, 2, self.n_groups, -1)
+        b, c = ops.copy(b_and_c[:, 0]), ops.copy(b_and_c[:, 1])  # [T, G, N] each
+        ops.add(dt, self.dt_bias)
+        dt = ops.copy(dt[..., None].broadcast_to(*dt.shape, n_inner // dt.shape[1]))
+
+        y = ops.scan(self.layer, x, dt.reshape(*x.shape), self.a[None], b, c)  # [T, C]
+        ops.mul(x, self.skip)
+        ops.add(y, x)
+        y = self.norm(ops, ops.swiglu(gate, y).reshape(n_tokens, self.n_groups, -1))
+        ops.mul(y, self.norm_weight)
+        return self.output(ops, y.reshape(n_tokens, -1))
+
+
+class Mamba2(Decoder):
+    name = "mamba2"
+    tiny = Recipe(TINY_SSM | {"ssm.time_step_rank": 4, "ssm.group_count": 2})
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        n_inner, _, n_convolved = _sizes(hp)
+        conv = hp.count("ssm.conv_kernel") - 1, n_convolved
+        ssm = hp.count("ssm.state_size"), n_inner
+        return {"recurrent": RecurrentShape(hp.layers, hp.n_layer, conv, ssm)}
+
+    def block(self, hp: Hyperparameters, layer: int) -> Block:
+        return Block(hp, layer, self.norm, GroupedScan(hp, layer), feed_forward=None)

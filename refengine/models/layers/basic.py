@@ -1,0 +1,111 @@
+"""The small pieces. Each loads its tensors and knows how to apply them."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from refengine.kernels.formats import Tensor
+from refengine.kernels.jit import Floats
+from refengine.weights.gguf_file import GgufFile
+
+from ..activation import Activation
+from ..hyperparameters import Hyperparameters
+from ..ops import Ops
+
+
+class Embedding:
+    def __init__(self, file: GgufFile, name: str, n_vocab: int, n_embd: int) -> None:
+        self.table = file.tensor(f"{name}.weight", n_vocab, n_embd)
+
+    def __call__(self, ops: Ops, ids: Activation) -> Activation:  # [T] -> [T, E]
+        return ops.get_rows(self.table, ids)
+
+
+class Norm:
+    """Scales each row to a standard size, and then each of its values by a weight."""
+
+    def __init__(self, hp: Hyperparameters, name: str | None, width: int) -> None:
+        """Without a name it has no weights."""
+        self.weight = hp.file.floats(f"{name}.weight", width) if name else np.ones(width, "f4")
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        raise NotImplementedError
+
+
+class RmsNorm(Norm):
+    def __init__(self, hp: Hyperparameters, name: str | None, width: int) -> None:
+        self.eps = hp.epsilon("attention.layer_norm_rms_epsilon")
+        super().__init__(hp, name, width)
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        return ops.rms_norm(x, self.weight, self.eps)
+
+
+class LayerNorm(Norm):
+    """It subtracts each row's mean first, and adds a bias last."""
+
+    def __init__(self, hp: Hyperparameters, name: str | None, width: int, eps: float = 0) -> None:
+        self.eps = eps or hp.epsilon("attention.layer_norm_epsilon")
+        super().__init__(hp, name, width)
+        self.bias = hp.file.floats(f"{name}.bias", width) if name else np.zeros(width, "f4")
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        x = ops.layer_norm(x, self.eps)
+        ops.mul(x, self.weight)
+        ops.add(x, self.bias)
+        return x
+
+
+class Linears:
+    """Several matrices applied to one input, each with its bias if the file has one.
+
+    A name with several sizes is one tensor whose rows are several matrices.
+    """
+
+    def __init__(self, file: GgufFile, n_in: int, n_outs: dict[str, int | Sequence[int]]) -> None:
+        weights: list[Tensor] = []
+        self.biases: list[tuple[int, Floats]] = []
+        for name, sizes in n_outs.items():
+            edges = [0, *accumulate([sizes] if isinstance(sizes, int) else sizes)]
+            whole = file.tensor(f"{name}.weight", edges[-1], n_in)
+            bias = file.floats(f"{name}.bias", edges[-1]) if f"{name}.bias" in file else None
+            for start, stop in pairwise(edges):
+                if bias is not None:
+                    self.biases.append((len(weights), bias[start:stop]))
+                weights.append(Tensor(whole.format, whole.data[start:stop]))
+        self.weights = tuple(weights)
+
+    def __call__(self, ops: Ops, x: Activation) -> list[Activation]:  # [T, n_in] -> each [T, n_out]
+        results = ops.matmul(x, self.weights)
+        for i, bias in self.biases:
+            ops.add(results[i], bias)
+        return results
+
+
+class Linear:
+    def __init__(self, file: GgufFile, name: str, n_in: int, n_out: int) -> None:
+        self.only = Linears(file, n_in, {name: n_out})
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        return self.only(ops, x)[0]
+
+
+def read_stack(file: GgufFile, name: str, n: int, n_in: int, n_out: int) -> list[Tensor]:
+    """n matrices in one tensor: an expert's each, or a head's."""
+    stack = file.tensor(f"{name}.weight", n, n_out, n_in)
+    return [Tensor(stack.format, data) for data in stack.data]
+
+
+class FeedForward:
+    def __init__(
+        self, hp: Hyperparameters, layer: int, n_ff: int = 0, suffix: str = "", gelu: bool = False
+    ) -> None:
+        n_ff, self.gelu = n_ff or hp.of_layer("feed_forward_length", layer), gelu
+        gate, up, down = (f"blk.{layer}.ffn_{part}{suffix}" for part in ("gate", "up", "down"))
+        self.gate_up = Linears(hp.file, hp.n_embd, {gate: n_ff, up: n_ff})
+        self.down = Linear(hp.file, down, n_ff, hp.n_embd)
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        gate, up = self.gate_up(ops, x)  # [T, F] each
+        return self.down(ops, (ops.geglu if self.gelu else ops.swiglu)(gate, up))  # [T, E]

@@ -1,0 +1,42 @@
+"""Giving the parts of a context the defects that its quirks name."""
+
+from functools import cache
+from typing import TypeVar
+
+from . import attention, decoding, loading, names, recurrent
+
+T = TypeVar("T")
+
+# Where two of these override one method, the earlier runs first.
+_DEFECTS: dict[str, type] = {
+    names.SEQ_DIV_REVERSED: attention.SeqDivReversed,
+    names.SEQ_KEEP_ONE_STREAM: attention.SeqKeepOneStream,
+    names.MLA_SHIFT_HADAMARD: attention.MlaShiftHadamard,
+    names.YARN_SHIFT_GAIN: attention.YarnShiftGain,
+    names.SAVE_BEFORE_UPDATE: attention.SaveBeforeUpdate,
+    names.EMPTY_LOAD_KEEPS: attention.EmptyLoadKeeps,
+    names.LOAD_BEFORE_UPDATE: attention.LoadBeforeUpdate,
+    names.RECURRENT_WILDCARD: recurrent.RecurrentWildcard,
+    names.RECURRENT_NEGATIVE: recurrent.RecurrentNegative,
+    names.TRIAL_EVICTS: decoding.TrialEvicts,
+    names.FAILED_DECODE_HEAD: decoding.FailedDecodeHead,
+    names.LOST_WINDOW: decoding.LostWindow,
+    names.FAILED_LOAD_RESIDUE: loading.FailedLoadResidue,
+}
+_WITH_ANY_QUIRK = attention.CopiesWholeStreams, decoding.UpdatesFirst
+
+
+def with_quirks(part: T, quirks: frozenset[str]) -> T:
+    """A sub-cache, composite, planner or transfer, with the named defects that are its own."""
+    if not quirks:
+        return part
+    defective: T = object.__new__(_defective_class(part.__class__, quirks))  # type: ignore[arg-type]
+    vars(defective).update(vars(part))
+    return defective
+
+
+@cache
+def _defective_class(right: type, quirks: frozenset[str]) -> type:
+    defects = [defect for name, defect in _DEFECTS.items() if name in quirks]
+    its_own = [defect for defect in (*defects, *_WITH_ANY_QUIRK) if issubclass(defect, right)]
+    return type(right.__name__, (*its_own, right), {})

@@ -1,0 +1,83 @@
+"""Defects of the attention cache."""
+
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from refengine.kernels.jit import Ints
+from refengine.memory.attention.cache import AttentionCache
+from refengine.memory.attention.storage import LayerStorage
+from refengine.memory.composite import erase
+from refengine.memory.protocol import Write
+from refengine.memory.saved import SavedStream
+
+
+class CopiesWholeStreams(AttentionCache):
+    """Upstream copies free cells too. That is no defect, but some defects read stale rows."""
+
+    def apply_copies(self) -> tuple[Self, list[Write]]:
+        every_cell = np.arange(self.size, dtype=np.int32)
+        copies = tuple(copy._replace(cells=every_cell) for copy in self.pending_copies)
+        return super(CopiesWholeStreams, replace(self, pending_copies=copies)).apply_copies()
+
+
+class SeqDivReversed(AttentionCache):
+    """Upstream notes the old position less the new as the shift, where it needs the reverse."""
+
+    def seq_div(self, seq: int, p0: int, p1: int, divisor: int) -> Self:
+        cells = super().seq_div(seq, p0, p1, divisor).cells_of(seq).copy()
+        cells.shift -= 2 * (cells.pos - self.cells_of(seq).pos)
+        return self.with_cells_of(seq, cells)
+
+
+class SeqKeepOneStream(AttentionCache):
+    def seq_keep(self, seq: int) -> Self:
+        return self.with_cells_of(seq, super().seq_keep(seq).cells_of(seq))
+
+
+class MlaShiftHadamard(AttentionCache):
+    """A latent row is stored without the Hadamard transform, but the shift assumes that it was."""
+
+    def shift_keys(self, layer: LayerStorage, deltas: Ints) -> list[Write]:
+        size, _ = self.shape.hadamard_sizes(self.settings)
+        return super().shift_keys(replace(layer, hadamard_k=size or 1), deltas)
+
+
+class YarnShiftGain(AttentionCache):
+    """Upstream puts every key through RoPE again, moved or not, and YaRN's RoPE has a gain."""
+
+    def shift_keys(self, layer: LayerStorage, deltas: Ints) -> list[Write]:
+        rope = layer.shape.rope
+        if not rope or rope.gain == 1:
+            return super().shift_keys(layer, deltas)
+        every_cell = np.arange(len(deltas), dtype=np.int32)
+        how = rope, layer.hadamard_k, rope.gain
+        return [layer.kernels.prepare_shift(layer.keys, every_cell, deltas, *how)]
+
+
+class SaveBeforeUpdate(AttentionCache):
+    def save(self, seq: int | None) -> list[SavedStream]:
+        streams = tuple(cells.without_shift() for cells in self.streams)
+        return super(SaveBeforeUpdate, replace(self, streams=streams, pending_copies=())).save(seq)
+
+
+class EmptyLoadKeeps(AttentionCache):
+    def load(
+        self, name: str, streams: list[SavedStream], seq: int | None
+    ) -> tuple[Self, list[Write]]:
+        loaded, writes = super().load(name, streams, seq)
+        if seq is not None and not any(stream.positions for stream in streams):
+            loaded = replace(loaded, streams=self.streams)
+        return loaded, writes
+
+
+class LoadBeforeUpdate(AttentionCache):
+    def load(
+        self, name: str, streams: list[SavedStream], seq: int | None
+    ) -> tuple[Self, list[Write]]:
+        without_copies = replace(self, pending_copies=())
+        loaded, writes = super(LoadBeforeUpdate, without_copies).load(name, streams, seq)
+        if seq is None:  # upstream erases the tensors first, so the late copy can bring zeros
+            writes = erase([self]) + writes
+        return replace(loaded, pending_copies=self.pending_copies), writes

@@ -1,0 +1,28 @@
+"""Defects of the recurrent cache."""
+
+from dataclasses import replace
+from typing import Self
+
+from refengine.memory.protocol import Write
+from refengine.memory.recurrent import saving
+from refengine.memory.recurrent.cache import RecurrentCache
+from refengine.memory.saved import SavedStream
+
+
+class RecurrentWildcard(RecurrentCache):
+    def can_remove(self, seq: int | None, p0: int, p1: int) -> bool:
+        return seq is not None and super().can_remove(seq, p0, p1)
+
+
+class RecurrentNegative(RecurrentCache):
+    """A state keeps a negative position, which no range holds. It is saved and loaded so too."""
+
+    def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> Self:
+        pos = self.states.of(seq).pos
+        return self.with_state_of(seq, pos=pos + delta) if p0 <= pos < p1 else self
+
+    def load(
+        self, name: str, streams: list[SavedStream], seq: int | None
+    ) -> tuple[Self, list[Write]]:
+        states, writes = saving.load(self, streams[0], seq)
+        return replace(self, states=states), writes
