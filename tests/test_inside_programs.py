@@ -4,11 +4,14 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.checks import assert_same_bits
 
-from refengine import Context, Generator
+from refengine import Batch, Context, Generator
 from refengine.system.files import cache_folder
 
 
@@ -39,6 +42,26 @@ def test_a_forked_child_goes_on_with_the_parents_generator(model):
     assert results.get(timeout=60) == expected == written(generator, 1)
     child.join(60)
     assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_while_another_thread_decodes(model):
+    ctx, fork = Context(model, n_threads=2), multiprocessing.get_context("fork")
+    is_inside, results = threading.Event(), fork.Queue()
+
+    def dawdle(*_):
+        if not is_inside.is_set():
+            is_inside.set()
+            time.sleep(0.3)
+
+    thread = threading.Thread(target=ctx._decode, args=(Batch().add([1, 2, 3]), dawdle))
+    thread.start()
+    is_inside.wait()
+    child = fork.Process(target=lambda: results.put(ctx.decode([4])), daemon=True)
+    child.start()
+    thread.join()
+    assert_same_bits(results.get(timeout=60), Context(model).decode([1, 2, 3, 4]))
+    assert_same_bits(ctx.decode([4]), Context(model).decode([1, 2, 3, 4]))
 
 
 @pytest.fixture

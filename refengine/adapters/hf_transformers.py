@@ -81,11 +81,11 @@ class Session:
         return reply | {"pos_max": [max(pos.tolist(), default=-1) for pos, _ in self.held]}
 
     def move(self, seq: int, new: torch.Tensor) -> None:
-        """Turn the keys to their new positions, and drop those that are now below 0."""
+        """Rotate the keys to their new positions, and drop those that are now below 0."""
         (old, layers), kept = self.held[seq], new >= 0
-        turns = self.model.model.rotary_emb(torch.zeros(1), (new - old)[None])
-        turned = [(apply_rotary_pos_emb(k, k, *turns)[1], v) for k, v in layers]
-        self.held[seq] = new[kept], [(k[:, :, kept], v[:, :, kept]) for k, v in turned]
+        cos_sin = self.model.model.rotary_emb(torch.zeros(1), (new - old)[None])
+        rotated = [(apply_rotary_pos_emb(k, k, *cos_sin)[1], v) for k, v in layers]
+        self.held[seq] = new[kept], [(k[:, :, kept], v[:, :, kept]) for k, v in rotated]
 
     def decode(self, tokens: list[Any], trace: bool) -> dict[str, Any]:
         if any(len(token["seqs"]) > 1 for token in tokens):

@@ -122,9 +122,9 @@ class Bench:
         def measure(path: Path) -> Figure:
             model, draft = Model.load(path), {"lookup": Lookup(), "lookahead": Lookahead()}.get(how)
             smaller = Context(Model.load(REAL["135M"], "q8_0"), n_threads=self.n_threads)
-            guessing = gains.copy_editing(model, draft or DraftModel(smaller), self.n_threads)
+            drafting = gains.copy_editing(model, draft or DraftModel(smaller), self.n_threads)
             plain = gains.copy_editing(model, None, self.n_threads)
-            return _gain(gains.in_turns(guessing, plain, self.n_rounds), "tokens/s", "plain", least)
+            return _gain(gains.in_turns(drafting, plain, self.n_rounds), "tokens/s", "plain", least)
 
         return self._on_file(f"{how} {size} q8_0", size, "q8_0", measure)
 

@@ -24,7 +24,7 @@ class Runner(Protocol):
         """Decode the tokens and fetch the last one's logits."""
 
     def shift(self) -> None:
-        """Move every cell on by one position, and turn its keys."""
+        """Move every cell on by one position, and rotate its keys."""
 
 
 @dataclass(frozen=True)

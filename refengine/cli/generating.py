@@ -57,10 +57,10 @@ cache = options.together(
     click.option(
         "--spec-type",
         type=click.Choice(_SPECULATIONS),
-        help="Guess ahead: with -md's model, by prompt lookup, or by lookahead.",
+        help="Draft ahead: with -md's model, by prompt lookup, or by lookahead.",
     ),
     click.option("-md", "--model-draft", help="A smaller model with the same vocabulary."),
-    click.option("--spec-draft-n-max", type=click.IntRange(1), help="Most tokens in a guess."),
+    click.option("--spec-draft-n-max", type=click.IntRange(1), help="Most tokens in a draft."),
     click.option("-gan", "--grp-attn-n", default=1, help="Self-extend's factor."),
     click.option("-gaw", "--grp-attn-w", default=512, help="Self-extend's width."),
     options.engine,
@@ -127,5 +127,7 @@ def summary(completion: Completion, is_random: bool) -> str:
     parts += [f"{usage.n_reused} more reused"] * bool(usage.n_reused)
     n_timed = usage.n_generated - (completion.finish_reason != "eos")
     parts += [f"{usage.n_generated} generated{rate(n_timed, usage.generation_seconds)}"]
-    parts += [f"{usage.n_accepted} of {usage.n_drafted} guesses right"] * bool(usage.n_drafted)
+    parts += [f"{usage.n_accepted} of {usage.n_drafted} drafted tokens accepted"] * bool(
+        usage.n_drafted
+    )
     return ", ".join(parts + [f"seed {completion.seed}"] * is_random)

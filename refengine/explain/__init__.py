@@ -3,7 +3,7 @@
 tour.py        runs each step, and draws the cells and the mask that it leaves
 cache.py       the topics on cells, sequences and shifts
 kinds.py       the topics on other kinds of memory
-numbers.py     the topics on what lies inside a cell: turns, blocks and saved bytes
+numbers.py     the topics on what lies inside a cell: RoPE, blocks and saved bytes
 your_own.py    a scenario, or a real model and a prompt
 """
 

@@ -33,7 +33,7 @@ def context_shift() -> Story:
     )
     tour.say(
         "all day",
-        "The next decode first turns those keys by their shift. The new tokens land in the first "
+        "The next decode first rotates those keys by their shift. The new tokens land in the first "
         "free cells from the head: before older tokens in the cache, and after them by position. "
         "Attention goes by position.",
     )
@@ -97,7 +97,7 @@ def self_extend() -> Story:
     )
     tour.say(
         "The grass is green and skies are blue",
-        "The keys are turned, and eight more tokens go on from position 4. These recent ones keep "
+        "The keys are rotated, and eight more tokens go on from position 4. These recent ones keep "
         "a position each, so the order of nearby words stays sharp.",
     )
     tour.call(

@@ -13,21 +13,21 @@ def sliding_window() -> Story:
     tour.say(
         "The tide comes in and goes out again",
         "Sliding layers see only the last four positions, and dense layers see them all. So there "
-        "are two leaves: a full-size base, and a small one, swa, for the sliding layers.",
+        "are two sub-caches: a full-size base, and a small one, swa, for the sliding layers.",
     )
     tour.say(
         "and again " * 124,
-        "After 256 tokens the small leaf is full, though its layers will read only the last three "
+        "After 256 tokens the small one is full, though its layers will read only the last three "
         "again. Nothing is freed until the room is needed.",
     )
     tour.say(
         "all night long",
         "The search for room wraps round, and takes cells that have left the window. The base "
-        "leaf simply grows.",
+        "sub-cache simply grows.",
     )
     tour.call(
         "seq_rm",
-        "Now go back to position 4, as an edit to the prompt would. Both leaves agree to it.",
+        "Now go back to position 4, as an edit to the prompt would. Both sub-caches agree to it.",
         seq=0,
         p0=4,
     )
@@ -44,7 +44,7 @@ def mla() -> Story:
     tour.say(
         "One short row serves every head",
         "Every head's key and value are linear in one short vector, the latent. So a cell keeps "
-        "only that, and a small key that RoPE turns. There is no V.",
+        "only that, and a small key that RoPE rotates. There is no V.",
     )
     shape, metadata = tour.model._network.shape_of(0), tour.model.metadata
     n_head, key_dim, value_dim = (
@@ -66,7 +66,7 @@ def mla() -> Story:
     tour.call(
         "seq_add",
         f"The latent carries no position, so a shift leaves the first {rank} values of a row "
-        f"alone, and turns the last {n_rot}.",
+        f"alone, and rotates the last {n_rot}.",
         seq=0,
         delta=50,
     )
@@ -88,12 +88,12 @@ def dsa() -> Story:
     tour = TinyTour("deepseek32", {"attention.indexer.top_k": 4})
     tour.say(
         "A cheap score picks the few cells worth reading",
-        "A second leaf keeps one small key for each token. An indexer scores every visible cell "
-        "with those, and attention reads only the best four. These are layer 0's picks.",
+        "A second sub-cache keeps one small key for each token. An indexer scores every visible "
+        "cell with those, and attention reads only the best four. These are layer 0's picks.",
     )
     tour.call(
         "seq_rm",
-        "A pick is a cell's number, so the two leaves must stay in step. Each call goes to both.",
+        "A pick is a cell's number, so the two sub-caches must stay in step. Both get each call.",
         seq=0,
         p0=1,
         p1=3,
@@ -110,9 +110,9 @@ def recurrent() -> Story:
     tour = TinyTour("mamba", n_seq_max=2)
 
     def show_state(seq: int = 0) -> None:
-        summary = tour.ctx.memory.recurrent_state(layer=0, seq=seq)[1][:4].ravel()
-        title = f"Sequence {seq}: the first {len(summary)} values of layer 0's state"
-        tour.show(Bars(title, summary.tolist(), float(np.abs(summary).max())))
+        ssm_state = tour.ctx.memory.recurrent_state(layer=0, seq=seq)[1][:4].ravel()
+        title = f"Sequence {seq}: the first {len(ssm_state)} values of layer 0's state"
+        tour.show(Bars(title, ssm_state.tolist(), float(np.abs(ssm_state).max())))
 
     tour.say(
         "Every token stirs one pot",

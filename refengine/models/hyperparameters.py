@@ -1,6 +1,5 @@
 """A model's metadata, read without its "<architecture>." prefix."""
 
-import math
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,10 +27,7 @@ class Hyperparameters:
         self.layers = range(self.n_layer)
 
     def get(self, key: str, kind: type[T], *default: T) -> T:
-        value = self.file.get(f"{self.architecture}.{key}", kind, *default)
-        if isinstance(value, float) and not math.isfinite(value):
-            raise ModelError(f"{self.architecture}.{key} is {value}, and must be a finite number")
-        return value
+        return self.file.get(f"{self.architecture}.{key}", kind, *default)
 
     def count(self, key: str, *default: int) -> int:
         return self.file.count(f"{self.architecture}.{key}", *default)

@@ -6,6 +6,7 @@ good in the slots that the trial found. Two defects come from taking it back imp
 
 from collections import deque
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
@@ -47,9 +48,9 @@ class TriesFirst(Planner):
     def place(
         self, name: str, cache: SubCache, ubatches: list[list[Token]]
     ) -> tuple[SubCache, list[Placement]]:
-        cache = self.composite.caches[name]  # an earlier split's trial may have changed it
-        if not isinstance(cache, AttentionCache):
+        if name not in self.composite.attention:
             return super().place(name, cache, ubatches)
+        cache = cast(AttentionCache, cache)
         trial, streams = _try(cache, ubatches), tuple(cells.copy() for cells in cache.streams)
         self.leave_traces(trial, streams)
         self.composite.adopt({name: (cache := replace(cache, streams=streams))})

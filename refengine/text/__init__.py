@@ -5,8 +5,8 @@ streaming.py    tokens to text, in whole characters and up to a stop string
 slot.py         one sequence and the tokens it holds: rewinding, reuse, shifts and checkpoints
 completion.py   one request, and what its caller sees of it
 generation.py   the loop, which serves all requests with one batch a step
-speculation.py  checking many guessed tokens in one decode
-drafts.py       three ways to guess them
+speculation.py  checking many drafted tokens in one decode
+drafts.py       three ways to draft them
 self_extend.py  squeezing positions, so that a model reads more than it was trained on
 template.py     messages to text
 chat.py         a conversation that decodes only what is new

@@ -1,6 +1,7 @@
 """One request for text: the `Job` that the loop works on, and the `Completion` that is returned."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -94,6 +95,7 @@ class Completion:
 
     def __init__(self, job: Job, step: Callable[[Job], None]) -> None:
         self._job, self._step, self._n_shown = job, step, 0
+        weakref.finalize(self, job.close)
 
     def __iter__(self) -> Iterator[str]:
         job = self._job
@@ -118,8 +120,6 @@ class Completion:
 
     def close(self) -> None:
         self._job.close()
-
-    __del__ = close
 
     @property
     def text(self) -> str:

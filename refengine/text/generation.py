@@ -167,9 +167,10 @@ class Generator:
             else checked_path("prompt_cache", prompt_cache),
             exact=exact and not self._cache_reuse,
         )
+        completion = Completion(job, self._step)
         with self._lock:
             self._waiting.append(job)
-        return Completion(job, self._step)
+        return completion
 
     def _step(self, wanted: Job) -> None:
         """Take one step for all running jobs, because somebody is reading this one."""

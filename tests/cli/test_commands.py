@@ -51,7 +51,7 @@ def test_info_gives_the_bytes_that_a_context_takes(cli, each_kind):
     model = each_kind.load()[0]
     facts = json.loads(cli("info", model.path, "-c", 2048, "-np", 2, "-ub", 64, "--json")[1])
     ctx = Context(model, n_ctx=2048, n_seq_max=2, n_ubatch=64, swa_full=False)
-    assert {name: leaf["bytes"] for name, leaf in facts["memory"].items()} == ctx.memory.nbytes()
+    assert {name: cache["bytes"] for name, cache in facts["memory"].items()} == ctx.memory.nbytes()
     assert f"{model.architecture}, {facts['parameters']:,} parameters" in cli("info", model.path)[1]
 
 

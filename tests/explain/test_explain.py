@@ -13,7 +13,7 @@ from refengine.explain import TOPICS
 
 # What each topic's captions claim, as its run must show it.
 CLAIMS = {
-    "context-shift": ["cells 4-7: freed", "cells 4-5: filled", "cells 8-11: keys turned"],
+    "context-shift": ["cells 4-7: freed", "cells 4-5: filled", "cells 8-11: keys rotated"],
     "sequences": ["cells 0-2: joined", "grey (pos 3, seq 1) # # # . . # .", "cells 3-4,7: filled"],
     "sliding-window": ["swa, cells 0-2: overwritten", "has lost positions 1 to 2"],
     "mla": ["latent 96 + 32 for RoPE 128", "0" * 96],

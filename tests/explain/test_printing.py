@@ -39,7 +39,7 @@ def test_a_large_cache_still_has_a_small_map(model):
 def test_every_kind_of_memory_prints_and_exports_or_says_why_not(each_kind):
     ctx = Context(each_kind.load()[0])
     ctx.decode([5, 6, 7])
-    assert all(f"{leaf}: " in str(ctx.memory) for leaf in ctx.memory.nbytes())
+    assert all(f"{cache}: " in str(ctx.memory) for cache in ctx.memory.nbytes())
     if ctx.memory.nbytes().keys() - {"base", "swa"}:
         with pytest.raises(InvalidArgument, match="a key and a value for each head"):
             ctx.past_key_values()

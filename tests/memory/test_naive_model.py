@@ -18,7 +18,7 @@ SEQ, POS = st.integers(0, N_SEQ - 1), st.integers(-1, 40)
 
 @dataclass
 class Entry:
-    """A token in an attention leaf, or the last token of a state."""
+    """A token in an attention sub-cache, or the last token of a state."""
 
     pos: int
     seqs: set
@@ -34,13 +34,13 @@ class Machine(RuleBasedStateMachine):
         options = {"n_seq_max": N_SEQ, "kv_unified": unified, "n_ubatch": 32, "n_threads": 1}
         self.ctx = Context(model, n_ctx=SIZE * (1 if unified else N_SEQ), **options)
         self.memory, self.unified, self.saved = self.ctx.memory, unified, None
-        self.leaves = {name: [] for name in self.memory.nbytes()}
+        self.caches = {name: [] for name in self.memory.nbytes()}
 
     def held(self, name, seq):
-        return [entry for entry in self.leaves[name] if seq in entry.seqs]
+        return [entry for entry in self.caches[name] if seq in entry.seqs]
 
     def forget(self, name, seqs, p0=-1, p1=-1):
-        for entry in self.leaves[name]:
+        for entry in self.caches[name]:
             entry.seqs -= set(seqs) if within(entry, p0, p1) else set()
 
     def refused(self, error, call):
@@ -51,34 +51,34 @@ class Machine(RuleBasedStateMachine):
 
     @rule(seq=SEQ, n=st.integers(1, 9) | st.integers(100, 200))
     def decode(self, seq, n):
-        lasts = {max((e.pos for e in self.held(name, seq)), default=-1) for name in self.leaves}
-        first = next(iter(self.leaves))
-        n_used = len(self.leaves[first] if self.unified else self.held(first, seq))
+        lasts = {max((e.pos for e in self.held(name, seq)), default=-1) for name in self.caches}
+        first = next(iter(self.caches))
+        n_used = len(self.caches[first] if self.unified else self.held(first, seq))
         if len(lasts) > 1:  # a state and the attention beside it have been made to disagree
             return self.refused(InvalidBatch, lambda: self.ctx.decode([1] * n, seq=seq))
         if first != "recurrent" and n_used + n > SIZE:
             return self.refused(CacheFull, lambda: self.ctx.decode([1] * n, seq=seq))
         self.ctx.decode([1] * n, seq=seq)
         new = range(min(lasts) + 1, min(lasts) + 1 + n)
-        for name, entries in self.leaves.items():
+        for name, entries in self.caches.items():
             self.forget(name, [seq] * (name == "recurrent"))
             entries += [Entry(pos, {seq}) for pos in (new[-1:] if name == "recurrent" else new)]
 
     @rule(seq=SEQ | st.just(-1), p0=POS, p1=POS)
     def seq_rm(self, seq, p0, p1):
         seqs, before = range(N_SEQ) if seq < 0 else [seq], snapshot(self.ctx)
-        states = [e for e in self.leaves.get("recurrent", ()) if e.seqs & set(seqs)]
+        states = [e for e in self.caches.get("recurrent", ()) if e.seqs & set(seqs)]
         cuts_a_tail = p0 > 0 and any(within(state, p0, p1) for state in states)
         assert self.memory.seq_rm(seq, p0, p1) != cuts_a_tail
         assert not cuts_a_tail or snapshot(self.ctx) == before
-        for name in () if cuts_a_tail else self.leaves:
+        for name in () if cuts_a_tail else self.caches:
             self.forget(name, seqs, p0, p1)
 
     @rule(seqs=st.tuples(SEQ, SEQ))
     def seq_cp(self, seqs):
         source, target = seqs
         self.memory.seq_cp(source, target)
-        for name, entries in self.leaves.items() if source != target else ():
+        for name, entries in self.caches.items() if source != target else ():
             self.forget(name, [target] * (name == "recurrent" or not self.unified))
             for entry in self.held(name, source):
                 if self.unified or name == "recurrent":
@@ -89,20 +89,20 @@ class Machine(RuleBasedStateMachine):
     @rule(seq=SEQ)
     def seq_keep(self, seq):
         self.memory.seq_keep(seq)
-        for name in self.leaves:
+        for name in self.caches:
             self.forget(name, set(range(N_SEQ)) - {seq})
 
     @rule(seq=SEQ, p0=POS, p1=POS, n=st.integers(-9, 9), divide=st.booleans())
     def move(self, seq, p0, p1, n, divide):
         n = abs(n) + 1 if divide else n
         (self.memory.seq_div if divide else self.memory.seq_add)(seq, p0, p1, n)
-        for entry in (e for name in self.leaves for e in self.held(name, seq)):
+        for entry in (e for name in self.caches for e in self.held(name, seq)):
             if within(entry, p0, p1):
                 entry.pos = entry.pos // n if divide else entry.pos + n
 
     @rule()
     def save(self):
-        copy = {n: [Entry(e.pos, set(e.seqs)) for e in its] for n, its in self.leaves.items()}
+        copy = {n: [Entry(e.pos, set(e.seqs)) for e in its] for n, its in self.caches.items()}
         self.saved = self.ctx.save_state(), copy
 
     @rule(cut=st.integers(0, 1))
@@ -111,13 +111,13 @@ class Machine(RuleBasedStateMachine):
             self.refused(StateError, lambda: self.ctx.load_state(self.saved[0][:-1]))
         elif self.saved:
             self.ctx.load_state(self.saved[0])
-            self.leaves, self.saved = self.saved[1], None
+            self.caches, self.saved = self.saved[1], None
 
     @invariant()
     def they_hold_the_same(self):
         self.memory.check_invariants()
         cells = self.memory.cells()
-        for name, entries in self.leaves.items():
+        for name, entries in self.caches.items():
             entries[:] = [entry for entry in entries if entry.seqs and entry.pos >= 0]
             found = sorted((cell.pos, cell.seqs) for cell in cells if cell.cache == name)
             assert found == sorted((entry.pos, tuple(sorted(entry.seqs))) for entry in entries)
@@ -132,7 +132,7 @@ def test_the_cache_is_a_list_of_positions_and_sequences(kind, unified):
 
 
 class WindowMachine(RuleBasedStateMachine):
-    """A small window leaf may drop what it likes, so long as no token would have seen it."""
+    """A small window sub-cache may drop what it likes, so long as no token would have seen it."""
 
     def __init__(self, model, unified):
         super().__init__()

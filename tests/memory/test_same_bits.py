@@ -5,6 +5,7 @@ import pytest
 from support.checks import assert_same_bits
 
 from refengine import Batch, Context
+from refengine.oracle.tiny.variants import recipe_of
 
 TOKENS = np.random.default_rng(0).integers(0, 48, 600).tolist()
 
@@ -63,7 +64,7 @@ def test_among_the_cells_of_another_sequence(setup, unified):
 
 
 def test_on_every_architecture(each_kind):
-    model, start = each_kind.load()[0], 8150 if each_kind.architecture == "llama4" else 5
+    model, start = each_kind.load()[0], max(5, recipe_of(each_kind.architecture).start - 30)
 
     def logits(neighbour=False, **options):
         ctx, rows = Context(model, **{"n_threads": 1, "n_seq_max": 2} | options), []

@@ -1,7 +1,6 @@
 """Whatever the loop does to save work, it must write what the plainest loop would."""
 
 import random
-import signal
 import warnings
 
 import numpy as np
@@ -9,7 +8,6 @@ import pytest
 
 import refengine
 from refengine import CacheFull, Context, DraftModel, Generator, Lookahead, Lookup, Model
-from refengine.memory.attention.storage import LayerStorage
 from refengine.oracle.tiny.model import TinyModel
 from refengine.text.drafts import Draft
 
@@ -119,7 +117,7 @@ def test_a_shift_moves_no_neighbours_cells(model, kv_unified):
 
 
 class Cheat(Draft):
-    """Guesses from the true text, with a mistake in every branch but the last."""
+    """Drafts from the true text, with a mistake in every branch but the last."""
 
     def __init__(self, truth, n_branches):
         self.truth, self.n_branches = truth, n_branches
@@ -160,13 +158,13 @@ def test_speculation_changes_neither_sampling_nor_shifts(model, draft, temp):
         completion = Generator(ctx, draft=draft).complete([1], 500, temp=temp, seed=1, logprobs=0)
         return result(completion), completion.usage.n_accepted
 
-    guessed, n_accepted = written(draft())
-    assert guessed == written(None)[0] and n_accepted > 0
+    drafted, n_accepted = written(draft())
+    assert drafted == written(None)[0] and n_accepted > 0
 
 
-def test_lookup_guesses_from_the_longest_match():
-    assert Lookup()._guess([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]) == [(4, 5, 6)]
-    assert Lookup()._guess([1, 2, 3, 1]) == Lookup()._guess([1]) == []
+def test_lookup_drafts_from_the_longest_match():
+    assert Lookup()._propose([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]) == [(4, 5, 6)]
+    assert Lookup()._propose([1, 2, 3, 1]) == Lookup()._propose([1]) == []
 
 
 @pytest.mark.parametrize("n_seq_max", [1, 2])
@@ -290,13 +288,3 @@ def test_an_abandoned_completion_gives_way(talking_model):
         break
     assert len(result(greedy(generator, "he", 3, ignore_eos=True))) == 3
     assert left.finish_reason == "closed"
-
-
-def test_ctrl_c_leaves_the_generator_usable(model, monkeypatch):
-    generator, attend = Generator(Context(model)), LayerStorage.attend
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            LayerStorage, "attend", lambda *a: signal.raise_signal(signal.SIGINT) or attend(*a)
-        )
-        greedy(generator, text_of(30)).read()
-    assert result(greedy(generator, text_of(31))) == plainly(model, text_of(31), 6)

@@ -182,7 +182,7 @@ def _while_it_can_be_told(
                 return
             yield answer
     except InvalidArgument:
-        # With leaves that disagree, a token can evict itself from the window and see nothing.
+        # With sub-caches that disagree, a token can evict itself from the window and see nothing.
         if LOST_WINDOW not in quirks:
             raise
         checking.answers(scenario, model)  # if this raises too, the fault is our own

@@ -89,10 +89,10 @@ class Watcher:
             self.slots[name].append(self._read(node.src[1]).reshape(-1))
             self._unmasked[name] = cache.ne[1]
 
-    def _rows(self, mask: Any, leaf: str, stream_size: int) -> list[np.ndarray]:
+    def _rows(self, mask: Any, cache: str, stream_size: int) -> list[np.ndarray]:
         if mask.op == self.c.GGML_OP_CPY:  # older builds cast it to F16, which is yet to happen
             mask = mask.src[0]
-        slots, values = self.slots[leaf][-1], self._read(mask)  # [n_streams, 1, rows, cells]
+        slots, values = self.slots[cache][-1], self._read(mask)  # [n_streams, 1, rows, cells]
         rows = values[:, 0, : len(slots) // len(values)].reshape(len(slots), -1)
         starts = slots - slots % stream_size
         return [start + np.flatnonzero(row == 0) for start, row in zip(starts, rows, strict=True)]

@@ -1,0 +1,126 @@
+"""Whatever stops a call, and wherever, the context is left in the old state or the new."""
+
+import signal
+from itertools import count
+
+import pytest
+from support.checks import assert_same_bits
+from support.interrupting import stopped_at
+
+from refengine import Batch, Context, Error
+from refengine.memory.attention.storage import LayerStorage
+from refengine.oracle.tiny.model import TinyModel
+from refengine.oracle.tiny.variants import VARIANTS
+
+
+def _kinds_of_memory():
+    """The first variant with each combination of sub-caches."""
+    kinds = {}
+    for name, variant in VARIANTS.items():
+        layout = TinyModel(**variant.recipe()).load()[0]._network.layout
+        kinds.setdefault(tuple(layout), name)
+    return list(kinds.values())
+
+
+CALLS = {
+    "seq_rm": lambda ctx, _: ctx.memory.seq_rm(0),
+    "seq_cp": lambda ctx, _: ctx.memory.seq_cp(1, 0),
+    "seq_keep": lambda ctx, _: ctx.memory.seq_keep(1),
+    "seq_add": lambda ctx, _: ctx.memory.seq_add(0, 0, -1, -7),
+    "seq_div": lambda ctx, _: ctx.memory.seq_div(1, 0, -1, 2),
+    "clear": lambda ctx, _: ctx.memory.clear(data=True),
+    "decode": lambda ctx, _: ctx.decode(Batch().add([1, 2, 3]).add([4, 5, 6], seq=1)),
+    "load_sequence": lambda ctx, states: ctx.load_state(states[0], seq=0),
+    "load_whole": lambda ctx, states: ctx.load_state(states[1]),
+}
+
+
+def busy_context(kind, unified):
+    """With a shift and a copy pending, and any window's cells all used, so that they are reused."""
+    model = TinyModel(**VARIANTS[kind].recipe()).load()[0]
+    sizes = {"n_ctx": 1536, "n_ubatch": 4, "n_seq_max": 3, "swa_full": False}
+    ctx = Context(model, **sizes, kv_unified=unified, n_threads=1)
+    ctx.decode([9, 8, 7], seq=2)
+    states = ctx.save_state(2), ctx.save_state()
+    ctx.decode([token % 48 for token in range(260 if ctx._composite.windowed else 9)])
+    ctx.decode([3, 4, 5, 6], seq=1)
+    ctx.memory.seq_add(0, 0, -1, 5)
+    ctx.memory.seq_rm(2)
+    ctx.memory.seq_cp(1, 2)
+    return ctx, states
+
+
+def rewinder(ctx):
+    """Building the context again for each of thousands of points would take too long."""
+    caches = ctx._composite.caches
+    arrays = [a for cache in caches.values() for each in cache.layers.values() for a in each.arrays]
+    copies = [array.copy() for array in arrays]
+
+    def rewind():
+        ctx._composite.adopt(caches)
+        for array, copy in zip(arrays, copies, strict=True):
+            array[...] = copy
+
+    return rewind
+
+
+def outcome(ctx):
+    """All that a user can find out: the saved state, and the logits that follow."""
+    ctx.memory.check_invariants()
+    batch = Batch()
+    for seq in filter(ctx.memory.can_continue, range(3)):
+        batch.add([11], seq=seq)
+    return ctx.save_state(), ctx.decode(batch).tobytes()
+
+
+def sweep(kind, unified, call, most_visits):
+    ctx, states = busy_context(kind, unified)
+    rewind, old = rewinder(ctx), outcome(ctx)
+    rewind()
+    CALLS[call](ctx, states)
+    new, seen = outcome(ctx), set()
+    assert new != old
+    for point in count():
+        rewind()
+        if not stopped_at(point, lambda: CALLS[call](ctx, states), most_visits=most_visits):
+            break
+        found = outcome(ctx)
+        assert found in (old, new), f"point {point} leaves neither the old state nor the new"
+        seen.add(found)
+    assert seen == {old, new}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("kind", _kinds_of_memory())
+def test_an_exception_at_each_line(kind, call):
+    sweep(kind, False, call, most_visits=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.parametrize("kind", _kinds_of_memory())
+def test_an_exception_at_later_passes_of_each_line_too(kind, unified, call):
+    sweep(kind, unified, call, most_visits=4)
+
+
+def test_a_real_ctrl_c_between_the_layers_of_a_shift(monkeypatch):
+    """A trace function never sees this point, because no Python runs at it."""
+    (ctx, _), (undisturbed, _) = busy_context("llama", False), busy_context("llama", False)
+    shift, presses = LayerStorage.shift, [signal.SIGINT]
+
+    def press():
+        if presses:
+            signal.raise_signal(presses.pop())
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LayerStorage, "shift", lambda *arguments: [*shift(*arguments), press])
+        ctx.decode([9, 9])
+    assert_same_bits(ctx.decode([1, 2]), undisturbed.decode([1, 2]))
+
+
+def test_a_signal_handler_that_uses_the_context_abandons_the_decode():
+    (ctx, _), (undisturbed, _) = busy_context("gemma3", False), busy_context("gemma3", False)
+    with pytest.raises(Error, match="used the context during a decode"):
+        ctx._decode(Batch().add([1, 2, 3]), observer=lambda *_: ctx.save_state())
+    assert outcome(ctx) == outcome(undisturbed)

@@ -1,0 +1,104 @@
+"""Rules on what one part of the source may know of another. `lint-imports` checks the imports."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import refengine
+from refengine.models.architectures import architectures
+
+ROOT = Path(refengine.__file__).parent
+SOURCES = {
+    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text()) for path in ROOT.rglob("*.py")
+}
+
+
+def nodes(*folders):
+    for name, tree in SOURCES.items():
+        if name.startswith(folders):
+            yield from ast.walk(tree)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def private_names(folder):
+    """Those of its functions, methods and attributes."""
+    names = {n.name for n in nodes(folder) if isinstance(n, ast.FunctionDef | ast.ClassDef)}
+    names |= {n.attr for n in nodes(folder) if isinstance(n, ast.Attribute)}
+    return set(filter(is_private, names))
+
+
+MEMORY_PRIVATE = private_names("memory/")
+KINDS = {
+    node.name
+    for node in nodes("memory/attention/", "memory/recurrent/")
+    if isinstance(node, ast.ClassDef)
+}
+
+
+def reaches_into_memory(node):
+    if isinstance(node, ast.ImportFrom) and "memory" in (node.module or ""):
+        return any(is_private(alias.name) for alias in node.names)
+    if not isinstance(node, ast.Attribute) or node.attr not in MEMORY_PRIVATE:
+        return False
+    # A context has a `_composite` of its own.
+    return not re.fullmatch(r"self|(\w+\.)*ctx", ast.unparse(node.value))
+
+
+def switches_on_a_kind(node):
+    is_test = isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
+    is_test |= isinstance(node, ast.MatchClass)
+    is_test |= isinstance(node, ast.Compare) and bool(
+        re.search(r"type\(|__class__", ast.unparse(node))
+    )
+    return is_test and bool(KINDS & set(re.findall(r"\w+", ast.unparse(node))))
+
+
+def is_about_a_name(node):
+    is_test = isinstance(node, ast.Compare | ast.MatchValue)
+    is_test |= isinstance(node, ast.Call) and ast.unparse(node.func).endswith(
+        ("startswith", "endswith")
+    )
+    strings = [n.value for n in ast.walk(node) if isinstance(n, ast.Constant)] if is_test else []
+    stems = {name.rstrip("0123456789") for name in architectures()} | set(architectures())
+    return bool(stems.intersection(strings))
+
+
+def opens_an_activation(node):
+    return getattr(node, "attr", getattr(node, "id", "")) in ("_array", "_kernels", "numbers_of")
+
+
+def knows_of_quirks(node):
+    return (
+        isinstance(node, ast.Name | ast.Attribute | ast.arg)
+        and "quirk" in ast.unparse(node).lower()
+    )
+
+
+# Each rule: the files that it binds, those among them that it does not, and a line that breaks it.
+RULES = {
+    reaches_into_memory: ("", ("memory/",), "ctx.memory._composite"),
+    switches_on_a_kind: ("", ("memory/",), "isinstance(cache, AttentionCache | int)"),
+    # A vocabulary's kind, and Hugging Face's names, may be spelt like an architecture.
+    is_about_a_name: ("", ("vocab/", "adapters/"), "name.startswith('gemma')"),
+    opens_an_activation: (("models/arch/", "models/layers/", "models/decoder"), (), "x._array"),
+    knows_of_quirks: (("memory/", "models/", "state/"), (), "settings.quirks"),
+}
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.__name__)
+def test_no_source(rule):
+    bound, exempt, example = RULES[rule]
+    assert any(map(rule, ast.walk(ast.parse(example))))
+    broken = [
+        f"{name}:{node.lineno}: {ast.unparse(node)}"
+        for name, tree in SOURCES.items()
+        if name.startswith(bound) and not name.startswith(exempt)
+        for node in ast.walk(tree)
+        if rule(node)
+    ]
+    assert not broken
