@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -29,17 +30,17 @@ from .system.files import atomic_write, read_mapped
 class Context:
     """The options are those of llama.h's `llama_context_params`. Use it from one thread at a time.
 
-    n_ctx: cells in the cache, rounded up to a multiple of 256 for each stream; 0 for the length
-        the model was trained on.
+    n_ctx: cells in the cache, one for each token; 0 for the length the model was trained on.
+        Each stream (see kv_unified) is rounded up to a multiple of 256.
     n_batch: the most tokens in one `decode`.
     n_ubatch: the most tokens that pass through the model at once.
     n_seq_max: sequence ids run from 0 to one less than this.
-    kv_unified: whether sequences share one stream of cells, or each have n_ctx / n_seq_max.
+    kv_unified: whether sequences share one *stream* of cells, or each have n_ctx / n_seq_max.
     swa_full: whether layers with a sliding window get a full-size cache.
     type_k, type_v: how keys and values are stored.
-    flash_attn: upstream stores V transposed without it. Our attention is the same either way.
+    flash_attn: llama.cpp stores V transposed without it. Our attention is the same either way.
     kernels: "fast", or "spec" for the plain definitions. The logits are the same.
-    quirks: names of upstream's defects to reproduce, or "upstream" for all of them.
+    quirks: names of llama.cpp's defects to reproduce, or "upstream" for all of them.
     """
 
     def __init__(
@@ -95,11 +96,12 @@ class Context:
     ) -> Floats:
         """Add tokens to the memory and return logits [n_outputs, n_vocab], in the batch's order.
 
-        The arguments are those of `Batch.add`. If this raises, nothing has changed.
+        The arguments are those of `Batch.add`. If this fails, no token has been added. After
+        Ctrl-C either none has or all have.
         """
         if not isinstance(tokens, Batch):
             tokens = Batch().add(tokens, pos, seq, logits)
-        elif pos is not None or (seq, logits) != (0, "last"):
+        elif pos is not None or not (_is(seq, 0) and _is(logits, "last")):
             raise InvalidBatch("a Batch carries its own pos, seq and logits")
         return self._decode(tokens)[0]
 
@@ -126,13 +128,15 @@ class Context:
             ids = np.array([token.id for token in ubatch], np.int32)
             positions = np.array([token.pos for token in ubatch], np.int32)
             placements = tuple(each[index] for each in plan.placements.values())
-            if observer:  # a replayed graph would show it nothing
+            # `run` may capture the kernel calls of one pass, and replay them on these inputs
+            # without calling `_forward`. An observer needs the call.
+            if observer:
                 x = self._forward(ids, positions, placements, observer)
             else:
                 x = self._kernels.run(self._forward, ids, positions, placements)
-            rows = {i: t.output for i, t in enumerate(ubatch) if t.output is not None}
-            if rows:
-                logits[list(rows.values())] = self._logits(x[list(rows)])
+            outputs = {i: t.output for i, t in enumerate(ubatch) if t.output is not None}
+            if outputs:
+                logits[list(outputs.values())] = self._logits(x[list(outputs)])
 
     def _forward(
         self,
@@ -198,3 +202,7 @@ class Context:
 
     def _seq_or_all(self, seq: int | None) -> int | None:
         return None if seq is None or seq == -1 else checked_seq(seq, self.n_seq_max)
+
+
+def _is(value: Any, default: Any) -> bool:
+    return np.array_equal(value, default)  # `==` would not give one answer for an array

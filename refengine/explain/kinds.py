@@ -12,7 +12,7 @@ def sliding_window() -> Story:
     tour = TinyTour("gemma3", {"attention.sliding_window": 4}, **sizes)
     tour.say(
         "The tide comes in and goes out again",
-        "Sliding layers see only the last four positions, and dense layers see them all. So there "
+        "Sliding layers see only the last four positions, and the others see them all. So there "
         "are two sub-caches: a full-size base, and a small one, swa, for the sliding layers.",
     )
     tour.say(

@@ -10,7 +10,7 @@ from refengine.models.decoder import Decoder
 
 def past_key_values(memory: Memory, network: Decoder, seq: int) -> list[tuple[Floats, Floats]]:
     shapes = network.layout.values()
-    rows = [row for shape in shapes for row in shape.rows.values()]
+    rows = [row for shape in shapes for row in shape.readers.values()]
     if any(shape.recurrent for shape in shapes) or not all(row.stores_values for row in rows):
         raise InvalidArgument(
             f"{network.name} does not keep a key and a value for each head in every layer: "

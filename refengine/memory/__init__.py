@@ -2,7 +2,9 @@
 
 A memory is one or more named *sub-caches*. There are two kinds: an attention cache has a cell
 for each token, and a recurrent cache has a state for each sequence. A model with a sliding window
-has two attention caches, and a hybrid has one of each kind. In reading order:
+has two attention caches, and a hybrid has one of each kind. An attention cache's cells are in
+*streams*: one that all sequences share, or one for each sequence. *Upstream* is llama.cpp, whose
+behaviour we follow down to the cell that each token gets. In reading order:
 
 batch.py      the tokens of one decode, the rules they obey, and how they are split
 protocol.py   what every sub-cache offers

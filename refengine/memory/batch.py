@@ -23,7 +23,7 @@ Outputs = Literal["last", "all", "none"] | bool | Iterable[bool]
 class Token(NamedTuple):
     id: int
     pos: int
-    seqs: tuple[int, ...]  # it joins all of these, and attends to the first
+    seqs: tuple[int, ...]  # it joins all of these, and attends to the first one's tokens
     output: int | None  # its row in the logits, if they are wanted
 
 
@@ -149,8 +149,9 @@ def _check_position(seq: int, pos: int, last_cached: int, last_in_batch: int | N
         )
 
 
-# A batch runs through the model as micro-batches of at most n_ubatch tokens. The split decides
-# which cells the tokens land in, so ours is upstream's. It does not change the logits.
+# A batch runs through the model as micro-batches of about n_ubatch tokens. The split decides which
+# cells the tokens land in, so ours is upstream's. It does not change the logits, with one
+# exception: two tokens at the same position see each other only if they share a micro-batch.
 
 
 def split_in_order(tokens: list[Token], n_ubatch: int) -> list[list[Token]]:
@@ -164,6 +165,7 @@ def split_equally(tokens: list[Token], n_ubatch: int, consecutive: bool) -> list
     tensor. For streams it also needs the sequences' ids to be `consecutive`.
     """
     if consecutive and any(len(token.seqs) > 1 for token in tokens):
+        # Upstream finds no slot for such a token, and returns what it does for a full cache.
         raise CacheFull("no cell can hold a shared token: that needs attention and kv_unified=True")
     waiting: _Queues = {}
     for i, token in enumerate(tokens):
@@ -172,7 +174,7 @@ def split_equally(tokens: list[Token], n_ubatch: int, consecutive: bool) -> list
     ubatches = []
     while waiting:
         ready = (_consecutive if consecutive else _independent)(waiting)
-        chosen = dict(islice(ready, n_ubatch + 1))  # upstream too stops one past n_ubatch
+        chosen = dict(islice(ready, n_ubatch + 1))  # upstream also allows one too many
         each = min(max(n_ubatch // len(chosen), 1), *chosen.values())
         ubatches.append([tokens[waiting[seqs].popleft()] for seqs in chosen for _ in range(each)])
         waiting = {seqs: queue for seqs, queue in waiting.items() if queue}
@@ -191,7 +193,8 @@ def _consecutive(waiting: _Queues) -> Iterator[tuple[frozenset[int], int]]:
     Upstream finds them in a single pass over the batch. So a sequence joins only if it has a token
     later in the batch than the token at which the sequence before it joined.
     """
-    (seq,), reached = min(waiting, key=lambda seqs: waiting[seqs][0]), -1
+    (seq,) = min(waiting, key=lambda seqs: waiting[seqs][0])
+    reached = -1  # how far the pass has come
     while (queue := waiting.get(frozenset([seq]))) and queue[-1] > reached:
         yield frozenset([seq]), len(queue)
         seq, reached = seq + 1, next(i for i in queue if i > reached)
@@ -207,5 +210,6 @@ def _independent(waiting: _Queues) -> Iterator[tuple[frozenset[int], int]]:
     for seqs in sorted(waiting, key=lambda seqs: waiting[seqs][0]):
         others = waiting if len(seqs) > 1 else shared
         rivals = [waiting[other][0] for other in others if other & seqs and other != seqs]
-        if n := bisect(waiting[seqs], min(rivals)) if rivals else len(waiting[seqs]):
-            yield seqs, n
+        n_ready = bisect(waiting[seqs], min(rivals)) if rivals else len(waiting[seqs])
+        if n_ready:
+            yield seqs, n_ready

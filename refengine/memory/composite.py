@@ -7,6 +7,9 @@ Ctrl-C can arrive between any two lines of Python. So a change takes effect in a
 assignment, which adopts the new sub-caches together with a *journal*: the writes that their
 tensors still need. The writes are made next. If that is interrupted, the rest are made before
 anything reads the tensors. Databases survive a crash in the same way.
+
+So nothing here needs to hold Ctrl-C back. The text generator does hold it back, for its own
+bookkeeping, and `interruptible` lets it through again during the slow parts of a decode.
 """
 
 import operator
@@ -28,14 +31,14 @@ class _Version(NamedTuple):
     caches: SubCaches
     journal: Sequence[Write]
     done: list[object]  # grows by one as each write of the journal is made
+    is_decoding: bool = False
 
 
 class Composite:
     def __init__(self, caches: SubCaches, settings: Settings) -> None:
         self.settings = settings
         self.layout: Layout = {name: cache.shape for name, cache in caches.items()}
-        # The names of the sub-caches that have a cell for each token, of those among them that
-        # may drop old tokens, and of the rest.
+        # The sub-caches' names, by kind. The first attention cache never has a window.
         self.attention = [name for name, shape in self.layout.items() if not shape.recurrent]
         self.windowed = [name for name in self.attention if self.layout[name].window]
         self.recurrent = [name for name, shape in self.layout.items() if shape.recurrent]
@@ -56,7 +59,9 @@ class Composite:
         self.finish_writes()
 
     def finish_writes(self) -> None:
-        caches, journal, done = self._version
+        caches, journal, done, is_decoding = self._version
+        if is_decoding:  # other threads wait for the lock, so this is a signal's handler
+            raise Error("the context cannot be used in the middle of its own decode")
         if journal:
             # `extend` and `map` run no Python of their own, so no interruption can come between
             # making a write and counting it. A shift made twice would rotate the keys twice.
@@ -75,17 +80,20 @@ class Composite:
     ) -> None:
         """Run a forward pass, which writes to the tensors, and then adopt `caches`.
 
-        While it runs, the journal holds the writes that undo it. So if it fails at any point,
-        the old sub-caches get their tensors back.
+        If it fails, the old sub-caches stay, and `undo` becomes their journal. Those writes put
+        back what the pass overwrote, and are made before the tensors are next read.
         """
         self.finish_writes()
-        self._version = running = _Version(self.caches, undo, [])
-        with interruptible():
-            forward()
-        if self._version is not running:
-            self._version = _Version(self.caches, undo, [])
-            raise Error("a signal handler used the context during a decode, which was abandoned")
-        self._version = _Version(caches, (), [])
+        failed = _Version(self.caches, undo, [])
+        try:
+            self._version = failed._replace(is_decoding=True)
+            with interruptible():
+                forward()
+            self._version = _Version(caches, (), [])
+        except BaseException:
+            if self._version.is_decoding:
+                self._version = failed
+            raise
 
     # --- Questions about the memory as a whole
 

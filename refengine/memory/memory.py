@@ -49,7 +49,8 @@ class Memory:
         """Give a range of one sequence to another as well.
 
         In a unified cache they then share the cells. Between streams the range must cover the
-        whole source, and it replaces the destination. Recurrent state always does.
+        whole source, and it replaces the destination. A recurrent state is always copied whole,
+        and replaces the destination's.
         """
         arguments = self._seq(seq_src), self._seq(seq_dst), *_range(p0, p1)
         with self._composite.lock:
@@ -89,7 +90,8 @@ class Memory:
 
     def can_shift(self) -> bool:
         """False if a window's sub-cache is smaller than the others. It drops old tokens, and a
-        shift could bring their positions back into the window.
+        shift could bring their positions back into the window. As in llama.h this is only advice:
+        `seq_add` still works, and `can_continue` tells whether anything was lost.
         """
         return self._composite.can_shift()
 
@@ -147,7 +149,7 @@ class Memory:
 
     def _attended_by(self, layer: int, wanted: str | None) -> str:
         for name, shape in self._composite.layout.items():
-            if _integer(layer, "layer") in shape.rows and wanted in (None, name):
+            if _integer(layer, "layer") in shape.readers and wanted in (None, name):
                 return name
         where = wanted or "an attention"
         raise InvalidArgument(f"the model has no layer {layer!r} in {where} cache")

@@ -93,4 +93,5 @@ class Planner:
     def place(
         self, name: str, cache: SubCache, ubatches: list[list[Token]]
     ) -> tuple[SubCache, list[Placement]]:
+        """A method of its own, so that a quirk can replace it."""
         return cache.place(ubatches)

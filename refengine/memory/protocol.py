@@ -1,9 +1,10 @@
-"""What every kind of sub-cache offers. Code outside this package relies on nothing else.
+"""What every kind of sub-cache offers. State, the oracle and the context need no more.
 
 A sub-cache has two parts. Its *bookkeeping* says which token is where, and its *tensors* hold the
-numbers. No method changes either. A call such as `seq_rm` returns a new sub-cache, with other
+numbers. No method below changes either. A call such as `seq_rm` returns a new sub-cache, with other
 bookkeeping over the same tensors, and a change to the tensors is returned as a list of `Write`s.
 Nothing has happened until the `Composite` adopts them, so a call that fails leaves no trace.
+Only the forward pass writes to the tensors directly, and only where `place` told it to.
 
 Arguments have been checked by `Memory`, and a range is p0 <= position < p1.
 """
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 Write = Callable[[], object]
 
 # Where the tokens of one micro-batch go, and what they read: a named tuple of index arrays. Each
-# kind of sub-cache has its own, which only its layers look into.
+# kind of sub-cache has its own, which `models/ops.py` hands to the kernels.
 Placement = Any
 
 Part = Literal["keys", "values", "conv state", "SSM state"]
@@ -61,11 +62,14 @@ class Shape(Protocol):
 
     @property
     def layers(self) -> Collection[int]:
-        """The layers that keep something here."""
+        """The layers that store something here."""
 
     @property
-    def rows(self) -> Mapping[int, "LayerShape"]:
-        """For each layer that attends to this sub-cache, what it finds in a cell."""
+    def readers(self) -> Mapping[int, "LayerShape"]:
+        """The layers that attend to this sub-cache, and what each finds in a cell.
+
+        They include any that store nothing, and read an earlier layer's keys and values.
+        """
 
     @property
     def window(self) -> "Window":
@@ -93,7 +97,7 @@ Layout = dict[str, Shape]  # a model's sub-caches by name, in the order of saved
 
 
 class Layer(Protocol):
-    """One layer's tensors. `models/ops.py` finds them by their role, and computes with them."""
+    """One layer's tensors. Each role has further methods, which only `models/ops.py` calls."""
 
     @property
     def role(self) -> Literal["attention", "indexer", "recurrent"]: ...
@@ -109,7 +113,7 @@ class SubCache(Protocol):
 
     @property
     def layers(self) -> Mapping[int, Layer]:
-        """The tensors that each layer of the model uses here. Layers may share them."""
+        """The tensors of each layer that stores or reads here. Layers may share them."""
 
     # --- The calls of llama.h. A `seq` of None is every sequence.
 

@@ -13,8 +13,10 @@ from .layers.basic import Embedding, Linear, Norm, RmsNorm
 from .ops import Ops, UbatchOps
 from .recipe import Recipe
 
-# Both are [T, E] -> [T, E]. A mixer lets tokens see each other, and so needs the memory.
+# These are [T, E] -> [T, E]. A mixer, such as attention, lets tokens see each other, so it needs
+# the memory. So does a whole layer.
 Mixer = Callable[[UbatchOps, Activation], Activation]
+Layer = Mixer
 PerToken = Callable[[Ops, Activation], Activation]
 
 
@@ -66,7 +68,8 @@ class Decoder(Architecture):
     # Whether converting to GGUF reorders each head of Q and K, to make RoPE's pairs neighbours.
     permuted_heads: ClassVar[bool] = False
 
-    def block(self, hp: Hyperparameters, layer: int) -> Mixer:
+    def block(self, hp: Hyperparameters, layer: int) -> Layer:
+        """Usually a `Block`."""
         raise NotImplementedError
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
@@ -83,8 +86,8 @@ class Decoder(Architecture):
     def shape_of(self, layer: int) -> LayerShape:
         """Of the rows that a layer's attention reads."""
         for shape in self.layout.values():
-            if layer in shape.rows:
-                return shape.rows[layer]
+            if layer in shape.readers:
+                return shape.readers[layer]
         raise ModelError(f"the memory of {self.name} has no attention cache for layer {layer}")
 
     def embed(self, ops: UbatchOps) -> Activation:

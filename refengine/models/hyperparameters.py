@@ -42,10 +42,12 @@ class Hyperparameters:
             raise ModelError(f"{self.architecture}.{key} is {eps:g}, and cannot be negative")
         return eps
 
-    def of_layer(self, key: str, layer: int, *default: int, least: int = 1) -> int:
+    def of_layer(self, key: str, layer: int, default: int | None = None, least: int = 1) -> int:
         """A size that is one number, or a list with one for each layer."""
-        listed = self._listed(key)
-        value = self.get(key, int, *default) if listed is None else int(listed[layer])
+        if (listed := self._listed(key)) is not None:
+            value = int(listed[layer])
+        else:
+            value = self.get(key, int) if default is None else self.get(key, int, default)
         if not least <= value < 2**31:
             raise ModelError(f"{self.architecture}.{key} is {value}, which is no possible size")
         return value
@@ -76,17 +78,21 @@ class Hyperparameters:
         return LayerShape(n_head_kv, *dims, rope)
 
     def window(self) -> Window:
-        size = self.of_layer("attention.sliding_window", 0, 0, least=0)
+        size = self.of_layer("attention.sliding_window", layer=0, default=0, least=0)
         return Window("standard", size) if size else Window()
 
-    def sliding_layers(self, *period: int, dense_first: bool = False) -> list[int]:
-        """The file has a flag for each layer, or a period in which all but one layer slide."""
+    def sliding_layers(self, period: int | None = None, full_first: bool = False) -> list[int]:
+        """The file has a flag for each layer, or a period in which all but one layer slide.
+
+        `period` is for files that have neither. The layer of full attention ends each period, or
+        with `full_first` begins it.
+        """
         key = "attention.sliding_window_pattern"
         if (flags := self._listed(key)) is not None:
             return [layer for layer in self.layers if flags[layer]]
-        n = self.of_layer(key, 0, *period, least=0)  # 0 is no dense layer at all
+        n = self.of_layer(key, layer=0, default=period, least=0)  # with 0, every layer slides
         return [
-            layer for layer in self.layers if not n or layer % n != (0 if dense_first else n - 1)
+            layer for layer in self.layers if not n or layer % n != (0 if full_first else n - 1)
         ]
 
     def rope(self, neox: bool, sliding: bool = False, factors: bool = False) -> Rope:

@@ -12,7 +12,7 @@ import numpy as np
 
 from refengine.kernels.jit import Ints
 from refengine.memory.attention.cache import AttentionCache
-from refengine.memory.attention.cells import Cells, Mask
+from refengine.memory.attention.cells import Cells, Flags
 from refengine.memory.batch import Batch, Token
 from refengine.memory.composite import Composite
 from refengine.memory.planner import Planner
@@ -40,7 +40,7 @@ class UpdatesFirst(Planner):
 @dataclass
 class Trial:
     slots: deque[Ints] = field(default_factory=deque)  # for each stream of each micro-batch
-    dropped: list[tuple[int, int, Mask]] = field(default_factory=list)  # stream, sequence, cells
+    dropped: list[tuple[int, int, Flags]] = field(default_factory=list)  # stream, sequence, cells
     heads: dict[int, int] = field(default_factory=dict)  # the head that each stream gets back
 
 
@@ -91,8 +91,8 @@ def _try(cache: AttentionCache, ubatches: list[list[Token]]) -> Trial:
             before = dict(streams[stream].members)
             streams[stream].place(slots, tokens)
             put_back[stream, slots] = True
-            for seq, mask in before.items():
-                dropped = mask & ~streams[stream].of(seq) & ~put_back[stream]
+            for seq, held in before.items():
+                dropped = held & ~streams[stream].of(seq) & ~put_back[stream]
                 trial.dropped.append((stream, seq, dropped))
             # Upstream looks up the old head by the stream's place in the micro-batch, not its id.
             trial.heads.setdefault(stream, old_heads[i])

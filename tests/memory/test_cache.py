@@ -124,6 +124,7 @@ def test_clear_erases_data_only_when_asked(model):
         (lambda c: c.decode([1, 2], pos=[21]), InvalidBatch, "2 tokens were given 1 positions"),
         (lambda c: c.decode([1], logits="some"), InvalidBatch, "logits must be"),
         (lambda c: c.decode(Batch().add(1), seq=1), InvalidBatch, "carries its own"),
+        (lambda c: c.decode(Batch().add(1), seq=np.arange(2)), InvalidBatch, "carries its own"),
         (lambda c: c.decode([1] * 2049), InvalidBatch, "n_batch=2048"),
         (lambda c: c.decode([1] * 241, seq=1), CacheFull, "241 tokens .* 240 of 256 cells"),
         (lambda c: c.decode(Batch().add([1] * 99).add([1] * 250, seq=2)), CacheFull, "sequence 2"),

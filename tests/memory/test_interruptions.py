@@ -119,8 +119,8 @@ def test_a_real_ctrl_c_between_the_layers_of_a_shift(monkeypatch):
     assert_same_bits(ctx.decode([1, 2]), undisturbed.decode([1, 2]))
 
 
-def test_a_signal_handler_that_uses_the_context_abandons_the_decode():
+def test_a_signal_handler_cannot_use_the_context_during_a_decode():
     (ctx, _), (undisturbed, _) = busy_context("gemma3", False), busy_context("gemma3", False)
-    with pytest.raises(Error, match="used the context during a decode"):
+    with pytest.raises(Error, match="in the middle of its own decode"):
         ctx._decode(Batch().add([1, 2, 3]), observer=lambda *_: ctx.save_state())
     assert outcome(ctx) == outcome(undisturbed)

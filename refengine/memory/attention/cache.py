@@ -130,8 +130,8 @@ class AttentionCache:
         negative = chosen & (cells.pos < -delta)
         freed = cells.remove(list(cells.members), negative)
         cells.move(chosen & ~negative, delta)
-        # As upstream does: count a freed cell as shifted, and search for room from the first.
-        cells.has_shift |= len(freed) > 0
+        cells.has_shift |= len(freed) > 0  # upstream counts a freed cell as shifted
+        # The next search for room starts at the first cell that this freed, or else at cell 0.
         cells.head = int(freed[0]) if len(freed) else 0
         return self.with_cells_of(seq, cells)
 
@@ -190,6 +190,7 @@ class AttentionCache:
     def place(
         self, ubatches: list[list[Token]], find_slots: SlotSearch = Cells.find_slots
     ) -> tuple[Self, list[CellPlacement]]:
+        """`find_slots` is there so that a quirk, or a test, can search in another way."""
         changed: dict[int, Cells] = {}
         placements = []
         for ubatch in ubatches:
@@ -201,15 +202,15 @@ class AttentionCache:
                 if found is None:
                     raise self._full(stream, ubatches)
                 changed[stream].place(found, tokens)
-                slots.append(stream * self.size + found)
-            placements.append(CellPlacement(np.concatenate(slots), *self._mask(changed, ubatch)))
+                slots.append(stream * self.size + found)  # as the tensors number their cells
+            placements.append(CellPlacement(np.concatenate(slots), *self._visible(changed, ubatch)))
         return self.with_streams(changed), placements
 
     def by_stream(self, ubatch: list[Token]) -> Iterator[tuple[int, list[Token]]]:
         for stream, tokens in groupby(ubatch, lambda token: self.stream_of(token.seqs[0])):
             yield stream, list(tokens)
 
-    def _mask(self, streams: Mapping[int, Cells], ubatch: list[Token]) -> tuple[Ints, Ints]:
+    def _visible(self, streams: Mapping[int, Cells], ubatch: list[Token]) -> tuple[Ints, Ints]:
         """The attention mask, as `visible` and `spans` of a `CellPlacement`.
 
         A token sees the cells of its sequence whose positions lie in its window. With those cells
@@ -266,7 +267,7 @@ class AttentionCache:
     def positions(self, seq: int) -> Ints:
         return self.cells_of(seq).positions(seq)
 
-    def rows_of(self, stream: int, cells: Ints) -> Ints:
+    def stored_at(self, stream: int, cells: Ints) -> Ints:
         """Where the tensors hold these cells of a stream.
 
         If a copy into the stream is still pending, the rows are in the stream that it copies from.
@@ -278,12 +279,12 @@ class AttentionCache:
 
     def read(self, part: Part, layer: int, seq: int) -> Floats:
         ordered = self.cells_of(seq).in_order(seq)
-        rows = self.rows_of(self.stream_of(seq), ordered)
+        stored = self.stored_at(self.stream_of(seq), ordered)
         match part:
             case "keys":
-                return self.layers[layer].read_keys(rows, self.cells_of(seq).shift[ordered])
+                return self.layers[layer].read_keys(stored, self.cells_of(seq).shift[ordered])
             case "values":
-                return self.layers[layer].read_values(rows)
+                return self.layers[layer].read_values(stored)
         raise InvalidArgument(f"an attention cache has no {part}")
 
     def views(self, name: str) -> Iterator[StreamView]:

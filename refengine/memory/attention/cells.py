@@ -18,17 +18,17 @@ from ..batch import UNKNOWN_TOKEN, Token
 from ..protocol import Cell
 from .window import Window
 
-Mask = NDArray[np.bool_]  # one flag for each cell
+Flags = NDArray[np.bool_]  # one flag for each cell
 
 FREE = -1  # the position of a cell that holds no token
 
 
-def indices_of(chosen: Mask) -> Ints:
+def indices_of(chosen: Flags) -> Ints:
     return np.flatnonzero(chosen).astype(np.int32)
 
 
 class Cells:
-    """Each array has one entry for each cell."""
+    """Each array has one entry for each cell. `records` gives them as one `Cell` for each."""
 
     def __init__(self, size: int) -> None:
         self.pos = np.full(size, FREE, np.int32)
@@ -39,9 +39,9 @@ class Cells:
         # The order of arrival. It settles which of two cells at one position comes first.
         self.arrival = np.zeros(size, np.int64)
         self.n_arrived = 0
-        # For each sequence that has any cells, a mask of them. A mask is never changed in place,
-        # only replaced by a new one, so `copy` need not copy the masks.
-        self.members: dict[int, Mask] = {}
+        # For each sequence that has any cells, a flag for each cell. These arrays are never
+        # changed in place, only replaced by new ones, so `copy` need not copy them.
+        self.members: dict[int, Flags] = {}
         self.head = 0  # where the next search for free cells starts
 
     def __len__(self) -> int:
@@ -64,13 +64,13 @@ class Cells:
 
     # --- Questions
 
-    def used(self) -> Mask:
+    def used(self) -> Flags:
         return self.pos != FREE
 
-    def of(self, seq: int) -> Mask:
+    def of(self, seq: int) -> Flags:
         return self.members[seq] if seq in self.members else np.zeros(len(self), np.bool_)
 
-    def between(self, p0: int, p1: int) -> Mask:
+    def between(self, p0: int, p1: int) -> Flags:
         return (p0 <= self.pos) & (self.pos < p1)
 
     def positions(self, seq: int) -> Ints:
@@ -98,7 +98,7 @@ class Cells:
 
     # --- Placing tokens
 
-    def available(self, window: Window) -> Mask:
+    def available(self, window: Window) -> Flags:
         """The cells that a new token may take.
 
         These are the free cells and, with a window, the cells that have slid out of it. As in
@@ -108,10 +108,10 @@ class Cells:
         if not window:
             return free
         n_owners, out_of_window = np.zeros(len(self), np.int16), np.zeros(len(self), np.bool_)
-        for mask in self.members.values():
-            first_seen, _ = window.span(int(self.pos[mask].max()) + 1)  # by its next token
-            out_of_window |= mask & (self.pos < first_seen)
-            n_owners += mask
+        for flags in self.members.values():
+            first_seen, _ = window.span(int(self.pos[flags].max()) + 1)  # by its next token
+            out_of_window |= flags & (self.pos < first_seen)
+            n_owners += flags
         return free | (out_of_window & (n_owners == 1))
 
     def find_slots(self, n: int, window: Window) -> Ints | None:
@@ -139,8 +139,8 @@ class Cells:
         for seq, its_slots in joining.items():
             self.members[seq] = self.of(seq).copy()
             self.members[seq][its_slots] = True
-        # A sequence must have no gap between its first position and its last. So when one of its
-        # cells is overwritten, it gives up its earlier positions too.
+        # Callers take `seq_pos_min` to be where a sequence's unbroken history starts. So when one
+        # of its cells is overwritten, it gives up its earlier positions too.
         for seq, last in evicted.items():
             self.remove([seq], self.between(0, last + 1))
         self.head = int(slots[-1]) + 1
@@ -149,32 +149,32 @@ class Cells:
         """Free these cells, and return the last position that each sequence lost."""
         chosen = np.zeros(len(self), np.bool_)
         chosen[slots] = True
-        lost = {seq: self.pos[slots[mask[slots]]] for seq, mask in self.members.items()}
+        lost = {seq: self.pos[slots[flags[slots]]] for seq, flags in self.members.items()}
         self.remove(list(self.members), chosen)
         return {seq: int(positions.max()) for seq, positions in lost.items() if len(positions)}
 
     # --- Changing what is there
 
-    def share(self, seq: int, chosen: Mask) -> None:
+    def share(self, seq: int, chosen: Flags) -> None:
         if chosen.any():
             self.members[seq] = self.of(seq) | chosen
 
-    def remove(self, seqs: list[int], chosen: Mask) -> Ints:
+    def remove(self, seqs: list[int], chosen: Flags) -> Ints:
         """Take sequences out of the chosen cells, and return the cells that this frees."""
         for seq in seqs:
             self.members[seq] = self.of(seq) & ~chosen
-        self.members = {seq: mask for seq, mask in self.members.items() if mask.any()}
+        self.members = {seq: flags for seq, flags in self.members.items() if flags.any()}
 
         abandoned = self.used()
-        for mask in self.members.values():
-            abandoned &= ~mask
+        for flags in self.members.values():
+            abandoned &= ~flags
         freed = indices_of(abandoned)
         self.pos[freed], self.shift[freed] = FREE, 0
         if len(freed):
             self.head = min(self.head, int(freed[0]))
         return freed
 
-    def move(self, chosen: Mask, deltas: Ints | int) -> None:
+    def move(self, chosen: Flags, deltas: Ints | int) -> None:
         """Change positions now, and note how far the keys will have to be rotated.
 
         The position belongs to the cell, so it changes for every sequence that shares it.
@@ -185,9 +185,9 @@ class Cells:
 
     def check_invariants(self) -> None:
         claimed = np.zeros(len(self), np.bool_)
-        for mask in self.members.values():
-            assert mask.any(), "an empty sequence is listed"
-            claimed |= mask
+        for flags in self.members.values():
+            assert flags.any(), "an empty sequence is listed"
+            claimed |= flags
         assert (claimed == self.used()).all(), "a cell is used exactly when a sequence has it"
         assert (self.pos >= FREE).all(), "a position is negative"
         assert not self.shift[~claimed].any(), "a free cell has a pending shift"

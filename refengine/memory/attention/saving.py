@@ -48,7 +48,7 @@ def save(cache: "AttentionCache", stream: int, seq: int | None) -> SavedStream:
         chosen = chosen & (cells.pos >= first)
     indices = indices_of(chosen)
 
-    rows, deltas = cache.rows_of(stream, indices), cells.shift[indices]
+    rows, deltas = cache.stored_at(stream, indices), cells.shift[indices]
     taken = {i: _up_to_date(cache.layers[i], rows, deltas) for i in cache.shape.layers}
     tensors, v_transposed = [], not settings.flash_attn
     for i, part in _order(cache.shape):

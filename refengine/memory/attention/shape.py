@@ -29,7 +29,7 @@ class AttentionShape:
     recurrent = False
 
     @cached_property
-    def rows(self) -> Mapping[int, LayerShape]:
+    def readers(self) -> Mapping[int, LayerShape]:
         return {**self.layers, **{layer: self.layers[owner] for layer, owner in self.reuse.items()}}
 
     def stream_size(self, settings: Settings) -> int:
@@ -90,7 +90,7 @@ def interleaved(
     window: Window,
     reuse: Mapping[int, int] | None = None,
 ) -> Layout:
-    """The dense layers in one sub-cache and, if there is a window, the sliding ones in another."""
+    """The layers that see every token in one sub-cache, and any sliding layers in another."""
 
     def shape(slides: bool, window: Window) -> AttentionShape:
         own = {layer: shape for layer, shape in layers.items() if (layer in sliding) == slides}

@@ -68,8 +68,8 @@ class LayerStorage:
         its neighbours came in this batch or an earlier one.
         """
         # Transforming the query as the keys were leaves their dot products the same.
-        q, rows = self.kernels.hadamard(q, self.hadamard_k), (self.keys, self.values)
-        mixed = self.kernels.attention(q, *rows, visible, spans, scale, self.shape.value_dim)
+        q, cache = self.kernels.hadamard(q, self.hadamard_k), (self.keys, self.values)
+        mixed = self.kernels.attention(q, *cache, visible, spans, scale, self.shape.value_dim)
         return self.kernels.hadamard(mixed, self.hadamard_v)  # the transform is its own inverse
 
     def select(

@@ -34,7 +34,7 @@ class RecurrentShape:
     window = Window()
 
     @property
-    def rows(self) -> Mapping[int, LayerShape]:
+    def readers(self) -> Mapping[int, LayerShape]:
         return {}
 
     def n_cells(self, settings: Settings) -> int:

@@ -1,4 +1,4 @@
-"""dots3-note: latent attention throughout, sparse in the dense layers and sliding in the others."""
+"""dots3-note: latent attention throughout. Some layers slide, and the others are sparse."""
 
 from dataclasses import replace
 
@@ -54,15 +54,15 @@ class Dots3Note(Decoder):
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         sliding, rope = hp.sliding_layers(), hp.rope(neox=False)
-        dense = [layer for layer in hp.layers if layer not in sliding]
+        full = [layer for layer in hp.layers if layer not in sliding]
         indexed = [i for i in hp.layers if hp.of_layer("attention.indexer.types", i, least=0)]
-        hp.refuse("indexers in other layers than the dense ones", indexed != dense)
+        hp.refuse("indexers in other layers than the full ones", indexed != full)
         hp.refuse("no sliding window", not hp.window())
         sliding_rope = replace(rope, freq_base=hp.get("rope.freq_base_swa", float))
         sliding_shape = latent_shape(hp, sliding_rope, "_swa")
         return {
-            "mla": AttentionShape(dict.fromkeys(dense, latent_shape(hp, rope))),
-            "indexer": AttentionShape(dict.fromkeys(dense, indexer_shape(hp, rope))),
+            "mla": AttentionShape(dict.fromkeys(full, latent_shape(hp, rope))),
+            "indexer": AttentionShape(dict.fromkeys(full, indexer_shape(hp, rope))),
             "swa": AttentionShape(dict.fromkeys(sliding, sliding_shape), hp.window()),
         }
 

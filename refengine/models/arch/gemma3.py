@@ -40,6 +40,7 @@ class GemmaBlock(Block):
         return x
 
     def per_token(self, ops: Ops, x: Activation) -> Activation:
+        """Gemma 4 adds its experts here."""
         assert self.feed_forward
         return self.feed_forward(ops, self.ffn_norm(ops, x))
 
@@ -47,13 +48,13 @@ class GemmaBlock(Block):
 class Gemma3(Decoder):
     name = "gemma3"
     tiny = Recipe(TRANSFORMER | WIDE_HEADS | SLIDING | {"attention.sliding_window_pattern": 2})
-    rounds_to = ("f16",)  # its GELU is a table of halves
+    rounds_to = ("f16",)  # upstream looks GELU up in a table of float16 values
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        sliding = hp.sliding_layers(6) if hp.window() else []
-        ropes = hp.rope(neox=True), sliding_rope(hp)
-        layers = {i: hp.heads(i, ropes[i in sliding], i in sliding) for i in hp.layers}
+        sliding = hp.sliding_layers(period=6) if hp.window() else []
+        layers = {i: hp.heads(i, hp.rope(neox=True)) for i in hp.layers if i not in sliding}
+        layers |= {i: hp.heads(i, sliding_rope(hp), sliding=True) for i in sliding}
         return interleaved(layers, sliding, hp.window())
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
@@ -62,7 +63,7 @@ class Gemma3(Decoder):
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         # The 27B model, which has 62 layers, was trained with another scale. Files do not say so.
-        scale = math.sqrt(hp.n_head(0) / hp.n_embd) if hp.n_layer == 62 else 0
+        scale = math.sqrt(hp.n_head(0) / hp.n_embd) if hp.n_layer == 62 else None
         attention = NormedAttention(hp, layer, self.shape_of(layer), scale)
         return GemmaBlock(hp, layer, attention, FeedForward(hp, layer, gelu=True))
 

@@ -1,6 +1,6 @@
-"""Gemma 4: Gemma 3 with wider heads in its dense layers, and last layers that cache nothing.
+"""Gemma 4: Gemma 3 with wider heads in its full-attention layers. Its last layers store nothing.
 
-Each of those attends to the keys and values of the last sliding, or dense, layer that stored any.
+Each of those attends to the keys and values of the last sliding, or full, layer that stored any.
 The small models also give each layer its own embedding, P values wide. A larger one has experts.
 """
 
@@ -124,7 +124,7 @@ class Gemma4(Gemma3):
         if not 2 <= n <= hp.n_layer or any(
             (i in sliding) != (j in sliding) for i, j in reuse.items()
         ):
-            raise ModelError("the layers that cache must end with a sliding one, then a dense one")
+            raise ModelError("the layers that cache must end with a sliding one, then a full one")
         layers = {i: hp.heads(i, ropes[i in sliding], i in sliding) for i in range(n)}
         hp.refuse(
             "keys and values of two sizes", any(s.key_dim != s.value_dim for s in layers.values())

@@ -45,7 +45,7 @@ class Llama4(Decoder):
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         hp.refuse("no chunks", hp.get("attention.sliding_window", int, CHUNK) == 0)
-        sliding, rope = hp.sliding_layers(4), hp.rope(neox=False, factors=True)
+        sliding, rope = hp.sliding_layers(period=4), hp.rope(neox=False, factors=True)
         ropes = rope, replace(rope, freq_base=hp.get("rope.freq_base_swa", float, rope.freq_base))
         layers = {i: hp.heads(i, ropes[i in sliding] if i % 4 < 3 else None) for i in hp.layers}
         return interleaved(layers, sliding, Window("chunked", CHUNK))

@@ -13,7 +13,7 @@ from .basic import Linear, Linears, RmsNorm
 class Attention:
     """An architecture that treats Q, K and V in its own way overrides `prepare`.
 
-    scale: what multiplies the scores; 0 for the usual 1 / sqrt(D).
+    scale: what multiplies the scores, if not the usual 1 / sqrt(D).
     parts: which of Q, K and V the layer has matrices for.
     """
 
@@ -22,7 +22,7 @@ class Attention:
         hp: Hyperparameters,
         layer: int,
         shape: LayerShape,
-        scale: float = 0,
+        scale: float | None = None,
         parts: str = "qkv",
     ) -> None:
         self.layer, self.shape, self.scale = layer, shape, scale or 1 / math.sqrt(shape.key_dim)
@@ -59,7 +59,7 @@ class NormedAttention(Attention):
     """Each head of Q and K is normed before RoPE."""
 
     def __init__(
-        self, hp: Hyperparameters, layer: int, shape: LayerShape, scale: float = 0
+        self, hp: Hyperparameters, layer: int, shape: LayerShape, scale: float | None = None
     ) -> None:
         super().__init__(hp, layer, shape, scale)
         self.q_norm = RmsNorm(hp, f"blk.{layer}.attn_q_norm", shape.key_dim)

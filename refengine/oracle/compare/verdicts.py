@@ -45,7 +45,7 @@ def logit_bound(model: Model, options: Options) -> float:
     # What gets rounded while running: activations to suit the weights, and the cache's rows.
     rounded_to = [format_named(type).activation for type in model._file.types()]
     rounded_to += model._network.rounds_to
-    if any(shape.rows for shape in model._network.layout.values()):
+    if any(shape.readers for shape in model._network.layout.values()):
         rounded_to += [options.type_k, options.type_v]
         if options.flash_attn:  # upstream's then reads even an F32 cache as F16
             rounded_to.append("f16")

@@ -102,7 +102,7 @@ class OurEngine:
         reply = Reply(returns=0, logits=logits.tolist())
         reply.slots, reply.masks = {}, {}
         for name, shape in layout.items():
-            if shape.rows:
+            if shape.readers:
                 places = self.plan.placements[name]
                 reply.slots[name] = [ranges(place.slots) for place in places]
                 reply.masks[name] = [

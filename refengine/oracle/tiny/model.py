@@ -48,7 +48,7 @@ class TinyModel(Strict):
         return any(key.startswith("expert") for key in keys)
 
     def has_attention(self) -> bool:
-        return any(shape.rows for shape in self.load()[0]._network.layout.values())
+        return any(shape.readers for shape in self.load()[0]._network.layout.values())
 
     def write(self, path: Path) -> str:
         """Write the model as GGUF, and return the hash of its metadata and weights."""

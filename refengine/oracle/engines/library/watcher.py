@@ -23,8 +23,8 @@ class Watcher:
         self.binding, self.c = binding, binding.c
         self._caches = {}  # by the name of the first layer's keys, and the width of their rows
         for name, shape in layout.items():
-            if shape.rows:
-                layer, row = min(shape.rows.items())
+            if shape.readers:
+                layer, row = min(shape.readers.items())
                 self._caches[f"cache_k_l{layer}", row.n_head_kv * row.key_dim] = name
         self._ops = {
             getattr(self.c, f"GGML_OP_{name}", None): name
