@@ -1,6 +1,6 @@
 """Quantized kernels. Arrays in, arrays out: nothing here knows of caches or models.
 
-`spec/` defines each kernel, and `fast/` holds SIMD twins that give the same bits.
+`spec/` defines each kernel, and `fast/` holds SIMD kernels that give the same bits.
 The names in `__all__` are public; the modules under this one are not.
 """
 

@@ -1,16 +1,16 @@
 """The storage types of ggml, and an array held in one of them.
 
-A quantized row is a run of blocks. Each block holds 32 small integers, its *levels*, and
-stands for the values `d * level + m`. `d` and `m` are half-precision floats.
+A quantized row is a run of blocks. Each block holds 32 small integers, its *quants*, and
+stands for the values `d * quant + m`. `d` and `m` are half-precision floats.
 
-    type     bytes   layout                               level
+    type     bytes   layout                               quant
     q4_0     18      d, 32 nibbles                        nibble - 8
     q4_1     20      d, m, 32 nibbles                     nibble
     q5_0     22      d, 32 fifth bits, 32 nibbles         five bits - 16
     q5_1     24      d, m, 32 fifth bits, 32 nibbles      five bits
     q8_0     34      d, 32 signed bytes                   byte
-    q8_1     36      d, d * sum(levels), 32 signed bytes  byte
-    iq4_nl   18      d, 32 nibbles                        IQ4_LEVELS[nibble]
+    q8_1     36      d, d * sum(quants), 32 signed bytes  byte
+    iq4_nl   18      d, 32 nibbles                        IQ4_QUANTS[nibble]
 
 Byte i of the nibbles holds value i in its low half and value i + 16 in its high half.
 The K-quants and IQ4_XS have blocks of 256, which `spec/k_quants.py` lays out.
@@ -32,7 +32,7 @@ Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K, IQ4_XS = 10, 11, 12, 13, 14, 15, 23
 BLOCK, K_BLOCK = 32, 256
 
 # Spaced more closely near zero, where most weights lie.
-IQ4_LEVELS = np.array(
+IQ4_QUANTS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8
 )
 
@@ -43,7 +43,7 @@ class Format:
     kind: int
     block_size: int  # values in a block
     block_bytes: int
-    activation: str  # what the other side of a dot product with this type is rounded to, if any
+    activation: str  # the type that x is rounded to in a matmul with such weights; "" if never
 
     @property
     def quantized(self) -> bool:

@@ -1,1 +1,1 @@
-"""SIMD twins of the hot kernels, on threads. Each gives the same bits as its definition."""
+"""SIMD kernels, run on threads. Each gives the same bits as its definition in `spec/`."""

@@ -1,9 +1,9 @@
-"""The twin of `spec/attention.py`.
+"""The SIMD kernel for `spec/attention.py`.
 
-A task takes one head of K and V and a run of tokens. Its *rows* are those tokens' queries, for
-all the query heads of the group. The cache is read a chunk of cells at a time, each chunk
-dequantized once for all the rows. Scores have a cell to a lane and outputs a dimension to a
-lane, so every sum keeps its defined order.
+A task takes one head of K and V and a run of tokens. It puts those tokens' queries, for all the
+query heads of the group, in the rows of one matrix. The cache is read a chunk of cells at a time,
+and each chunk is dequantized once for all the rows. For scores each lane takes one cell, and for
+outputs each lane takes one dimension, so every sum keeps its defined order.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import exp, f32
 from .lowerings import TILE_COLS, half_to_float
 from .panel import CACHE_LINE
-from .pool import N_THREADS, Board, parallel
+from .pool import N_THREADS, JobQueue, parallel
 from .rows import read_row
 from .tiles import (
     LANES,
@@ -39,7 +39,7 @@ _ROWS_PER_TASK = 48
 
 @kernel
 def attention(
-    board: Board,
+    queue: JobQueue,
     q: Floats,
     key_kind: int,
     keys: Bytes,
@@ -58,16 +58,17 @@ def attention(
 
     n_rows = _round_up(most_tokens * group, _ROWS)
     dim = _round_up(max(q.shape[2], out.shape[2]), _WIDTH)
-    # One spare vector takes a softmax's overhang. It also keeps rows off a power-of-two stride.
+    # `_exponentiate` writes up to a vector past a row's end, so each row has one to spare. That
+    # also avoids a power-of-two stride, at which rows would compete for the same cache lines.
     n_scores = _round_up(most_cells, _CHUNK) + LANES
     per_thread = 2 * _CHUNK * dim + n_rows * (dim + n_scores + LANES)
-    raw = np.empty(board[N_THREADS] * per_thread + LANES, np.float32)
+    raw = np.empty(queue[N_THREADS] * per_thread + LANES, np.float32)
     skip = -(np.int64(raw.ctypes.data) // 4) % LANES
     scratch = raw[skip : skip + len(raw) - LANES].reshape(-1, per_thread)
 
     cache, shape = (key_kind, keys, value_kind, values, cells), (n_rows, dim, n_scores)
     n_tasks = n_runs * len(keys)
-    parallel(board, n_tasks, _task, q, cache, spans, runs, f32(scale), scratch, shape, out)
+    parallel(queue, n_tasks, _task, q, cache, spans, runs, f32(scale), scratch, shape, out)
 
 
 @helper
@@ -79,7 +80,7 @@ def _round_up(n: int, multiple: int) -> int:
 def _find_runs(spans: Ints, limit: int, runs: np.ndarray) -> tuple[int, int, int]:
     """Group neighbouring tokens that see much the same cells.
 
-    A run is (first token, last token + 1, first cell, last cell + 1), cells as spans count them.
+    A run is (first token, last token + 1, start, stop), and it reads `cells[start:stop]`.
     """
     n_runs = most_tokens = most_cells = token = 0
     while token < len(spans):
@@ -120,14 +121,14 @@ def _task(
     most_rows, dim, n_scores = shape
     memory = scratch[thread]
     chunk, memory = memory[: _CHUNK * dim].reshape(_CHUNK, dim), memory[_CHUNK * dim :]
-    turned, memory = memory[: _CHUNK * dim].reshape(dim, _CHUNK), memory[_CHUNK * dim :]
+    transposed, memory = memory[: _CHUNK * dim].reshape(dim, _CHUNK), memory[_CHUNK * dim :]
     rows, memory = memory[: most_rows * dim].reshape(most_rows, dim), memory[most_rows * dim :]
     scores = memory[: most_rows * n_scores].reshape(most_rows, n_scores)
     totals = memory[most_rows * n_scores :]
     ranges = totals[most_rows : 3 * most_rows].view(np.int32).reshape(most_rows, 2)
     _clear(chunk)  # lanes beyond the data are never used, but a stray subnormal would be slow
 
-    for row in range(_round_up(n_rows, _ROWS)):  # the last tile is filled with copies
+    for row in range(_round_up(n_rows, _ROWS)):  # copies of the last row fill the last tile
         token, member = divmod(min(row, n_rows - 1), group)
         token += first_token
         ranges[row, 0], ranges[row, 1] = spans[token, 0] - start, spans[token, 1] - start
@@ -137,13 +138,15 @@ def _task(
     for first in range(0, len(cells), _CHUNK):
         part = cells[first : first + _CHUNK]
         if key_kind == F16 and key_dim % LANES == 0:
-            _turn_halves(keys[head], cells[first:], key_dim, turned)
+            _transpose_halves(keys[head], cells[first:], key_dim, transposed)
         else:
             _gather(key_kind, keys[head], cells[first:], key_dim, chunk)
             for cell in range(0, _round_up(len(part), _WIDTH), LANES):
                 for d in range(0, key_dim, LANES):
-                    store(f32, turned, (d, cell), transpose(load(f32, chunk, (cell, d), LANES, 1)))
-        _score(rows, n_rows, turned[:key_dim], len(part), scale, scores, first)
+                    store(
+                        f32, transposed, (d, cell), transpose(load(f32, chunk, (cell, d), LANES, 1))
+                    )
+        _score(rows, n_rows, transposed[:key_dim], len(part), scale, scores, first)
 
     for row in range(n_rows):
         totals[row] = _exponentiate(scores[row, ranges[row, 0] :], ranges[row, 1] - ranges[row, 0])
@@ -176,23 +179,23 @@ def _gather(kind: int, head: Bytes, cells: Ints, dim: int, chunk: Floats) -> Non
 
 
 @helper
-def _turn_halves(head: Bytes, cells: Ints, dim: int, turned: Floats) -> None:
+def _transpose_halves(head: Bytes, cells: Ints, dim: int, transposed: Floats) -> None:
     """`_gather` and the transposition in one, for F16. The fetching is spread through the work."""
     last = len(cells) - 1
     for cell in range(0, _round_up(min(len(cells), _CHUNK), _WIDTH), LANES):
         for d in range(0, dim, LANES):
-            first_later = cell + _AHEAD + (d & LANES) // 2  # a line serves two steps of d
+            first_later = cell + _AHEAD + (d & LANES) // 2  # a cache line lasts two steps of d
             for later in range(first_later, first_later + LANES // 2):
                 prefetch(head, (cells[min(later, last)], 2 * d))
             halves = load_rows(np.uint16, head, cells[min(cell, last) :], 2 * d)
-            store(f32, turned, (d, cell), transpose(half_to_float(halves)))
+            store(f32, transposed, (d, cell), transpose(half_to_float(halves)))
 
 
 @helper
 def _mix_halves(
     weights: Floats, head: Bytes, cells: Ints, first: int, n: int, dim: int, out: Floats, row: int
 ) -> None:
-    """`_gather` and `_mix` in one, for F16 and a lone token, whose rows all see every cell."""
+    """`_gather` and `_mix` in one, for F16 and one token, whose rows all see every cell."""
     for d in range(0, dim, _WIDTH):
         mixed = load(f32, out, (row, d), _ROWS, _COLS)
         for i in range(first, first + n):
@@ -226,7 +229,7 @@ def _score(
 
 @helper
 def _exponentiate(scores: Floats, n: int) -> f32:
-    """Turn scores[:n] into weights and return their sum. Up to 15 more may be overwritten."""
+    """Replace scores[:n] by weights and return their sum. Up to 15 more may be overwritten."""
     padded = _round_up(n, LANES)
     for i in range(n, padded):
         scores[i] = -np.inf  # a weight of zero, which changes no sum
@@ -255,8 +258,9 @@ def _mix_tile(
 ) -> None:
     """Add a chunk's values into _ROWS outputs.
 
-    A weight of zero would not hide a NaN, so only the cells that all these rows see are done
-    together. Each row does its own before and after those.
+    A cell that a row may not see can hold NaN, and 0 * NaN is NaN, so a weight of zero cannot mask
+    it. Only the cells that all these rows see are done together. Each row adds its other cells
+    alone, before and after those.
     """
     start, stop = first, last
     for r in range(row, row + _ROWS):

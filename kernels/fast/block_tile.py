@@ -35,7 +35,8 @@ from .tiles import (
 
 i32 = np.int32
 
-# A block of quantized activations, in 32-bit words: eight of levels, then these.
+# A block of quantized activations, in 32-bit words: eight of quants, then the scale, the term that
+# cancels the weights' bias, and the sum of the block's values.
 _SCALE, _CORRECTION, _SUM, WORDS = 8, 9, 10, 11
 
 _NIBBLES, _FIFTH_BITS = 0x0F0F0F0F, 0x10101010
@@ -52,7 +53,7 @@ def block_tile(
             for line in range(ahead[0], ahead[1], CACHE_LINE):
                 prefetch(panel, (b, line))
 
-        if has_minimum(kind) or kind == Q8_1:  # two halves make a word
+        if has_minimum(kind) or kind == Q8_1:  # d and the half after it are read as one word
             halves = _next_words(panel, b, 0, in_order)
         else:
             halves = halves_at(panel, b, 0)
@@ -62,7 +63,7 @@ def block_tile(
         if _bias(kind):
             dot += splat(i32, x, (token, at + _CORRECTION), n_tokens)
         partial = dot_start(dot, bits)
-        for w in range(4):  # two words of levels at a time, which meet x's words i and j
+        for w in range(4):  # two words of quants at a time, to multiply by x's words i and j
             if kind == Q8_0 or kind == Q8_1:
                 i, j = 2 * w, 2 * w + 1
                 low = _next_words(panel, b, end - 32 + 4 * i, in_order)
@@ -74,7 +75,7 @@ def block_tile(
                 low, high = low | fifth << (4 - w) & _FIFTH_BITS, high | fifth >> w & _FIFTH_BITS
             if kind == IQ4_NL:
                 low, high = iq4_bytes(low), iq4_bytes(high)
-            if bits == 5 and w == 2:
+            if bits == 5 and w == 2:  # more 5-bit products could overflow a 16-bit sum
                 dot = dot_end(dot, partial, bits)
                 partial = dot_start(dot, bits)
             partial = dot_bytes(partial, low, splat(i32, x, (token, at + i), n_tokens), bits)
@@ -91,8 +92,13 @@ def block_tile(
 
 @helper
 def _memory_bound_tokens(kind: int) -> int:
-    """This many wait on memory alone. See `ALWAYS_PREFETCH` for what feeds them best."""
-    return 8 if kind == Q8_0 and not NARROW_SUMS else 1  # the most bytes for the least arithmetic
+    """Up to this many tokens, reading the weights takes longer than multiplying them.
+
+    Such a batch reads its weights in address order, and leaves prefetching to the CPU unless
+    `ALWAYS_PREFETCH` is set. Q8_0 has the most bytes to read and the least to unpack, so its limit
+    is higher where the CPU multiplies bytes quickly.
+    """
+    return 8 if kind == Q8_0 and not NARROW_SUMS else 1
 
 
 @helper
@@ -105,7 +111,7 @@ def _next_words(panel: Bytes, b: int, offset: int, in_order: bool) -> Tile:
 
 @helper
 def _bias(kind: int) -> int:
-    """How much too large each weight is when `dot_bytes` sees it."""
+    """`dot_bytes` is given each quant plus this. The word at _CORRECTION cancels it."""
     if has_minimum(kind):
         return 0
     return 8 if kind == Q4_0 else 16 if kind == Q5_0 else BYTE_BIAS
@@ -113,7 +119,7 @@ def _bias(kind: int) -> int:
 
 @helper
 def quantize(thread: int, index: int, n_tasks: int, kind: int, x: Floats, out: Ints) -> None:
-    """Upstream's runtime Q8_0 or Q8_1, laid out for `splat`."""
+    """Quantize x as upstream's runtime Q8_0 or Q8_1, into the words that `block_tile` reads."""
     for token in range(*share(len(x), n_tasks, index)):
         for b in range(x.shape[1] // BLOCK):
             d, low, high = q8_block(x[token, b * BLOCK :])

@@ -1,4 +1,4 @@
-"""Twins of `set_rows` and `shift_keys`.
+"""SIMD kernels for `set_rows` and `shift_keys`.
 
 Each comes twice: in SIMD for the types that `rows.can_write`, and as its definition shared among
 threads for the rest. So a model compiles only the one that it needs.
@@ -9,19 +9,19 @@ import numpy as np
 from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec import quantize, shift
 from ..spec.bounds import check_cells
-from .pool import N_THREADS, Board, parallel, share
+from .pool import N_THREADS, JobQueue, parallel, share
 from .rotation import hadamard, rotate
 from .rows import read_row, write_row
 from .rowwise import n_tasks
 
-_ROWS_AT_ONCE = 16  # each step is short and waits on the one before, so do it for several rows
+_ROWS_AT_ONCE = 16  # a row's steps depend on each other, so the CPU needs several rows to stay busy
 
 
 @kernel
-def set_rows(board: Board, kind: int, x: Floats, cache: Bytes, slots: Ints) -> None:
+def set_rows(queue: JobQueue, kind: int, x: Floats, cache: Bytes, slots: Ints) -> None:
     check_cells(slots, cache)
-    n = n_tasks(board, len(x), x.size)
-    parallel(board, n, _set_rows, n, kind, x, cache, slots)
+    n = n_tasks(queue, len(x), x.size)
+    parallel(queue, n, _set_rows, n, kind, x, cache, slots)
 
 
 @helper
@@ -32,10 +32,10 @@ def _set_rows(_: int, i: int, n: int, kind: int, x: Floats, cache: Bytes, slots:
 
 
 @kernel
-def set_any_rows(board: Board, kind: int, x: Floats, cache: Bytes, slots: Ints) -> None:
+def set_any_rows(queue: JobQueue, kind: int, x: Floats, cache: Bytes, slots: Ints) -> None:
     check_cells(slots, cache)
-    n = n_tasks(board, len(x), x.size)
-    parallel(board, n, _set_any_rows, n, kind, x, cache, slots)
+    n = n_tasks(queue, len(x), x.size)
+    parallel(queue, n, _set_any_rows, n, kind, x, cache, slots)
 
 
 @helper
@@ -46,19 +46,19 @@ def _set_any_rows(_: int, i: int, n: int, kind: int, x: Floats, cache: Bytes, sl
 
 @kernel
 def shift_keys(
-    board: Board, kind: int, keys: Bytes, head_dim: int, size: int, cells: Ints, *how: object
+    queue: JobQueue, kind: int, keys: Bytes, head_dim: int, size: int, cells: Ints, *how: object
 ) -> None:
     check_cells(cells, keys)
-    n = n_tasks(board, len(cells), len(cells) * len(keys) * head_dim)
-    scratch = np.empty((board[N_THREADS], _ROWS_AT_ONCE + 1, head_dim), np.float32)
-    parallel(board, n, _shift_keys, n, (kind, keys, size), cells, how, scratch)
+    n = n_tasks(queue, len(cells), len(cells) * len(keys) * head_dim)
+    scratch = np.empty((queue[N_THREADS], _ROWS_AT_ONCE + 1, head_dim), np.float32)
+    parallel(queue, n, _shift_keys, n, (kind, keys, size), cells, how, scratch)
 
 
 @helper
 def _shift_keys(
     thread: int, i: int, n: int, cache: tuple, cells: Ints, how: tuple, scratch: Floats
 ) -> None:
-    (kind, keys, size), (turn_of, turns, neox, offset) = cache, how
+    (kind, keys, size), (table_rows, table, neox, offset) = cache, how
     start, stop = share(len(cells), n, i)
     rows = scratch[thread]
     for head in range(len(keys)):
@@ -70,7 +70,7 @@ def _shift_keys(
             if size > 1:
                 hadamard(flat, size, flat)
             for r in range(n_rows):
-                rotate(rows[r, offset:], turns[turn_of[first + r]], neox)
+                rotate(rows[r, offset:], table[table_rows[first + r]], neox)
             if size > 1:
                 hadamard(flat, size, flat)
             for r in range(n_rows):
@@ -79,11 +79,11 @@ def _shift_keys(
 
 @kernel
 def shift_any_keys(
-    board: Board, kind: int, keys: Bytes, head_dim: int, size: int, cells: Ints, *how: object
+    queue: JobQueue, kind: int, keys: Bytes, head_dim: int, size: int, cells: Ints, *how: object
 ) -> None:
     check_cells(cells, keys)
-    n = n_tasks(board, len(cells), len(cells) * len(keys) * head_dim)
-    parallel(board, n, _shift_any_keys, n, (kind, keys, head_dim, size), cells, how)
+    n = n_tasks(queue, len(cells), len(cells) * len(keys) * head_dim)
+    parallel(queue, n, _shift_any_keys, n, (kind, keys, head_dim, size), cells, how)
 
 
 @helper

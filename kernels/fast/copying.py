@@ -1,4 +1,4 @@
-"""The twin of `spec/copy.py`'s inner loop, for a copy too large for the CPU's caches.
+"""A SIMD kernel for `spec/copy.py`'s inner loop, for a copy too large for the CPU's caches.
 
 An ordinary store first reads the line that it overwrites. One large memcpy avoids that with
 streaming stores, but a memcpy for each row cannot know how much is to come.
@@ -51,7 +51,7 @@ def _stream_pieces(
 
 @primitive
 def _finish_streaming(_: Any) -> Any:
-    """Until this, another thread might not see the stores."""
+    """Wait until other threads can see the streaming stores."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         builder.fence("seq_cst")

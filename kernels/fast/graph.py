@@ -17,31 +17,31 @@ from . import native
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
-MOST_TOKENS = 16  # beyond this the kernels dwarf the Python, and a tape would only hold memory
+MOST_TOKENS = 16  # beyond this the kernels dwarf the Python, and a graph would only hold memory
 
 
-def leaves(inputs: tuple[Any, ...]) -> Iterator[Ints]:
+def arrays_in(inputs: tuple[Any, ...]) -> Iterator[Ints]:
     for item in inputs:
         if isinstance(item, tuple):
-            yield from leaves(item)
+            yield from arrays_in(item)
         else:
             yield item
 
 
 def capacity(array: Ints, n_tokens: int) -> int:
-    """Lists of cells grow with every token. Given room to double, a tape lasts that long."""
+    """Lists of cells grow with every token. Given room to double, a graph lasts that long."""
     return n_tokens if len(array) == n_tokens else max(64, 1 << len(array).bit_length())
 
 
-class Tape:
+class Graph:
     def __init__(self, inputs: tuple[Any, ...]) -> None:
         self.inputs = _buffers_like(inputs, n_tokens=len(inputs[0]))
         self.result: Floats
-        self._buffers = list(leaves(self.inputs))
+        self._buffers = list(arrays_in(self.inputs))
         self._calls: list[Call] = []
 
     def load(self, inputs: tuple[Any, ...]) -> None:
-        for buffer, array in zip(self._buffers, leaves(inputs), strict=True):
+        for buffer, array in zip(self._buffers, arrays_in(inputs), strict=True):
             buffer[: len(array)] = array
 
     def append(self, function: Any, arguments: tuple[Any, ...]) -> None:

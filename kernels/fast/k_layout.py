@@ -16,7 +16,7 @@ from ..spec.k_quants import offset_of_d
 from .panel import PANEL, halves_at, put_words, words_at
 from .tiles import Tile, store
 
-ONES = 0x01010101  # a small number times this stands in each byte of a word
+ONES = 0x01010101  # multiplying a byte by this repeats it in all four bytes of a word
 
 
 @helper
@@ -53,7 +53,7 @@ def _places(kind: int, run: int, w: int) -> tuple[int, int]:
 
 @helper
 def codes(kind: int, panel: Bytes, b: int, run: int, w: int) -> Tile:
-    """Those of values 4w to 4w + 3 in a run of 32, a byte each."""
+    """The codes of values 4w to 4w + 3 in a run of 32, a byte each."""
     (low, high), (low_at, high_at) = _widths(kind), _places(kind, run, w)
     found = field(panel, b, low_at, w * low & 7, (1 << low) - 1)
     if high:

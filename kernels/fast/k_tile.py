@@ -21,7 +21,7 @@ from .lowerings import (
 )
 from .panel import CACHE_LINE, PANEL, halves_at, words_at
 from .pool import share
-from .rows import levels_of, magnitudes_of
+from .rows import magnitudes_of, quants_of
 from .tiles import (
     LANES,
     Tile,
@@ -41,7 +41,7 @@ from .tiles import (
 
 i32 = np.int32
 
-# A block of quantized activations, in 32-bit words: 64 of levels, the scale, and 16 for the
+# A block of quantized activations, in 32-bit words: 64 of quants, the scale, and 16 for the
 # groups' sums. A type with a bias gets each group's correction there. One with minimums gets
 # minus each sum as an int16, with every four groups in the order 0, 2, 1, 3.
 _SCALE, _SUMS, WORDS = 64, 65, 81
@@ -56,7 +56,7 @@ def k_tile(
     for b in range(len(panel)):
         at, dot, line = b * WORDS, none, ahead[0]
         halves = halves_at(panel, b, 0) if scales_at(kind) == 2 else words_at(panel, b, 0)
-        if n_tokens == 1:  # the scales are read later, and a gap would break the address order
+        if n_tokens == 1:  # fetch the scales now, so that memory is read in address order
             for offset in range(0, codes_at(kind) * PANEL, CACHE_LINE):
                 keep_order()
                 prefetch(panel, (b, offset))
@@ -109,8 +109,8 @@ def _add_group(
             weights = codes(kind, panel, b, run, w)
             if kind == IQ4_XS:
                 weights = iq4_bytes(weights)
-            levels = splat(i32, x, (token, at + 8 * run + w), n_tokens)
-            partial = dot_bytes(partial, weights, levels, bits)
+            quants = splat(i32, x, (token, at + 8 * run + w), n_tokens)
+            partial = dot_bytes(partial, weights, quants, bits)
     return add_scaled(dot, partial, scale, bits)
 
 
@@ -134,7 +134,7 @@ def _scale(kind: int, panel: Bytes, b: int, group: int) -> Tile:
 
 @helper
 def _minimums(kind: int, panel: Bytes, b: int, w: int) -> Tile:
-    """Those of groups 4w to 4w + 3, a byte each."""
+    """The minimums of groups 4w to 4w + 3, a byte each."""
     return field(panel, b, 4 + 4 * w, 4, 15) if kind == Q2_K else _six_bits(panel, b, 4, w)
 
 
@@ -148,7 +148,7 @@ def _six_bits(panel: Bytes, b: int, which: int, w: int) -> Tile:
 
 @helper
 def _bias(kind: int) -> int:
-    """How much too large each weight is when `dot_bytes` sees it."""
+    """`dot_bytes` is given each quant plus this. The words at _SUMS cancel it."""
     return 4 if kind == Q3_K else 32 if kind == Q6_K else BYTE_BIAS if kind == IQ4_XS else 0
 
 
@@ -156,7 +156,10 @@ def _bias(kind: int) -> int:
 def quantize(
     thread: int, index: int, n_tasks: int, kind: int, bits: int, x: Floats, out: Ints
 ) -> None:
-    """Q8_K, laid out for `splat`. Our d is always positive: its sign cancels in every product."""
+    """Quantize x as Q8_K, into the words that `k_tile` reads.
+
+    Here d is always positive. The definition may negate both d and the quants, to the same product.
+    """
     size = group_size(kind)
     for token in range(*share(len(x), n_tasks, index)):
         for b in range(x.shape[1] // K_BLOCK):
@@ -172,15 +175,15 @@ def quantize(
             for group in range(K_BLOCK // size):
                 sums = none
                 for i in range(group * size, (group + 1) * size, LANES):
-                    levels = levels_of(load(f32, values, (i,), 1, 1) * per_step)
+                    quants = quants_of(load(f32, values, (i,), 1, 1) * per_step)
                     if has_minimums(kind):
-                        sums += levels
-                    elif _bias(kind):  # by `dot_bytes`, so that it has the form of a partial sum
-                        store(np.int8, words, (i // 4,), none - levels)
+                        sums += quants
+                    elif _bias(kind):  # `dot_bytes` gives it the layout of the sum that it starts
+                        store(np.int8, words, (i // 4,), none - quants)
                         for w in range(i // 4, (i + LANES) // 4):
                             negated = splat(i32, words, (w,), 1)
                             sums = dot_bytes(sums, none + _bias(kind) * ONES, negated, bits)
-                    store(np.int8, words, (i // 4,), levels)
+                    store(np.int8, words, (i // 4,), quants)
                 if has_minimums(kind):
                     short_sums[group & ~3 | (group & 1) << 1 | group >> 1 & 1] = -sum_lanes(sums)
                 else:

@@ -1,4 +1,4 @@
-"""The kernel set with the fast twins in place."""
+"""The kernel set with the SIMD kernels in place."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,15 +15,15 @@ from ..spec import recurrence as spec_recurrence
 from ..spec.kernel_set import Kernels, check_matrix
 from . import cache_writes, recurrence, rowwise
 from .attention import attention
-from .graph import MOST_TOKENS, Call, Tape, capacity, leaves
+from .graph import MOST_TOKENS, Call, Graph, arrays_in, capacity
 from .matmul import matmul_for
 from .packing import Arena, Packed, pack, release
 from .pool import Pool
 from .rows import can_write
 from .tiles import LANES
 
-# A twin takes the pool's board, then its definition's arguments.
-_TWINS = {
+# A SIMD kernel takes the pool's job queue, then its definition's arguments.
+_SIMD_KERNELS = {
     activations.geglu: rowwise.geglu,
     activations.swiglu: rowwise.swiglu,
     hadamard.hadamard_rows: rowwise.hadamard_rows,
@@ -34,7 +34,7 @@ _TWINS = {
     spec_recurrence.convolve: recurrence.convolve,
     spec_recurrence.scan: recurrence.scan,
 }
-_MOST_TAPES = 2 * MOST_TOKENS
+_MOST_GRAPHS = 2 * MOST_TOKENS
 
 
 class FastKernels(Kernels):
@@ -42,17 +42,17 @@ class FastKernels(Kernels):
 
     def __init__(self, n_threads: int) -> None:
         self._pool, self._arena = Pool(n_threads), Arena()
-        self._tapes: dict[Any, Tape] = {}  # the most recently used comes last
-        self._recording: Tape | None = None
+        self._graphs: dict[Any, Graph] = {}  # the most recently used comes last
+        self._capturing: Graph | None = None
         _keep_freed_memory()
 
     def _call(self, loop: Callable[..., Any], *arguments: Any) -> None:
         loop, arguments = self._faster(loop, arguments)
-        tape, self._recording = self._recording, None  # any calls that `loop` makes are its own
+        graph, self._capturing = self._capturing, None  # replaying `loop` repeats its own calls
         loop(*arguments)
-        if tape:
-            tape.append(loop, arguments)
-            self._recording = tape
+        if graph:
+            graph.append(loop, arguments)
+            self._capturing = graph
 
     def _bind(self, loop: Callable[..., Any], *arguments: Any) -> Callable[[], None]:
         loop, arguments = self._faster(loop, arguments)
@@ -61,38 +61,38 @@ class FastKernels(Kernels):
     def _faster(self, loop: Callable[..., Any], arguments: tuple[Any, ...]) -> Call:
         """The same call with a SIMD kernel, if there is one, and the threads awake for it."""
         self._pool.wake()
-        if simd := _twin_of(loop, arguments):
-            return simd, (self._pool.board, *arguments)
+        if simd := _simd_kernel_for(loop, arguments):
+            return simd, (self._pool.queue, *arguments)
         return loop, arguments
 
     def run(self, forward: Callable[..., Floats], *inputs: Any) -> Floats:
         n_tokens = len(inputs[0])
         if n_tokens > MOST_TOKENS:
             return forward(*inputs)
-        key = tuple(capacity(array, n_tokens) for array in leaves(inputs))
-        if tape := self._tapes.pop(key, None):
-            tape.load(inputs)
+        key = tuple(capacity(array, n_tokens) for array in arrays_in(inputs))
+        if graph := self._graphs.pop(key, None):
+            graph.load(inputs)
             self._pool.wake()
-            tape.replay()
+            graph.replay()
         else:
-            tape = self._record(forward, inputs)
-        self._tapes[key] = tape
-        if len(self._tapes) > _MOST_TAPES:
-            del self._tapes[next(iter(self._tapes))]
-        return tape.result
+            graph = self._capture(forward, inputs)
+        self._graphs[key] = graph
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        return graph.result
 
-    def _record(self, forward: Callable[..., Floats], inputs: tuple[Any, ...]) -> Tape:
-        self._recording = tape = Tape(inputs)
+    def _capture(self, forward: Callable[..., Floats], inputs: tuple[Any, ...]) -> Graph:
+        self._capturing = graph = Graph(inputs)
         try:
-            tape.load(inputs)
-            tape.result = forward(*tape.inputs)
+            graph.load(inputs)
+            graph.result = forward(*graph.inputs)
         finally:
-            self._recording = None
-        return tape
+            self._capturing = None
+        return graph
 
     def add(self, x: Floats, y: Floats) -> None:
         if x.size == y.size and x.shape[-1] == y.shape[-1] and x.flags.carray and y.flags.carray:
-            self._call(rowwise.add, self._pool.board, x.reshape(-1), y.reshape(-1))
+            self._call(rowwise.add, self._pool.queue, x.reshape(-1), y.reshape(-1))
         else:
             super().add(x, y)
 
@@ -100,12 +100,14 @@ class FastKernels(Kernels):
         if weights.activation not in ("q8_0", "q8_1") or x.shape[-1] % BLOCK:
             return super().as_activation(x, weights)
         out = np.empty_like(x)
-        self._call(rowwise.round_to_q8, self._pool.board, x.reshape(-1), out.reshape(-1))
+        self._call(rowwise.round_to_q8, self._pool.queue, x.reshape(-1), out.reshape(-1))
         return out
 
     def get_rows(self, table: Tensor, ids: Ints) -> Floats:
         rows = super().get_rows(table, ids)
-        if len(ids) > MOST_TOKENS:  # or a table that is the output matrix too ends up in twice
+        # Small models use this table as their output matrix too, so a packed copy is in memory
+        # already. A prompt reads many of the file's pages: free them, or the table is held twice.
+        if len(ids) > MOST_TOKENS:
             release(table.data)
         return rows
 
@@ -118,7 +120,7 @@ class FastKernels(Kernels):
             rounded = x if format.quantized else self.as_activation(x, format)
             out = np.empty(n_tokens * packed.columns[-1][1], np.float32)
             if n_tokens:
-                self._call(matmul_for(format), self._pool.board, *weights, rounded, out)
+                self._call(matmul_for(format), self._pool.queue, *weights, rounded, out)
             for first, last, n_rows in packed.columns:
                 result = out[n_tokens * first : n_tokens * last].reshape(n_tokens, last - first)
                 results.append(result if n_rows == last - first else self.copy(result[:, :n_rows]))
@@ -128,7 +130,7 @@ class FastKernels(Kernels):
         """Pack on first use, and keep the result with the weights, for every context to share."""
         self._pool.wake()
         alike = groupby(matrices, lambda matrix: matrix.format)
-        packs = [pack(self._pool.board, self._arena, list(group)) for _, group in alike]
+        packs = [pack(self._pool.queue, self._arena, list(group)) for _, group in alike]
         matrices[0].derived[matrices[1:]] = packs
         return packs
 
@@ -142,7 +144,7 @@ def _keep_freed_memory() -> None:
     np.empty(31 << 20, np.uint8)
 
 
-def _twin_of(loop: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _simd_kernel_for(loop: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     if loop is quantize.set_rows:
         kind, x, *_ = arguments
         return cache_writes.set_rows if can_write(kind, x.shape[2]) else cache_writes.set_any_rows
@@ -151,4 +153,4 @@ def _twin_of(loop: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return cache_writes.shift_keys if can_write(kind, head_dim) else cache_writes.shift_any_keys
     if loop is activations.rms_norm:
         return None if arguments[0].shape[1] % LANES else rowwise.rms_norm
-    return _TWINS.get(loop)
+    return _SIMD_KERNELS.get(loop)

@@ -9,7 +9,7 @@ import numpy as np
 from ..jit import Floats, Ints, helper, kernel
 from ..spec.scalar import f32
 from .lowerings import TILE_COLS, TILE_ROWS, dot_bytes
-from .pool import Board, Pool, parallel
+from .pool import JobQueue, Pool, parallel
 from .tiles import LANES, fma, load, prefetch, splat, store, zeros
 
 _BYTES_TO_READ = 1 << 30  # more than any CPU's cache
@@ -33,7 +33,7 @@ def measure_limits(n_threads: int) -> Limits:
         for _ in range(6):
             pool.wake()
             start = time.perf_counter()
-            loop(pool.board, data)
+            loop(pool.queue, data)
             times.append(time.perf_counter() - start)
         return min(times)
 
@@ -48,8 +48,8 @@ def measure_limits(n_threads: int) -> Limits:
 
 
 @kernel
-def _read(board: Board, data: Ints) -> None:
-    parallel(board, len(data), _read_task, data)
+def _read(queue: JobQueue, data: Ints) -> None:
+    parallel(queue, len(data), _read_task, data)
 
 
 @helper
@@ -62,8 +62,8 @@ def _read_task(_: int, i: int, data: Ints) -> None:
 
 
 @kernel
-def _multiply_bytes(board: Board, data: Ints) -> None:
-    parallel(board, len(data), _bytes_task, data)
+def _multiply_bytes(queue: JobQueue, data: Ints) -> None:
+    parallel(queue, len(data), _bytes_task, data)
 
 
 @helper
@@ -76,8 +76,8 @@ def _bytes_task(_: int, i: int, data: Any) -> None:
 
 
 @kernel
-def _multiply_floats(board: Board, data: Floats) -> None:
-    parallel(board, len(data), _floats_task, data)
+def _multiply_floats(queue: JobQueue, data: Floats) -> None:
+    parallel(queue, len(data), _floats_task, data)
 
 
 @helper

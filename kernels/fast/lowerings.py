@@ -21,7 +21,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..formats import IQ4_LEVELS
+from ..formats import IQ4_QUANTS
 from ..target import LOWERING
 from .tiles import FLOATS, INTS, LANES, call_llvm, lanewise, primitive, shuffle
 
@@ -96,7 +96,7 @@ class Portable:
         return builder.bitcast(builder.or_(bits, sign), FLOATS)
 
     def float_to_half(self, builder: Any, floats: Any) -> Any:
-        """The steps of `spec.scalar.float_to_half`, but for NaN."""
+        """The steps of `spec.scalar.float_to_half`, except that the caller handles NaN."""
         bits = builder.bitcast(floats, INTS)
         magnitude = builder.and_(bits, _ints(0x7FFFFFFF))
         lifted = builder.fadd(builder.bitcast(magnitude, FLOATS), FLOATS([0.5] * LANES))
@@ -153,7 +153,7 @@ class Avx2(Portable):
         return self._x86(builder, "psign.b", BYTES, x, signs)
 
     def _x86(self, builder: Any, name: str, result: Any, *operands: Any) -> Any:
-        """Our vectors fill two AVX2 registers."""
+        """Apply an AVX2 instruction to each half of our vectors, which fill two registers."""
         n, halves = operands[0].type.count // 2, []
         for start in (0, n):
             parts = [shuffle(builder, v, v, range(start, start + n)) for v in operands]
@@ -193,8 +193,8 @@ _CPU = {"portable": Portable, "avx2": Avx2, "avx512": Avx512, "avx512vnni": Avx5
 BYTE_BIAS, TILE_ROWS, TILE_COLS = _CPU.byte_bias, _CPU.tile_rows, _CPU.tile_cols
 NARROW_SUMS = _CPU.is_narrow(4)
 
-# One token waits on memory. Prefetching its weights gains a seventh or more on Zen 3, which has
-# only AVX2. On Zen 4 it gets in the way of the CPU's own prefetcher.
+# For one token, memory sets the speed. Prefetching the weights gains a seventh or more on Zen 3,
+# which has only AVX2. On Zen 4 it gets in the way of the CPU's own prefetcher.
 ALWAYS_PREFETCH = LOWERING == "avx2"
 
 
@@ -235,8 +235,8 @@ def dot_shorts(_: Any, total: Any, a: Any, b: Any) -> Any:
 
 @primitive
 def iq4_bytes(_: Any, codes: Any) -> Any:
-    """Replace each byte, a code below 16, by its IQ4_NL level plus BYTE_BIAS."""
-    table = [(int(level) + BYTE_BIAS + 128) % 256 - 128 for level in IQ4_LEVELS]
+    """Replace each byte, a code below 16, by its IQ4_NL quant plus BYTE_BIAS."""
+    table = [(int(quant) + BYTE_BIAS + 128) % 256 - 128 for quant in IQ4_QUANTS]
     result, generate = lanewise(lambda builder, vector: _CPU.look_up(builder, table, vector), codes)
     return result(codes), generate
 

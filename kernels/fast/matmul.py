@@ -1,4 +1,4 @@
-"""The twin of `spec/matmul.py` and of `matmul_k`, over the panels of `panel.py`.
+"""The SIMD kernels for `spec/matmul.py` and `matmul_k`, over the panels of `panel.py`.
 
 A tile of accumulators covers a few tokens (its rows) by one panel of outputs (its lanes), so
 that each weight is unpacked once for several tokens. This file shares the tiles out among
@@ -16,7 +16,7 @@ from ..spec.scalar import f32
 from . import block_tile, k_tile
 from .lowerings import TILE_COLS, TILE_ROWS, half_to_float
 from .panel import CACHE_LINE, PANEL, halves_at, words_at
-from .pool import N_THREADS, Board, parallel, share
+from .pool import N_THREADS, JobQueue, parallel, share
 from .tiles import Tile, fma, from_bits, prefetch, splat, store, zeros
 
 _TOKENS_PER_TASK = 64  # their activations stay in the second-level cache while weights stream by
@@ -32,23 +32,25 @@ def matmul_for(format: Format) -> Any:
     """The kernel for one weight type. A model compiles only the types that it has."""
     kind, bits = format.kind, _BITS.get(format.name, 4)
 
-    def floats(board: Board, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
-        n_ranges, n_tasks = _plan(board, panels, len(x))
-        parallel(board, n_tasks, _float_task, n_ranges, kind, bits, panels, first_panels, x, out)
+    def floats(queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
+        n_ranges, n_tasks = _plan(queue, panels, len(x))
+        parallel(queue, n_tasks, _float_task, n_ranges, kind, bits, panels, first_panels, x, out)
 
-    def blocks(board: Board, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
+    def blocks(queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
         q = np.empty((len(x), x.shape[1] // BLOCK * block_tile.WORDS), np.int32)
-        n_tasks = min(board[N_THREADS], (len(x) + 7) // 8)
-        parallel(board, n_tasks, block_tile.quantize, n_tasks, kind, x, q)
-        n_ranges, n_tasks = _plan(board, panels, len(x))
-        parallel(board, n_tasks, _block_task, n_ranges, kind, bits, panels, first_panels, q, out)
+        n_tasks = min(queue[N_THREADS], (len(x) + 7) // 8)
+        parallel(queue, n_tasks, block_tile.quantize, n_tasks, kind, x, q)
+        n_ranges, n_tasks = _plan(queue, panels, len(x))
+        parallel(queue, n_tasks, _block_task, n_ranges, kind, bits, panels, first_panels, q, out)
 
-    def k_blocks(board: Board, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
+    def k_blocks(
+        queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats
+    ) -> None:
         q = np.empty((len(x), x.shape[1] // K_BLOCK * k_tile.WORDS), np.int32)
-        n_tasks = min(board[N_THREADS], (len(x) + 7) // 8)
-        parallel(board, n_tasks, k_tile.quantize, n_tasks, kind, bits, x, q)
-        n_ranges, n_tasks = _plan(board, panels, len(x))
-        parallel(board, n_tasks, _k_task, n_ranges, kind, bits, panels, first_panels, q, out)
+        n_tasks = min(queue[N_THREADS], (len(x) + 7) // 8)
+        parallel(queue, n_tasks, k_tile.quantize, n_tasks, kind, bits, x, q)
+        n_ranges, n_tasks = _plan(queue, panels, len(x))
+        parallel(queue, n_tasks, _k_task, n_ranges, kind, bits, panels, first_panels, q, out)
 
     function = {1: floats, BLOCK: blocks, K_BLOCK: k_blocks}[format.block_size]
     function.__qualname__ = f"matmul_{format.name}"  # Numba names symbols and files after this
@@ -56,9 +58,9 @@ def matmul_for(format: Format) -> Any:
 
 
 @helper
-def _plan(board: Board, panels: Bytes, n_tokens: int) -> tuple[int, int]:
+def _plan(queue: JobQueue, panels: Bytes, n_tokens: int) -> tuple[int, int]:
     """A task is some tokens by a range of panels. Return how many ranges, and how many tasks."""
-    n_threads = board[N_THREADS]
+    n_threads = queue[N_THREADS]
     per_thread = max(1 + panels.size // (n_threads * _BYTES_PER_TASK), min(n_tokens // 16, 3))
     n_ranges = min(len(panels), n_threads * per_thread)
     return n_ranges, n_ranges * -(-n_tokens // _TOKENS_PER_TASK)
@@ -103,10 +105,11 @@ def _task_of(tile: Any, n_rows: int) -> Any:
 
 @helper
 def _ahead(panel: Bytes, i: int, n_tiles: int) -> tuple[int, int]:
-    """What the ith tile of a panel prefetches as it reads a block: bytes from that block's start.
+    """The bytes that tile i prefetches while it reads a block, counted from that block's start.
 
-    Weights come from memory, and for a few tokens that is all the cost. A lone tile fetches
-    just ahead of itself. Several share the fetching of the next panel, so that it never pauses.
+    With few tokens, nearly all the time goes to reading weights from memory. If a panel has only
+    one tile, that tile prefetches a little ahead of where it reads. If it has several, each
+    prefetches a share of the next panel, so that memory is busy all the time.
     """
     size = panel.shape[1]
     if n_tiles == 1:

@@ -36,7 +36,7 @@ def encode(function: Any, arguments: tuple[Any, ...]) -> bytes | None:
     words, key = [], [function]
     for value in arguments:
         if isinstance(value, np.ndarray):
-            fields = [0, 0, value.size, value.itemsize, value.ctypes.data]  # nothing owns it
+            fields = [0, 0, value.size, value.itemsize, value.ctypes.data]  # 0, 0: it has no owner
             fields += value.shape + value.strides
             words.append(struct.pack(f"{len(fields)}q", *fields))
             key.append((value.dtype, value.ndim, value.flags.c_contiguous, value.flags.writeable))

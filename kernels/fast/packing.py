@@ -1,6 +1,6 @@
 """Weights rearranged into the panels of `panel.py`. Three things are changed on the way:
 
-- 8-bit levels gain BYTE_BIAS.
+- 8-bit quants gain BYTE_BIAS.
 - The fifth bits of Q5_0 and Q5_1 are reordered: bit w of byte j belongs to value 4w + j.
 - K-quant blocks take the form of `k_layout.py`.
 """
@@ -16,12 +16,12 @@ from ..jit import Bytes, Ints, helper, kernel
 from .k_layout import ONES, rearrange
 from .lowerings import BYTE_BIAS
 from .panel import CACHE_LINE, PANEL, put_words, words_at
-from .pool import N_THREADS, Board, parallel, share
+from .pool import N_THREADS, JobQueue, parallel, share
 from .tiles import LANES, load_column, store
 
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
-_SLAB_BYTES = 16 << 20  # the most that is in memory twice, while it is packed
+_SLAB_BYTES = 16 << 20  # packed at a time; only this much is ever in memory in both layouts
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Arena:
         return taken.reshape(shape)
 
 
-def pack(board: Board, arena: Arena, matrices: list[Tensor]) -> Packed:
+def pack(queue: JobQueue, arena: Arena, matrices: list[Tensor]) -> Packed:
     format, row_length = matrices[0].format, matrices[0].row_length
     first_panels = np.cumsum([0] + [-(-len(matrix.data) // PANEL) for matrix in matrices])
     n_blocks = row_length // format.block_size
@@ -68,31 +68,31 @@ def pack(board: Board, arena: Arena, matrices: list[Tensor]) -> Packed:
         for start in range(0, last - first, per_slab):
             rows = matrix.data[start * PANEL : (start + per_slab) * PANEL]
             rows.flags.writeable = False  # one signature, and so one compilation, for all
-            _interleave(board, format.kind, rows, panels[first:last][start : start + per_slab])
+            _interleave(queue, format.kind, rows, panels[first:last][start : start + per_slab])
             release(rows)
         columns.append((int(first) * PANEL, int(last) * PANEL, len(matrix.data)))
     return Packed(format, panels, first_panels.astype(np.int32), tuple(columns))
 
 
 def release(rows: Bytes) -> None:
-    """If these bytes are a mapped file's, give their memory back. They can still be read."""
+    """If these bytes are in a mapped file, free their pages. Reading them loads them again."""
     owner = rows
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
     view = owner.base
     if isinstance(view, memoryview) and view.readonly and isinstance(view.obj, mmap.mmap):
         whole = np.frombuffer(view.obj, np.uint8)
-        if not whole.flags.writeable:  # or the pages might hold changes
+        if not whole.flags.writeable:  # a writable mapping may hold changes, which would be lost
             start = rows.ctypes.data - whole.ctypes.data
             before = start % _HUGE_PAGE  # reading a page maps its neighbours too
             view.obj.madvise(mmap.MADV_DONTNEED, start - before, before + rows.size)
 
 
 @kernel
-def _interleave(board: Board, kind: int, rows: Bytes, panels: Bytes) -> None:
-    n_tasks = min(len(panels), board[N_THREADS])
+def _interleave(queue: JobQueue, kind: int, rows: Bytes, panels: Bytes) -> None:
+    n_tasks = min(len(panels), queue[N_THREADS])
     scratch = np.empty((n_tasks, 1, panels.shape[2]), np.uint8)  # a block for each task
-    parallel(board, n_tasks, _interleave_task, n_tasks, kind, rows, panels, scratch)
+    parallel(queue, n_tasks, _interleave_task, n_tasks, kind, rows, panels, scratch)
 
 
 @helper
@@ -100,7 +100,7 @@ def _interleave_task(
     _: int, index: int, n_tasks: int, kind: int, rows: Bytes, panels: Bytes, scratch: Bytes
 ) -> None:
     size = panels.shape[2] // PANEL
-    half = size - 2 if kind == Q3_K or kind == Q6_K else 0  # where it lies, if there is one
+    half = size - 2 if kind == Q3_K or kind == Q6_K else 0  # the offset of the block's odd 2 bytes
     first_word = size % 4 if half == 0 else 0
     for p in range(*share(len(panels), n_tasks, index)):
         panel = panels[p]

@@ -2,10 +2,11 @@
 
 A token takes a few hundred parallel launches of some microseconds each. Numba's own layers
 are either too slow for that or break under `fork` and concurrent callers, so this is a pool of
-ordinary Python threads that wait in compiled code, watching a shared array, the *board*.
+ordinary Python threads that wait in compiled code, watching a shared array, the *job queue*.
+It holds one job at a time: a function, its arguments, and counts of the tasks that are left.
 
 The caller posts a job and then takes its tasks like any worker. So a job finishes even if no
-worker ever turns up, and since tasks write separate outputs it does not matter who does which.
+worker ever starts, and since tasks write separate outputs it does not matter who does which.
 """
 
 import os
@@ -25,9 +26,9 @@ from ..jit import helper, kernel
 from ..target import LOWERING
 from .tiles import call_llvm, primitive
 
-Board = NDArray[np.int64]
+JobQueue = NDArray[np.int64]
 
-# The board's fields, in three groups that do not share a cache line.
+# The queue's fields, in three groups that do not share a cache line.
 N_THREADS, _STOP = 0, 1
 _UNCLAIMED, _FUNCTION, _ARGUMENTS = 16, 17, 18
 _UNFINISHED = 32
@@ -38,41 +39,41 @@ _SPINS_BEFORE_SLEEPING = 10_000  # a few milliseconds: longer than the gap betwe
 
 class Pool:
     def __init__(self, n_threads: int) -> None:
-        self.board = np.zeros(48, np.int64)
-        self.board[N_THREADS] = n_threads
+        self.queue = np.zeros(48, np.int64)
+        self.queue[N_THREADS] = n_threads
         self._wakers: list[Callable[[], None]] = []  # one for each worker that is not spinning
         self._workers: list[_Worker] = []
         if n_threads > 1:
-            _serve(self.board, 0, 0)  # compile here, where the caller can see it and interrupt it
+            _serve(self.queue, 0, 0)  # compile here, where the caller can see it and interrupt it
         self._hire()
         _pools.add(self)
-        weakref.finalize(self, _dismiss, self.board, self._workers)
+        weakref.finalize(self, _dismiss, self.queue, self._workers)
 
     def wake(self) -> None:
         while self._wakers:
             self._wakers.pop()()
 
     def _hire(self) -> None:
-        threads = range(1, int(self.board[N_THREADS]))
-        self._workers[:] = [_Worker(self.board, thread, self._wakers) for thread in threads]
+        threads = range(1, int(self.queue[N_THREADS]))
+        self._workers[:] = [_Worker(self.queue, thread, self._wakers) for thread in threads]
         self._wakers[:] = [worker.start for worker in self._workers]
 
 
 class _Worker(threading.Thread):
-    def __init__(self, board: Board, thread: int, wakers: list[Callable[[], None]]) -> None:
+    def __init__(self, queue: JobQueue, thread: int, wakers: list[Callable[[], None]]) -> None:
         super().__init__(name=f"refengine-{thread}", daemon=True)
-        self.board, self.thread, self.wakers = board, thread, wakers
+        self.queue, self.thread, self.wakers = queue, thread, wakers
         self.bell = threading.Semaphore(0)
 
     def run(self) -> None:
-        while not self.board[_STOP]:
-            _serve(self.board, self.thread, _SPINS_BEFORE_SLEEPING)
+        while not self.queue[_STOP]:
+            _serve(self.queue, self.thread, _SPINS_BEFORE_SLEEPING)
             self.wakers.append(self.bell.release)
             self.bell.acquire()
 
 
-def _dismiss(board: Board, workers: list[_Worker]) -> None:
-    board[_STOP] = 1
+def _dismiss(queue: JobQueue, workers: list[_Worker]) -> None:
+    queue[_STOP] = 1
     for worker in workers:
         worker.bell.release()
         # At exit, none may still be in compiled code when LLVM frees it.
@@ -93,7 +94,7 @@ _TASK = ir.FunctionType(ir.VoidType(), [_I64, _I64, _I64])  # thread, index, &ar
 
 
 @primitive
-def parallel(typing: Any, board: Any, n_tasks: Any, task: Any, *arguments: Any) -> Any:
+def parallel(typing: Any, queue: Any, n_tasks: Any, task: Any, *arguments: Any) -> Any:
     """Call the helper `task(thread, index, *arguments)` for each index, and wait for them all."""
     packed = types.StarArgTuple.from_types(arguments)
     task_signature = task.get_call_type(typing, (types.int64, types.int64, *arguments), {})
@@ -101,7 +102,7 @@ def parallel(typing: Any, board: Any, n_tasks: Any, task: Any, *arguments: Any) 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         compiled = task.dispatcher.overloads[task_signature.args]
         context.add_linking_libs([compiled.library])
-        shared = cgutils.alloca_once_value(builder, values[3])  # outlives the job: we wait for it
+        shared = cgutils.alloca_once_value(builder, values[3])  # on our stack until the job ends
 
         entry = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
         entry.linkage = "internal"
@@ -113,11 +114,11 @@ def parallel(typing: Any, board: Any, n_tasks: Any, task: Any, *arguments: Any) 
         )
         inner.ret_void()
 
-        post = types.void(board, types.int64, types.int64, types.int64)
+        post = types.void(queue, types.int64, types.int64, types.int64)
         job = [builder.ptrtoint(entry, _I64), builder.ptrtoint(shared, _I64)]
         context.compile_internal(builder, _post.py_func, post, [*values[:2], *job])
 
-    return types.void(board, types.int64, task, packed), generate
+    return types.void(queue, types.int64, task, packed), generate
 
 
 @helper
@@ -127,35 +128,35 @@ def share(n: int, n_tasks: int, index: int) -> tuple[int, int]:
 
 
 @helper
-def _post(board: Board, n_tasks: int, function: int, arguments: int) -> None:
+def _post(queue: JobQueue, n_tasks: int, function: int, arguments: int) -> None:
     if n_tasks == 1:
         _call(function, 0, 0, arguments)
         return
-    board[_FUNCTION], board[_ARGUMENTS], board[_UNFINISHED] = function, arguments, n_tasks
-    _exchange(board, _UNCLAIMED, n_tasks)
-    _work(board, 0)
+    queue[_FUNCTION], queue[_ARGUMENTS], queue[_UNFINISHED] = function, arguments, n_tasks
+    _exchange(queue, _UNCLAIMED, n_tasks)
+    _work(queue, 0)
     spins = 0
-    while _read(board, _UNFINISHED) > 0:
+    while _read(queue, _UNFINISHED) > 0:
         spins = _idle(spins)
 
 
 @kernel
-def _serve(board: Board, thread: int, patience: int) -> None:
+def _serve(queue: JobQueue, thread: int, patience: int) -> None:
     spins = 0
-    while spins < patience and not _read(board, _STOP):
-        spins = 0 if _work(board, thread) else _idle(spins)
+    while spins < patience and not _read(queue, _STOP):
+        spins = 0 if _work(queue, thread) else _idle(spins)
 
 
 @helper
-def _work(board: Board, thread: int) -> bool:
+def _work(queue: JobQueue, thread: int) -> bool:
     n_done = 0
-    while _read(board, _UNCLAIMED) > 0:
-        index = _add(board, _UNCLAIMED, -1) - 1
+    while _read(queue, _UNCLAIMED) > 0:
+        index = _add(queue, _UNCLAIMED, -1) - 1
         if index >= 0:  # the job cannot end before our task does, so its fields are current
-            _call(board[_FUNCTION], thread, index, board[_ARGUMENTS])
+            _call(queue[_FUNCTION], thread, index, queue[_ARGUMENTS])
             n_done += 1
     if n_done:
-        _add(board, _UNFINISHED, -n_done)
+        _add(queue, _UNFINISHED, -n_done)
     return n_done > 0
 
 
@@ -172,8 +173,8 @@ def _idle(spins: int) -> int:
 
 
 def _field(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    board = context.make_array(signature.args[0])(context, builder, values[0])
-    return builder.gep(board.data, [values[1]])
+    queue = context.make_array(signature.args[0])(context, builder, values[0])
+    return builder.gep(queue.data, [values[1]])
 
 
 def _atomic(operation: str) -> Any:
@@ -183,8 +184,8 @@ def _atomic(operation: str) -> Any:
         field = _field(context, builder, signature, values)
         return builder.atomic_rmw(operation, field, values[2], "acq_rel")
 
-    def typer(_: Any, board: Any, field: Any, value: Any) -> Any:
-        return types.int64(board, types.int64, types.int64), generate
+    def typer(_: Any, queue: Any, field: Any, value: Any) -> Any:
+        return types.int64(queue, types.int64, types.int64), generate
 
     return intrinsic(typer)
 
@@ -193,11 +194,11 @@ _add, _exchange = _atomic("add"), _atomic("xchg")
 
 
 @intrinsic
-def _read(_: Any, board: Any, field: Any) -> Any:
+def _read(_: Any, queue: Any, field: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load_atomic(_field(context, builder, signature, values), "acquire", 8)
 
-    return types.int64(board, types.int64), generate
+    return types.int64(queue, types.int64), generate
 
 
 @intrinsic

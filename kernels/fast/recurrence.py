@@ -1,16 +1,18 @@
-"""The twins of `spec/recurrence.py`: the definitions themselves, a strip of channels to a task."""
+"""The loops of `spec/recurrence.py` on threads. Each task takes a strip of channels."""
 
 from ..jit import Floats, Ints, helper, kernel
 from ..spec import recurrence
 from ..spec.bounds import check_rows
-from .pool import Board, parallel
+from .pool import JobQueue, parallel
 
-_STRIP = 256  # its state stays in the CPU's cache from one token to the next
+_STRIP = (
+    256  # channels: so few that their state stays in the CPU's cache from one token to the next
+)
 
 
 @kernel
 def convolve(
-    board: Board,
+    queue: JobQueue,
     start: int,
     stop: int,
     x: Floats,
@@ -22,7 +24,7 @@ def convolve(
 ) -> None:
     check_rows(sources, targets, states)  # here too, because a task cannot raise
     operands = x, taps, states, sources, targets, out
-    parallel(board, -((start - stop) // _STRIP), _convolve, start, stop, operands)
+    parallel(queue, -((start - stop) // _STRIP), _convolve, start, stop, operands)
 
 
 @helper
@@ -32,7 +34,7 @@ def _convolve(_: int, i: int, start: int, stop: int, operands: tuple) -> None:
 
 @kernel
 def scan(
-    board: Board,
+    queue: JobQueue,
     start: int,
     stop: int,
     x: Floats,
@@ -47,7 +49,7 @@ def scan(
 ) -> None:
     check_rows(sources, targets, states)
     operands = x, dt, a, b, c, states, sources, targets, out
-    parallel(board, -((start - stop) // _STRIP), _scan, start, stop, operands)
+    parallel(queue, -((start - stop) // _STRIP), _scan, start, stop, operands)
 
 
 @helper

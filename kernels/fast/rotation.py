@@ -1,4 +1,4 @@
-"""Twins of the two rotations of a head: `spec/rope.py` and `spec/hadamard.py`."""
+"""SIMD kernels for the two rotations of a head: `spec/rope.py` and `spec/hadamard.py`."""
 
 import numpy as np
 
@@ -13,17 +13,17 @@ _SIGNS = np.array([[-1 if i & gap else 1 for i in range(LANES)] for gap in (1, 2
 
 
 @helper
-def rotate(x: Floats, turn: Floats, neox: bool) -> None:
-    n_pairs = turn.shape[1]
+def rotate(x: Floats, cos_sin: Floats, neox: bool) -> None:
+    n_pairs = cos_sin.shape[1]
     if n_pairs % LANES:
-        spec_rope.rotate(x, turn[0], turn[1], neox)
+        spec_rope.rotate(x, cos_sin[0], cos_sin[1], neox)
         return
     for pair in range(0, n_pairs, LANES):
         i, j = (pair, pair + n_pairs) if neox else (2 * pair, 2 * pair + LANES)
         a, b = load(f32, x, (i,), 1, 1), load(f32, x, (j,), 1, 1)
         if not neox:
             a, b = evens(a, b), odds(a, b)
-        cos, sin = load(f32, turn, (0, pair), 1, 1), load(f32, turn, (1, pair), 1, 1)
+        cos, sin = load(f32, cos_sin, (0, pair), 1, 1), load(f32, cos_sin, (1, pair), 1, 1)
         a, b = fma(a, cos, b * f32(-1) * sin), fma(a, sin, b * cos)
         if not neox:
             a, b = zip_low(a, b), zip_high(a, b)

@@ -1,4 +1,4 @@
-"""Reading and writing cache rows: twins of `spec/dequantize.py` and `spec/quantize.py`."""
+"""Reading and writing cache rows in SIMD, as `spec/dequantize.py` and `spec/quantize.py` define."""
 
 import numpy as np
 
@@ -50,24 +50,24 @@ def _read_block(kind: int, row: Bytes, start: int, end: int, out: Floats, at: in
     halves = splat(np.int32, row, (start,), 1)  # d, then m if there is one
     for part in range(2):  # values 0 to 15, then 16 to 31
         if kind == Q8_0 or kind == Q8_1:
-            levels = load(np.int8, row, (end - BLOCK + LANES * part,), 1, 1)
+            quants = load(np.int8, row, (end - BLOCK + LANES * part,), 1, 1)
         else:
-            levels = load(np.uint8, row, (end - 16,), 1, 1) >> 4 * part & 0xF
+            quants = load(np.uint8, row, (end - 16,), 1, 1) >> 4 * part & 0xF
             if spec.has_fifth_bit(kind):
                 numbers = load(np.int32, _LANE_NUMBERS, (LANES * part,), 1, 1)
-                levels |= (splat(np.int32, row, (end - 20,), 1) >> numbers & 1) << 4
+                quants |= (splat(np.int32, row, (end - 20,), 1) >> numbers & 1) << 4
             if kind == IQ4_NL:
-                levels = (iq4_bytes(levels) - BYTE_BIAS) << 24 >> 24
+                quants = (iq4_bytes(quants) - BYTE_BIAS) << 24 >> 24
             else:
-                levels = levels - (8 if kind == Q4_0 else 16 if kind == Q5_0 else 0)
-        values = half_to_float(halves) * to_float(levels)
+                quants = quants - (8 if kind == Q4_0 else 16 if kind == Q5_0 else 0)
+        values = half_to_float(halves) * to_float(quants)
         if spec.has_minimum(kind):
             values += half_to_float(halves >> 16)
         store(f32, out, (at + LANES * part,), values)
 
 
 def can_write(kind: int, row_length: int) -> bool:
-    """Whether `write_row` serves. The rarer types are left to their definition."""
+    """Whether `write_row` handles these rows. The rarer types are left to their definition."""
     return kind in (F16, Q8_0) and row_length % LANES == 0
 
 
@@ -87,21 +87,21 @@ def write_row(kind: int, x: Floats, row: Bytes) -> None:
 
 @helper
 def q8_block(x: Floats) -> tuple[f32, Tile, Tile]:
-    """The first 32 values as upstream's runtime Q8_0: d, and the two halves of the levels."""
+    """The first 32 values as upstream's runtime Q8_0: d, and the two halves of the quants."""
     low, high = load(f32, x, (0,), 1, 1), load(f32, x, (LANES,), 1, 1)
     largest = scalar.from_bits(max_lane(maximum(magnitudes_of(low), magnitudes_of(high))))
     per_step = f32(127) / largest if largest != 0 else f32(0)
-    return largest / f32(127), levels_of(low * per_step), levels_of(high * per_step)
+    return largest / f32(127), quants_of(low * per_step), quants_of(high * per_step)
 
 
 @helper
 def magnitudes_of(values: Tile) -> Tile:
-    """As bits. Magnitudes order as their bits do, and that way a NaN is the largest."""
+    """The bits of abs(values). As integers they sort as the floats do, with NaN the largest."""
     return bits_of(values) & 0x7FFFFFFF
 
 
 @helper
-def levels_of(steps: Tile) -> Tile:
+def quants_of(steps: Tile) -> Tile:
     """The nearest integers, ties to even, for at most 127 steps. Infinity and NaN give 0."""
     is_finite = (magnitudes_of(steps) - 0x7F800000) >> 31
     return (bits_of(steps + ROUNDER) - scalar.bits_of(ROUNDER)) & is_finite

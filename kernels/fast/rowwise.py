@@ -10,7 +10,7 @@ from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec import activations, indexer, quantize
 from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import f32
-from .pool import N_THREADS, Board, parallel, share
+from .pool import N_THREADS, JobQueue, parallel, share
 from .rotation import hadamard, rotate
 from .rows import q8_block, round_to_half
 from .tiles import LANES, load, store, sum_lanes, to_float, zeros
@@ -19,15 +19,15 @@ _VALUES_PER_TASK = 8192  # below this, handing work over costs more than doing i
 
 
 @helper
-def n_tasks(board: Board, n_rows: int, n_values: int) -> int:
-    return max(1, min(board[N_THREADS], n_rows, n_values // _VALUES_PER_TASK))
+def n_tasks(queue: JobQueue, n_rows: int, n_values: int) -> int:
+    return max(1, min(queue[N_THREADS], n_rows, n_values // _VALUES_PER_TASK))
 
 
 @kernel
-def add(board: Board, x: Floats, y: Floats) -> None:
+def add(queue: JobQueue, x: Floats, y: Floats) -> None:
     """x += y, both flat."""
-    n = n_tasks(board, len(x), len(x))
-    parallel(board, n, _add, n, x, y)
+    n = n_tasks(queue, len(x), len(x))
+    parallel(queue, n, _add, n, x, y)
 
 
 @helper
@@ -39,9 +39,9 @@ def _add(_: int, i: int, n: int, x: Floats, y: Floats) -> None:
 
 
 @kernel
-def quantize_rows(board: Board, kind: int, x: Floats, rows: Bytes, runtime: bool) -> None:
-    n = n_tasks(board, len(x), x.size)
-    parallel(board, n, _quantize_rows, n, kind, x, rows, runtime)
+def quantize_rows(queue: JobQueue, kind: int, x: Floats, rows: Bytes, runtime: bool) -> None:
+    n = n_tasks(queue, len(x), x.size)
+    parallel(queue, n, _quantize_rows, n, kind, x, rows, runtime)
 
 
 @helper
@@ -53,10 +53,10 @@ def _quantize_rows(
 
 
 @kernel
-def round_to_q8(board: Board, x: Floats, out: Floats) -> None:
+def round_to_q8(queue: JobQueue, x: Floats, out: Floats) -> None:
     """Quantize to Q8_0 or Q8_1 and back. Both are flat."""
-    n = n_tasks(board, len(x), len(x))
-    parallel(board, n, _round_to_q8, n, x, out)
+    n = n_tasks(queue, len(x), len(x))
+    parallel(queue, n, _round_to_q8, n, x, out)
 
 
 @helper
@@ -68,9 +68,9 @@ def _round_to_q8(_: int, i: int, n: int, x: Floats, out: Floats) -> None:
 
 
 @kernel
-def swiglu(board: Board, gate: Floats, up: Floats, out: Floats) -> None:
-    n = n_tasks(board, len(gate), gate.size)
-    parallel(board, n, _swiglu, n, gate, up, out)
+def swiglu(queue: JobQueue, gate: Floats, up: Floats, out: Floats) -> None:
+    n = n_tasks(queue, len(gate), gate.size)
+    parallel(queue, n, _swiglu, n, gate, up, out)
 
 
 @helper
@@ -80,9 +80,9 @@ def _swiglu(_: int, i: int, n: int, gate: Floats, up: Floats, out: Floats) -> No
 
 
 @kernel
-def geglu(board: Board, gate: Floats, up: Floats, table: Floats, out: Floats) -> None:
-    n = n_tasks(board, len(gate), gate.size)
-    parallel(board, n, _geglu, n, gate, up, table, out)
+def geglu(queue: JobQueue, gate: Floats, up: Floats, table: Floats, out: Floats) -> None:
+    n = n_tasks(queue, len(gate), gate.size)
+    parallel(queue, n, _geglu, n, gate, up, table, out)
 
 
 @helper
@@ -93,7 +93,7 @@ def _geglu(_: int, i: int, n: int, gate: Floats, up: Floats, table: Floats, out:
 
 @kernel
 def select_cells(
-    board: Board,
+    queue: JobQueue,
     q: Floats,
     weights: Floats,
     kind: int,
@@ -105,7 +105,7 @@ def select_cells(
 ) -> None:
     check_cells(cells, keys)
     check_spans(spans, cells)
-    parallel(board, len(q), _select_cells, q, weights, (kind, keys, cells), spans, chosen, n_chosen)
+    parallel(queue, len(q), _select_cells, q, weights, (kind, keys, cells), spans, chosen, n_chosen)
 
 
 @helper
@@ -118,22 +118,22 @@ def _select_cells(
 
 
 @kernel
-def rope(board: Board, x: Floats, turns: Floats, neox: bool, offset: int) -> None:
-    n = n_tasks(board, len(x), x.size)
-    parallel(board, n, _rope, n, x, turns, neox, offset)
+def rope(queue: JobQueue, x: Floats, table: Floats, neox: bool, offset: int) -> None:
+    n = n_tasks(queue, len(x), x.size)
+    parallel(queue, n, _rope, n, x, table, neox, offset)
 
 
 @helper
-def _rope(_: int, i: int, n: int, x: Floats, turns: Floats, neox: bool, offset: int) -> None:
+def _rope(_: int, i: int, n: int, x: Floats, table: Floats, neox: bool, offset: int) -> None:
     for token in range(*share(len(x), n, i)):
         for head in range(x.shape[1]):
-            rotate(x[token, head, offset:], turns[token], neox)
+            rotate(x[token, head, offset:], table[token], neox)
 
 
 @kernel
-def hadamard_rows(board: Board, x: Floats, size: int, out: Floats) -> None:
-    n = n_tasks(board, len(x), x.size)
-    parallel(board, n, _hadamard_rows, n, x, size, out)
+def hadamard_rows(queue: JobQueue, x: Floats, size: int, out: Floats) -> None:
+    n = n_tasks(queue, len(x), x.size)
+    parallel(queue, n, _hadamard_rows, n, x, size, out)
 
 
 @helper
@@ -143,10 +143,10 @@ def _hadamard_rows(_: int, i: int, n: int, x: Floats, size: int, out: Floats) ->
 
 
 @kernel
-def rms_norm(board: Board, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
-    """For rows of whole vectors. Each of the interleaved sums gets a lane."""
-    n = n_tasks(board, len(x), x.size)
-    parallel(board, n, _rms_norm, n, x, weight, f32(eps), out)
+def rms_norm(queue: JobQueue, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
+    """For rows whose length is a multiple of LANES. Each of the interleaved sums gets a lane."""
+    n = n_tasks(queue, len(x), x.size)
+    parallel(queue, n, _rms_norm, n, x, weight, f32(eps), out)
 
 
 @helper

@@ -12,8 +12,8 @@ N_SUMS = 16
 def interleaved_sum(values: Floats) -> f32:
     """Sum every 16th value, from each of 16 starts, then add those sums in order.
 
-    A norm or a softmax has one long sum and no others to work on beside it, so its
-    definition is the order that a vector unit can follow.
+    A matmul is fast because each SIMD lane takes a sum of its own. A norm or a softmax has only
+    one long sum, so it is defined in an order that 16 lanes can share.
     """
     total = f32(0)
     for start in range(N_SUMS):
@@ -93,7 +93,7 @@ def soft_cap(x: Floats, cap: float) -> None:
 
 @kernel
 def temperatures(positions: Ints, offset: int, period: int, rate: float, out: Floats) -> None:
-    """What sharpens a query as its position grows, a step each period."""
+    """The factor that scales each query. It grows with the position, once every `period`."""
     for i in range(len(positions)):
         n_periods = np.floor((f32(positions[i]) + f32(offset)) / f32(period))
         out[i] = log(n_periods + f32(1)) * f32(rate) + f32(1)

@@ -44,7 +44,7 @@ def attention(
                 best = max(best, weights[i])
 
             for i in range(len(visible)):
-                weights[i] = exp(weights[i] - best)  # less the best, so that it cannot overflow
+                weights[i] = exp(weights[i] - best)  # at most exp(0), so it cannot overflow
 
             mixed = np.zeros_like(value)
             for i, cell in enumerate(visible):

@@ -24,7 +24,7 @@ from .kernel_set import Kernels
 
 @dataclass(frozen=True)
 class View:
-    """A window on a flat byte buffer. Axes are in NumPy's order: ggml's `ne` and `nb` reversed."""
+    """A tensor in a flat byte buffer. Axes are in NumPy's order: ggml's `ne` and `nb` reversed."""
 
     buffer: Bytes
     type: str
@@ -33,8 +33,8 @@ class View:
     offset: int = 0  # in bytes
 
 
-def copy(source: View, target: View, twin: Callable[..., None] | None = None) -> None:
-    """`twin` may stand in for `move_pieces`."""
+def copy(source: View, target: View, simd: Callable[..., None] | None = None) -> None:
+    """`simd`, if given, is called in place of `move_pieces`."""
     source_format, target_format = format_named(source.type), format_named(target.type)
     if source_format is not target_format and FORMATS["f32"] not in (source_format, target_format):
         raise InvalidArgument(
@@ -54,8 +54,8 @@ def copy(source: View, target: View, twin: Callable[..., None] | None = None) ->
     if source_format is not target_format:
         read = _convert(read, source_format, target_format)
     elif np.may_share_memory(read.span, write.span):
-        read = _gather(read)  # or early writes could reach what is still to be read
-    _move(read, write, twin or move_pieces)
+        read = _gather(read)  # copy it first, or writing could change bytes not yet read
+    _move(read, write, simd or move_pieces)
 
 
 @dataclass(frozen=True)

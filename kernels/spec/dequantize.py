@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..formats import BF16, BLOCK, F16, F32, IQ4_LEVELS, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1
+from ..formats import BF16, BLOCK, F16, F32, IQ4_NL, IQ4_QUANTS, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1
 from ..jit import Bytes, Floats, helper, kernel
 from .scalar import bfloat_to_float, f32, half_to_float
 
@@ -30,7 +30,7 @@ def block_bytes(kind: int) -> int:
 
 
 @helper
-def level(kind: int, block: Bytes, i: int) -> int:
+def quant(kind: int, block: Bytes, i: int) -> int:
     """The integer that a block holds for its value i."""
     end = len(block)
     if kind == Q8_0 or kind == Q8_1:
@@ -45,7 +45,7 @@ def level(kind: int, block: Bytes, i: int) -> int:
     if kind == Q5_0:
         return int(code - 16)
     if kind == IQ4_NL:
-        return int(IQ4_LEVELS[code])
+        return int(IQ4_QUANTS[code])
     return int(code)
 
 
@@ -87,7 +87,7 @@ def dequantize_floats(kind: int, row: Bytes, out: Floats) -> None:
 def _dequantize_block(kind: int, block: Bytes, out: Floats) -> None:
     d = half_at(block, 0)
     for i in range(BLOCK):
-        out[i] = d * f32(level(kind, block, i))
+        out[i] = d * f32(quant(kind, block, i))
     if has_minimum(kind):
         m = half_at(block, 2)
         for i in range(BLOCK):

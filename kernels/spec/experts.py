@@ -23,7 +23,7 @@ class Routing(NamedTuple):
 @kernel
 def route(
     logits: Floats,  # [n_tokens, n_experts]
-    bias: Floats,  # [n_experts]: it sways the choice, and not the weights
+    bias: Floats,  # [n_experts]: it affects which experts are chosen, not their weights
     how: Routing,
     chosen: Ints,  # [n_tokens, n_used], best first; of equals, the lower number
     weights: Floats,  # [n_tokens, n_used]
@@ -72,7 +72,7 @@ def _close_weak_groups(ranks: Floats, n_open: int) -> None:
 
 @helper
 def _take_best(values: Floats) -> tuple[int, f32]:
-    """Strike out the first of the largest values, and return where and what it was."""
+    """Return the index and value of the first maximum, and replace it by -inf."""
     best = 0
     for i in range(len(values)):
         if values[i] > values[best]:

@@ -1,4 +1,4 @@
-"""The indexer of sparse attention (DSA): a cheap look that picks the cells worth a real one."""
+"""The indexer of sparse attention (DSA): a cheap score picks the cells that attention reads."""
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def select_cells(
 
 @helper
 def _score(q: Floats, weights: Floats, key: Floats, dots: Floats) -> f32:
-    """Each head votes with its weight, if its query and the key agree at all."""
+    """The sum over the heads of weight * relu(query . key)."""
     for head in range(len(dots)):
         dots[head] = 0
     for d in range(len(key)):

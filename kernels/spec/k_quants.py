@@ -1,11 +1,11 @@
 """The K-quants and IQ4_XS: blocks of 256 values whose scales are themselves quantized.
 
 A block is cut into *groups* of 16 or 32 values. Each group has a small integer `scale` and,
-in some types, a small integer `minimum`. A value is `d * scale * level - dmin * minimum`.
-So a group pays about six bits for a scale of its own, where a Q4_0 block pays sixteen.
+in some types, a small integer `minimum`. A value is `d * scale * quant - dmin * minimum`.
+So a group's own scale takes about six bits, where a Q4_0 block's takes sixteen.
 
     type    bytes  group  layout, with the bytes that each field takes
-    q2_k    84     16     scales and minimums 16, 2-bit levels 64, d, dmin
+    q2_k    84     16     scales and minimums 16, 2-bit quants 64, d, dmin
     q3_k    110    16     third bits 32, low two bits 64, scales 12, d
     q4_k    144    32     d, dmin, scales and minimums 12, nibbles 128
     q5_k    176    32     d, dmin, scales and minimums 12, fifth bits 32, nibbles 128
@@ -18,7 +18,7 @@ Q8_K is for activations, and is the only one that we write.
 
 import numpy as np
 
-from ..formats import IQ4_LEVELS, IQ4_XS, K_BLOCK, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K
+from ..formats import IQ4_QUANTS, IQ4_XS, K_BLOCK, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K
 from ..jit import Bytes, Floats, helper, kernel
 from .dequantize import half_at
 from .quantize import extreme_of, truncate
@@ -38,7 +38,7 @@ def _bits(block: Bytes, start: int, width: int, run: int, i: int) -> int:
 
 
 @helper
-def level(kind: int, block: Bytes, i: int) -> int:
+def quant(kind: int, block: Bytes, i: int) -> int:
     if kind == Q2_K:
         return _bits(block, 16, 2, 32, i)
     if kind == Q3_K:
@@ -50,7 +50,7 @@ def level(kind: int, block: Bytes, i: int) -> int:
     if kind == Q6_K:
         return (_bits(block, 0, 4, 64, i) | _bits(block, 128, 2, 32, i) << 4) - 32
     if kind == IQ4_XS:
-        return int(IQ4_LEVELS[_bits(block, 8, 4, 16, i)])
+        return int(IQ4_QUANTS[_bits(block, 8, 4, 16, i)])
     return int(np.int8(block[4 + i]))
 
 
@@ -108,7 +108,7 @@ def dequantize_blocks(kind: int, blocks: Bytes, out: Floats) -> None:
         for start in range(0, K_BLOCK, 16):
             scale, minimum = scale_and_minimum(kind, blocks[b], start)
             for i in range(start, start + 16):
-                out[b, i] = d * f32(scale) * f32(level(kind, blocks[b], i)) - dmin * f32(minimum)
+                out[b, i] = d * f32(scale) * f32(quant(kind, blocks[b], i)) - dmin * f32(minimum)
 
 
 @kernel
@@ -140,13 +140,13 @@ def matmul_k(kind: int, weights: Bytes, x: Bytes, out: Floats) -> None:
             d, dmin = d_and_dmin(kind, weights[row, b])
             for i in range(K_BLOCK):
                 scale, minimums[i] = scale_and_minimum(kind, weights[row, b], i)
-                scaled[i] = scale * level(kind, weights[row, b], i)
+                scaled[i] = scale * quant(kind, weights[row, b], i)
 
             for token in range(len(x)):
                 dx, dot, offset = d_and_dmin(Q8_K, x[token, b])[0], 0, 0
                 for i in range(K_BLOCK):
-                    dot += scaled[i] * level(Q8_K, x[token, b], i)
-                    offset += minimums[i] * level(Q8_K, x[token, b], i)
+                    dot += scaled[i] * quant(Q8_K, x[token, b], i)
+                    offset += minimums[i] * quant(Q8_K, x[token, b], i)
                 out[token, row] = fma(f32(dot), d * dx, out[token, row])
                 if has_minimums(kind):
                     out[token, row] = fma(f32(-offset), dmin * dx, out[token, row])

@@ -19,7 +19,7 @@ from .hadamard import hadamard_rows
 from .indexer import select_cells
 from .matmul import matmul_float, matmul_quantized
 from .quantize import quantize_rows, set_rows
-from .rope import Rope, rope, rope_turns
+from .rope import Rope, cos_sin_table, rope
 from .shift import shift_keys
 
 
@@ -97,7 +97,7 @@ class Kernels:
     def matmul_each(
         self, x: Floats, choices: Sequence[tuple[Tensor, ...]], which: Ints
     ) -> list[Floats]:
-        """As `matmul`, but row i of x meets the matrices `choices[which[i]]`."""
+        """As `matmul`, but row i of x is multiplied by the matrices `choices[which[i]]`."""
         results = [np.empty((len(x), len(matrix.data)), np.float32) for matrix in choices[0]]
 
         def by_choice() -> None:
@@ -180,14 +180,14 @@ class Kernels:
         """RoPE's cosine and sine for each position and pair: [n_positions, 2, n_rot / 2]."""
         out = np.empty((len(positions), 2, settings.n_rot // 2), np.float32)
         gain = settings.gain if gain is None else gain
-        self._call(rope_turns, positions, *settings.frequencies, np.float32(gain), out)
+        self._call(cos_sin_table, positions, *settings.frequencies, np.float32(gain), out)
         return out
 
-    def rope(self, x: Floats, turns: Floats, settings: Rope) -> None:
-        """Turn x [n_tokens, n_head, head_dim] in place."""
-        if len(turns) != len(x) or settings.offset + 2 * turns.shape[2] > x.shape[2]:
-            raise InvalidArgument(f"turns {turns.shape} do not fit heads {x.shape}")
-        self._call(rope, x, turns, settings.neox, settings.offset)
+    def rope(self, x: Floats, table: Floats, settings: Rope) -> None:
+        """Rotate x [n_tokens, n_head, head_dim] in place, by a table from `rope_table`."""
+        if len(table) != len(x) or settings.offset + 2 * table.shape[2] > x.shape[2]:
+            raise InvalidArgument(f"a cos/sin table {table.shape} does not fit heads {x.shape}")
+        self._call(rope, x, table, settings.neox, settings.offset)
 
     def hadamard(self, x: Floats, size: int) -> Floats:
         if size == 1:
@@ -234,7 +234,7 @@ class Kernels:
     def select_cells(
         self, q: Floats, weights: Floats, keys: Tensor, cells: Ints, spans: Ints, top_k: int
     ) -> tuple[Ints, Ints]:
-        """Narrow `cells` and `spans` to the top_k that q [n_tokens, n_head, dim] picks."""
+        """Narrow `cells` and `spans` to the top_k cells that q [n_tokens, n_head, dim] picks."""
         check_row_length(q, keys.row_length)
         if weights.shape != q.shape[:2] or spans.shape != (len(q), 2):
             raise InvalidArgument(f"queries {q.shape} do not fit their weights or the spans")
@@ -260,10 +260,10 @@ class Kernels:
         _check_hadamard(hadamard_size, head_dim)
         if len(cells) != len(deltas) or settings.offset + settings.n_rot > head_dim:
             raise InvalidArgument("the deltas or the RoPE settings do not fit the keys")
-        distinct, turn_of = np.unique(deltas, return_inverse=True)  # usually there is one
-        turns = turn_of.astype(np.int32), self.rope_table(settings, distinct, gain)
+        distinct, table_rows = np.unique(deltas, return_inverse=True)  # usually there is one
+        table = table_rows.astype(np.int32), self.rope_table(settings, distinct, gain)
         cache = _kind_of_cache(keys), keys.data, head_dim, hadamard_size
-        return self._bind(shift_keys, *cache, cells, *turns, settings.neox, settings.offset)
+        return self._bind(shift_keys, *cache, cells, *table, settings.neox, settings.offset)
 
     # --- Recurrent state. `spec/recurrence.py` has the shapes; `rows` is (sources, targets).
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..formats import BLOCK, Q8_0, Q8_1
 from ..jit import Bytes, Floats, helper, kernel
-from .dequantize import dequantize_row, half_at, has_minimum, level
+from .dequantize import dequantize_row, half_at, has_minimum, quant
 from .scalar import f32, fma
 
 
@@ -18,19 +18,19 @@ def matmul_quantized(kind: int, weights: Bytes, x: Bytes, out: Floats) -> None:
         sum((dw * w + m) * (dx * x))  =  dw * dx * sum(w * x)  +  m * (dx * sum(x))
     """
     n_tokens, n_blocks, _ = x.shape
-    x_levels = np.empty((n_tokens, n_blocks, BLOCK), np.int32)
-    w_levels = np.empty((n_blocks, BLOCK), np.int32)
+    x_quants = np.empty((n_tokens, n_blocks, BLOCK), np.int32)
+    w_quants = np.empty((n_blocks, BLOCK), np.int32)
     for token in range(n_tokens):
-        _read_levels(Q8_1 if has_minimum(kind) else Q8_0, x[token], x_levels[token])
+        _read_quants(Q8_1 if has_minimum(kind) else Q8_0, x[token], x_quants[token])
 
     for row in range(len(weights)):
-        _read_levels(kind, weights[row], w_levels)
+        _read_quants(kind, weights[row], w_quants)
         for token in range(n_tokens):
             total = f32(0)
             for b in range(n_blocks):
                 dot = 0
                 for i in range(BLOCK):
-                    dot += w_levels[b, i] * x_levels[token, b, i]
+                    dot += w_quants[b, i] * x_quants[token, b, i]
                 w_block, x_block = weights[row, b], x[token, b]
                 total = fma(f32(dot), half_at(w_block, 0) * half_at(x_block, 0), total)
                 if has_minimum(kind):
@@ -57,10 +57,10 @@ def dot(a: Floats, b: Floats) -> f32:
 
 
 @helper
-def _read_levels(kind: int, blocks: Bytes, levels: np.ndarray) -> None:
+def _read_quants(kind: int, blocks: Bytes, quants: np.ndarray) -> None:
     for b in range(len(blocks)):
         for i in range(BLOCK):
-            levels[b, i] = level(kind, blocks[b], i)
+            quants[b, i] = quant(kind, blocks[b], i)
 
 
 @helper
@@ -74,5 +74,5 @@ def _block_sum(block: Bytes) -> f32:
         return stored
     total = 0
     for i in range(BLOCK):
-        total += level(Q8_1, block, i)
+        total += quant(Q8_1, block, i)
     return half_at(block, 0) * f32(total)

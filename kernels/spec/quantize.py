@@ -6,7 +6,7 @@ and a quick one for activations and cache rows. Their bytes differ, so `runtime`
 
 import numpy as np
 
-from ..formats import BF16, BLOCK, F16, F32, IQ4_LEVELS, IQ4_NL, Q8_0, Q8_1
+from ..formats import BF16, BLOCK, F16, F32, IQ4_NL, IQ4_QUANTS, Q8_0, Q8_1
 from ..jit import Bytes, Floats, Ints, helper, kernel
 from .bounds import check_cells
 from .dequantize import has_fifth_bit, has_minimum
@@ -61,17 +61,17 @@ def _quantize_bytes(kind: int, x: Floats, block: Bytes, runtime: bool) -> None:
     """Q8_0 and Q8_1: the largest magnitude becomes 127."""
     largest = abs(extreme_of(x))
     d = largest / f32(127)
-    # The same number on paper, but not always the same float.
+    # 127 / largest and 1 / d are equal in exact arithmetic, but may round differently.
     per_step = _ratio(f32(127), largest) if runtime else _ratio(f32(1), d)
     total = 0
     for i in range(BLOCK):
         steps = x[i] * per_step
         if runtime:
-            level = truncate(np.rint(steps))  # ties to even
+            quant = truncate(np.rint(steps))  # ties to even
         else:
-            level = truncate(np.float64(steps) + np.copysign(0.5, steps))  # ties away from zero
-        block[len(block) - BLOCK + i] = level
-        total += level
+            quant = truncate(np.float64(steps) + np.copysign(0.5, steps))  # ties away from zero
+        block[len(block) - BLOCK + i] = quant
+        total += quant
     _put_half(block, 0, d)
     if kind == Q8_1:
         _put_half(block, 2, d * f32(total))
@@ -79,7 +79,7 @@ def _quantize_bytes(kind: int, x: Floats, block: Bytes, runtime: bool) -> None:
 
 @helper
 def _quantize_nibbles(kind: int, x: Floats, block: Bytes) -> None:
-    """Q4_0, Q4_1, Q5_0 and Q5_1: evenly spaced levels."""
+    """Q4_0, Q4_1, Q5_0 and Q5_1: evenly spaced quants."""
     n_codes = 32 if has_fifth_bit(kind) else 16
     _clear(block)
     if has_minimum(kind):  # the codes span the smallest value to the largest
@@ -88,7 +88,7 @@ def _quantize_nibbles(kind: int, x: Floats, block: Bytes) -> None:
             low, high = (value if value < low else low), (value if value > high else high)
         d, origin, zero_code = (high - low) / f32(n_codes - 1), low, 0
         _put_half(block, 2, low)
-    else:  # there is one more negative level than positive, and the extreme value gets it
+    else:  # there is one more negative quant than positive, and the extreme value gets it
         d, origin, zero_code = extreme_of(x) / f32(-n_codes // 2), f32(0), n_codes // 2
     _put_half(block, 0, d)
     per_step = _ratio(f32(1), d)
@@ -99,14 +99,14 @@ def _quantize_nibbles(kind: int, x: Floats, block: Bytes) -> None:
 
 @helper
 def _quantize_nonlinear(x: Floats, block: Bytes, runtime: bool) -> None:
-    """IQ4_NL: the levels are uneven, so the best scale has to be searched for."""
-    extreme, lowest = extreme_of(x), f32(IQ4_LEVELS[0])
+    """IQ4_NL: the quants are uneven, so the best scale has to be searched for."""
+    extreme, lowest = extreme_of(x), f32(IQ4_QUANTS[0])
     if abs(extreme) < f32(1e-15):
         d = per_step = f32(0)
-    elif runtime:  # one guess: the extreme value lands on the lowest level
+    elif runtime:  # try one scale: the extreme value lands on the lowest quant
         per_step = f32(1) / (extreme / lowest)
         d = _ratio(*_fit(x, per_step))
-    else:  # that guess mirrored, then fifteen around it
+    else:  # try that scale with the other sign, then fifteen near it, and keep the best fit
         overlap, norm = _fit(x, f32(1) / (-extreme / lowest))
         d = _ratio(overlap, norm)
         explained = d * overlap
@@ -124,17 +124,17 @@ def _quantize_nonlinear(x: Floats, block: Bytes, runtime: bool) -> None:
 
 @helper
 def _fit(x: Floats, per_step: f32) -> tuple[f32, f32]:
-    """Least squares of x on its nearest levels, weighted by x**2: the scale is overlap / norm."""
+    """Least squares of x on its nearest quants, weighted by x**2: the scale is overlap / norm."""
     overlap = norm = f32(0)
     for value in x:
-        level = f32(IQ4_LEVELS[_nearest_code(value * per_step)])
-        weighted = value * value * level
+        quant = f32(IQ4_QUANTS[_nearest_code(value * per_step)])
+        weighted = value * value * quant
         overlap += weighted * value
-        norm += weighted * level
+        norm += weighted * quant
     return overlap, norm
 
 
-_MIDPOINTS = (IQ4_LEVELS[:-1].astype(f32) + IQ4_LEVELS[1:]) / 2
+_MIDPOINTS = (IQ4_QUANTS[:-1].astype(f32) + IQ4_QUANTS[1:]) / 2
 
 
 @helper

@@ -1,8 +1,9 @@
 """Layers that remember by updating a state of fixed size, where attention keeps every token.
 
 `states` is [n_rows, depth, n_channels]. Token t starts from the row `sources[t]` and leaves its
-state in the row `targets[t]`. Channels never meet, so a call covers those from `start` to `stop`.
-With the channel as the innermost loop, the compiler makes these plain loops SIMD by itself.
+state in the row `targets[t]`. Channels are independent, so threads can share them: a call covers
+those from `start` to `stop`. With the channel as the innermost loop, the compiler makes these plain
+loops SIMD by itself.
 """
 
 import numpy as np
@@ -18,7 +19,7 @@ def convolve(
     stop: int,
     x: Floats,  # [n_tokens, n_channels]
     taps: Floats,  # [depth + 1, n_channels], the oldest input's first
-    states: Floats,  # the last `depth` inputs
+    states: Floats,  # the conv state: the last `depth` inputs
     sources: Ints,
     targets: Ints,
     out: Floats,  # [n_tokens, n_channels]
@@ -27,14 +28,14 @@ def convolve(
     depth = states.shape[1]
     for token in range(len(x)):
         _carry(states, sources[token], targets[token], start, stop)
-        recent, now, y = states[targets[token]], x[token, start:stop], out[token, start:stop]
+        state, now, y = states[targets[token]], x[token, start:stop], out[token, start:stop]
         y[:] = 0
         for age in range(depth + 1):
-            inputs, tap = recent[age, start:stop] if age < depth else now, taps[age, start:stop]
+            inputs, tap = state[age, start:stop] if age < depth else now, taps[age, start:stop]
             for c in range(len(y)):
                 y[c] = fma(inputs[c], tap[c], y[c])
             if age:
-                _copy(inputs, recent[age - 1, start:stop])
+                _copy(inputs, state[age - 1, start:stop])
 
 
 @kernel
@@ -46,7 +47,7 @@ def scan(
     a: Floats,  # [depth, n_channels], negative: how fast the state fades. Mamba-2 has one row
     b: Floats,  # [n_tokens, n_groups, depth]: how x is written into the state
     c: Floats,  # [n_tokens, n_groups, depth]: how the state is read out
-    states: Floats,
+    states: Floats,  # the SSM state
     sources: Ints,
     targets: Ints,
     out: Floats,  # [n_tokens, n_channels]

@@ -1,6 +1,6 @@
 """Rotary position embedding (RoPE).
 
-A head's values are taken in pairs, and each pair is turned by an angle proportional to the
+A head's values are taken in pairs, and each pair is rotated by an angle proportional to the
 token's position: the first pair fast, the last slowly. The dot product of a query and a key
 then depends only on how far apart they are.
 """
@@ -29,20 +29,20 @@ def exact_log(x: float) -> float:
 class Rope:
     """One layer's RoPE settings."""
 
-    n_rot: int  # how many of a head's values turn; the rest pass through
+    n_rot: int  # how many of a head's values are rotated; the rest pass through
     freq_base: float = 10000.0
     neox: bool = False  # pair value i with i + n_rot/2, not with its neighbour
     freq_scale: float = 1.0  # 1/4 stretches the context four times
     freq_factors: tuple[float, ...] = ()  # slow each pair by its own factor (Llama 3)
-    yarn_context: int = 0  # the context before stretching; not 0 turns YaRN on
+    yarn_context: int = 0  # the context before stretching; 0 means no YaRN
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attn_factor: float = 1.0
-    offset: int = 0  # where in the head the turning values start
+    offset: int = 0  # where in the head the rotated values start
 
     def __post_init__(self) -> None:
         if self.n_rot <= 0 or self.n_rot % 2:
-            raise InvalidArgument(f"RoPE turns pairs, so it cannot turn {self.n_rot} values")
+            raise InvalidArgument(f"RoPE rotates pairs, so it cannot take {self.n_rot} values")
         if len(self.freq_factors) not in (0, self.n_rot // 2):
             raise InvalidArgument(f"RoPE needs {self.n_rot // 2} frequency factors, one a pair")
         if not 1 < self.freq_base < math.inf:
@@ -58,7 +58,7 @@ class Rope:
 
     @cached_property
     def frequencies(self) -> tuple[f32, Floats, Floats, f32]:
-        """What `rope_turns` needs to know of these settings."""
+        """What `cos_sin_table` needs to know of these settings."""
         exponent = Decimal(float(f32(-2) / f32(self.n_rot)))
         ratio = f32(_EXACT.power(Decimal(self.freq_base), exponent))
         factors = np.array(self.freq_factors or [1] * (self.n_rot // 2), np.float32)
@@ -70,8 +70,9 @@ class Rope:
         if not self.yarn_context:
             return np.zeros_like(pairs)
 
-        def pair_making(n_turns: float) -> float:
-            wavelength = self.yarn_context / (n_turns * 2 * math.pi)
+        def pair_making(n_rotations: float) -> float:
+            """The pair that goes round this many times within the original context."""
+            wavelength = self.yarn_context / (n_rotations * 2 * math.pi)
             return self.n_rot * exact_log(wavelength) / (2 * exact_log(self.freq_base))
 
         first = max(math.floor(pair_making(self.beta_fast)), 0)
@@ -80,7 +81,7 @@ class Rope:
 
 
 @kernel
-def rope_turns(
+def cos_sin_table(
     positions: Ints,
     ratio: f32,  # of each pair's frequency to that of the pair before
     factors: Floats,
@@ -101,11 +102,11 @@ def rope_turns(
 
 
 @kernel
-def rope(x: Floats, turns: Floats, neox: bool, offset: int) -> None:
-    """Turn x [n_tokens, n_head, head_dim] in place by turns [n_tokens, 2, n_rot / 2]."""
+def rope(x: Floats, table: Floats, neox: bool, offset: int) -> None:
+    """Rotate x [n_tokens, n_head, head_dim] in place. The cos/sin table has a row per token."""
     for token in range(x.shape[0]):
         for head in range(x.shape[1]):
-            rotate(x[token, head, offset:], turns[token, 0], turns[token, 1], neox)
+            rotate(x[token, head, offset:], table[token, 0], table[token, 1], neox)
 
 
 @helper

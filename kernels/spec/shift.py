@@ -1,6 +1,6 @@
 """Moving cached keys to other positions without recomputing them.
 
-A key is stored already turned by RoPE. Turns add up, so turning it by a further `delta`
+A key is stored already rotated by RoPE. Rotations add up, so rotating it by a further `delta`
 gives the key it would have had at `position + delta`. Values carry no position.
 """
 
@@ -21,8 +21,8 @@ def shift_keys(
     head_dim: int,
     hadamard_size: int,
     cells: Ints,  # [n]: which cells move
-    turn_of: Ints,  # [n]: each one's row of `turns`
-    turns: Floats,  # [n_deltas, 2, n_rot / 2]
+    table_rows: Ints,  # [n]: each one's row of `table`
+    table: Floats,  # [n_deltas, 2, n_rot / 2]: the cos/sin table
     neox: bool,
     offset: int,
 ) -> None:
@@ -30,9 +30,9 @@ def shift_keys(
     key = np.empty(head_dim, np.float32)
     for head in range(len(keys)):
         for i in range(len(cells)):
-            row, turn = keys[head, cells[i]], turns[turn_of[i]]
+            row, cos_sin = keys[head, cells[i]], table[table_rows[i]]
             dequantize_row(kind, row, key)
             hadamard(key, hadamard_size)  # undo it: RoPE's pairs exist only in the plain key
-            rotate(key[offset:], turn[0], turn[1], neox)
+            rotate(key[offset:], cos_sin[0], cos_sin[1], neox)
             hadamard(key, hadamard_size)
-            quantize_row(kind, key, row, True)  # this rounding is what a shift costs
+            quantize_row(kind, key, row, True)  # each shift rounds the key once more

@@ -23,8 +23,8 @@ def rope() -> Story:
         before = seen[max(0, len(seen) - 2)]
         angles = (np.angle(each, deg=True).tolist() for each in (before, pairs, pairs / before))
         dials = [
-            Dial(f"pair {i}", old, new, f"{turn:+z.2f}°")
-            for i, (old, new, turn) in enumerate(zip(*angles, strict=True))
+            Dial(f"pair {i}", old, new, f"{angle:+z.2f}°")
+            for i, (old, new, angle) in enumerate(zip(*angles, strict=True))
         ]
         title = f"One head's key, of length {np.linalg.norm(pairs):.4f}, as it is read"
         tour.frames[-1].panels[1:] = [Dials(title, dials)]
@@ -36,18 +36,18 @@ def rope() -> Story:
     )
     show_key()
     for delta, caption in (
-        (1, "One position on, pair 0 has turned by one radian, and each later pair by less."),
-        (1, "Turns add up, so a key can be moved without knowing where it stands."),
-        (98, "Fast pairs go round and round (whole turns are not shown). Slow ones tell how far."),
-        (-100, "A negative delta turns them back. The length never changed."),
+        (1, "One position on, pair 0 has rotated by one radian, and each later pair by less."),
+        (1, "Rotations add up, so a key can be moved without knowing where it stands."),
+        (98, "Fast pairs go round and round (full circles are hidden). Slow ones tell how far."),
+        (-100, "A negative delta rotates them back. The length never changed."),
     ):
         tour.call("seq_add", caption, seq=0, delta=delta)
         show_key()
     about = (
-        "A query is turned by its position too, so a score depends only on how far apart the two "
-        "are. That is why a cached key can be shifted."
+        "A query is rotated by its position too, so a score depends only on how far apart the "
+        "two are. That is why a cached key can be shifted."
     )
-    return tour.story("RoPE: a key turns as it shifts", about)
+    return tour.story("RoPE: a key rotates as it shifts", about)
 
 
 def quantization() -> Story:
@@ -56,7 +56,7 @@ def quantization() -> Story:
     weights, x = tour.ctx.memory.values(layer=0).reshape(2, 1, BLOCK)
     values, limit = weights[0], float(abs(weights).max())
     block = quantize(values, "q4_0")
-    d, levels = _scale_and_levels(block, "q4_0")
+    d, quants = _scale_and_quants(block, "q4_0")
     error = dequantize(block, "q4_0") - values
     nibbles = [
         Box([str(i + 2), f"{byte:02x}", f"{byte & 15}", f"{byte >> 4}"])
@@ -64,10 +64,10 @@ def quantization() -> Story:
     ]
     scale = Box(["0-1", block[:2].tobytes().hex(" "), "d", ""], "changed")
 
-    x_d, x_levels = _scale_and_levels(quantize(x[0], "q8_0", runtime=True), "q8_0")
-    dot = int(levels @ x_levels)
+    x_d, x_quants = _scale_and_quants(quantize(x[0], "q8_0", runtime=True), "q8_0")
+    dot = int(quants @ x_quants)
     products = [
-        ("the levels' dot product, exact", str(dot)),
+        ("the quants' dot product, exact", str(dot)),
         (f"times the two scales, {d:.5f} and {x_d:.5f}", f"{dot * d * x_d:.5f}"),
         ("refengine.kernels.matmul", f"{matmul(block[None], 'q4_0', x, n_threads=1)[0, 0]:.5f}"),
         ("with nothing quantized", f"{values @ x[0]:.5f}"),
@@ -81,22 +81,22 @@ def quantization() -> Story:
         ),
         Frame(
             "One scale, and a small integer for each",
-            f"Q4_0 has the levels -8 to 7. The value furthest from zero becomes -8, which makes "
+            f"Q4_0 has the quants -8 to 7. The value furthest from zero becomes -8, which makes "
             f"the scale d = {d:.4f}. Every value is rounded to a multiple of d.",
             panels=[
-                _levels("The levels", ("value", "level"), [f"{v:.2f}" for v in values], levels)
+                _quants("The quants", ("value", "quant"), [f"{v:.2f}" for v in values], quants)
             ],
         ),
         Frame(
             f"The block: {len(block)} bytes",
-            "First comes d as a 16-bit float. Then each byte holds two levels plus 8: value i in "
+            "First comes d as a 16-bit float. Then each byte holds two quants plus 8: value i in "
             "its low half, and value i + 16 in its high half.",
             panels=[Strip("The bytes", ("byte", "hex", "low", "high"), [scale, *nibbles])],
         ),
         Frame(
             "The error",
-            "Reading gives d times the level. That is within half of d, unless a value needed the "
-            "level 8. One large value makes d large, and so coarsens its whole block.",
+            "Reading gives d times the quant. That is within half of d, unless a value needed the "
+            "quant 8. One large value makes d large, and so coarsens its whole block.",
             panels=[
                 Bars("Read back", (values + error).tolist(), limit),
                 Bars("The error, against d", error.tolist(), abs(d)),
@@ -106,9 +106,9 @@ def quantization() -> Story:
         Frame(
             "A dot product",
             "A matmul never reads the weights back. It quantizes the other side to Q8_0, "
-            "multiplies the levels as integers, and applies both scales once for the block.",
+            "multiplies the quants as integers, and applies both scales once for the block.",
             panels=[
-                _levels("Both sides' levels", ("Q4_0", "Q8_0"), levels, x_levels),
+                _quants("Both sides' quants", ("Q4_0", "Q8_0"), quants, x_quants),
                 Table("The result", ("step", "value"), products),
             ],
         ),
@@ -116,12 +116,12 @@ def quantization() -> Story:
     return Story("Quantization", "What a block's bytes mean, and what they lose.", tour.frames)
 
 
-def _scale_and_levels(block: Bytes, type: str) -> tuple[float, np.ndarray]:
+def _scale_and_quants(block: Bytes, type: str) -> tuple[float, np.ndarray]:
     d = float(block[:2].view(np.float16)[0])
     return d, np.rint(dequantize(block, type) / d).astype(int)
 
 
-def _levels(title: str, labels: tuple[str, str], *lines: list[str] | np.ndarray) -> Strip:
+def _quants(title: str, labels: tuple[str, str], *lines: list[str] | np.ndarray) -> Strip:
     boxes = [Box(list(map(str, each))) for each in zip(range(BLOCK), *lines, strict=True)]
     return Strip(title, ("i", *labels), boxes)
 

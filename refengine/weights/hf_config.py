@@ -100,7 +100,7 @@ class LlamaConfig(BaseModel):
         return {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in keys.items()}
 
     def freq_factors(self) -> Floats | None:
-        """Llama 3 slows the pairs that made few turns in training, and leaves the others."""
+        """Llama 3 slows the pairs that made few rotations in training, and leaves the rest."""
         if not self.rope or self.rope.kind != "llama3":
             return None
         rope = self.rope

@@ -112,9 +112,9 @@ def test_recurrences(n_rates):
     rows, results = (np.int32([0, 1, 1, 2, 3]), np.int32([1, 1, 1, 3, 3])), []
     x, a, b = normal(5, 600), -abs(normal(n_rates, 600)), normal(5, 2, 16)
     for ops in SPEC, FAST:
-        recent, summary = normal(4, 3, 600), normal(4, 16, 600)
-        y = ops.convolve(x, normal(4, 600), recent, rows)
-        results.append([y, ops.scan(y, x, a, b, b * b, summary, rows), recent, summary])
+        conv_state, ssm_state = normal(4, 3, 600), normal(4, 16, 600)
+        y = ops.convolve(x, normal(4, 600), conv_state, rows)
+        results.append([y, ops.scan(y, x, a, b, b * b, ssm_state, rows), conv_state, ssm_state])
     for spec, fast in zip(*results, strict=True):
         assert_same_bits(fast, spec)
 

@@ -14,8 +14,8 @@ WITH_FAULT = Path(__file__).parents[1] / "support" / "with_fault.py"
 SPEC_FAULTS = {
     "kernels/quantize/q8_0-ties": (
         "quantize.py",
-        "if runtime:\n            level",
-        "if True:\n            level",
+        "if runtime:\n            quant",
+        "if True:\n            quant",
     ),
     "kernels/dequantize/q5_0": ("dequantize.py", ">> (i % 8) & 1) << 4", ">> (i % 4) & 1) << 4"),
     "kernels/copy/q4_0": ("copy.py", "in range(len(axes)):", "in range(len(axes) - 1, -1, -1):"),
