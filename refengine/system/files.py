@@ -4,18 +4,20 @@ import errno
 import mmap
 import os
 import reprlib
-import secrets
 import stat
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import platformdirs
 
+from .writing import atomic_write
+
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+__all__ = ["atomic_write", "cache_folder", "first_problem", "read_mapped"]
 
 
 def cache_folder() -> Path:
@@ -23,9 +25,11 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("REFENGINE_CACHE"):
         return Path(chosen)
     usual = Path(platformdirs.user_cache_dir("refengine"))
+    folders = [usual]
     # For a read-only home. Compiled code is loaded from here, so nobody else may write to it.
-    spare = Path(tempfile.gettempdir()) / f"refengine-{os.getuid()}"
-    for folder in usual, spare:
+    with suppress(OSError):  # there may be no temporary folder either
+        folders.append(Path(tempfile.gettempdir()) / f"refengine-{os.getuid()}")
+    for folder in folders:
         with suppress(OSError):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             facts = folder.lstat()
@@ -33,17 +37,6 @@ def cache_folder() -> Path:
             if os.access(folder, os.W_OK) and (folder == usual or is_private):
                 return folder
     return usual
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a name to write to. It replaces `path` only if the block finishes."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read_mapped(path: Path) -> memoryview:
