@@ -31,6 +31,8 @@ Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K, IQ4_XS = 10, 11, 12, 13, 14, 15, 23
 
 BLOCK, K_BLOCK = 32, 256
 
+UNKNOWN_KIND = "this kernel has no code for this tensor type"  # compiled code's error message
+
 # Spaced more closely near zero, where most weights lie.
 IQ4_QUANTS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8

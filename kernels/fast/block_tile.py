@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..formats import BLOCK, IQ4_NL, Q4_0, Q5_0, Q8_0, Q8_1
+from ..formats import BLOCK, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1
 from ..jit import Bytes, Floats, Ints, helper
 from ..spec import scalar
 from ..spec.dequantize import block_bytes, has_fifth_bit, has_minimum
@@ -34,6 +34,9 @@ from .tiles import (
 )
 
 i32 = np.int32
+
+# The kinds that this file and `packing.py` handle, and the bits of a weight in `dot_bytes`.
+BITS = {Q4_0: 4, Q4_1: 4, Q5_0: 5, Q5_1: 5, Q8_0: 8, Q8_1: 8, IQ4_NL: 8}
 
 # A block of quantized activations, in 32-bit words: eight of quants, then the scale, the term that
 # cancels the weights' bias, and the sum of the block's values.

@@ -1,12 +1,12 @@
 """Repeating a forward pass without its Python.
 
 For one token of a small model, the Python between the kernels takes as long as the kernels.
-But it makes the same calls every time. So the first pass is recorded, buffers and all, and
-later ones copy their inputs into those buffers and repeat the bare calls, in compiled code.
+But it makes the same calls every time. So the first pass is captured: each call is noted, with
+the arrays that it was given. Later passes copy their inputs into the same arrays, and replay the
+calls from compiled code.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -14,10 +14,12 @@ import numpy as np
 
 from ..jit import Floats, Ints
 from . import native
+from .buffers import detached
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
+Stretch = tuple[np.ndarray | None, list[Call]]  # calls, and their program if they need no Python
 
-MOST_TOKENS = 16  # beyond this the kernels dwarf the Python, and a graph would only hold memory
+MOST_TOKENS = 16  # beyond this the kernels dwarf the Python, so a graph would gain nothing
 
 
 def arrays_in(inputs: tuple[Any, ...]) -> Iterator[Ints]:
@@ -29,26 +31,33 @@ def arrays_in(inputs: tuple[Any, ...]) -> Iterator[Ints]:
 
 
 def capacity(array: Ints, n_tokens: int) -> int:
-    """Lists of cells grow with every token. Given room to double, a graph lasts that long."""
+    """The length of the graph's copy of an input.
+
+    A list of cells grows with every token. It gets room up to the next power of two, so that one
+    graph serves until the list is that long.
+    """
     return n_tokens if len(array) == n_tokens else max(64, 1 << len(array).bit_length())
 
 
 class Graph:
     def __init__(self, inputs: tuple[Any, ...]) -> None:
-        self.inputs = _buffers_like(inputs, n_tokens=len(inputs[0]))
+        self.inputs = _arrays_like(inputs, n_tokens=len(inputs[0]))
         self.result: Floats
-        self._buffers = list(arrays_in(self.inputs))
+        self._input_arrays = list(arrays_in(self.inputs))
         self._calls: list[Call] = []
+        self._stretches: list[Stretch] | None = None  # made for the first replay
 
     def load(self, inputs: tuple[Any, ...]) -> None:
-        for buffer, array in zip(self._buffers, arrays_in(inputs), strict=True):
-            buffer[: len(array)] = array
+        for ours, array in zip(self._input_arrays, arrays_in(inputs), strict=True):
+            ours[: len(array)] = array
 
     def append(self, function: Any, arguments: tuple[Any, ...]) -> None:
         """Note a call that has just been made."""
-        self._calls.append((function, arguments))
+        self._calls.append((function, detached(arguments)))
 
     def replay(self) -> None:
+        if self._stretches is None:
+            self._stretches = _stretches_of(self._calls)
         for program, calls in self._stretches:
             if program is not None:
                 failed = native.run(program)
@@ -56,19 +65,18 @@ class Graph:
             for function, arguments in calls:
                 function(*arguments)
 
-    @cached_property
-    def _stretches(self) -> list[tuple[np.ndarray | None, list[Call]]]:
-        """The calls in runs, with a program for each run that needs no Python."""
-        stretches = []
-        encoded = [(native.encode(*call), call) for call in self._calls]
-        for is_native, stretch in groupby(encoded, lambda pair: pair[0] is not None):
-            words, calls = zip(*stretch, strict=True)
-            program = np.frombuffer(b"".join(words), np.int64) if is_native else None
-            stretches.append((program, list(calls)))
-        return stretches
+
+def _stretches_of(calls: list[Call]) -> list[Stretch]:
+    stretches = []
+    encoded = [(native.encode(*call), call) for call in calls]
+    for is_native, stretch in groupby(encoded, lambda pair: pair[0] is not None):
+        words, its_calls = zip(*stretch, strict=True)
+        program = np.frombuffer(b"".join(words), np.int64) if is_native else None
+        stretches.append((program, list(its_calls)))
+    return stretches
 
 
-def _buffers_like(inputs: Any, n_tokens: int) -> Any:
+def _arrays_like(inputs: Any, n_tokens: int) -> Any:
     if not isinstance(inputs, tuple):
         return np.zeros((capacity(inputs, n_tokens), *inputs.shape[1:]), inputs.dtype)
-    return tuple.__new__(type(inputs), [_buffers_like(item, n_tokens) for item in inputs])
+    return tuple.__new__(type(inputs), [_arrays_like(item, n_tokens) for item in inputs])

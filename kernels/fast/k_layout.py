@@ -101,4 +101,4 @@ def _codes_in_file(kind: int, old: Bytes, run: int, w: int) -> Tile:
     if kind == Q6_K:
         low = field(old, 0, 64 * half + 32 * (run & 1) + at, 2 * (run & 2), 15)
         return low | field(old, 0, 128 + 32 * half + at, 2 * quarter, 3) << 4
-    return field(old, 0, 8 + 16 * run + 4 * (w & 3), w & 4, 15)
+    return field(old, 0, 8 + 16 * run + 4 * (w & 3), w & 4, 15)  # IQ4_XS, the rest of k_tile.BITS

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..formats import IQ4_XS, K_BLOCK, Q2_K, Q3_K, Q6_K
+from ..formats import IQ4_XS, K_BLOCK, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
 from ..jit import Bytes, Floats, Ints, helper
 from ..spec import scalar
 from ..spec.k_quants import group_size, has_minimums
@@ -40,6 +40,10 @@ from .tiles import (
 )
 
 i32 = np.int32
+
+# The kinds that this file and `k_layout.py` handle, and the bits of a weight in `dot_bytes`.
+# Narrower weights count as 4.
+BITS = {Q2_K: 4, Q3_K: 4, Q4_K: 4, Q5_K: 5, Q6_K: 6, IQ4_XS: 8}
 
 # A block of quantized activations, in 32-bit words: 64 of quants, the scale, and 16 for the
 # groups' sums. A type with a bias gets each group's correction there. One with minimums gets
@@ -127,7 +131,7 @@ def _scale(kind: int, panel: Bytes, b: int, group: int) -> Tile:
         four |= field(panel, b, at + 8, 2 * w, 3) << 4
     elif kind == Q6_K:
         four = words_at(panel, b, at + 4 * w)
-    else:
+    else:  # Q4_K and Q5_K, the rest of BITS
         four = _six_bits(panel, b, 0, w)
     return (four << 24 - 8 * (group & 3) >> 24) - (32 if kind == Q3_K else 0)
 

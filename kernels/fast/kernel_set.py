@@ -6,20 +6,23 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..formats import BLOCK, Format, Tensor
 from ..jit import Floats, Ints
 from ..spec import activations, hadamard, indexer, quantize, rope, shift
 from ..spec import attention as spec_attention
 from ..spec import recurrence as spec_recurrence
-from ..spec.kernel_set import Kernels, check_matrix
+from ..spec.checks import check_matrix
+from ..spec.kernel_set import Kernels
 from . import cache_writes, recurrence, rowwise
 from .attention import attention
+from .buffers import Buffers, detached
 from .graph import MOST_TOKENS, Call, Graph, arrays_in, capacity
 from .matmul import matmul_for
 from .packing import Arena, Packed, pack, release
 from .pool import Pool
-from .rows import can_write
+from .rows import can_read, can_write
 from .tiles import LANES
 
 # A SIMD kernel takes the pool's job queue, then its definition's arguments.
@@ -30,7 +33,6 @@ _SIMD_KERNELS = {
     indexer.select_cells: rowwise.select_cells,
     quantize.quantize_rows: rowwise.quantize_rows,
     rope.rope: rowwise.rope,
-    spec_attention.attention: attention,
     spec_recurrence.convolve: recurrence.convolve,
     spec_recurrence.scan: recurrence.scan,
 }
@@ -41,7 +43,7 @@ class FastKernels(Kernels):
     """One caller at a time: the threads serve a single job."""
 
     def __init__(self, n_threads: int) -> None:
-        self._pool, self._arena = Pool(n_threads), Arena()
+        self._pool, self._arena, self._buffers = Pool(n_threads), Arena(), Buffers()
         self._graphs: dict[Any, Graph] = {}  # the most recently used comes last
         self._capturing: Graph | None = None
         _keep_freed_memory()
@@ -53,6 +55,9 @@ class FastKernels(Kernels):
         if graph:
             graph.append(loop, arguments)
             self._capturing = graph
+
+    def _empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
+        return self._buffers.lend(shape, dtype) if self._capturing else np.empty(shape, dtype)
 
     def _bind(self, loop: Callable[..., Any], *arguments: Any) -> Callable[[], None]:
         loop, arguments = self._faster(loop, arguments)
@@ -77,17 +82,20 @@ class FastKernels(Kernels):
         else:
             graph = self._capture(forward, inputs)
         self._graphs[key] = graph
-        if len(self._graphs) > _MOST_GRAPHS:
+        while len(self._graphs) > _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         return graph.result
 
     def _capture(self, forward: Callable[..., Floats], inputs: tuple[Any, ...]) -> Graph:
-        self._capturing = graph = Graph(inputs)
+        graph = Graph(inputs)
+        graph.load(inputs)
         try:
-            graph.load(inputs)
-            graph.result = forward(*graph.inputs)
-        finally:
+            self._capturing = graph
+            graph.result = detached(forward(*graph.inputs))
+            self._capturing = None  # not in a `finally`, which an interrupt could cut short
+        except BaseException:
             self._capturing = None
+            raise
         return graph
 
     def add(self, x: Floats, y: Floats) -> None:
@@ -99,7 +107,7 @@ class FastKernels(Kernels):
     def as_activation(self, x: Floats, weights: Format) -> Floats:
         if weights.activation not in ("q8_0", "q8_1") or x.shape[-1] % BLOCK:
             return super().as_activation(x, weights)
-        out = np.empty_like(x)
+        out = self._empty(x.shape)
         self._call(rowwise.round_to_q8, self._pool.queue, x.reshape(-1), out.reshape(-1))
         return out
 
@@ -118,7 +126,7 @@ class FastKernels(Kernels):
         for packed in matrices[0].derived.get(matrices[1:]) or self._pack(matrices):
             format, weights = packed.format, (packed.panels, packed.first_panels)
             rounded = x if format.quantized else self.as_activation(x, format)
-            out = np.empty(n_tokens * packed.columns[-1][1], np.float32)
+            out = self._empty((n_tokens * packed.columns[-1][1],))
             if n_tokens:
                 self._call(matmul_for(format), self._pool.queue, *weights, rounded, out)
             for first, last, n_rows in packed.columns:
@@ -128,6 +136,8 @@ class FastKernels(Kernels):
 
     def _pack(self, matrices: tuple[Tensor, ...]) -> list[Packed]:
         """Pack on first use, and keep the result with the weights, for every context to share."""
+        for matrix in matrices:
+            matmul_for(matrix.format)  # it refuses a type that packing would get wrong
         self._pool.wake()
         alike = groupby(matrices, lambda matrix: matrix.format)
         packs = [pack(self._pool.queue, self._arena, list(group)) for _, group in alike]
@@ -151,6 +161,9 @@ def _simd_kernel_for(loop: Callable[..., Any], arguments: tuple[Any, ...]) -> An
     if loop is shift.shift_keys:
         kind, _, head_dim, *_ = arguments
         return cache_writes.shift_keys if can_write(kind, head_dim) else cache_writes.shift_any_keys
+    if loop is spec_attention.attention:
+        _, key_kind, _, value_kind, *_ = arguments
+        return attention if can_read(key_kind) and can_read(value_kind) else None
     if loop is activations.rms_norm:
         return None if arguments[0].shape[1] % LANES else rowwise.rms_norm
     return _SIMD_KERNELS.get(loop)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import BLOCK, F16, F32, K_BLOCK, Format
+from ..formats import BF16, BLOCK, F16, F32, K_BLOCK, Format
 from ..jit import Bytes, Floats, Ints, helper, kernel
+from ..spec.checks import check_kind
 from ..spec.scalar import f32
 from . import block_tile, k_tile
 from .lowerings import TILE_COLS, TILE_ROWS, half_to_float
@@ -23,14 +24,17 @@ _TOKENS_PER_TASK = 64  # their activations stay in the second-level cache while 
 _BYTES_PER_TASK = 1 << 20
 _PREFETCH_BYTES = 2048
 
-# How wide a weight is when `dot_bytes` sees it, where that is not 4 bits or fewer.
-_BITS = {"q5_0": 5, "q5_1": 5, "q5_k": 5, "q6_k": 6, "q8_0": 8, "q8_1": 8, "iq4_nl": 8, "iq4_xs": 8}
+# The kinds that `float_tile` handles. The other two tiles have such a table too. Tiles run in tasks
+# and cannot raise, so `matmul_for` refuses any kind that is in none of the three.
+_FLOAT_BITS = {F32: 32, F16: 16, BF16: 16}
 
 
 @cache
 def matmul_for(format: Format) -> Any:
     """The kernel for one weight type. A model compiles only the types that it has."""
-    kind, bits = format.kind, _BITS.get(format.name, 4)
+    all_bits = _FLOAT_BITS | block_tile.BITS | k_tile.BITS
+    check_kind(format, all_bits, "the SIMD matmul")
+    kind, bits = format.kind, all_bits[format.kind]
 
     def floats(queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
         n_ranges, n_tasks = _plan(queue, panels, len(x))
@@ -52,7 +56,7 @@ def matmul_for(format: Format) -> Any:
         n_ranges, n_tasks = _plan(queue, panels, len(x))
         parallel(queue, n_tasks, _k_task, n_ranges, kind, bits, panels, first_panels, q, out)
 
-    function = {1: floats, BLOCK: blocks, K_BLOCK: k_blocks}[format.block_size]
+    function = floats if kind in _FLOAT_BITS else blocks if kind in block_tile.BITS else k_blocks
     function.__qualname__ = f"matmul_{format.name}"  # Numba names symbols and files after this
     return kernel(function)
 
@@ -129,7 +133,7 @@ def float_tile(
             weights = from_bits(words_at(panel, i, 0))
         elif kind == F16:
             weights = half_to_float(halves_at(panel, i, 0))
-        else:
+        else:  # BF16, the last in _FLOAT_BITS
             weights = from_bits(halves_at(panel, i, 0) << 16)
         total = fma(weights, splat(f32, x, (token, i), n_tokens), total)
     return total

@@ -16,6 +16,7 @@ from numba.core.callconv import RETCODE_NONE, RETCODE_OK
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
+from ..ctrl_c import ctrl_c_between_passes
 from ..jit import kernel
 
 _I64 = ir.IntType(64)
@@ -73,6 +74,7 @@ def _call(_: Any, stub: Any, function: Any, words: Any) -> Any:
     return types.int32(*[types.int64] * 3), generate
 
 
+@ctrl_c_between_passes()
 @global_compiler_lock
 def _entry(compiled: Any) -> tuple[int, int]:
     description, convention = compiled.fndesc, compiled.target_context.call_conv

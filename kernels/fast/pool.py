@@ -12,7 +12,7 @@ worker ever starts, and since tasks write separate outputs it does not matter wh
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from refengine.errors import InvalidArgument
+from refengine.system.interrupts import uninterrupted
 
 from ..jit import helper, kernel
 from ..target import LOWERING
@@ -41,53 +44,80 @@ class Pool:
     def __init__(self, n_threads: int) -> None:
         self.queue = np.zeros(48, np.int64)
         self.queue[N_THREADS] = n_threads
-        self._wakers: list[Callable[[], None]] = []  # one for each worker that is not spinning
         self._workers: list[_Worker] = []
         if n_threads > 1:
             _serve(self.queue, 0, 0)  # compile here, where the caller can see it and interrupt it
-        self._hire()
+        self._reset()
         _pools.add(self)
-        weakref.finalize(self, _dismiss, self.queue, self._workers)
+        weakref.finalize(self, _stop, self.queue, self._workers)
 
     def wake(self) -> None:
-        while self._wakers:
-            self._wakers.pop()()
+        """Have every worker watch the queue. If this is interrupted, the next call finishes it."""
+        for worker in self._workers:
+            if worker.asleep:
+                worker.wake()
 
-    def _hire(self) -> None:
-        threads = range(1, int(self.queue[N_THREADS]))
-        self._workers[:] = [_Worker(self.queue, thread, self._wakers) for thread in threads]
-        self._wakers[:] = [worker.start for worker in self._workers]
-
-
-class _Worker(threading.Thread):
-    def __init__(self, queue: JobQueue, thread: int, wakers: list[Callable[[], None]]) -> None:
-        super().__init__(name=f"refengine-{thread}", daemon=True)
-        self.queue, self.thread, self.wakers = queue, thread, wakers
-        self.bell = threading.Semaphore(0)
-
-    def run(self) -> None:
-        while not self.queue[_STOP]:
-            _serve(self.queue, self.thread, _SPINS_BEFORE_SLEEPING)
-            self.wakers.append(self.bell.release)
-            self.bell.acquire()
+    def _reset(self) -> None:
+        """No job, and workers whose threads start when they are first woken."""
+        self.queue[_UNCLAIMED:] = 0
+        self._workers[:] = [_Worker(self.queue, i) for i in range(1, self.queue[N_THREADS])]
 
 
-def _dismiss(queue: JobQueue, workers: list[_Worker]) -> None:
+class _Worker:
+    def __init__(self, queue: JobQueue, number: int) -> None:
+        self.asleep = True  # only the worker's own thread changes this
+        self.thread: threading.Thread | None = None
+        # Unlike threading's classes this is written in C, so Ctrl-C cannot leave it locked.
+        self.wakeups: SimpleQueue[None] = SimpleQueue()
+        self._queue, self._number, self._has_thread = queue, number, threading.Lock()
+
+    def wake(self) -> None:
+        if self.thread is None:
+            self._start()
+        elif self.wakeups.empty():
+            self.wakeups.put(None)
+
+    def _start(self) -> None:
+        thread = threading.Thread(target=self._run, name=f"refengine-{self._number}", daemon=True)
+        with uninterrupted():
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise InvalidArgument(
+                    f"n_threads is {self._queue[N_THREADS]}, but the system allows only "
+                    f"{self._number} ({error}); lower n_threads"
+                ) from None
+            self.thread = thread
+
+    def _run(self) -> None:
+        # An exception just after a start makes the next `wake` start a second thread. That one
+        # must not work, because a worker's number picks its scratch memory.
+        if not self._has_thread.acquire(blocking=False):
+            return
+        while not self._queue[_STOP]:
+            self.asleep = False
+            _serve(self._queue, self._number, _SPINS_BEFORE_SLEEPING)
+            self.asleep = True
+            self.wakeups.get()
+
+
+def _stop(queue: JobQueue, workers: list[_Worker]) -> None:
     queue[_STOP] = 1
     for worker in workers:
-        worker.bell.release()
+        worker.wakeups.put(None)
         # At exit, none may still be in compiled code when LLVM frees it.
-        if worker.is_alive() and worker is not threading.current_thread():
-            worker.join(timeout=1)
+        if worker.thread and worker.thread is not threading.current_thread():
+            worker.thread.join(timeout=1)
 
 
-def _rehire_after_fork() -> None:
+def _reset_after_fork() -> None:
+    """A child has none of its parent's threads."""
     for pool in _pools:
-        pool._hire()
+        pool._reset()
 
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_rehire_after_fork)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 _I64 = ir.IntType(64)
 _TASK = ir.FunctionType(ir.VoidType(), [_I64, _I64, _I64])  # thread, index, &arguments
@@ -95,7 +125,10 @@ _TASK = ir.FunctionType(ir.VoidType(), [_I64, _I64, _I64])  # thread, index, &ar
 
 @primitive
 def parallel(typing: Any, queue: Any, n_tasks: Any, task: Any, *arguments: Any) -> Any:
-    """Call the helper `task(thread, index, *arguments)` for each index, and wait for them all."""
+    """Call the helper `task(thread, index, *arguments)` for each index, and wait for them all.
+
+    An error that a task raises is lost, so check its operands first.
+    """
     packed = types.StarArgTuple.from_types(arguments)
     task_signature = task.get_call_type(typing, (types.int64, types.int64, *arguments), {})
 

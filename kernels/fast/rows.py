@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..formats import BF16, BLOCK, F16, F32, IQ4_NL, Q4_0, Q5_0, Q8_0, Q8_1
+from ..formats import BF16, BLOCK, F16, F32, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1
 from ..jit import Bytes, Floats, helper
 from ..spec import dequantize as spec
 from ..spec import scalar
@@ -24,6 +24,11 @@ from .tiles import (
 )
 
 _LANE_NUMBERS = np.arange(BLOCK, dtype=np.int32)
+
+
+def can_read(kind: int) -> bool:
+    """Whether `read_row` handles this type. It runs in tasks, so it cannot refuse one itself."""
+    return kind in (F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, IQ4_NL)
 
 
 @helper

@@ -6,6 +6,7 @@ Between two views of one type, whole blocks move and nothing is requantized.
 
 import math
 import operator
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,7 @@ class View:
 
 def copy(source: View, target: View, simd: Callable[..., None] | None = None) -> None:
     """`simd`, if given, is called in place of `move_pieces`."""
+    source, target = _checked(source, "source"), _checked(target, "target")
     source_format, target_format = format_named(source.type), format_named(target.type)
     if source_format is not target_format and FORMATS["f32"] not in (source_format, target_format):
         raise InvalidArgument(
@@ -48,6 +50,8 @@ def copy(source: View, target: View, simd: Callable[..., None] | None = None) ->
         )
     if not target.buffer.flags.writeable:
         raise InvalidArgument("the target is read-only")
+    if n_values >= 2**60:  # strides of 0 allow this, and the compiled loop counts in 64 bits
+        raise InvalidArgument(f"the source's shape {source.shape} has too many values")
     if n_values == 0:
         return
 
@@ -56,6 +60,24 @@ def copy(source: View, target: View, simd: Callable[..., None] | None = None) ->
     elif np.may_share_memory(read.span, write.span):
         read = _gather(read)  # copy it first, or writing could change bytes not yet read
     _move(read, write, simd or move_pieces)
+
+
+def _checked(view: View, side: str) -> View:
+    """The same view in Python's integers. NumPy's would wrap around in the bounds checks."""
+    if not isinstance(view, View):
+        raise InvalidArgument(f"the {side} must be a View, not {type(view).__name__}")
+
+    def integers(values: Any, field: str, expected: str) -> tuple[int, ...]:
+        try:
+            return tuple(map(operator.index, values))
+        except TypeError:
+            found = reprlib.repr(getattr(view, field))
+            raise InvalidArgument(f"the {side}'s {field} must be {expected}, not {found}") from None
+
+    shape = integers(view.shape, "shape", "a tuple of integers")
+    strides = None if view.strides is None else integers(view.strides, "strides", "integers")
+    (offset,) = integers([view.offset], "offset", "an integer")
+    return View(view.buffer, view.type, shape, strides, offset)
 
 
 @dataclass(frozen=True)
@@ -84,7 +106,7 @@ class _Walk:
             and (buffer.dtype, buffer.ndim, buffer.flags.c_contiguous) == (np.uint8, 1, True)
         ):
             raise InvalidArgument(f"the {side}'s buffer must be a flat, contiguous uint8 array")
-        counts = [operator.index(n) for n in view.shape]
+        counts = list(view.shape)
         if not 1 <= len(counts) <= 4 or min(counts) < 0:
             raise InvalidArgument(f"the {side} needs 1 to 4 sizes, none negative: {view.shape}")
         counts[-1] = format.row_bytes(counts[-1]) // format.block_bytes
@@ -92,7 +114,7 @@ class _Walk:
         if view.strides is None:
             strides = [format.block_bytes * math.prod(counts[i + 1 :]) for i in range(len(counts))]
         else:
-            strides = [operator.index(stride) for stride in view.strides]
+            strides = list(view.strides)
         if len(strides) != len(counts) or min(*strides, view.offset) < 0:
             raise InvalidArgument(f"the {side} needs a stride for each axis, and none negative")
         if any(n_bytes % format.block_bytes for n_bytes in (*strides, view.offset)):

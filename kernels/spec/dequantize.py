@@ -2,9 +2,29 @@
 
 import numpy as np
 
-from ..formats import BF16, BLOCK, F16, F32, IQ4_NL, IQ4_QUANTS, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1
+from refengine.errors import InvalidArgument
+
+from ..formats import (
+    BF16,
+    BLOCK,
+    F16,
+    F32,
+    IQ4_NL,
+    IQ4_QUANTS,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Q8_1,
+    UNKNOWN_KIND,
+)
 from ..jit import Bytes, Floats, helper, kernel
 from .scalar import bfloat_to_float, f32, half_to_float
+
+FLOAT_KINDS = F32, F16, BF16
+BLOCK_KINDS = Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, IQ4_NL
+KINDS = FLOAT_KINDS + BLOCK_KINDS  # all that `dequantize_row` reads
 
 
 @helper
@@ -24,6 +44,7 @@ def has_fifth_bit(kind: int) -> bool:
 
 @helper
 def block_bytes(kind: int) -> int:
+    """Only for BLOCK_KINDS."""
     if kind == Q8_0 or kind == Q8_1:
         return BLOCK + (2 if kind == Q8_0 else 4)
     return 18 + 2 * has_minimum(kind) + 4 * has_fifth_bit(kind)
@@ -46,7 +67,9 @@ def quant(kind: int, block: Bytes, i: int) -> int:
         return int(code - 16)
     if kind == IQ4_NL:
         return int(IQ4_QUANTS[code])
-    return int(code)
+    if kind == Q4_1 or kind == Q5_1:
+        return int(code)
+    raise InvalidArgument(UNKNOWN_KIND)
 
 
 @kernel
@@ -59,12 +82,14 @@ def dequantize_rows(kind: int, rows: Bytes, out: Floats) -> None:
 @helper
 def dequantize_row(kind: int, row: Bytes, out: Floats) -> None:
     """The row's first len(out) values."""
-    if kind == F32 or kind == F16 or kind == BF16:
+    if kind in FLOAT_KINDS:
         dequantize_floats(kind, row, out)
-        return
-    size = block_bytes(kind)
-    for b in range(len(out) // BLOCK):
-        _dequantize_block(kind, row[b * size : (b + 1) * size], out[b * BLOCK :])
+    elif kind in BLOCK_KINDS:
+        size = block_bytes(kind)
+        for b in range(len(out) // BLOCK):
+            _dequantize_block(kind, row[b * size : (b + 1) * size], out[b * BLOCK :])
+    else:
+        raise InvalidArgument(UNKNOWN_KIND)
 
 
 @helper
@@ -77,10 +102,12 @@ def dequantize_floats(kind: int, row: Bytes, out: Floats) -> None:
         halves = row.view(np.uint16)
         for i in range(len(out)):
             out[i] = half_to_float(np.int32(halves[i]))
-    else:
+    elif kind == BF16:
         bfloats = row.view(np.uint16)
         for i in range(len(out)):
             out[i] = bfloat_to_float(np.int32(bfloats[i]))
+    else:
+        raise InvalidArgument(UNKNOWN_KIND)
 
 
 @helper

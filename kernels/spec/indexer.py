@@ -16,7 +16,7 @@ def select_cells(
     keys: Bytes,  # [1, n_cells, row_bytes]: all heads share one key
     cells: Ints,
     spans: Ints,  # [n_tokens, 2], as for attention
-    chosen: Ints,  # [n_tokens, top_k], still in position order
+    chosen: Ints,  # [n_tokens, top_k], still in position order; any room left over holds 0
     n_chosen: Ints,  # [n_tokens]
 ) -> None:
     """Keep each token's top_k cells. Of equal scores, the earlier position stays."""
@@ -32,6 +32,7 @@ def select_cells(
                 dequantize_row(kind, keys[0, cell], key)
                 scores[i] = _score(q[token], weights[token], key, dots)
         _keep_best(visible, scores, np.sort(scores)[-n], chosen[token, :n])
+        chosen[token, n:] = 0
 
 
 @helper

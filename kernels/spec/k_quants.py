@@ -18,11 +18,22 @@ Q8_K is for activations, and is the only one that we write.
 
 import numpy as np
 
-from ..formats import IQ4_QUANTS, IQ4_XS, K_BLOCK, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K
+from refengine.errors import InvalidArgument
+
+from ..formats import IQ4_QUANTS, IQ4_XS, K_BLOCK, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K, UNKNOWN_KIND
 from ..jit import Bytes, Floats, helper, kernel
 from .dequantize import half_at
 from .quantize import extreme_of, truncate
 from .scalar import f32, fma
+
+KINDS = Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS, Q8_K
+
+
+@helper
+def _check_kind(kind: int) -> None:
+    """Each kernel starts with this. A `raise` in `quant` would make its loops six times slower."""
+    if kind not in KINDS:
+        raise InvalidArgument(UNKNOWN_KIND)
 
 
 @helper
@@ -51,7 +62,7 @@ def quant(kind: int, block: Bytes, i: int) -> int:
         return (_bits(block, 0, 4, 64, i) | _bits(block, 128, 2, 32, i) << 4) - 32
     if kind == IQ4_XS:
         return int(IQ4_QUANTS[_bits(block, 8, 4, 16, i)])
-    return int(np.int8(block[4 + i]))
+    return int(np.int8(block[4 + i]))  # Q8_K, the last of KINDS
 
 
 @helper
@@ -74,7 +85,7 @@ def scale_and_minimum(kind: int, block: Bytes, i: int) -> tuple[int, int]:
         return (_bits(block, 192, 8, 1, g) ^ 128) - 128, 0  # a signed byte
     if kind == IQ4_XS:
         return (_bits(block, 4, 4, 1, g) | _bits(block, 2, 2, 1, g) << 4) - 32, 0
-    return 1, 0
+    return 1, 0  # Q8_K, the last of KINDS
 
 
 @helper
@@ -103,6 +114,7 @@ def d_and_dmin(kind: int, block: Bytes) -> tuple[f32, f32]:
 @kernel
 def dequantize_blocks(kind: int, blocks: Bytes, out: Floats) -> None:
     """blocks [n, block_bytes] -> out [n, 256]"""
+    _check_kind(kind)
     for b in range(len(blocks)):
         d, dmin = d_and_dmin(kind, blocks[b])
         for start in range(0, K_BLOCK, 16):
@@ -133,6 +145,7 @@ def matmul_k(kind: int, weights: Bytes, x: Bytes, out: Floats) -> None:
 
         d * dx * sum(scale * w * x)  -  dmin * dx * sum(minimum * x)
     """
+    _check_kind(kind)
     scaled, minimums = np.empty(K_BLOCK, np.int32), np.empty(K_BLOCK, np.int32)
     out[:] = 0
     for row in range(len(weights)):

@@ -1,26 +1,41 @@
 """The kernels as the cache and the models call them: shapes checked and results allocated."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from refengine.errors import InvalidArgument
 
-from ..formats import F32, FORMATS, K_BLOCK, Format, Tensor
+from ..formats import F32, K_BLOCK, Q8_K, Format, Tensor, format_named
 from ..jit import Bytes, Floats, Ints
-from . import activations, k_quants, recurrence
+from . import activations, dequantize, k_quants, matmul, recurrence
 from .attention import attention
-from .dequantize import dequantize_rows
+from .checks import (
+    check_hadamard,
+    check_kind,
+    check_matrix,
+    check_row_length,
+    check_shapes,
+    check_writable,
+    kind_of_cache,
+)
 from .experts import Routing, route
 from .hadamard import hadamard_rows
 from .indexer import select_cells
-from .matmul import matmul_float, matmul_quantized
 from .quantize import quantize_rows, set_rows
 from .rope import Rope, cos_sin_table, rope
 from .shift import shift_keys
+
+_MATMULS = {
+    **dict.fromkeys(dequantize.FLOAT_KINDS, matmul.matmul_float),
+    **dict.fromkeys(matmul.BLOCK_KINDS, matmul.matmul_quantized),
+    **dict.fromkeys(k_quants.KINDS, k_quants.matmul_k),
+}
 
 
 class Kernels:
@@ -29,6 +44,10 @@ class Kernels:
     def _call(self, loop: Callable[..., Any], *arguments: Any) -> None:
         """All work passes through here, which is where `FastKernels` puts in its SIMD kernels."""
         loop(*arguments)
+
+    def _empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
+        """Room for a result, which a `_call` must fill: a captured graph reuses this memory."""
+        return np.empty(shape, dtype)
 
     def _bind(self, loop: Callable[..., Any], *arguments: Any) -> Callable[[], None]:
         """The call, to be made later. It runs no Python, so Ctrl-C cannot stop it halfway."""
@@ -39,41 +58,41 @@ class Kernels:
 
         `forward` may reshape what it gets, but must compute with these methods alone, since
         a kernel set is free to repeat the calls without it. So a set serves one `forward`, and
-        the result lasts until the next run.
+        what that computes, the result included, lasts only until the next run.
         """
         return forward(*inputs)
 
     # --- Types
 
     def quantize(self, x: Floats, format: Format, *, runtime: bool) -> Tensor:
-        if not format.writable:
-            raise InvalidArgument(f"{format.name} can be read but not written; use llama-quantize")
-        out = Tensor.zeros(format, *x.shape)
-        if x.size and format.is_k:
-            blocks = _rows(out.data, format.block_bytes)
-            self._call(k_quants.quantize_q8_k, _rows(x, K_BLOCK), blocks)
+        check_writable(format)
+        out = self._empty((*x.shape[:-1], format.row_bytes(x.shape[-1])), np.uint8)
+        if x.size and format.kind == Q8_K:
+            self._call(k_quants.quantize_q8_k, _rows(x, K_BLOCK), _rows(out, format.block_bytes))
         elif x.size:
-            self._call(quantize_rows, format.kind, _rows(x), _rows(out.data), runtime)
-        return out
+            self._call(quantize_rows, format.kind, _rows(x), _rows(out), runtime)
+        return Tensor(format, out)
 
     def dequantize(self, tensor: Tensor) -> Floats:
-        out = np.empty((*tensor.data.shape[:-1], tensor.row_length), np.float32)
-        if out.size and tensor.format.is_k:
-            blocks = _rows(tensor.data, tensor.format.block_bytes)
-            self._call(k_quants.dequantize_blocks, tensor.format.kind, blocks, _rows(out, K_BLOCK))
+        format, data = tensor.format, tensor.data
+        check_kind(format, dequantize.KINDS + k_quants.KINDS, "dequantizing")
+        out = self._empty((*data.shape[:-1], tensor.row_length))
+        if out.size and format.kind in k_quants.KINDS:
+            blocks = _rows(data, format.block_bytes)
+            self._call(k_quants.dequantize_blocks, format.kind, blocks, _rows(out, K_BLOCK))
         elif out.size:
-            self._call(dequantize_rows, tensor.format.kind, _rows(tensor.data), _rows(out))
+            self._call(dequantize.dequantize_rows, format.kind, _rows(data), _rows(out))
         return out
 
     def as_activation(self, x: Floats, weights: Format) -> Floats:
         """x, rounded to the type that upstream pairs with `weights` in a dot product."""
-        format = FORMATS[weights.activation]
+        format = format_named(weights.activation)
         if format.kind == F32:
             return x
         return self.dequantize(self.quantize(x, format, runtime=True))
 
     def get_rows(self, table: Tensor, ids: Ints) -> Floats:
-        rows = Tensor.zeros(table.format, len(ids), table.row_length)
+        rows = Tensor(table.format, self._empty((len(ids), table.data.shape[-1]), np.uint8))
         self._call(table.data.take, ids, 0, rows.data)
         return self.dequantize(rows)
 
@@ -85,12 +104,12 @@ class Kernels:
         for matrix in matrices:
             check_matrix(x, matrix)
             format, out = matrix.format, np.empty((len(x), len(matrix.data)), np.float32)
+            check_kind(format, _MATMULS, "matmul")
             if format.quantized:
-                quantized = self.quantize(x, FORMATS[format.activation], runtime=True)
-                loop = k_quants.matmul_k if format.is_k else matmul_quantized
-                loop(format.kind, _blocks(matrix), _blocks(quantized), out)
+                quantized = self.quantize(x, format_named(format.activation), runtime=True)
+                _MATMULS[format.kind](format.kind, _blocks(matrix), _blocks(quantized), out)
             else:
-                matmul_float(format.kind, matrix.data, self.as_activation(x, format), out)
+                _MATMULS[format.kind](format.kind, matrix.data, self.as_activation(x, format), out)
             results.append(out)
         return results
 
@@ -98,21 +117,14 @@ class Kernels:
         self, x: Floats, choices: Sequence[tuple[Tensor, ...]], which: Ints
     ) -> list[Floats]:
         """As `matmul`, but row i of x is multiplied by the matrices `choices[which[i]]`."""
-        results = [np.empty((len(x), len(matrix.data)), np.float32) for matrix in choices[0]]
-
-        def by_choice() -> None:
-            order = np.argsort(which, kind="stable")
-            for rows in np.split(order, np.flatnonzero(np.diff(which[order])) + 1):
-                products = self.matmul(x[rows], choices[which[rows[0]]])
-                for result, product in zip(results, products, strict=True):
-                    result[rows] = product
-
-        self._call(by_choice)
+        results = [self._empty((len(x), len(matrix.data))) for matrix in choices[0]]
+        # A graph keeps these arguments, and must not keep its own kernel set alive.
+        self._call(_matmul_by_choice, weakref.proxy(self), x, choices, which, *results)
         return results
 
     def copy(self, x: Floats) -> Floats:
         """A contiguous copy of any view."""
-        out = np.empty(x.shape, np.float32)
+        out = self._empty(x.shape)
         self._call(np.copyto, out, x)
         return out
 
@@ -126,18 +138,18 @@ class Kernels:
 
     def concatenate(self, *parts: Floats) -> Floats:
         """Any views, joined along the last axis."""
-        out = np.empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), np.float32)
+        out = self._empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)))
         self._call(np.concatenate, parts, -1, out)
         return out
 
     def layer_norm(self, x: Floats, eps: float) -> Floats:
-        out = np.empty_like(x)
+        out = self._empty(x.shape)
         self._call(activations.layer_norm, _rows(x), eps, _rows(out))
         return out
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         check_row_length(x, len(weight))
-        out = np.empty_like(x)
+        out = self._empty(x.shape)
         self._call(activations.rms_norm, _rows(x), weight, eps, _rows(out))
         return out
 
@@ -150,12 +162,12 @@ class Kernels:
     def _gated(self, loop: Callable[..., None], gate: Floats, up: Floats, *extra: Any) -> Floats:
         if gate.shape != up.shape:
             raise InvalidArgument(f"the gate is {gate.shape} and its input {up.shape}")
-        out = np.empty_like(gate)
+        out = self._empty(gate.shape)
         self._call(loop, _rows(gate), _rows(up), *extra, _rows(out))
         return out
 
     def sigmoid(self, x: Floats) -> Floats:
-        out = np.empty_like(x)
+        out = self._empty(x.shape)
         self._call(activations.sigmoids, x.reshape(-1), out.reshape(-1))
         return out
 
@@ -164,21 +176,21 @@ class Kernels:
 
     def temperatures(self, positions: Ints, offset: int, period: int, rate: float) -> Floats:
         """[n_tokens, 1, 1], to multiply queries by."""
-        out = np.empty(len(positions), np.float32)
+        out = self._empty(positions.shape)
         self._call(activations.temperatures, positions, offset, period, rate, out)
         return out[:, None, None]
 
     def route(self, logits: Floats, bias: Floats, how: Routing) -> tuple[Ints, Floats]:
         """logits [n_tokens, n_experts] -> the experts and their weights, [n_tokens, n_used]"""
         check_row_length(logits, len(bias))
-        chosen = np.empty((len(logits), how.n_used), np.int32)
-        weights = np.empty(chosen.shape, np.float32)
+        chosen = self._empty((len(logits), how.n_used), np.int32)
+        weights = self._empty(chosen.shape)
         self._call(route, logits, bias, how, chosen, weights)
         return chosen, weights
 
     def rope_table(self, settings: Rope, positions: Ints, gain: float | None = None) -> Floats:
         """RoPE's cosine and sine for each position and pair: [n_positions, 2, n_rot / 2]."""
-        out = np.empty((len(positions), 2, settings.n_rot // 2), np.float32)
+        out = self._empty((len(positions), 2, settings.n_rot // 2))
         gain = settings.gain if gain is None else gain
         self._call(cos_sin_table, positions, *settings.frequencies, np.float32(gain), out)
         return out
@@ -192,8 +204,8 @@ class Kernels:
     def hadamard(self, x: Floats, size: int) -> Floats:
         if size == 1:
             return x
-        _check_hadamard(size, x.shape[-1])
-        out = np.empty_like(x)
+        check_hadamard(size, x.shape[-1])
+        out = self._empty(x.shape)
         self._call(hadamard_rows, _rows(x), size, _rows(out))
         return out
 
@@ -203,7 +215,7 @@ class Kernels:
         """Write x [n_tokens, n_head, head_dim] into cache [n_head, n_cells, head_dim]."""
         if x.shape != (len(slots), len(cache.data), cache.row_length):
             raise InvalidArgument(f"rows {x.shape} do not fit the cache or {len(slots)} slots")
-        self._call(set_rows, _kind_of_cache(cache), x, cache.data, slots)
+        self._call(set_rows, kind_of_cache(cache), x, cache.data, slots)
 
     def attention(
         self,
@@ -225,9 +237,9 @@ class Kernels:
         check_row_length(q, keys.row_length)
         if n_head % len(k) or k.shape[:2] != v.shape[:2] or spans.shape != (n_tokens, 2):
             raise InvalidArgument(f"queries {q.shape} do not fit the cache or the spans")
-        cache = _kind_of_cache(keys), k, _kind_of_cache(values), v
+        cache = kind_of_cache(keys), k, kind_of_cache(values), v
         q = self.as_activation(q, keys.format)
-        out = np.empty((n_tokens, n_head, value_dim), np.float32)
+        out = self._empty((n_tokens, n_head, value_dim))
         self._call(attention, q, *cache, cells, spans, scale, out)
         return out
 
@@ -238,10 +250,11 @@ class Kernels:
         check_row_length(q, keys.row_length)
         if weights.shape != q.shape[:2] or spans.shape != (len(q), 2):
             raise InvalidArgument(f"queries {q.shape} do not fit their weights or the spans")
-        chosen = np.zeros((len(q), min(top_k, len(cells))), np.int32)
-        n_chosen, narrowed = np.empty(len(q), np.int32), np.empty_like(spans)
-        cache = _kind_of_cache(keys), keys.data, cells, spans
+        chosen = self._empty((len(q), min(top_k, len(cells))), np.int32)
+        n_chosen = self._empty((len(q),), np.int32)
+        cache = kind_of_cache(keys), keys.data, cells, spans
         self._call(select_cells, self.copy(q.swapaxes(1, 2)), weights, *cache, chosen, n_chosen)
+        narrowed = np.empty_like(spans)  # not `_empty`: a replay does not write the starts again
         narrowed[:, 0] = np.arange(len(q)) * chosen.shape[1]
         self._call(np.add, narrowed[:, 0], n_chosen, narrowed[:, 1])
         return chosen.reshape(-1), narrowed
@@ -257,18 +270,18 @@ class Kernels:
     ) -> Callable[[], None]:
         """Return the call that moves the keys in `cells` by `deltas` positions, in place."""
         head_dim = keys.row_length
-        _check_hadamard(hadamard_size, head_dim)
+        check_hadamard(hadamard_size, head_dim)
         if len(cells) != len(deltas) or settings.offset + settings.n_rot > head_dim:
             raise InvalidArgument("the deltas or the RoPE settings do not fit the keys")
         distinct, table_rows = np.unique(deltas, return_inverse=True)  # usually there is one
         table = table_rows.astype(np.int32), self.rope_table(settings, distinct, gain)
-        cache = _kind_of_cache(keys), keys.data, head_dim, hadamard_size
+        cache = kind_of_cache(keys), keys.data, head_dim, hadamard_size
         return self._bind(shift_keys, *cache, cells, *table, settings.neox, settings.offset)
 
     # --- Recurrent state. `spec/recurrence.py` has the shapes; `rows` is (sources, targets).
 
     def convolve(self, x: Floats, taps: Floats, states: Floats, rows: tuple[Ints, Ints]) -> Floats:
-        _check_shapes((taps, (states.shape[1] + 1, states.shape[2])))
+        check_shapes((taps, (states.shape[1] + 1, states.shape[2])))
         return self._recur(recurrence.convolve, x, (taps,), states, rows)
 
     def scan(
@@ -283,7 +296,7 @@ class Kernels:
     ) -> Floats:
         _, depth, n_channels = states.shape
         n_groups = math.gcd(b.shape[1], n_channels)
-        _check_shapes(
+        check_shapes(
             (dt, x.shape),
             (a, (depth if len(a) > 1 else 1, n_channels)),
             (b, (len(x), n_groups, depth)),
@@ -294,8 +307,8 @@ class Kernels:
     def _recur(
         self, loop: Callable[..., None], x: Floats, more: tuple, states: Floats, rows: tuple
     ) -> Floats:
-        _check_shapes((x, (len(rows[0]), states.shape[2])), (rows[1], (len(x),)))
-        out = np.empty_like(x)
+        check_shapes((x, (len(rows[0]), states.shape[2])), (rows[1], (len(x),)))
+        out = self._empty(x.shape)
         self._call(loop, 0, x.shape[1], x, *more, states, *rows, out)
         return out
 
@@ -303,32 +316,14 @@ class Kernels:
 _gelu_table = cache(activations.gelu_table)
 
 
-def _check_shapes(*pairs: tuple[np.ndarray, tuple[int, ...]]) -> None:
-    for array, shape in pairs:
-        if array.shape != shape:
-            raise InvalidArgument(f"an operand has the shape {array.shape}, not {shape}")
-
-
-def check_row_length(x: Floats, expected: int) -> None:
-    if x.shape[-1] != expected:
-        raise InvalidArgument(f"rows of {x.shape[-1]} values cannot meet rows of {expected}")
-
-
-def check_matrix(x: Floats, matrix: Tensor) -> None:
-    check_row_length(x, matrix.row_length)
-    if not matrix.format.activation:
-        raise InvalidArgument(f"{matrix.format.name} is a type for activations, not for weights")
-
-
-def _kind_of_cache(cache: Tensor) -> int:
-    if cache.format.is_k:
-        raise InvalidArgument(f"a cache cannot be of type {cache.format.name}")
-    return cache.format.kind
-
-
-def _check_hadamard(size: int, row_length: int) -> None:
-    if size < 1 or size & (size - 1) or row_length % size:
-        raise InvalidArgument(f"no Hadamard rotation of size {size} fits rows of {row_length}")
+def _matmul_by_choice(
+    ops: Kernels, x: Floats, choices: Sequence[tuple[Tensor, ...]], which: Ints, *results: Floats
+) -> None:
+    order = np.argsort(which, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(which[order])) + 1):
+        products = ops.matmul(x[rows], choices[which[rows[0]]])
+        for result, product in zip(results, products, strict=True):
+            result[rows] = product
 
 
 def _rows(array: np.ndarray, length: int = 0) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from ..formats import BLOCK, Q8_0, Q8_1
+from ..formats import BLOCK, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1
 from ..jit import Bytes, Floats, helper, kernel
 from .dequantize import dequantize_row, half_at, has_minimum, quant
 from .scalar import f32, fma
+
+BLOCK_KINDS = Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, IQ4_NL  # all that `matmul_quantized` takes
 
 
 @kernel

@@ -6,11 +6,30 @@ and a quick one for activations and cache rows. Their bytes differ, so `runtime`
 
 import numpy as np
 
-from ..formats import BF16, BLOCK, F16, F32, IQ4_NL, IQ4_QUANTS, Q8_0, Q8_1
+from refengine.errors import InvalidArgument
+
+from ..formats import (
+    BF16,
+    BLOCK,
+    F16,
+    F32,
+    IQ4_NL,
+    IQ4_QUANTS,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Q8_1,
+    UNKNOWN_KIND,
+)
 from ..jit import Bytes, Floats, Ints, helper, kernel
 from .bounds import check_cells
 from .dequantize import has_fifth_bit, has_minimum
 from .scalar import f32, float_to_bfloat, float_to_half
+
+# All that `quantize_row` writes.
+KINDS = F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, IQ4_NL
 
 
 @kernel
@@ -52,8 +71,10 @@ def quantize_row(kind: int, x: Floats, row: Bytes, runtime: bool) -> None:
                 _quantize_bytes(kind, values, block, runtime)
             elif kind == IQ4_NL:
                 _quantize_nonlinear(values, block, runtime)
-            else:
+            elif kind == Q4_0 or kind == Q4_1 or kind == Q5_0 or kind == Q5_1:
                 _quantize_nibbles(kind, values, block)
+            else:
+                raise InvalidArgument(UNKNOWN_KIND)
 
 
 @helper

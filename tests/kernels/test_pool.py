@@ -2,9 +2,10 @@ import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support.checks import assert_same_bits
 
-from refengine import Context
+from refengine import Context, Error
 
 
 def talk(ctx):
@@ -38,3 +39,19 @@ def test_workers_end_with_their_context(model):
     assert len(workers) == 2
     del ctx
     assert not any(worker.is_alive() for worker in workers)
+
+
+def test_no_more_threads(model, monkeypatch):
+    expected, ctx = talk(Context(model, n_threads=1)), Context(model, n_threads=3)
+    start = threading.Thread.start
+
+    def start_only_one(thread):
+        if thread.name != "refengine-1":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with monkeypatch.context() as limited, pytest.raises(Error, match="n_threads is 3"):
+        limited.setattr(threading.Thread, "start", start_only_one)
+        ctx.decode([1])
+    assert ctx.memory.seq_pos_max(0) == -1
+    assert_same_bits(talk(ctx), expected)
