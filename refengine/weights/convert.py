@@ -17,6 +17,7 @@ from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.api import kernel_set
 from refengine.kernels.formats import FORMATS, Format, format_named
 from refengine.kernels.jit import Bytes
+from refengine.kernels.spec.checks import check_writable
 
 from .gguf_file import LFS_ADVICE, LFS_POINTER
 from .hf_config import LlamaConfig, read_json
@@ -25,9 +26,23 @@ from .writing import PlannedTensor, write_gguf
 
 
 def convert_folder(folder: Path, target: Path, type: str) -> None:
+    try:
+        write_converted(folder, target, type)
+    except BrokenPipeError:
+        raise  # the reader has had enough, which is no fault of the model's
+    except OSError as error:
+        reason = error.strerror or error
+        raise ModelError(f"cannot convert {folder} to {target}: {reason}") from None
+
+
+def write_converted(folder: Path, target: Path, type: str) -> None:
+    """As `convert_folder`, but an OSError passes through, so that the caller can try elsewhere."""
     format = format_named(type)
-    if format.name == "q8_1":
-        raise InvalidArgument("q8_1 is for activations: upstream cannot run weights of that type")
+    check_writable(format)
+    if format.name in ("q8_1", "q8_k"):
+        raise InvalidArgument(
+            f"{format.name} is for activations: upstream cannot run weights of that type"
+        )
     config = read_json(folder / "config.json", LlamaConfig)
     file_type = "ALL_F32" if format.name == "f32" else f"MOSTLY_{format.name.upper()}"
     progress = partial(tqdm, desc=f"converting to {format.name}", disable=None, leave=False)
@@ -38,9 +53,8 @@ def convert_folder(folder: Path, target: Path, type: str) -> None:
             metadata["general.file_type"] = int(gguf.LlamaFileType[file_type])
             metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
             write_gguf(target, metadata, tensors, progress)
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ModelError(f"cannot convert {folder} to {target}: {reason}") from None
+    except UnicodeError as error:
+        raise ModelError(f"cannot convert {folder} to {target}: {error}") from None
 
 
 def _open_shards(folder: Path, open_files: ExitStack) -> dict[str, Any]:

@@ -167,8 +167,10 @@ def _open(path: Path) -> mmap.mmap:
                 f"not a GGUF file: it {f'starts {start[:4]!r}' if start else 'is empty'}"
             )
         version = int.from_bytes(start[4:8], "little")
+        if len(start) >= 8 and int.from_bytes(start[4:8], "big") in (1, 2, 3):
+            raise ModelError("a big-endian GGUF file; get the model's little-endian one")
         if len(start) >= 8 and version not in (2, 3):
-            raise ModelError(f"GGUF version {version}; little-endian versions 2 and 3 are read")
+            raise ModelError(f"GGUF version {version}; versions 2 and 3 are read")
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 

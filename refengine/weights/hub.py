@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from refengine.errors import ModelError
 from refengine.kernels.formats import format_named
 from refengine.system.files import cache_folder
+from refengine.system.keeping import folder_of_this_run, kept_file, warn_not_kept
 
 Source = str | os.PathLike[str]
 
@@ -23,6 +25,8 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 def find_gguf(source: Source, quantize: str | None = None) -> Path:
     """The GGUF file for `source`, converted and kept if `source` is not one itself."""
+    if source == "":
+        raise ModelError("the model's path is empty")
     if isinstance(source, str) and (named := _HUB_GGUF.fullmatch(source)):
         if not os.path.lexists(source) and not _is_folder(source.partition("/")[0]):
             return _download_gguf(source, *named.groups())
@@ -33,19 +37,17 @@ def find_gguf(source: Source, quantize: str | None = None) -> Path:
 
     type = format_named(quantize or "f16").name
     folder = find_folder(source)
-    try:
-        name = re.sub(r"[^\w.-]", "_", Path(source).resolve().name)[:60]
-        kept = cache_folder() / "models" / f"{name}-{_fingerprint(folder)}-{type}.gguf"
-        kept.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ModelError(
-            f"cannot keep a converted {source} (see REFENGINE_CACHE): {error}"
-        ) from None
-    if not kept.exists():
-        from .convert import convert_folder  # its libraries are slow to import
+    name = re.sub(r"[^\w.-]", "_", Path(source).resolve().name)[:60]
 
-        convert_folder(folder, kept, type)
-    return kept
+    def convert(target: Path) -> None:
+        from .convert import write_converted  # its libraries are slow to import
+
+        write_converted(folder, target, type)
+
+    try:
+        return kept_file(f"models/{name}-{_fingerprint(folder)}-{type}.gguf", convert)
+    except OSError as error:
+        raise ModelError(f"cannot convert {source}: {error}") from None
 
 
 def find_folder(source: Source) -> Path:
@@ -87,17 +89,25 @@ def _download(source: str, repository: str, patterns: list[str]) -> Path:
 
     fetch = partial(snapshot_download, repository, allow_patterns=patterns, tqdm_class=Bar)
     try:
-        try:
-            return Path(fetch())
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
-                raise
-            return Path(fetch(cache_dir=cache_folder() / "downloads"))  # home is read-only
+        return _fetch_somewhere(fetch)
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
         reason = (str(error).strip() or repr(error)).splitlines()[0]
         raise ModelError(
             f"{source}: no such file or folder, and Hugging Face did not supply it: {reason}"
         ) from None
+
+
+def _fetch_somewhere(fetch: Callable[..., str]) -> Path:
+    """Into Hugging Face's own cache or, if that cannot be written, ours, or a temporary folder."""
+    for cache_dir in None, cache_folder() / "downloads":
+        try:
+            return Path(fetch(cache_dir=cache_dir))
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+                raise
+            refusal = error
+    warn_not_kept(refusal)
+    return Path(fetch(cache_dir=folder_of_this_run() / "downloads"))
 
 
 def _is_folder(source: Source) -> bool:
