@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from refengine.system.writing import descriptor_named
 from refengine.weights.hub import find_folder
 
 from . import options
@@ -30,4 +31,5 @@ def convert(
     source = options.one_model(model, model_option)
     outfile = outfile or Path(f"{Path(source).resolve().name}-{quantize}.gguf")
     convert_folder(find_folder(source), outfile, quantize)
-    report(str(outfile))
+    if descriptor_named(outfile) != 1:  # or the path would land at the end of the model
+        report(str(outfile))

@@ -63,6 +63,8 @@ def explain(
         try:
             with atomic_write(html) as partial:
                 partial.write_text(page_html(story), encoding="utf-8")
+        except BrokenPipeError:
+            raise
         except OSError as error:
             raise click.UsageError(f"cannot write {html}: {error.strerror}") from None
         say(f"wrote {html}")

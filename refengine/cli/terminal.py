@@ -9,7 +9,7 @@ from typing import Any
 from numba.core import event
 from tqdm import tqdm
 
-COMPILING = "compiling kernels for this CPU; they are kept for later runs"
+COMPILING = "compiling kernels for this CPU, to keep for later runs"
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -23,11 +23,14 @@ def one_line(text: str) -> str:
 
 
 def say(message: str) -> None:
-    tqdm.write(one_line(message), sys.stderr)
+    if sys.stderr:  # None if it was closed, and tqdm would then write to stdout
+        tqdm.write(one_line(message), sys.stderr)
 
 
 def show(text: str) -> None:
     """Write a result at once. A pipe gets it unaltered, as UTF-8."""
+    if not sys.stdout:
+        raise OSError("stdout is closed")
     if sys.stdout.isatty():
         data = inert(text).encode(sys.stdout.encoding, "backslashreplace")
     else:
