@@ -9,6 +9,7 @@ Here each compiled signature is one file: a checksum, then Numba's pickle of the
 import hashlib
 import pickle
 import sys
+import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -49,8 +50,10 @@ class CompiledFiles(NullCache):
         return CompileResult._rebuild(context, *pickle.loads(code))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        if compiled.library.has_dynamic_globals:
-            raise TypeError(f"{self._function.__qualname__} holds addresses, so it cannot be kept")
+        if compiled.library.has_dynamic_globals:  # as it can with NUMBA_OPT=0
+            name = self._function.__qualname__
+            warnings.warn(f"{name} is not kept, since its code holds addresses", stacklevel=2)
+            return
         path, code = self._path(signature, compiled.codegen), serialize.dumps(compiled._reduce())
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
