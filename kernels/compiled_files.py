@@ -50,17 +50,20 @@ class CompiledFiles(NullCache):
         return CompileResult._rebuild(context, *pickle.loads(code))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._save(self._path(signature, compiled.codegen), compiled)
+        except OSError as error:
+            warn_not_kept(error)
+
+    def _save(self, path: Path, compiled: Any) -> None:
         if compiled.library.has_dynamic_globals:  # as it can with NUMBA_OPT=0
             name = self._function.__qualname__
             warnings.warn(f"{name} is not kept, since its code holds addresses", stacklevel=2)
             return
-        path, code = self._path(signature, compiled.codegen), serialize.dumps(compiled._reduce())
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as partial:
-                partial.write_bytes(_checksum(path, code) + code)
-        except OSError as error:
-            warn_not_kept(error)
+        code = serialize.dumps(compiled._reduce())
+        with atomic_write(path) as partial:
+            partial.write_bytes(_checksum(path, code) + code)
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         """The name depends on all that decides the code, apart from the source."""
