@@ -1,4 +1,4 @@
-"""The indexer of sparse attention (DSA): a cheap look that picks the cells worth a real one."""
+"""The indexer of sparse attention (DSA): a cheap score picks the cells that attention reads."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def select_cells(
     keys: Bytes,  # [1, n_cells, row_bytes]: all heads share one key
     cells: Ints,
     spans: Ints,  # [n_tokens, 2], as for attention
-    chosen: Ints,  # [n_tokens, top_k], still in position order
+    chosen: Ints,  # [n_tokens, top_k], still in position order; any room left over holds 0
     n_chosen: Ints,  # [n_tokens]
 ) -> None:
     """Keep each token's top_k cells. Of equal scores, the earlier position stays."""
@@ -32,11 +32,12 @@ def select_cells(
                 dequantize_row(kind, keys[0, cell], key)
                 scores[i] = _score(q[token], weights[token], key, dots)
         _keep_best(visible, scores, np.sort(scores)[-n], chosen[token, :n])
+        chosen[token, n:] = 0
 
 
 @helper
 def _score(q: Floats, weights: Floats, key: Floats, dots: Floats) -> f32:
-    """Each head votes with its weight, if its query and the key agree at all."""
+    """The sum over the heads of weight * relu(query . key)."""
     for head in range(len(dots)):
         dots[head] = 0
     for d in range(len(key)):
