@@ -79,8 +79,8 @@ def _nudged(blocks: Floats) -> list[Floats]:
     return [blocks + nudge, blocks - nudge]
 
 
-def _written(buffer: Bytes, window: cases.Window) -> Bytes:
-    size = int(np.prod(window.shape))
-    out = np.empty(format_named(window.type).row_bytes(size), np.uint8)
-    copy(our_kernels.view(buffer, window), View(out, window.type, (size,)))
+def _written(buffer: Bytes, view: cases.BufferView) -> Bytes:
+    size = int(np.prod(view.shape))
+    out = np.empty(format_named(view.type).row_bytes(size), np.uint8)
+    copy(our_kernels.view(buffer, view), View(out, view.type, (size,)))
     return out

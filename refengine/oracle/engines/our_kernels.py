@@ -70,5 +70,5 @@ def compute(case: cases.Case, ops: Kernels) -> np.ndarray:
             return ops.swiglu(given["gate"], given["up"])
 
 
-def view(buffer: np.ndarray, window: cases.Window) -> View:
-    return View(buffer, window.type, tuple(window.shape), tuple(window.strides), window.offset)
+def view(buffer: np.ndarray, part: cases.BufferView) -> View:
+    return View(buffer, part.type, tuple(part.shape), tuple(part.strides), part.offset)

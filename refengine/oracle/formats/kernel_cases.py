@@ -58,7 +58,7 @@ class Dequantize(_Case):
     x: Array
 
 
-class Window(Strict):
+class BufferView(Strict):
     """A view of a buffer that holds `size` values. The rest is as in `refengine.kernels.View`."""
 
     type: str
@@ -79,8 +79,8 @@ class Copy(_Case):
     """Gives the target's whole buffer, so that a stray write shows."""
 
     kernel: Literal["copy"]
-    source: Window
-    target: Window
+    source: BufferView
+    target: BufferView
 
 
 class Matmul(_Case):

@@ -148,10 +148,10 @@ class _Graph:
             raise Unsupported("repacking these weights on this CPU")
         return tensor
 
-    def view(self, tensor: Any, window: cases.Window) -> Any:
+    def view(self, tensor: Any, part: cases.BufferView) -> Any:
         # ggml_view_4d cannot be told the stride between blocks, so fill in an empty view.
-        view = self.c.ggml_view_4d(self.ctx, tensor, 0, 0, 0, 0, 0, 0, 0, window.offset)
-        view.ne, view.nb = window.shape[::-1], window.strides[::-1]
+        view = self.c.ggml_view_4d(self.ctx, tensor, 0, 0, 0, 0, 0, 0, 0, part.offset)
+        view.ne, view.nb = part.shape[::-1], part.strides[::-1]
         return view
 
     def run(self, node: Any, result: Any = None) -> Bytes:
