@@ -7,8 +7,7 @@ from support.models import write_hf_folder
 from refengine import Model
 from refengine.cli import main
 from refengine.cli.terminal import COMPILING
-from refengine.oracle.engines.upstream import Upstream, why_unavailable
-from refengine.oracle.formats import goldens
+from refengine.oracle.engines.upstream import Upstream, pinned_engine, why_unavailable
 from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 
@@ -79,5 +78,5 @@ def upstream():
 @pytest.fixture(scope="session")
 def pinned(upstream):
     """Upstream, behind the protocol."""
-    with goldens.pinned_engine() as engine:
+    with pinned_engine() as engine:
         yield engine

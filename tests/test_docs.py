@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import coverage
 
 from refengine.cli import main
 from refengine.oracle.engines.upstream import pinned_build
@@ -74,7 +73,10 @@ def test_examples(script):
 
 
 def test_the_table_of_coverage_is_current():
-    assert coverage.table() in (ROOT / "docs/architectures.md").read_text()
+    page, module = (ROOT / "docs/architectures.md").read_text(), "refengine.oracle.matrix.coverage"
+    done = subprocess.run([sys.executable, "-m", module], capture_output=True, text=True)
+    assert done.stdout.startswith("| Architecture | Sub-caches |"), done.stderr
+    assert f"`python -m {module}`" in page and f"\n\n{done.stdout}\n" in page
 
 
 def test_every_defect_has_its_row():

@@ -21,7 +21,7 @@ _MODULES = {
     "perplexity": "perplexity",
     "bench": "bench",
     "check": "check",
-    "record": "check",
+    "record": "record",
     "fuzz": "fuzz",
     "diff": "diff",
     "state": "state",

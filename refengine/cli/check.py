@@ -1,6 +1,6 @@
-"""`refengine check` and `refengine record`
+"""`refengine check`
 
-The oracle is imported inside the commands, so that running a model does not wait for it.
+The oracle is imported inside the command, so that running a model does not wait for it.
 """
 
 import re
@@ -109,15 +109,3 @@ def check(
         say(f"{write_baseline} accepts {len(accepted.accepted)} failures")
         return 0
     return int(any(map(policy.fails, results)))
-
-
-@click.command()
-@click.argument("paths", nargs=-1, required=True, type=_PATHS)
-def record(paths: tuple[Path, ...]) -> None:
-    """Ask upstream, and write its answers into golden files. It needs the `upstream` extra."""
-    from refengine.oracle.formats import goldens
-
-    with goldens.pinned_engine() as pinned:
-        for path in progress(goldens.find(paths), unit="file"):
-            goldens.record(path, pinned)
-            report(f"recorded {path}")

@@ -9,9 +9,32 @@ differ, or a scenario could not see a mistake in them.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 Metadata = Mapping[str, Any]
+
+# What a feature's golden does. One that ends in "-shifted" then shifts, and decodes again.
+FeatureScript = Literal[
+    "prompt",  # 20 tokens and then one more, which reads the cache
+    "prompt-shifted",
+    "all-logits",  # 6 tokens, with the logits of each
+    "all-logits-shifted",
+    "far",  # 12 tokens from position 3000, where RoPE's scaling shows
+    "far-shifted",
+    "crowded",  # two sequences share 100 cells, and two others then ask for 180
+]
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Something that only some files of an architecture have. It gets a golden of its own."""
+
+    about: str  # a sentence
+    metadata: Metadata = field(default_factory=dict)  # on top of the recipe's
+    tensors: tuple[str, ...] = ()  # endings of the names of further optional tensors
+    script: FeatureScript = "prompt-shifted"
+    start: int | None = None  # the prompt's first position, if not the recipe's
+    context: Mapping[str, Any] = field(default_factory=dict)  # options, as in a scenario
 
 
 @dataclass(frozen=True)
@@ -28,6 +51,11 @@ class Recipe:
     for_a_rounded_cache: Metadata = field(default_factory=dict)
     # Metadata that gives the architecture another kind of memory, by a name for that kind.
     variants: Mapping[str, Metadata] = field(default_factory=dict)
+    # Metadata that makes the rows of the experts' and latent attention's matrices whole blocks of
+    # 256. Without it there is no golden with these as K-quants.
+    for_k_quants: Metadata = field(default_factory=dict)
+    # By the name of its golden.
+    features: Mapping[str, Feature] = field(default_factory=dict)
 
 
 COMMON = {
@@ -45,3 +73,9 @@ TRANSFORMER = COMMON | {
 WIDE_HEADS = {"attention.key_length": 64, "attention.value_length": 64}
 SLIDING = {"attention.sliding_window": 16, "rope.freq_base": 50000.0, "rope.freq_base_swa": 700.0}
 EXPERTS = {"expert_count": 8, "expert_used_count": 2, "expert_feed_forward_length": 32}
+WIDE_EXPERTS = {"embedding_length": 256, "expert_feed_forward_length": 256}
+YARN = {
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 4.0,
+    "rope.scaling.original_context_length": 1024,
+}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 
@@ -14,12 +15,15 @@ from refengine.cli import main
 from refengine.kernels.formats import FORMATS
 from refengine.options import CACHE_TYPES
 from refengine.oracle.compare import checking
-from refengine.oracle.compare.verdicts import BOUNDS, nmse
+from refengine.oracle.compare.verdicts import BOUNDS, logit_bound, nmse
 from refengine.oracle.engines.ours import OurEngine
-from refengine.oracle.engines.play import compute
+from refengine.oracle.engines.play import compute, play
 from refengine.oracle.formats import goldens
 from refengine.oracle.formats.kernel_cases import KernelCases
 from refengine.oracle.formats.protocol import EngineError
+from refengine.oracle.formats.scenario import Options, decoding
+from refengine.oracle.matrix.recording import fill, record
+from refengine.oracle.matrix.table import goldens_of
 from refengine.oracle.search.fuzz import Fuzzer
 from refengine.oracle.tiny.variants import VARIANTS
 from refengine.quirks.names import QUIRKS
@@ -34,8 +38,17 @@ def bound_for(scenario):
     return checking.bound_for(scenario, scenario.model.load()[0])
 
 
+def logit_rows(scenario, engine, model):
+    replies = [reply for _, reply in play(scenario, engine, model)]
+    return [np.array(row) for reply in replies for row in reply.logits or []]
+
+
+def distances(found, expected):
+    return [nmse(a, b) for a, b in zip(found, expected, strict=True)]
+
+
 def assert_we_agree(scenario, pinned):
-    goldens.fill(scenario, pinned)
+    fill(scenario, pinned)
     result = checking.run(checking.Check("", None, scenario), OurEngine())
     assert result.status == "passed", result.detail
 
@@ -65,7 +78,7 @@ def test_saved_state_continues_on_either_side(upstream, each_kind, tmp_path, seq
         model = each_kind.model_copy(update=steady).load()[0]
     options = {"n_ctx": 512, "n_seq_max": 2, "flash_attn": flash_attn, "type_k": type}
     options["type_v"] = type
-    bound = BOUNDS["f16" if flash_attn or model.architecture.startswith("gemma") else "f32"]
+    bound = logit_bound(model, Options(**options))
     target = None if seq is None else 1  # one sequence comes back as another
 
     arguments = model.path, options, prompt, following, seq, tmp_path
@@ -87,20 +100,24 @@ def test_saved_state_continues_on_either_side(upstream, each_kind, tmp_path, seq
 @pytest.mark.parametrize("type", CACHE_TYPES)
 def test_the_bounds_cover_upstreams_distance_from_itself(pinned, type):
     """Prints the figures behind `verdicts.BOUNDS`, with -s."""
-    worst = 0
+    from_itself, ours = [], []
     for seed in range(16):
         options = {"type_k": type, "type_v": type, "flash_attn": type != "f32"}
-        runs = [
+        singly, whole = (
             random_script(seed, seed % 2 == 0, 20, HEADS, options | {"n_ubatch": n})
             for n in (1, 512)
-        ]
-        goldens.fill(runs[0], pinned)
-        goldens.fill(runs[1], pinned)
-        for a, b in zip(runs[0].steps, runs[1].steps, strict=True):
-            for rows in zip(a.expect.logits or [], b.expect.logits or [], strict=True):
-                worst = max(worst, nmse(*np.array(rows)))
-    print(f"{type} cache: upstream is up to {worst:.1e} from itself")
-    assert 0 < worst < bound_for(runs[0])
+        )
+        model = whole.model.load()[0]
+        theirs = logit_rows(whole, pinned, model)
+        from_itself += distances(logit_rows(singly, pinned, model), theirs)
+        ours += distances(logit_rows(whole, OurEngine(), model), theirs)
+    for who, found in ("upstream", from_itself), ("our engine", ours):
+        print(f"{type} cache: {who} is up to {max(found):.1e} away, median {np.median(found):.1e}")
+    assert 10 * max(from_itself) <= bound_for(whole)  # the margin that the bounds claim
+    assert max(ours) <= bound_for(whole)
+    # The worst rows are those where a rounding happened to tip, so they differ by chance. The
+    # median is the noise of the sums alone, and a rounding of ours that was wrong would raise it.
+    assert np.median(ours) <= 10 * np.median(from_itself)
 
 
 def test_quantized_bytes_of_many_blocks(pinned):
@@ -123,13 +140,16 @@ def test_quantized_bytes_of_many_blocks(pinned):
 
 
 @pytest.mark.parametrize("type", CACHE_TYPES)
-def test_upstream_loads_what_we_convert(upstream, hf_folder, tmp_path, type):
-    path, tokens = tmp_path / "out.gguf", list(range(3, 12))
-    convert_folder(hf_folder, path, type)
-    theirs = upstream.call("support.in_child:all_logits", path, tokens)
-    assert (
-        nmse(Context(Model.load(path)).decode(tokens, logits="all"), theirs) < BOUNDS["quantized"]
-    )
+def test_upstream_loads_what_we_convert(pinned, hf_folder, tmp_path, type):
+    convert_folder(hf_folder, tmp_path / "out.gguf", type)
+    model, prompt = Model.load(tmp_path / "out.gguf"), decoding(list(range(3, 12)))
+    prompt.steps[0].batch[0].logits = "all"
+    found = distances(logit_rows(prompt, OurEngine(), model), logit_rows(prompt, pinned, model))
+    # With an F32 cache and no flash attention, only the file's own types round anything.
+    assert len(found) == 9 and max(found) <= logit_bound(model, prompt.context)
+    # Until a rounding tips, even quantized weights give the same sums. The first token has had the
+    # fewest chances.
+    assert min(found) <= BOUNDS["f32"]
 
 
 def test_a_typed_scenario_is_recorded_and_then_passes(upstream, tmp_path):
@@ -140,12 +160,41 @@ def test_a_typed_scenario_is_recorded_and_then_passes(upstream, tmp_path):
     assert json.loads(path.read_text())["steps"][1]["expect"]["pos_max"] == [0]
 
 
+def test_an_architectures_goldens_can_be_made_again(upstream, cli, tmp_path):
+    names = list(goldens_of("qwen3"))
+    code, out, _ = cli("record", "--arch", "qwen3", "--out", tmp_path)
+    assert (code, out) == (0, "".join(f"recorded {tmp_path / name}.json\n" for name in names))
+    for name in names:  # logits aside, whose last bits depend on the CPU
+        apart = {"recorded": True, "steps": {"__all__": {"expect": {"logits"}}}}
+        again, built_in = (goldens.load(f / f"{name}.json") for f in (tmp_path, goldens.BUILT_IN))
+        assert again.model_dump(exclude=apart) == built_in.model_dump(exclude=apart), name
+
+    (gone := tmp_path / f"{names[3]}.json").unlink()
+    code, out, _ = cli("record", "--arch", "qwen3", "--out", tmp_path, "--missing")
+    assert (code, out) == (0, f"recorded {gone}\n")
+
+
+def test_record_says_when_we_disagree_and_keeps_upstreams_answer(
+    upstream, cli, tmp_path, monkeypatch
+):
+    shutil.copytree(goldens.BUILT_IN / "qwen3", tmp_path / "qwen3")
+    (path := tmp_path / "qwen3" / "weights-q8_0.json").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr("refengine.models.layers.basic.RmsNorm.__call__", lambda _, o, x: o.copy(x))
+        code, out, err = cli("record", "--arch", "qwen3", "--out", tmp_path, "--missing")
+        assert code == 1 and "disagrees with upstream on qwen3/weights-q8_0: step 0" in out
+        assert "on 1 of 1 files" in err
+        code, out, _ = cli("record", path)
+        assert code == 0 and "disagrees with upstream" in out
+    assert cli("check", path)[0] == 0
+
+
 def test_an_abort_is_an_error_and_leaves_the_file_alone(pinned, tmp_path):
     path, steps = tmp_path / "abort.json", [{"op": "decode", "batch": [{"count": 300}]}]
     text = json.dumps({"format": "refengine-scenario", "version": 1, "steps": steps})
     path.write_text(text)
     with pytest.raises(EngineError, match=r"step 0 .* killed"):
-        goldens.record(path, pinned)
+        record(path, pinned)
     assert path.read_text() == text
     assert_we_agree(random_script(0, True, n_steps=3), pinned)
 

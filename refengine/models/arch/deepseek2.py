@@ -14,7 +14,7 @@ from ..layers.basic import FeedForward
 from ..layers.experts import Experts
 from ..layers.latent import LatentAttention, latent_shape
 from ..ops import UbatchOps
-from ..recipe import EXPERTS, TRANSFORMER, Recipe
+from ..recipe import EXPERTS, TRANSFORMER, WIDE_EXPERTS, YARN, Feature, Recipe
 
 _SOFTMAX, _SIGMOID = 1, 2
 
@@ -81,6 +81,17 @@ TINY_LATENT = {
     "leading_dense_block_count": 1,
     "expert_shared_count": 2,
 }
+WIDE_LATENT = WIDE_EXPERTS | {
+    "attention.key_length": 256 + 32,  # RoPE's 32 values meet no matrix of a head
+    "attention.value_length": 256,
+    "attention.key_length_mla": 256 + 32,
+    "attention.value_length_mla": 64,
+    "attention.q_lora_rank": 256,
+    "attention.kv_lora_rank": 256,
+}
+# Once a rounding to Q8_K has tipped, every further layer adds to the noise.
+ONE_WIDE_LAYER = WIDE_LATENT | {"block_count": 1, "leading_dense_block_count": 0}
+V3_YARN = YARN | {"rope.scaling.yarn_log_multiplier": 0.1}
 
 
 class Deepseek2(Decoder):
@@ -89,6 +100,32 @@ class Deepseek2(Decoder):
         TINY_LATENT | {"expert_weights_scale": 1.0},
         tensors=("output.weight",),
         for_a_rounded_cache={"leading_dense_block_count": 2},
+        for_k_quants=ONE_WIDE_LAYER,
+        features={
+            "lite": Feature(
+                "The smallest model, told by its 27 layers, has no low-rank query.",
+                {"block_count": 27, "attention.q_lora_rank": 0, "leading_dense_block_count": 26},
+            ),
+            "temperature": Feature(
+                "Queries sharpen with the position.",
+                {"attention.temperature_scale": 0.3, "attention.temperature_length": 8},
+            ),
+            "v3-routing": Feature(
+                "Sigmoid gates with a bias, in groups.",
+                {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 2.5}
+                | {"expert_group_count": 4, "expert_group_used_count": 2},
+                tensors=("exp_probs_b.bias",),
+            ),
+            "yarn": Feature(
+                "YaRN as DeepSeek V2 has it.",
+                YARN | {"rope.scaling.yarn_log_multiplier": 0.0707},
+                script="prompt",
+            ),
+            "yarn-shifted": Feature(
+                "YaRN as DeepSeek V3 has it, shifted. The latent part of a row must not change.",
+                V3_YARN,
+            ),
+        },
     )
 
     @staticmethod

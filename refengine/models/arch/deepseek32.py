@@ -6,8 +6,8 @@ from refengine.memory.protocol import Layout
 from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.latent import Indexer, LatentAttention, indexer_shape, latent_shape
-from ..recipe import Recipe
-from .deepseek2 import TINY_LATENT, feed_forward, yarn
+from ..recipe import Feature, Recipe
+from .deepseek2 import ONE_WIDE_LAYER, TINY_LATENT, V3_YARN, feed_forward, yarn
 
 TINY_SPARSE = TINY_LATENT | {
     "attention.indexer.head_count": 32,  # with few heads, many scores tie at zero
@@ -26,6 +26,10 @@ class Deepseek32(Decoder):
         TINY_SPARSE | {"expert_group_count": 4, "expert_group_used_count": 2},
         tensors=("exp_probs_b.bias",),
         for_a_rounded_cache=NO_CHOICES,
+        for_k_quants=ONE_WIDE_LAYER,
+        features={
+            "yarn": Feature("YaRN in both attention and the indexer.", V3_YARN, script="prompt")
+        },
     )
 
     @staticmethod

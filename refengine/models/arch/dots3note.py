@@ -13,7 +13,7 @@ from ..layers.basic import Linear, RmsNorm
 from ..layers.latent import Indexer, LatentAttention, indexer_shape, latent_shape
 from ..ops import Ops
 from ..recipe import SLIDING, Recipe
-from .deepseek2 import feed_forward
+from .deepseek2 import WIDE_LATENT, feed_forward
 from .deepseek32 import NO_CHOICES, TINY_SPARSE
 
 
@@ -49,6 +49,14 @@ class Dots3Note(Decoder):
         },
         tensors=("exp_probs_b.bias",),
         for_a_rounded_cache=NO_CHOICES,
+        for_k_quants={
+            **WIDE_LATENT,
+            "attention.key_length_swa": 256 + 32,
+            "attention.value_length_swa": 256,
+            "attention.kv_lora_rank_swa": 256,
+            "attention.key_length_mla_swa": 256 + 32,
+            "attention.value_length_mla_swa": 128,
+        },
     )
 
     @staticmethod

@@ -18,7 +18,7 @@ from ..layers.attention import Attention
 from ..layers.basic import Embedding, FeedForward, Linear, RmsNorm
 from ..layers.experts import Experts
 from ..ops import Ops, UbatchOps
-from ..recipe import SLIDING, TRANSFORMER, WIDE_HEADS, Recipe
+from ..recipe import EXPERTS, SLIDING, TRANSFORMER, WIDE_EXPERTS, WIDE_HEADS, Feature, Recipe
 from .gemma3 import Gemma3, GemmaBlock, sliding_rope
 
 
@@ -114,6 +114,18 @@ class Gemma4(Gemma3):
         tensors=("rope_freqs.weight", "attn_v.weight", "layer_output_scale.weight"),
         # It leaves the scaling of scores to this norm. Unscaled, they magnify F16's rounding.
         scaled_by_head=("attn_q_norm.weight",),
+        for_k_quants=WIDE_EXPERTS,
+        features={
+            "experts": Feature(
+                "Experts beside the feed-forward network, with gate and up in one tensor.",
+                EXPERTS,
+                tensors=("ffn_gate_inp.weight", "ffn_gate_up_exps.weight", "ffn_down_exps.scale"),
+            ),
+            "no-sharing": Feature(
+                "Every layer caches, and none has an embedding of its own.",
+                {"attention.shared_kv_layers": 0, "embedding_length_per_layer_input": 0},
+            ),
+        },
     )
 
     @staticmethod

@@ -14,7 +14,7 @@ from ..layers.attention import Attention
 from ..layers.basic import FeedForward, RmsNorm
 from ..layers.experts import Experts
 from ..ops import UbatchOps
-from ..recipe import EXPERTS, TRANSFORMER, WIDE_HEADS, Recipe
+from ..recipe import EXPERTS, TRANSFORMER, WIDE_EXPERTS, WIDE_HEADS, Feature, Recipe
 
 CHUNK = 8192  # whatever the file says
 
@@ -40,6 +40,19 @@ class Llama4(Decoder):
         TRANSFORMER | WIDE_HEADS | EXPERTS | {"block_count": 4, "interleave_moe_layer_step": 2},
         start=CHUNK - 12,
         for_a_rounded_cache={"expert_used_count": 8},
+        for_k_quants=WIDE_EXPERTS,
+        features={
+            "maverick": Feature(
+                "With 128 experts, queries and keys are not normed.",
+                {"expert_count": 128, "expert_used_count": 1},
+            ),
+            "rope-factors": Feature(
+                "RoPE factors, and the temperature of the third chunk.",
+                {"rope.freq_base": 500000.0},
+                tensors=("rope_freqs.weight",),
+                start=2 * CHUNK - 9,
+            ),
+        },
     )
 
     @staticmethod

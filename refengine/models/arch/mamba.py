@@ -14,7 +14,7 @@ from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Linear, Linears, RmsNorm
 from ..ops import UbatchOps
-from ..recipe import COMMON, Recipe
+from ..recipe import COMMON, Feature, Recipe
 
 
 def read_taps(hp: Hyperparameters, name: str, n_channels: int, n_taps: int) -> Floats:
@@ -67,7 +67,13 @@ TINY_SSM = COMMON | {"ssm.conv_kernel": 4, "ssm.inner_size": 128, "ssm.state_siz
 
 class Mamba(Decoder):
     name = "mamba"
-    tiny = Recipe(TINY_SSM | {"ssm.time_step_rank": 8}, tensors=("ssm_dt.bias",))
+    tiny = Recipe(
+        TINY_SSM | {"ssm.time_step_rank": 8},
+        tensors=("ssm_dt.bias",),
+        features={
+            "falcon": Feature("The time step, B and C are normed.", {"ssm.dt_b_c_rms": True})
+        },
+    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:

@@ -14,7 +14,7 @@ from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Linear, Linears, RmsNorm
 from ..ops import UbatchOps
-from ..recipe import Recipe
+from ..recipe import Feature, Recipe
 from .mamba import TINY_SSM, Convolution
 
 
@@ -63,7 +63,10 @@ class GroupedScan:
 
 class Mamba2(Decoder):
     name = "mamba2"
-    tiny = Recipe(TINY_SSM | {"ssm.time_step_rank": 4, "ssm.group_count": 2})
+    tiny = Recipe(
+        TINY_SSM | {"ssm.time_step_rank": 4, "ssm.group_count": 2},
+        features={"one-group": Feature("All heads share B and C.", {"ssm.group_count": 1})},
+    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:

@@ -7,12 +7,19 @@ from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import NormedAttention
 from ..layers.basic import FeedForward
-from ..recipe import TRANSFORMER, WIDE_HEADS, Recipe
+from ..recipe import TRANSFORMER, WIDE_HEADS, YARN, Feature, Recipe
 
 
 class Qwen3(Decoder):
     name = "qwen3"
-    tiny = Recipe(TRANSFORMER | WIDE_HEADS)
+    tiny = Recipe(
+        TRANSFORMER | WIDE_HEADS,
+        features={
+            "own-output-and-yarn": Feature(
+                "An output matrix of its own, and YaRN.", YARN, ("output.weight",), script="prompt"
+            )
+        },
+    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from refengine.errors import InvalidArgument
-from refengine.oracle.formats import goldens
 from refengine.oracle.formats.protocol import Engine
 
 from .library.finding import find_build
 from .ours import OurEngine
 from .process import ProcessEngine
+from .upstream import pinned_engine
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Target:
         if self.is_ours:
             yield OurEngine(self.kernels, n_threads=self.threads)
         elif self.upstream:
-            with goldens.pinned_engine(self.timeout, self.threads) as engine:
+            with pinned_engine(self.timeout, self.threads) as engine:
                 yield engine
         else:
             with ProcessEngine(self._command(), self.timeout, self.threads) as engine:

@@ -15,6 +15,7 @@ from typing import Any
 from refengine.errors import Error
 
 from .library.finding import Build, find_build
+from .process import ProcessEngine
 
 PACKAGE, VERSION, COMMIT = "llama-cpp-python", "0.3.38", "f5e6915c2"
 
@@ -44,6 +45,11 @@ def pinned_build() -> Build:
 def plain_environment() -> dict[str, str]:
     """Without the variables that change upstream's answers."""
     return {name: v for name, v in os.environ.items() if not name.startswith(("LLAMA_", "GGML_"))}
+
+
+def pinned_engine(timeout: float = 60, n_threads: int = 1) -> ProcessEngine:
+    """Upstream behind the protocol, to answer a golden's questions."""
+    return ProcessEngine(pinned_build().command(), timeout, n_threads, plain_environment())
 
 
 class Upstream:

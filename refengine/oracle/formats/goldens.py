@@ -1,18 +1,14 @@
-"""Finding and reading golden files, and recording them from upstream."""
+"""Finding and reading golden files."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
 from refengine import golden
-from refengine.errors import Error, InvalidArgument
-from refengine.oracle.engines import upstream
-from refengine.oracle.engines.ours import OurEngine
-from refengine.oracle.engines.play import compute, play
-from refengine.oracle.engines.process import ProcessEngine
+from refengine.errors import InvalidArgument
 
-from . import documents, protocol
+from . import documents
 from .kernel_cases import KernelCases
-from .scenario import Answer, Scenario
+from .scenario import Scenario
 
 BUILT_IN = Path(golden.__file__).parent
 
@@ -54,45 +50,3 @@ def load_scenario(name: str) -> Scenario:
     if not isinstance(document := load(path), Scenario):
         raise InvalidArgument(f"{path}: these are kernel cases, and a scenario is needed")
     return document
-
-
-def pinned_engine(timeout: float = 60, n_threads: int = 1) -> ProcessEngine:
-    command = upstream.pinned_build().command()
-    return ProcessEngine(command, timeout, n_threads, upstream.plain_environment())
-
-
-def record(path: Path, pinned: ProcessEngine) -> None:
-    """Fill in, or replace, a file's answers."""
-    document = load(path)
-    try:
-        fill(document, pinned)
-    except Error as error:
-        raise type(error)(f"{path}: {error}") from None
-    documents.save(document, path)
-
-
-def fill(document: Scenario | KernelCases, pinned: ProcessEngine) -> None:
-    # Ours goes first. Its refusal of a mistake says more than upstream's abort would.
-    if isinstance(document, Scenario):
-        model, sha256 = document.model.load()
-        document.model = document.model.model_copy(update={"sha256": sha256})
-        list(play(document, OurEngine(quirks=document.quirks), model))
-        for step, (_, reply) in zip(document.steps, play(document, pinned, model), strict=True):
-            step.expect = _stored(reply)
-    else:
-        for case in document.cases:
-            compute(case, OurEngine("spec"))
-            case.expect = protocol.to_base64(compute(case, pinned))
-    document.recorded = documents.Provenance(
-        library=f"{upstream.PACKAGE} {upstream.VERSION}",
-        commit=upstream.COMMIT,
-        cpu=pinned.capabilities().about["cpu"],
-        options="1 thread, LLAMA_KV_ROWS_DISABLE=1",
-    )
-
-
-def _stored(reply: protocol.Reply) -> Answer:
-    answer = Answer(**reply.model_dump(include=set(Answer.model_fields), exclude_none=True))
-    if answer.logits:  # nine digits read back as the same float32
-        answer.logits = [[float(f"{value:.9g}") for value in row] for row in answer.logits]
-    return answer

@@ -14,6 +14,9 @@ from pydantic import Field, FiniteFloat, StrictBool
 from refengine.errors import ModelError
 from refengine.kernels.formats import FORMATS, Tensor, format_named
 from refengine.kernels.jit import Floats
+from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.protocol import Layout
+from refengine.models.architectures import read_layout
 from refengine.models.model import Model
 from refengine.oracle.formats.documents import Strict
 from refengine.weights.gguf_file import GgufFile
@@ -44,18 +47,29 @@ class TinyModel(Strict):
 
     def chooses(self) -> bool:
         """Whether it picks experts or cells. Noise can tip a choice, which no bound allows for."""
-        keys = [*recipe_of(self.architecture).metadata, *self.metadata]
-        return any(key.startswith("expert") for key in keys)
+        return any(key.startswith("expert") for key in self.all_metadata())
+
+    def all_metadata(self) -> dict[str, Any]:
+        """Its recipe's, with its own on top."""
+        return {**recipe_of(self.architecture).metadata, **self.metadata}
+
+    def layout(self) -> Layout:
+        """Its sub-caches. This makes no weights."""
+        return read_layout(_InventedFile(self, self._file_metadata()))
+
+    def attention_rows(self) -> list[LayerShape]:
+        return [row for shape in self.layout().values() for row in shape.rows.values()]
 
     def has_attention(self) -> bool:
-        return any(shape.rows for shape in self.load()[0]._network.layout.values())
+        return bool(self.attention_rows())
+
+    def _file_metadata(self) -> dict[str, Any]:
+        own = {f"{self.architecture}.{key}": value for key, value in self.all_metadata().items()}
+        return {"general.architecture": self.architecture, "tokenizer.ggml.model": "no_vocab"} | own
 
     def write(self, path: Path) -> str:
         """Write the model as GGUF, and return the hash of its metadata and weights."""
-        keys = {**recipe_of(self.architecture).metadata, **self.metadata}
-        metadata: dict[str, Any] = {"general.architecture": self.architecture}
-        metadata["tokenizer.ggml.model"] = "no_vocab"
-        metadata |= {f"{self.architecture}.{key}": value for key, value in keys.items()}
+        metadata = self._file_metadata()
         file = _InventedFile(self, metadata)
         Model(file)
 

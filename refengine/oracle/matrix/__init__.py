@@ -1,0 +1,7 @@
+"""Which scenario goldens must exist, and recording them from upstream.
+
+table.py      the goldens of an architecture, from its layout and its recipe
+scripts.py    the steps that they take
+recording.py  asking upstream, and writing down its answers
+coverage.py   which steps the goldens take on each kind of memory
+"""

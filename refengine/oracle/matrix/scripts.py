@@ -1,0 +1,154 @@
+"""The steps of the generated goldens. Released goldens hold them, so add a script, never edit one.
+
+Positions count from `start`, where the architecture's recipe has its scenarios begin.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from refengine.models.recipe import FeatureScript
+
+Fields = dict[str, Any]  # as in a scenario's JSON
+Steps = list[Fields]
+
+
+def run(seq: int, count: int, **more: Any) -> Fields:
+    return {"seq": seq, "count": count, **more}
+
+
+def decode(*runs: Fields) -> Fields:
+    return {"op": "decode", "batch": list(runs)}
+
+
+def seq_rm(seq: int, p0: int = -1, p1: int = -1) -> Fields:
+    return {"op": "seq_rm", "seq": seq, "p0": p0, "p1": p1}
+
+
+def seq_cp(source: int, target: int, p0: int = -1) -> Fields:
+    return {"op": "seq_cp", "seq_src": source, "seq_dst": target, "p0": p0, "p1": -1}
+
+
+def seq_add(seq: int, p0: int, delta: int) -> Fields:
+    return {"op": "seq_add", "seq": seq, "p0": p0, "p1": -1, "delta": delta}
+
+
+# --- The operations of the memory, on three sequences
+
+
+def sequences(start: int, unified: bool, recurrent: bool) -> Steps:
+    if unified and not recurrent:
+        copy = [seq_cp(2, 0, start + 20), seq_rm(0, start + 22)]
+    else:  # a stream or a recurrent state can be copied only as a whole
+        copy = [seq_rm(0), seq_cp(1, 0)]
+    # Upstream's seq_keep would spare the sequences in other streams.
+    before_keeping = [] if unified else [seq_rm(0), seq_rm(1)]
+    return [
+        decode(run(0, 22, pos=start), run(1, 5, pos=start), run(0, 2)),
+        seq_cp(0, 2),
+        decode(run(2, 3), run(0, 1)),
+        seq_rm(1, start + 3),
+        seq_rm(2, start + 1, start + 3),
+        decode(run(0, 1), run(1, 1), run(2, 1)),
+        *copy,
+        decode(run(0, 1), run(1, 1), run(2, 1)),
+        seq_rm(1),
+        decode(run(1, 3, pos=start + 7)),
+        *before_keeping,
+        {"op": "seq_keep", "seq": 2},
+        decode(run(2, 2), run(0, 2, pos=start)),
+        {"op": "clear", "data": True},
+        decode(run(1, 4, pos=start)),
+    ]
+
+
+def shifts(start: int) -> Steps:
+    return [
+        {"op": "can_shift"},
+        decode(run(0, 24, pos=start), run(1, 6, pos=start + 3)),
+        seq_rm(0, start + 2, start + 8),
+        seq_add(0, start + 8, -6),
+        decode(run(0, 2), run(1, 1)),
+        seq_add(1, -1, 9),
+        seq_add(1, -1, -2),
+        seq_cp(1, 2),
+        decode(run(0, 1), run(1, 1), run(2, 1)),
+        # No decode follows, because upstream would rotate the keys the wrong way.
+        {"op": "seq_div", "seq": 0, "p0": start, "p1": -1, "d": 2},
+    ]
+
+
+def state(start: int) -> Steps:
+    return [
+        decode(run(0, 10, pos=start), run(1, 3, pos=start), run(0, 12), run(1, 3)),
+        {"op": "save", "name": "whole"},
+        {"op": "save", "name": "one", "seq": 0},
+        {"op": "save", "name": "part", "seq": 1, "partial": True},
+        decode(run(0, 2), run(1, 4)),
+        seq_rm(0),
+        {"op": "load", "name": "one", "seq": 2},
+        decode(run(2, 2)),
+        {"op": "load", "name": "part", "seq": 1, "partial": True},
+        seq_rm(1, start + 6),
+        decode(run(1, 2)),
+        {"op": "load", "name": "whole"},
+        decode(run(0, 1), run(1, 1)),
+    ]
+
+
+def failures(start: int, n_vocab: int, n_ctx_seq: int) -> Steps:
+    return [
+        decode(run(0, 10, pos=start), run(1, 4, pos=start)),
+        decode(run(0, 2, pos=start + 11)),  # a gap
+        decode(run(1, 1), run(0, 2, pos=start + 9)),  # a step back
+        decode({"seq": 0, "tokens": [n_vocab]}),  # no such token
+        decode(run(0, n_ctx_seq - 4, logits="none")),  # no room
+        decode(run(0, 2), run(1, 1)),
+        {"op": "can_shift"},
+    ]
+
+
+def small_window(unified: bool) -> Steps:
+    target = 0 if unified else 2
+    return [
+        decode(run(0, 60, logits="none"), run(1, 20)),
+        *[decode(run(0, 60))] * 5,
+        decode(run(1, 2), run(0, 1)),
+        {"op": "save", "seq": 0},
+        {"op": "load", "seq": target},
+        decode(run(target, 2)),
+    ]
+
+
+# --- The types of the cache and of the weights
+
+TWO_SHIFTS = [
+    decode(run(0, 16)),
+    seq_rm(0, 2, 8),
+    seq_add(0, 8, -6),
+    decode(run(0, 1)),
+    seq_add(0, 0, 20),
+    decode(run(0, 2)),
+]
+SHIFTED_COPY = [decode(run(0, 9)), seq_cp(0, 1), seq_add(1, 0, 3), decode(run(0, 1), run(1, 1))]
+SHORT_PROMPT = [decode(run(0, 9)), decode(run(0, 1))]
+
+
+# --- An architecture's own features. `FeatureScript` says what each script is for.
+
+
+def prompt(start: int) -> Steps:
+    return [decode(run(0, 20, pos=start)), decode(run(0, 1))]
+
+
+_ALL_LOGITS = decode(run(0, 6, logits="all"))
+_FAR = decode(run(0, 12, pos=3000, logits="all"))
+
+FOR_FEATURES: dict[FeatureScript, Callable[[int], Steps]] = {
+    "prompt": prompt,
+    "prompt-shifted": lambda start: [*prompt(start), seq_add(0, -1, 5), decode(run(0, 2))],
+    "all-logits": lambda _: [_ALL_LOGITS],
+    "all-logits-shifted": lambda _: [_ALL_LOGITS, seq_add(0, 0, 2), decode(run(0, 1))],
+    "far": lambda _: [_FAR],
+    "far-shifted": lambda _: [_FAR, seq_rm(0, 0, 3004), seq_add(0, 0, -2900), decode(run(0, 2))],
+    "crowded": lambda _: [decode(run(2, 100)), seq_cp(2, 3), decode(run(0, 60), run(1, 120))],
+}

@@ -1,0 +1,226 @@
+"""The goldens of an architecture. They follow from its layout and its recipe, never from its name.
+
+| Goldens                            | For                           | In                       |
+|------------------------------------|-------------------------------|--------------------------|
+| sequences, shifts, state, failures | every kind of memory          | unified and streams, F32 |
+|   the same                         |   with attention rows         |   and Q8_0               |
+| small-window                       | a window of a few tokens      | unified and streams, F32 |
+| one for each `Feature`             | the recipe that lists it      | F32                      |
+| weights-q8_0                       | every architecture            |                          |
+| weights-q4_0, weights-q4_k         | experts or latent attention   |                          |
+| types/                             | the default architecture      | every type               |
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import chain, product
+
+from refengine.errors import ModelError
+from refengine.kernels.formats import FORMATS
+from refengine.models.recipe import Feature, Metadata, Recipe
+from refengine.options import CACHE_TYPES
+from refengine.oracle.formats.scenario import Scenario
+from refengine.oracle.tiny.model import TinyModel
+from refengine.oracle.tiny.variants import DEFAULT_ARCHITECTURE, Variant, recipe_of
+from refengine.quirks.names import MLA_SHIFT_HADAMARD, YARN_SHIFT_GAIN
+
+from . import scripts
+from .scripts import Fields, Steps
+
+Named = Iterator[tuple[str, Scenario]]
+
+N_SEQ = 3
+# With a window up to this size, three windows and a micro-batch of 64 fit in 256 cells.
+SMALL_WINDOW = 64
+
+ABOUT = {
+    "sequences": "Sequences decode together, and are copied, cut, kept and cleared.",
+    "shifts": "A context shift, a shift forwards, two shifts that add up, and a division.",
+    "state": "The whole context, one sequence under another id in a fragmented cache, and a "
+    "partial state.",
+    "failures": "A gap, a step back, a bad token and a full cache are refused, and the context "
+    "goes on.",
+    "small-window": "The window's sub-cache is smaller than the sequence, so cells behind the "
+    "window are used again.",
+}
+
+
+def goldens_of(architecture: str) -> dict[str, Scenario]:
+    """Scenarios without answers, by their folder and name, such as "llama/state-unified-f32"."""
+    recipe, plain = recipe_of(architecture), Variant(architecture)
+    folders = [(architecture, chain(_operations(plain), _features(plain), _weights(plain)))]
+    for kind, metadata in recipe.variants.items():
+        folders.append((f"{architecture}-{kind}", _operations(plain.with_metadata(dict(metadata)))))
+    if architecture == DEFAULT_ARCHITECTURE:
+        folders.append(("types", chain(_cache_types(plain), _weight_types(plain))))
+
+    goldens: dict[str, Scenario] = {}
+    for folder, named in folders:
+        for name, scenario in named:
+            if goldens.setdefault(f"{folder}/{name}", scenario) is not scenario:
+                raise ModelError(f"two goldens are called {folder}/{name}: rename the feature")
+    return goldens
+
+
+# --- The operations of the memory
+
+
+def _operations(variant: Variant) -> Named:
+    model, start = TinyModel(**variant.recipe()), variant.start
+    shapes, n_vocab = model.layout().values(), model.all_metadata()["vocab_size"]
+    recurrent = any(shape.recurrent for shape in shapes)
+    small_window = any(0 < shape.window.size <= SMALL_WINDOW for shape in shapes)
+    # Only attention rows are stored in the cache's type.
+    types = ["f32", "q8_0"] if model.has_attention() else ["f32"]
+
+    for unified, type in product((True, False), types):
+        usual = _three_sequences(unified, n_ctx_seq=256, n_ubatch=16)
+        # A window's sub-cache comes out smaller than the others only if they exceed 256 cells.
+        n_ctx_seq = 512 if small_window else 256
+        to_fill = _three_sequences(unified, n_ctx_seq, n_ubatch=64)
+        if small_window:
+            to_fill["swa_full"] = False
+
+        rows = {
+            "sequences": (usual, scripts.sequences(start, unified, recurrent)),
+            "shifts": (usual, scripts.shifts(start)),
+            "state": (usual, scripts.state(start)),
+            "failures": (to_fill, scripts.failures(start, n_vocab, n_ctx_seq)),
+        }
+        if small_window and type == "f32":
+            rows["small-window"] = to_fill, scripts.small_window(unified)
+
+        fields = (variant if type == "f32" else variant.for_a_rounded_cache()).recipe()
+        for script, (context, steps) in rows.items():
+            name = f"{script}-{'unified' if unified else 'streams'}-{type}"
+            cache = {} if type == "f32" else _cache_of(type)
+            yield name, _scenario(ABOUT[script], fields, steps, context | cache)
+
+
+def _three_sequences(unified: bool, n_ctx_seq: int, n_ubatch: int) -> Fields:
+    n_ctx = n_ctx_seq if unified else N_SEQ * n_ctx_seq
+    return {"n_ctx": n_ctx, "n_ubatch": n_ubatch, "n_seq_max": N_SEQ, "kv_unified": unified}
+
+
+def _cache_of(type: str) -> Fields:
+    return {"type_k": type, "type_v": type, "flash_attn": type != "f32"}
+
+
+# --- What the recipe lists
+
+
+def _features(variant: Variant) -> Named:
+    for name, feature in recipe_of(variant.architecture).features.items():
+        start = variant.start if feature.start is None else feature.start
+        steps = scripts.FOR_FEATURES[feature.script](start)
+        yield name, _scenario(feature.about, _with(variant, feature), steps, dict(feature.context))
+
+
+def _with(variant: Variant, feature: Feature) -> Fields:
+    fields = variant.with_metadata(dict(feature.metadata)).recipe()
+    return fields | {"optional_tensors": list(feature.tensors)}
+
+
+# --- Quantized weights
+
+
+def _weights(variant: Variant) -> Named:
+    recipe = recipe_of(variant.architecture)
+    yield from _quantized("weights", variant.recipe(), recipe)
+    for name, feature in recipe.features.items():
+        if _has_experts(feature.metadata) and not _has_experts(recipe.metadata):
+            yield from _quantized(f"{name}-weights", _with(variant, feature), recipe)
+
+
+def _quantized(name: str, fields: Fields, recipe: Recipe) -> Named:
+    """Experts and latent attention multiply by stacks of matrices, which types/ does not reach."""
+    model = TinyModel(**fields)
+    types: dict[str, Metadata] = {"q8_0": {}}
+    if _has_experts(model.all_metadata()) or _has_latent_rows(model):
+        types["q4_0"] = {}
+        if recipe.for_k_quants:
+            types["q4_k"] = recipe.for_k_quants
+    for type, sizes in types.items():
+        metadata = {**model.metadata, **_without_choices(model, recipe), **sizes}
+        quantized = fields | {"type": type, "metadata": metadata}
+        steps = scripts.prompt(recipe.start)
+        yield f"{name}-{type}", _scenario("Quantized weights.", quantized, steps)
+
+
+def _without_choices(model: TinyModel, recipe: Recipe) -> Fields:
+    """Metadata under which every expert and every cell is used, so that noise can tip nothing."""
+    keys, metadata = model.all_metadata(), dict(recipe.for_a_rounded_cache)
+    # A recipe may avoid the choice by making every layer dense, but here the experts must run.
+    metadata.pop("leading_dense_block_count", None)
+    if _has_experts(keys):
+        metadata["expert_used_count"] = keys["expert_count"]
+    if "expert_group_count" in keys:  # upstream refuses to use all of several groups
+        metadata |= {"expert_group_count": 1, "expert_group_used_count": 1}
+    return metadata
+
+
+def _has_experts(metadata: Metadata) -> bool:
+    return bool(metadata.get("expert_count"))
+
+
+def _has_latent_rows(model: TinyModel) -> bool:
+    return any(row.kind == "latent" for row in model.attention_rows())
+
+
+# --- Every type
+
+
+def _cache_types(variant: Variant) -> Named:
+    def with_heads(size: int) -> Fields:
+        sizes = {"attention.key_length": size, "attention.value_length": size}
+        return variant.with_metadata(sizes).recipe()
+
+    def shifted(about: str, type: str, size: int) -> tuple[str, Scenario]:
+        scenario = _scenario(about, with_heads(size), scripts.TWO_SHIFTS, _cache_of(type))
+        return f"cache-{type}-head-{size}", scenario
+
+    for type, size in product(CACHE_TYPES, (64, 96)):
+        about = f"Shifts of a {type} cache."
+        if FORMATS[type].quantized:
+            about += " Heads of 64 get the Hadamard rotation, and heads of 96 do not."
+        yield shifted(about, type, size)
+    yield shifted("Keys are rotated in runs of 128, and values in runs of 64.", "q4_0", 128)
+
+    about = "Quantized keys beside transposed F16 values, copied between streams."
+    mixed = {"n_ctx": N_SEQ * 256, "n_seq_max": N_SEQ, "type_k": "q8_0", "type_v": "f16"}
+    yield "cache-mixed", _scenario(about, with_heads(64), scripts.SHIFTED_COPY, mixed)
+
+
+def _weight_types(variant: Variant) -> Named:
+    for type, format in FORMATS.items():
+        if type in ("f32", "q8_1", "q8_k"):  # every other golden has F32; these two are activations
+            continue
+        sizes = {"embedding_length": 256, "feed_forward_length": 256} if format.is_k else {}
+        fields = variant.with_metadata(sizes).recipe() | {"type": type}
+        about = f"A model with {type} matrices."
+        yield f"weights-{type}", _scenario(about, fields, scripts.SHORT_PROMPT)
+
+
+# --- From a row of the table to a scenario
+
+
+def _scenario(about: str, model: Fields, steps: Steps, context: Fields | None = None) -> Scenario:
+    model = {key: value for key, value in model.items() if value}  # keep empty fields out of files
+    fields = {"about": about, "model": model, "context": context, "steps": steps}
+    fields = {key: value for key, value in fields.items() if value}
+    scenario = Scenario.model_validate({"format": "refengine-scenario", "version": 1} | fields)
+    if quirks := _unavoidable_defects(scenario):
+        scenario.quirks = quirks
+    return scenario
+
+
+def _unavoidable_defects(scenario: Scenario) -> list[str]:
+    """The scripts keep away from upstream's defects, but in some models any shift meets one."""
+    if not any(step.op == "seq_add" for step in scenario.steps):
+        return []
+    defects, model = [], scenario.model
+    if _has_latent_rows(model) and FORMATS[scenario.context.type_k].quantized:
+        defects.append(MLA_SHIFT_HADAMARD)
+    if any(row.rope and not math.isclose(row.rope.gain, 1) for row in model.attention_rows()):
+        defects.append(YARN_SHIFT_GAIN)
+    return defects
