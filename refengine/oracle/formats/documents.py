@@ -80,6 +80,8 @@ def write(text: str, path: Path) -> None:
 
 def _layout(value: Any, indent: str) -> str:
     """One line for anything short and for any plain list; otherwise a line for each item."""
+    if isinstance(value, dict) and "op" in value and value.get("expect"):
+        return _answered_step(value, indent)
     if isinstance(value, dict) and "expect" in value:  # the question first, then the answer
         value = dict(sorted(value.items(), key=lambda item: item[0] == "expect"))
     flat, inner = json.dumps(value, ensure_ascii=False), indent + "  "
@@ -90,3 +92,23 @@ def _layout(value: Any, indent: str) -> str:
         if isinstance(value, list) and isinstance(value[0], dict | list):
             return "[\n" + ",\n".join(inner + _layout(v, inner) for v in value) + f"\n{indent}]"
     return flat
+
+
+def _answered_step(step: dict[str, Any], indent: str) -> str:
+    """A line for the question, and one for each field of the answer and each row of logits.
+
+    Answers are most of a golden's bytes, so they have no spaces inside.
+    """
+    inner, lines = indent + "  ", []
+    for name, value in step["expect"].items():
+        if name == "logits" and value:
+            rows = ",\n".join(f"{inner}  {_tight(row)}" for row in value)
+            lines.append(f'{inner}"logits": [\n{rows}\n{inner}]')
+        else:
+            lines.append(f'{inner}"{name}": {_tight(value)}')
+    question = json.dumps({k: v for k, v in step.items() if k != "expect"}, ensure_ascii=False)
+    return question.removesuffix("}") + ', "expect": {\n' + ",\n".join(lines) + f"\n{indent}}}}}"
+
+
+def _tight(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
