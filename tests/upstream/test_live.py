@@ -115,9 +115,15 @@ def test_the_bounds_cover_upstreams_distance_from_itself(pinned, type):
         print(f"{type} cache: {who} is up to {max(found):.1e} away, median {np.median(found):.1e}")
     assert 10 * max(from_itself) <= bound_for(whole)  # the margin that the bounds claim
     assert max(ours) <= bound_for(whole)
-    # The worst rows are those where a rounding happened to tip, so they differ by chance. The
-    # median is the noise of the sums alone, and a rounding of ours that was wrong would raise it.
-    assert np.median(ours) <= 10 * np.median(from_itself)
+    if not FORMATS[type].quantized:
+        assert max(ours) <= 10 * max(from_itself)
+    elif FORMATS[type].activation == "q8_1":
+        # Upstream's scores use the sum of each block of the query, rounded to F16. Ours do not.
+        assert np.median(ours) <= BOUNDS["f16"]
+    else:
+        # A quant tips so seldom that the worst rows differ by chance. The median is the noise of
+        # the sums alone, and any rounding of ours that was not upstream's would raise it.
+        assert np.median(ours) <= 10 * np.median(from_itself)
 
 
 def test_quantized_bytes_of_many_blocks(pinned):
@@ -147,8 +153,7 @@ def test_upstream_loads_what_we_convert(pinned, hf_folder, tmp_path, type):
     found = distances(logit_rows(prompt, OurEngine(), model), logit_rows(prompt, pinned, model))
     # With an F32 cache and no flash attention, only the file's own types round anything.
     assert len(found) == 9 and max(found) <= logit_bound(model, prompt.context)
-    # Until a rounding tips, even quantized weights give the same sums. The first token has had the
-    # fewest chances.
+    # Until a rounding tips, even quantized weights agree as closely as F32 ones.
     assert min(found) <= BOUNDS["f32"]
 
 

@@ -48,7 +48,8 @@ ABOUT = {
 def goldens_of(architecture: str) -> dict[str, Scenario]:
     """Scenarios without answers, by their folder and name, such as "llama/state-unified-f32"."""
     recipe, plain = recipe_of(architecture), Variant(architecture)
-    folders = [(architecture, chain(_operations(plain), _features(plain), _weights(plain)))]
+    own = chain(_operations(plain), _features(plain), _weights(plain))
+    folders: list[tuple[str, Named]] = [(architecture, own)]
     for kind, metadata in recipe.variants.items():
         folders.append((f"{architecture}-{kind}", _operations(plain.with_metadata(dict(metadata)))))
     if architecture == DEFAULT_ARCHITECTURE:
