@@ -14,6 +14,7 @@ from refengine.kernels.spec.kernel_set import Kernels
 from refengine.oracle.engines.upstream import Upstream
 from refengine.oracle.tiny.seeded import seeded_blocks, seeded_floats
 from refengine.system.files import atomic_write, cache_folder
+from refengine.system.keeping import kept_file
 from refengine.vocab.byte_bpe import BYTE_OF
 from refengine.weights.hub import find_gguf
 from refengine.weights.writing import PlannedTensor, write_gguf
@@ -39,18 +40,18 @@ def model_file(size: str, type: str, upstream: Upstream | None) -> Path | None:
     """None if it takes upstream to make it, and there is none."""
     if size in REAL and type in FORMATS:
         return find_gguf(REAL[size], type)
-    path = cache_folder() / "models" / f"bench-{size}-{type}.gguf"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if size not in REAL:
-            _write_1b(path, type)
-        elif upstream:
-            with atomic_write(path) as partial_path:
-                source = find_gguf(REAL[size], "f16")
-                upstream.call(
-                    "refengine.bench.upstream_runner:quantize", source, partial_path, type
-                )
-    return path if path.exists() else None
+    name = f"models/bench-{size}-{type}.gguf"
+    if size not in REAL:
+        return kept_file(name, lambda path: _write_1b(path, type))
+    if not upstream:
+        return path if (path := cache_folder() / name).exists() else None
+
+    def quantize(path: Path) -> None:
+        with atomic_write(path) as partial_path:
+            source = find_gguf(REAL[size], "f16")
+            upstream.call("refengine.bench.upstream_runner:quantize", source, partial_path, type)
+
+    return kept_file(name, quantize)
 
 
 def _write_1b(path: Path, type: str) -> None:
