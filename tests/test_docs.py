@@ -79,6 +79,11 @@ def test_the_table_of_coverage_is_current():
     assert f"`python -m {module}`" in page and f"\n\n{done.stdout}\n" in page
 
 
+def test_the_example_of_an_architecture_is_current():
+    (example,) = blocks(ROOT / "docs/development.md", "py")
+    assert example in (ROOT / "refengine/models/arch/qwen2.py").read_text()
+
+
 def test_every_defect_has_its_row():
     page = (ROOT / "docs/defects.md").read_text()
     assert re.findall(r"^\| \[(.+?)\]", page, re.M) == list(QUIRKS)
