@@ -17,9 +17,9 @@ from .memory.memory import Memory, checked_seq
 from .memory.planner import Plan, Planner
 from .memory.protocol import Placement, SubCache
 from .memory.settings import Settings
-from .models.activation import Activation
 from .models.model import Model
-from .models.ops import Observer, Ops, UbatchOps, numbers_of
+from .models.ops import Observer, Ops, UbatchOps
+from .models.ops.activation import Activation, numbers_of
 from .options import checked_path, checked_settings
 from .quirks.applying import with_quirks
 from .quirks.names import parse_quirks

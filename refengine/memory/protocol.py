@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Write = Callable[[], object]
 
 # Where the tokens of one micro-batch go, and what they read: a named tuple of index arrays. Each
-# kind of sub-cache has its own, which `models/ops.py` hands to the kernels.
+# kind of sub-cache has its own, which `models/ops/` hands to the kernels.
 Placement = Any
 
 Part = Literal["keys", "values", "conv state", "SSM state"]
@@ -97,7 +97,7 @@ Layout = dict[str, Shape]  # a model's sub-caches by name, in the order of saved
 
 
 class Layer(Protocol):
-    """One layer's tensors. Each role has further methods, which only `models/ops.py` calls."""
+    """One layer's tensors. Each role has further methods, which only `models/ops/` calls."""
 
     @property
     def role(self) -> Literal["attention", "indexer", "recurrent"]: ...

@@ -1,8 +1,7 @@
 """One file for each architecture, over shared pieces.
 
 arch/               the architectures; llama.py is the one to read first
-ops.py              all that a model may compute with
-activation.py       the values that pass between those operations
+ops/                all that a model may compute with
 layers/             norms, matrices, attention, experts: what several architectures share
 decoder.py          what every architecture has: embed, blocks, output
 hyperparameters.py  the metadata

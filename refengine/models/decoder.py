@@ -7,10 +7,9 @@ from refengine.errors import ModelError
 from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
-from .activation import Activation
 from .hyperparameters import Hyperparameters
 from .layers.basic import Embedding, Linear, Norm, RmsNorm
-from .ops import Ops, UbatchOps
+from .ops import Activation, Ops, UbatchOps
 from .recipe import Recipe
 
 # These are [T, E] -> [T, E]. A mixer, such as attention, lets tokens see each other, so it needs

@@ -7,13 +7,12 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..activation import Activation
 from ..decoder import Block, Decoder, PerToken
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import FeedForward
 from ..layers.experts import Experts
 from ..layers.latent import LatentAttention, latent_shape
-from ..ops import UbatchOps
+from ..ops import Activation, UbatchOps
 from ..recipe import EXPERTS, TRANSFORMER, WIDE_EXPERTS, YARN, Feature, Recipe
 
 _SOFTMAX, _SIGMOID = 1, 2

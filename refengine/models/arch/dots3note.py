@@ -6,12 +6,11 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..activation import Activation
 from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Linear, RmsNorm
 from ..layers.latent import Indexer, LatentAttention, indexer_shape, latent_shape
-from ..ops import Ops
+from ..ops import Activation, Ops
 from ..recipe import SLIDING, Recipe
 from .deepseek2 import WIDE_LATENT, feed_forward
 from .deepseek32 import NO_CHOICES, TINY_SPARSE

@@ -7,12 +7,11 @@ from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.shape import interleaved
 from refengine.memory.protocol import Layout
 
-from ..activation import Activation
 from ..decoder import Block, Decoder, Mixer, PerToken
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import NormedAttention
 from ..layers.basic import FeedForward, RmsNorm
-from ..ops import Ops, UbatchOps
+from ..ops import Activation, Ops, UbatchOps
 from ..recipe import SLIDING, TRANSFORMER, WIDE_HEADS, Feature, Recipe
 
 

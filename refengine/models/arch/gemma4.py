@@ -11,13 +11,12 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import interleaved
 from refengine.memory.protocol import Layout
 
-from ..activation import Activation
 from ..decoder import Block, Mixer
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.basic import Embedding, FeedForward, Linear, RmsNorm
 from ..layers.experts import Experts
-from ..ops import Ops, UbatchOps
+from ..ops import Activation, Ops, UbatchOps
 from ..recipe import EXPERTS, SLIDING, TRANSFORMER, WIDE_EXPERTS, WIDE_HEADS, Feature, Recipe
 from .gemma3 import Gemma3, GemmaBlock, sliding_rope
 

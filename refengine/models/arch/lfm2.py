@@ -4,12 +4,11 @@ from refengine.memory.attention.shape import interleaved
 from refengine.memory.protocol import Layout
 from refengine.memory.recurrent.shape import RecurrentShape
 
-from ..activation import Activation
 from ..decoder import Block, Decoder, Mixer
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import NormedAttention
 from ..layers.basic import FeedForward, Linear, Linears
-from ..ops import UbatchOps
+from ..ops import Activation, UbatchOps
 from ..recipe import TRANSFORMER, Recipe
 from .mamba import read_taps
 

@@ -7,13 +7,12 @@ from refengine.memory.attention.shape import interleaved
 from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
 
-from ..activation import Activation
 from ..decoder import Block, Decoder, PerToken
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.basic import FeedForward, RmsNorm
 from ..layers.experts import Experts
-from ..ops import UbatchOps
+from ..ops import Activation, UbatchOps
 from ..recipe import EXPERTS, TRANSFORMER, WIDE_EXPERTS, WIDE_HEADS, Feature, Recipe
 
 CHUNK = 8192  # whatever the file says

@@ -9,11 +9,10 @@ from refengine.kernels.jit import Floats
 from refengine.memory.protocol import Layout
 from refengine.memory.recurrent.shape import RecurrentShape
 
-from ..activation import Activation
 from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Linear, Linears, RmsNorm
-from ..ops import UbatchOps
+from ..ops import Activation, UbatchOps
 from ..recipe import COMMON, Feature, Recipe
 
 

@@ -4,9 +4,8 @@ import math
 
 from refengine.memory.attention.layer_shape import LayerShape
 
-from ..activation import Activation
 from ..hyperparameters import Hyperparameters
-from ..ops import UbatchOps
+from ..ops import Activation, UbatchOps
 from .basic import Linear, Linears, RmsNorm
 
 

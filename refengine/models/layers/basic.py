@@ -9,9 +9,8 @@ from refengine.kernels.formats import Tensor
 from refengine.kernels.jit import Floats
 from refengine.weights.gguf_file import GgufFile
 
-from ..activation import Activation
 from ..hyperparameters import Hyperparameters
-from ..ops import Ops
+from ..ops import Activation, Ops
 
 
 class Embedding:

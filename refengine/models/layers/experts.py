@@ -6,9 +6,8 @@ from refengine.errors import ModelError
 from refengine.kernels.formats import Tensor
 from refengine.kernels.spec.experts import Routing
 
-from ..activation import Activation
 from ..hyperparameters import Hyperparameters
-from ..ops import Ops
+from ..ops import Activation, Ops
 from .basic import FeedForward, Linear, read_stack
 
 MAX_EXPERTS = 4096

@@ -17,9 +17,8 @@ from refengine.kernels.formats import Tensor
 from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.layer_shape import LayerShape
 
-from ..activation import Activation
 from ..hyperparameters import Hyperparameters
-from ..ops import Ops, Selection, UbatchOps
+from ..ops import Activation, Ops, Selection, UbatchOps
 from .basic import LayerNorm, Linear, Linears, RmsNorm, read_stack
 
 

@@ -59,7 +59,7 @@ class Activation:
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError(
-            "a model must compute through `ops` (models/ops.py): NumPy or Python arithmetic on an "
+            "a model must compute through `ops` (models/ops/): NumPy or Python arithmetic on an "
             "activation would be skipped when the captured graph is replayed"
         )
 
@@ -68,3 +68,8 @@ class Activation:
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = __rpow__ = _refuse
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+def numbers_of(x: Activation) -> np.ndarray:
+    """For the context, once a pass is over. A model must never call this."""
+    return x._array

@@ -1,0 +1,16 @@
+"""All that a model may compute with.
+
+activation.py  the values that pass between operations, and why they are no arrays
+plain.py       `Ops`: norms, matrices, and arithmetic value by value
+ubatch.py      `UbatchOps`: those, and positions, the KV cache and recurrent state
+
+An argument typed `Activation` depends on the tokens. One typed `Floats` or `Tensor` is a weight.
+An activation must be contiguous unless the operation says that it takes any view; `copy` makes it
+so. The arithmetic is defined in kernels/spec/.
+"""
+
+from .activation import Activation
+from .plain import Ops
+from .ubatch import Observer, Selection, UbatchOps
+
+__all__ = ["Activation", "Observer", "Ops", "Selection", "UbatchOps"]
