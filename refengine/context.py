@@ -146,7 +146,7 @@ class Context:
         observer: Observer | None = None,
     ) -> Floats:
         caches = list(zip(self._composite.caches.values(), placements, strict=True))
-        ops = UbatchOps(self._kernels, ids, positions, caches, observer)
+        ops = UbatchOps(self._kernels, ids, positions, caches, observer, self.n_ctx_seq)
         return numbers_of(self.model._network.forward(ops))
 
     def _logits(self, x: Floats) -> Floats:

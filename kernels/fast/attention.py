@@ -10,6 +10,7 @@ import numpy as np
 
 from ..formats import F16
 from ..jit import Bytes, Floats, Ints, helper, kernel
+from ..spec.activations import soft_capped
 from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import exp, f32
 from .lowerings import TILE_COLS, half_to_float
@@ -48,6 +49,8 @@ def attention(
     cells: Ints,
     spans: Ints,
     scale: float,
+    cap: float,
+    sinks: Floats,
     out: Floats,
 ) -> None:
     check_cells(cells, keys)
@@ -68,7 +71,8 @@ def attention(
 
     cache, shape = (key_kind, keys, value_kind, values, cells), (n_rows, dim, n_scores)
     n_tasks = n_runs * len(keys)
-    parallel(queue, n_tasks, _task, q, cache, spans, runs, f32(scale), scratch, shape, out)
+    softmax = f32(scale), f32(cap), sinks
+    parallel(queue, n_tasks, _task, q, cache, spans, runs, softmax, scratch, shape, out)
 
 
 @helper
@@ -107,12 +111,13 @@ def _task(
     cache: tuple[int, Bytes, int, Bytes, Ints],
     spans: Ints,
     runs: np.ndarray,
-    scale: f32,
+    softmax: tuple[f32, f32, Floats],
     scratch: Floats,
     shape: tuple[int, int, int],
     out: Floats,
 ) -> None:
     key_kind, keys, value_kind, values, cells = cache
+    scale, cap, sinks = softmax
     run, head = divmod(index, len(keys))
     first_token, last_token, start, stop = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
     group, key_dim, value_dim = q.shape[1] // len(keys), q.shape[2], out.shape[2]
@@ -149,7 +154,11 @@ def _task(
         _score(rows, n_rows, transposed[:key_dim], len(part), scale, scores, first)
 
     for row in range(n_rows):
-        totals[row] = _exponentiate(scores[row, ranges[row, 0] :], ranges[row, 1] - ranges[row, 0])
+        seen, n_seen = scores[row, ranges[row, 0] :], ranges[row, 1] - ranges[row, 0]
+        for i in range(n_seen if cap else 0):
+            seen[i] = soft_capped(seen[i], cap)
+        sink = sinks[head * group + row % group] if len(sinks) else f32(-np.inf)
+        totals[row] = _exponentiate(seen, n_seen, sink)
 
     _clear(rows)  # the queries are done with; now these rows collect the outputs
     for first in range(0, len(cells), _CHUNK):
@@ -228,7 +237,7 @@ def _score(
 
 
 @helper
-def _exponentiate(scores: Floats, n: int) -> f32:
+def _exponentiate(scores: Floats, n: int, sink: f32) -> f32:
     """Replace scores[:n] by weights and return their sum. Up to 15 more may be overwritten."""
     padded = _round_up(n, LANES)
     for i in range(n, padded):
@@ -236,13 +245,13 @@ def _exponentiate(scores: Floats, n: int) -> f32:
     bests = load(f32, scores, (0,), 1, 1)
     for i in range(LANES, padded, LANES):
         bests = maximum(bests, load(f32, scores, (i,), 1, 1))
-    best = max_lane(bests)
+    best = max(max_lane(bests), sink)
     for i in range(padded):
         scores[i] = exp(scores[i] - best)
     totals = zeros(f32, 1, 1)
     for i in range(0, padded, LANES):
         totals += load(f32, scores, (i,), 1, 1)
-    return sum_lanes(totals)
+    return sum_lanes(totals) + exp(sink - best)
 
 
 @helper

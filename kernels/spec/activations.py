@@ -45,6 +45,23 @@ def swiglu(gate: Floats, up: Floats, out: Floats) -> None:
 
 
 @kernel
+def clamped_swiglu(
+    gate: Floats, up: Floats, limit: float, sharpness: float, offset: float, out: Floats
+) -> None:
+    """As `swiglu`, with the gate at most `limit` and `up` within it on both sides."""
+    for row in range(gate.shape[0]):
+        for i in range(gate.shape[1]):
+            x, y = min(gate[row, i], f32(limit)), min(max(up[row, i], -f32(limit)), f32(limit))
+            out[row, i] = x / (f32(1) + exp(f32(sharpness) * -x)) * (y + f32(offset))
+
+
+@kernel
+def squared_relu(x: Floats, out: Floats) -> None:
+    for i in range(len(x)):
+        out[i] = max(x[i], f32(0)) * max(x[i], f32(0))
+
+
+@kernel
 def geglu(gate: Floats, up: Floats, table: Floats, out: Floats) -> None:
     """gelu(gate) * up, all [n, width]. Upstream looks GELU up in half precision, so we do."""
     for row in range(gate.shape[0]):
@@ -88,7 +105,12 @@ def sigmoids(x: Floats, out: Floats) -> None:
 def soft_cap(x: Floats, cap: float) -> None:
     """Squeeze x [n] smoothly into (-cap, cap), in place."""
     for i in range(len(x)):
-        x[i] = tanh(x[i] * (f32(1) / f32(cap))) * f32(cap)
+        x[i] = soft_capped(x[i], f32(cap))
+
+
+@helper
+def soft_capped(x: f32, cap: f32) -> f32:
+    return tanh(x * (f32(1) / cap)) * cap
 
 
 @kernel

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..jit import Bytes, Floats, Ints, kernel
-from .activations import interleaved_sum
+from .activations import interleaved_sum, soft_capped
 from .bounds import check_cells, check_spans
 from .dequantize import dequantize_row
 from .matmul import dot
@@ -20,12 +20,17 @@ def attention(
     cells: Ints,
     spans: Ints,  # [n_tokens, 2]: token t sees cells[spans[t, 0] : spans[t, 1]]
     scale: float,
+    cap: float,  # unless 0, scores are squeezed into (-cap, cap)
+    sinks: Floats,  # [n_head], or empty for none
     out: Floats,  # [n_tokens, n_head, value_dim]
 ) -> None:
     """Each query takes an average of the values it sees, weighted by how well their keys match.
 
     There is no mask. A cell that a token may not see is never read, so it may hold anything.
     `cells` is in position order, so the sums do not depend on where the tokens are stored.
+
+    A head's *sink* is a learned score with no value behind it. It takes its share of the softmax,
+    which lets the head attend to nothing.
     """
     check_cells(cells, keys)
     check_spans(spans, cells)
@@ -37,10 +42,12 @@ def attention(
         visible = cells[spans[token, 0] : spans[token, 1]]
         weights = np.empty(len(visible), np.float32)
         for head in range(n_head):
-            best = f32(-np.inf)
+            best = sink = sinks[head] if len(sinks) else f32(-np.inf)
             for i, cell in enumerate(visible):
                 dequantize_row(key_kind, keys[head // group, cell], key)
                 weights[i] = dot(q[token, head], key) * f32(scale)
+                if cap:
+                    weights[i] = soft_capped(weights[i], f32(cap))
                 best = max(best, weights[i])
 
             for i in range(len(visible)):
@@ -52,6 +59,6 @@ def attention(
                 for d in range(len(value)):
                     mixed[d] = fma(weights[i], value[d], mixed[d])
 
-            total = interleaved_sum(weights)
+            total = interleaved_sum(weights) + exp(sink - best)
             for d in range(len(value)):
                 out[token, head, d] = mixed[d] / total

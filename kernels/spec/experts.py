@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..jit import Floats, Ints, helper, kernel
-from .scalar import exp, f32, sigmoid
+from .scalar import exp, f32, sigmoid, softplus
 
 _LEAST_TOTAL = f32(2.0**-14)  # keeps the division finite
 
@@ -18,6 +18,7 @@ class Routing(NamedTuple):
     n_groups_used: int = 1
     normalize: bool = False  # make the chosen weights add up to 1
     scale: float = 1.0
+    sqrt_softplus: bool = False  # in place of the sigmoid
 
 
 @kernel
@@ -31,6 +32,8 @@ def route(
     shares, ranks = np.empty_like(bias), np.empty_like(bias)
     for token in range(len(logits)):
         _shares(logits[token], how.softmax, shares)
+        for expert in range(len(bias) if how.sqrt_softplus else 0):
+            shares[expert] = np.sqrt(softplus(logits[token, expert]))
         for expert in range(len(bias)):
             ranks[expert] = logits[token, expert] if how.by_logit else shares[expert] + bias[expert]
         if how.n_groups > 1:

@@ -15,6 +15,7 @@ from ..formats import F32, K_BLOCK, Q8_K, Format, Tensor, format_named
 from ..jit import Bytes, Floats, Ints
 from . import activations, dequantize, k_quants, matmul, recurrence
 from .attention import attention
+from .block_indexer import select_blocks
 from .checks import (
     check_hadamard,
     check_kind,
@@ -159,6 +160,17 @@ class Kernels:
     def geglu(self, gate: Floats, up: Floats) -> Floats:
         return self._gated(activations.geglu, gate, up, _gelu_table())
 
+    def clamped_swiglu(
+        self, gate: Floats, up: Floats, limit: float, sharpness: float, offset: float
+    ) -> Floats:
+        how = float(limit), float(sharpness), float(offset)
+        return self._gated(activations.clamped_swiglu, gate, up, *how)
+
+    def squared_relu(self, x: Floats) -> Floats:
+        out = self._empty(x.shape)
+        self._call(activations.squared_relu, x.reshape(-1), out.reshape(-1))
+        return out
+
     def _gated(self, loop: Callable[..., None], gate: Floats, up: Floats, *extra: Any) -> Floats:
         if gate.shape != up.shape:
             raise InvalidArgument(f"the gate is {gate.shape} and its input {up.shape}")
@@ -226,6 +238,8 @@ class Kernels:
         spans: Ints,
         scale: float,
         value_dim: int | None = None,
+        cap: float = 0.0,
+        sinks: Floats | None = None,
     ) -> Floats:
         """q [n_tokens, n_head, key_dim] -> [n_tokens, n_head, value_dim]
 
@@ -237,10 +251,13 @@ class Kernels:
         check_row_length(q, keys.row_length)
         if n_head % len(k) or k.shape[:2] != v.shape[:2] or spans.shape != (n_tokens, 2):
             raise InvalidArgument(f"queries {q.shape} do not fit the cache or the spans")
+        if sinks is not None and sinks.shape != (n_head,):
+            raise InvalidArgument(f"{n_head} heads cannot have sinks of shape {sinks.shape}")
+        sinks = np.empty(0, np.float32) if sinks is None else sinks
         cache = kind_of_cache(keys), k, kind_of_cache(values), v
         q = self.as_activation(q, keys.format)
         out = self._empty((n_tokens, n_head, value_dim))
-        self._call(attention, q, *cache, cells, spans, scale, out)
+        self._call(attention, q, *cache, cells, spans, scale, float(cap), sinks, out)
         return out
 
     def select_cells(
@@ -258,6 +275,25 @@ class Kernels:
         narrowed[:, 0] = np.arange(len(q)) * chosen.shape[1]
         self._call(np.add, narrowed[:, 0], n_chosen, narrowed[:, 1])
         return chosen.reshape(-1), narrowed
+
+    def select_blocks(
+        self,
+        q: Floats,
+        keys: Tensor,
+        cells: Ints,
+        positions: Ints,
+        spans: Ints,
+        sizes: tuple[int, int, int],  # of a block, the local blocks, and top_k
+    ) -> tuple[Ints, Ints]:
+        """Narrow `cells` and `spans` for each head of q [n_tokens, n_head, dim], its first axis."""
+        check_row_length(q, keys.row_length)
+        if positions.shape != cells.shape or spans.shape != (len(q), 2) or min(sizes[::2]) < 1:
+            raise InvalidArgument(f"queries {q.shape} do not fit the cells, spans or blocks")
+        chosen = self._empty((q.shape[1], len(q) * len(cells)), np.int32)
+        narrowed = self._empty((q.shape[1], len(q), 2), np.int32)
+        cache = kind_of_cache(keys), keys.data, cells, positions, spans
+        self._call(select_blocks, q, *cache, *sizes, chosen, narrowed)
+        return chosen, narrowed
 
     def prepare_shift(
         self,

@@ -6,7 +6,7 @@ then depends only on how far apart they are.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Context, Decimal
 from functools import cached_property
 
@@ -39,16 +39,31 @@ class Rope:
     beta_slow: float = 1.0
     attn_factor: float = 1.0
     offset: int = 0  # where in the head the rotated values start
+    # LongRoPE uses these factors instead in a context longer than the one that it was trained on.
+    long_factors: tuple[float, ...] = ()
+    long_above: int = 0
+    # M-RoPE gives a token four positions, and these say how many pairs follow each.
+    sections: tuple[int, ...] = ()
+    interleaved: bool = False  # the first three take turns, rather than coming in runs
 
     def __post_init__(self) -> None:
         if self.n_rot <= 0 or self.n_rot % 2:
             raise InvalidArgument(f"RoPE rotates pairs, so it cannot take {self.n_rot} values")
-        if len(self.freq_factors) not in (0, self.n_rot // 2):
+        if self.sections and (len(self.sections) != 4 or not 0 < sum(self.sections) < 2**31):
+            raise InvalidArgument(f"M-RoPE needs four sections, not {list(self.sections)}")
+        if {len(self.freq_factors), len(self.long_factors)} - {0, self.n_rot // 2}:
             raise InvalidArgument(f"RoPE needs {self.n_rot // 2} frequency factors, one a pair")
         if not 1 < self.freq_base < math.inf:
             raise InvalidArgument(f"RoPE's frequency base must exceed 1, not {self.freq_base}")
-        if not all(1e-9 < x < math.inf for x in (self.freq_scale, *self.freq_factors)):
+        factors = self.freq_scale, *self.freq_factors, *self.long_factors
+        if not all(1e-9 < x < math.inf for x in factors):
             raise InvalidArgument("RoPE's scale and frequency factors must be positive and finite")
+
+    def for_context(self, n_cells: int) -> "Rope":
+        """The settings for a sequence that has room for this many tokens."""
+        if not self.long_factors or n_cells <= self.long_above:
+            return self
+        return replace(self, freq_factors=self.long_factors)
 
     @cached_property
     def gain(self) -> float:
@@ -62,7 +77,16 @@ class Rope:
         exponent = Decimal(float(f32(-2) / f32(self.n_rot)))
         ratio = f32(_EXACT.power(Decimal(self.freq_base), exponent))
         factors = np.array(self.freq_factors or [1] * (self.n_rot // 2), np.float32)
+        if self.sections:
+            factors[self._follows_fourth_position()] = np.inf  # so that its angle is always 0
         return ratio, factors, self._unstretched_share(), f32(self.freq_scale)
+
+    def _follows_fourth_position(self) -> np.ndarray:
+        """A flag for each pair. In text the first three positions are equal and the fourth is 0."""
+        place = np.arange(self.n_rot // 2) % sum(self.sections)
+        if self.interleaved:
+            return place // 3 >= np.array(self.sections)[place % 3]
+        return place >= sum(self.sections[:3])
 
     def _unstretched_share(self) -> Floats:
         """YaRN leaves fast pairs as trained, stretches slow ones, and blends those between."""

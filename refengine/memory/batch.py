@@ -99,11 +99,16 @@ def _outputs(logits: Outputs, n: int) -> list[bool]:
 
 
 def checked_tokens(
-    batch: Batch, n_vocab: int, n_seq_max: int, pos_range: Callable[[int], tuple[int, int]]
+    batch: Batch,
+    n_vocab: int,
+    n_seq_max: int,
+    pos_range: Callable[[int], tuple[int, int]],
+    may_skip: bool = False,
 ) -> list[Token]:
     """Fill in positions and enforce `llama_decode`'s rules.
 
     `pos_range` gives a sequence's first and last position in the cache, or (-1, -1).
+    `may_skip` allows gaps between positions.
     """
     tokens: list[Token] = []
     cached: dict[int, tuple[int, int]] = {}
@@ -126,7 +131,7 @@ def checked_tokens(
             if not 0 <= id < n_vocab:
                 raise InvalidBatch(f"token id {id} is out of range: the model has {n_vocab} tokens")
             for seq in run.seqs:
-                _check_position(seq, pos, cached[seq][1], latest.get(seq))
+                _check_position(seq, pos, cached[seq][1], latest.get(seq), may_skip)
                 latest[seq] = pos
             tokens.append(Token(id, pos, run.seqs, n_outputs if wanted else None))
             n_outputs += wanted
@@ -135,14 +140,16 @@ def checked_tokens(
     return tokens
 
 
-def _check_position(seq: int, pos: int, last_cached: int, last_in_batch: int | None) -> None:
+def _check_position(
+    seq: int, pos: int, last_cached: int, last_in_batch: int | None, may_skip: bool
+) -> None:
     if not 0 <= pos <= MAX_POS:
         raise InvalidBatch(f"position {pos} is out of range: 0 to {MAX_POS}")
     if last_in_batch is not None:
         last, allowed = last_in_batch, pos in (last_in_batch, last_in_batch + 1)
     else:  # an empty sequence may start anywhere
         last, allowed = last_cached, last_cached < 0 or pos == last_cached + 1
-    if not allowed:
+    if not allowed and not (may_skip and pos > last):
         problem = "leaves a gap" if pos > last else "goes back (seq_rm removes a tail)"
         raise InvalidBatch(
             f"sequence {seq} ends at position {last} and must go on at {last + 1}: {pos} {problem}"

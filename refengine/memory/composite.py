@@ -42,6 +42,9 @@ class Composite:
         self.attention = [name for name, shape in self.layout.items() if not shape.recurrent]
         self.windowed = [name for name in self.attention if self.layout[name].window]
         self.recurrent = [name for name, shape in self.layout.items() if shape.recurrent]
+        # With M-RoPE a token has several positions, so they may skip, and cannot be moved.
+        rows = [row for shape in self.layout.values() for row in shape.readers.values()]
+        self.has_mrope = any(row.rope and row.rope.sections for row in rows)
         self.lock = fork_safe_lock()  # held by whoever changes the memory or reads its tensors
         self._version = _Version(caches, (), [])
 
@@ -106,6 +109,8 @@ class Composite:
         return first, min(int(each.max(initial=-1)) for each in held)
 
     def can_shift(self) -> bool:
+        if self.has_mrope:
+            return False
         return len({self.layout[name].n_cells(self.settings) for name in self.attention}) <= 1
 
     def check_can_continue(self, seq: int) -> None:

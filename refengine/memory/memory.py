@@ -65,6 +65,7 @@ class Memory:
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         """Add `delta` to a range's positions. A cell whose position falls below 0 is freed."""
         seq, (p0, p1), delta = self._seq(seq), _range(p0, p1), _integer(delta, "delta")
+        self._check_movable()
         with self._composite.lock:
             for cache in self._composite.caches.values():
                 held = cache.positions(seq)
@@ -77,6 +78,7 @@ class Memory:
         arguments = self._seq(seq), *_range(p0, p1), _integer(d, "d")
         if d < 1:
             raise InvalidArgument(f"seq_div needs a divisor of at least 1, not {d}")
+        self._check_movable()
         with self._composite.lock:
             self._composite.change_each(lambda cache: cache.seq_div(*arguments))
 
@@ -92,6 +94,8 @@ class Memory:
         """False if a window's sub-cache is smaller than the others. It drops old tokens, and a
         shift could bring their positions back into the window. As in llama.h this is only advice:
         `seq_add` still works, and `can_continue` tells whether anything was lost.
+
+        False too with M-RoPE, where `seq_add` and `seq_div` raise.
         """
         return self._composite.can_shift()
 
@@ -146,6 +150,10 @@ class Memory:
 
     def _repr_html_(self) -> str:
         return self._drawing.html(self._composite.views())
+
+    def _check_movable(self) -> None:
+        if self._composite.has_mrope:
+            raise InvalidArgument("this model uses M-RoPE, whose positions cannot be moved")
 
     def _attended_by(self, layer: int, wanted: str | None) -> str:
         for name, shape in self._composite.layout.items():

@@ -60,7 +60,8 @@ class Planner:
         for seq in sequences_of(batch):
             if 0 <= seq < n_seq_max:  # `checked_tokens` refuses the others
                 self.composite.check_can_continue(seq)
-        return checked_tokens(batch, self.n_vocab, n_seq_max, self.composite.pos_range)
+        limits = self.n_vocab, n_seq_max, self.composite.pos_range
+        return checked_tokens(batch, *limits, may_skip=self.composite.has_mrope)
 
     def splits(self) -> list[Split]:
         """Upstream's ways to cut a batch into micro-batches, in the order that it tries them."""

@@ -7,6 +7,7 @@ import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -46,11 +47,12 @@ class SavedStream:
     v_transposed: bool = False
     hadamard_sizes: tuple[int, ...] = (0, 0)
     tensors: list[SavedTensor] = field(default_factory=list)
+    extras: list[tuple[int, ...]] = field(default_factory=list)  # with M-RoPE: x, y and the token
 
     def encode_cells(self) -> Iterator[bytes]:
         yield pack("I", len(self.positions))
-        for pos, seqs in zip(self.positions, self.seqs, strict=True):
-            yield pack(f"iI{len(seqs)}i", pos, len(seqs), *seqs)
+        for pos, seqs, extra in zip_longest(self.positions, self.seqs, self.extras, fillvalue=()):
+            yield pack(f"iI{len(extra) + len(seqs)}i", pos, len(seqs), *extra, *seqs)
 
 
 def pack(layout: str, *values: Any) -> bytes:
@@ -65,13 +67,15 @@ class Cursor:
         # Set this to a list to collect the start, size, name and value of each field read.
         self.fields: list[tuple[int, int, str, Any]] | None = None
 
-    def cells(self, name: str) -> SavedStream:
+    def cells(self, name: str, has_extras: bool = False) -> SavedStream:
         stream = SavedStream()
         for _ in range(self.count(f"{name}: cells", MAX_CELLS)):
             pos, n_seqs = self.numbers("iI", f"{name}: a cell's position and number of sequences")
             if n_seqs > MAX_SEQUENCES:
                 raise StateError(f"damaged: a cell before byte {self.at} has {n_seqs} sequences")
             stream.positions.append(pos)
+            if has_extras:
+                stream.extras.append(self.numbers("3i", f"{name}: its x, y and token"))
             stream.seqs.append(self.numbers(f"{n_seqs}i", f"{name}: its sequences"))
         return stream
 

@@ -20,7 +20,11 @@ PerToken = Callable[[Ops, Activation], Activation]
 
 
 class Block:
-    """Mix the tokens, then work on each alone. Both results are added to x, the residual stream."""
+    """Mix the tokens, then work on each alone. Both results are added to x, the residual stream.
+
+    ffn_norm_name: some files call the second norm "post_attention_norm".
+    residual_scale: multiplies both results.
+    """
 
     def __init__(
         self,
@@ -29,20 +33,28 @@ class Block:
         norm: type[Norm],
         mixer: Mixer,
         feed_forward: PerToken | None,
+        ffn_norm_name: str = "ffn_norm",
+        residual_scale: float = 1.0,
     ) -> None:
         self.layer, self.mixer, self.feed_forward = layer, mixer, feed_forward
+        self.residual_scale = residual_scale
         self.attn_norm = norm(hp, f"blk.{layer}.attn_norm", hp.n_embd)
         if feed_forward:
-            self.ffn_norm = norm(hp, f"blk.{layer}.ffn_norm", hp.n_embd)
+            self.ffn_norm = norm(hp, f"blk.{layer}.{ffn_norm_name}", hp.n_embd)
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
         normed = self.attn_norm(ops, x)
         ops.show("attn_norm", self.layer, normed)
-        ops.add(x, self.mixer(ops, normed))
+        self._add(ops, x, self.mixer(ops, normed))
         if self.feed_forward:
             ops.show("ffn_inp", self.layer, x)
-            ops.add(x, self.feed_forward(ops, self.ffn_norm(ops, x)))
+            self._add(ops, x, self.feed_forward(ops, self.ffn_norm(ops, x)))
         return x
+
+    def _add(self, ops: Ops, x: Activation, result: Activation) -> None:
+        if self.residual_scale != 1:
+            ops.mul(result, self.residual_scale)
+        ops.add(x, result)
 
 
 class Architecture:
@@ -73,6 +85,8 @@ class Decoder(Architecture):
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
         hp.refuse("attention that is not causal", not hp.get("attention.causal", bool, True))
+        rotated = any(key.startswith("prism.hadamard.") for key in hp.file.metadata)
+        hp.refuse("weights folded with a Hadamard transform (prism.hadamard)", rotated)
         self.layout = self.memory(hp)
         self.embedding = Embedding(hp.file, "token_embd", n_vocab, hp.n_embd)
         self.blocks = [self.block(hp, layer) for layer in hp.layers]
@@ -81,6 +95,9 @@ class Decoder(Architecture):
         self.output = Linear(hp.file, output, hp.n_embd, n_vocab)
         for layer in range(hp.n_layer, hp.n_blocks):
             hp.file.ignore(f"blk.{layer}.")
+        hp.file.ignore("cls.")  # a classifier's head, which has no part in the logits
+        for layer in hp.layers:  # a layer with no keys may still have scales for them
+            hp.cache_scales(layer)
 
     def shape_of(self, layer: int) -> LayerShape:
         """Of the rows that a layer's attention reads."""

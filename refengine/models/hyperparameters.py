@@ -65,8 +65,13 @@ class Hyperparameters:
     def n_head(self, layer: int) -> int:
         return self.of_layer("attention.head_count", layer)
 
+    def _first_n_head(self) -> int:
+        """In a hybrid, the first layers may have no attention."""
+        counts = (self.of_layer("attention.head_count", i, least=0) for i in self.layers)
+        return next(filter(None, counts), 0) or self.n_head(0)
+
     def head_dim(self, part: str = "key", sliding: bool = False) -> int:
-        dim = self.count(f"attention.{part}_length", self.n_embd // self.n_head(0))
+        dim = self.count(f"attention.{part}_length", self.n_embd // self._first_n_head())
         return self.count(f"attention.{part}_length_swa", dim) if sliding else dim
 
     def heads(self, layer: int, rope: Rope | None, sliding: bool = False) -> LayerShape:
@@ -75,7 +80,25 @@ class Hyperparameters:
         if n_head % n_head_kv:
             raise ModelError(f"{n_head} query heads cannot share {n_head_kv} key heads")
         dims = self.head_dim("key", sliding), self.head_dim("value", sliding)
-        return LayerShape(n_head_kv, *dims, rope)
+        return LayerShape(n_head_kv, *dims, rope, "heads", *self.cache_scales(layer))
+
+    def cache_scales(self, layer: int) -> tuple[float, float]:
+        """What a layer's keys and values are divided by. Files made for an FP8 cache have them."""
+        names = f"blk.{layer}.attn_k.k_scale", f"blk.{layer}.attn_v.v_scale"
+        k, v = (float(self.file.floats(name, 1)[0]) if name in self.file else 1.0 for name in names)
+        if not all(1e-30 < abs(scale) < 1e30 for scale in (k, v)):
+            raise ModelError(f"the cache scales of layer {layer} are {k:g} and {v:g}")
+        return k, v
+
+    def sections(self, required: bool = True) -> tuple[int, ...]:
+        """M-RoPE's. Where they are optional, a file uses them if the first two are not 0."""
+        key = f"{self.architecture}.rope.dimension_sections"
+        if key not in self.file.metadata and not required:
+            return ()
+        sections = tuple(self.file.get(key, np.ndarray).tolist())
+        if len(sections) != 4 or not all(isinstance(n, int) and n >= 0 for n in sections):
+            raise ModelError(f"{key} must list four whole numbers")
+        return sections if required or all(sections[:2]) else ()
 
     def window(self) -> Window:
         size = self.of_layer("attention.sliding_window", layer=0, default=0, least=0)
@@ -95,32 +118,49 @@ class Hyperparameters:
             layer for layer in self.layers if not n or layer % n != (0 if full_first else n - 1)
         ]
 
-    def rope(self, neox: bool, sliding: bool = False, factors: bool = False) -> Rope:
-        """`factors`: whether this architecture reads the tensor rope_freqs."""
+    def rope(
+        self,
+        neox: bool,
+        sliding: bool = False,
+        factors: bool = False,
+        sections: tuple[int, ...] = (),
+        interleaved: bool = False,
+    ) -> Rope:
+        """`factors`: whether this architecture reads frequency factors, its own or LongRoPE's.
+
+        `sections` and `interleaved` are M-RoPE's.
+        """
         head_dim = self.head_dim("key", sliding)
         n_rot = self.count("rope.dimension_count", self.head_dim())
         n_rot = self.count("rope.dimension_count_swa", n_rot) if sliding else n_rot
         if not n_rot <= head_dim <= MAX_HEAD_DIM:
             raise ModelError(f"RoPE cannot rotate {n_rot} values of a head of {head_dim}")
         scaling = self.get("rope.scaling.type", str, "linear")
-        self.refuse(f"the RoPE scaling {scaling!r}", scaling not in ("none", "linear", "yarn"))
+        known = "none", "linear", "yarn", "longrope"
+        self.refuse(f"the RoPE scaling {scaling!r}", scaling not in known)
 
         older_key = self.get("rope.scale_linear", float, 1.0)
         stretch = self.get("rope.scaling.factor", float, older_key) or 1.0
-        yarn_context = 0
-        if scaling == "yarn":
-            trained = self.count("context_length")
-            yarn_context = self.count("rope.scaling.original_context_length", trained)
-            if stretch < 1:
-                raise ModelError(f"YaRN stretches a context, so its factor cannot be {stretch}")
-        has_factors = factors and "rope_freqs.weight" in self.file
-        slowed_by = self.file.floats("rope_freqs.weight", n_rot // 2) if has_factors else ()
+        trained = self.count("context_length")
+        original = self.get("rope.scaling.original_context_length", int, trained)
+        if scaling == "yarn" and (stretch < 1 or original < 1):
+            raise ModelError(f"YaRN cannot stretch a context of {original} by {stretch}")
+
+        def read(name: str) -> tuple[float, ...]:
+            if not factors or f"{name}.weight" not in self.file:
+                return ()
+            return tuple(self.file.floats(f"{name}.weight", n_rot // 2).tolist())
+
         return Rope(
             n_rot,
             freq_base=self.get("rope.freq_base", float, 10000.0),
-            neox=neox,
+            neox=neox or bool(sections),
             freq_scale=1.0 if scaling == "none" else 1 / stretch,
-            freq_factors=tuple(map(float, slowed_by)),
-            yarn_context=yarn_context,
+            freq_factors=read("rope_freqs") or read("rope_factors_short"),
+            long_factors=read("rope_factors_long"),
+            long_above=original,
+            sections=sections,
+            interleaved=interleaved,
+            yarn_context=original if scaling == "yarn" else 0,
             attn_factor=self.get("rope.scaling.attn_factor", float, 1.0),
         )

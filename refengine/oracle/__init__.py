@@ -6,6 +6,7 @@ engines/          what can answer: our engine, a build of llama.cpp, or any comm
 compare/          verdicts on an engine's answers, and the report of a whole run
 search/           where two engines first diverge (diff), and new divergences (fuzz)
 matrix/           which goldens must exist, and recording them from upstream
+witness.py        upstream's own test models, as a check on ours
 pytest_plugin.py  the same checks inside pytest
 export.py         the goldens, for people with a runner of their own
 """

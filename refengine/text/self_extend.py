@@ -25,6 +25,8 @@ class ExtendedSlot(Slot):
             raise InvalidArgument(f"self-extend's width {width} is no multiple of {factor}")
         if ctx._composite.recurrent or ctx._composite.windowed:
             raise InvalidArgument("self-extend needs a model whose layers see every token")
+        if not self.memory.can_shift():
+            raise InvalidArgument("self-extend needs a model whose positions can be moved")
         self.n_grouped = 0
 
     def position(self, index: int) -> int:

@@ -139,6 +139,9 @@ class GgufFile:
         tensor = self.tensor(name, *shape)
         return Kernels().dequantize(Tensor(tensor.format, tensor.data.copy()))
 
+    def offset_of(self, name: str) -> int:
+        return self._tensors[name].start
+
     def tensor_names(self) -> list[str]:
         return list(self._tensors)
 

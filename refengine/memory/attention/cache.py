@@ -40,6 +40,7 @@ class CellPlacement(NamedTuple):
     slots: Ints  # [n_tokens]: the cell that each token is written to
     visible: Ints  # the cells of each sequence in position order, one sequence after another
     spans: Ints  # [n_tokens, 2]: token t attends to visible[spans[t, 0] : spans[t, 1]]
+    positions: Ints = np.empty(0, np.int32)  # of the visible cells; only a block indexer has them
 
 
 class StreamCopy(NamedTuple):
@@ -210,7 +211,7 @@ class AttentionCache:
         for stream, tokens in groupby(ubatch, lambda token: self.stream_of(token.seqs[0])):
             yield stream, list(tokens)
 
-    def _visible(self, streams: Mapping[int, Cells], ubatch: list[Token]) -> tuple[Ints, Ints]:
+    def _visible(self, streams: Mapping[int, Cells], ubatch: list[Token]) -> tuple[Ints, ...]:
         """The attention mask, as `visible` and `spans` of a `CellPlacement`.
 
         A token sees the cells of its sequence whose positions lie in its window. With those cells
@@ -218,7 +219,8 @@ class AttentionCache:
         """
         seqs = np.array([token.seqs[0] for token in ubatch])
         first, last = self.shape.window.span(np.array([token.pos for token in ubatch]))
-        lists, spans, offset = [], np.empty((len(ubatch), 2), np.int32), 0
+        lists, position_lists = [], []
+        spans, offset = np.empty((len(ubatch), 2), np.int32), 0
         for seq in dict.fromkeys(seqs.tolist()):
             stream, its_tokens = self.stream_of(seq), seqs == seq
             ordered = streams[stream].in_order(seq)
@@ -226,7 +228,10 @@ class AttentionCache:
             spans[its_tokens, 0] = offset + np.searchsorted(positions, first[its_tokens], "left")
             spans[its_tokens, 1] = offset + np.searchsorted(positions, last[its_tokens], "right")
             lists.append(stream * self.size + ordered)
+            position_lists.append(positions)
             offset += len(ordered)
+        if self.shape.picks_blocks:
+            return np.concatenate(lists), spans, np.concatenate(position_lists)
         return np.concatenate(lists), spans
 
     def _full(self, stream: int, ubatches: list[list[Token]]) -> CacheFull:

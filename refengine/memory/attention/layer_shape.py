@@ -8,7 +8,7 @@ from refengine.kernels.spec.rope import Rope
 
 from ..settings import Settings
 
-Kind = Literal["heads", "latent", "indexer"]
+Kind = Literal["heads", "latent", "indexer", "block indexer"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class LayerShape:
     heads    a key and a value for each head
     latent   one row that is the key, and whose first `value_dim` values are the value (MLA)
     indexer  one small key and no value (DSA)
+    block indexer  the same for MSA. Upstream gives it room for a value, which stays zero
     """
 
     n_head_kv: int
@@ -25,6 +26,9 @@ class LayerShape:
     value_dim: int
     rope: Rope | None  # how the keys were rotated; a shift rotates them further in the same way
     kind: Kind = "heads"
+    # Keys and values are divided by these before they are stored, to suit a narrow cache type.
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
@@ -32,7 +36,7 @@ class LayerShape:
 
     @property
     def stores_values(self) -> bool:
-        return self.kind == "heads"
+        return self.kind in ("heads", "block indexer")
 
     def row_bytes(self, settings: Settings) -> tuple[int, int]:
         """Of one cell's keys, and of its values."""

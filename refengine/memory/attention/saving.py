@@ -58,7 +58,11 @@ def save(cache: "AttentionCache", stream: int, seq: int | None) -> SavedStream:
         tensors.append(SavedTensor(f"layer {i} {part}", format, by_cell, v_transposed & is_values))
     seqs: list[tuple[int, ...]] = cells.seqs_in(indices) if seq is None else [(seq,)] * len(indices)
     hadamard_sizes = cache.shape.hadamard_sizes(settings)
-    return SavedStream(cells.pos[indices].tolist(), seqs, v_transposed, hadamard_sizes, tensors)
+    saved = SavedStream(cells.pos[indices].tolist(), seqs, v_transposed, hadamard_sizes, tensors)
+    if cache.shape.saves_extras:  # in text, x and y are the position again
+        tokens = cells.token[indices].tolist()
+        saved.extras = list(zip(saved.positions, saved.positions, tokens, strict=True))
+    return saved
 
 
 def _up_to_date(layer: LayerStorage, rows: Ints, deltas: Ints) -> list[Bytes]:
@@ -86,7 +90,7 @@ def encode(shape: "AttentionShape", streams: list[SavedStream]) -> Iterator[byte
 def parse(shape: "AttentionShape", name: str, cursor: Cursor) -> list[SavedStream]:
     streams = []
     for _ in range(cursor.count(f"{name}: streams", MAX_SEQUENCES)):
-        streams.append(stream := cursor.cells(name))
+        streams.append(stream := cursor.cells(name, shape.saves_extras))
         if not (n_cells := len(stream.positions)):
             continue
         header = cursor.numbers("4I", f"{name}: V transposed, layers, Hadamard sizes of K and V")
@@ -129,8 +133,9 @@ def load(
             raise StateError(
                 f"the state has {len(seqs)} cells, but the {name} cache room for {room}"
             )
-        saved = zip(stream.positions, seqs, strict=True)
-        changed[i].place(slots, [Token(UNKNOWN_TOKEN, pos, its, None) for pos, its in saved])
+        ids = [token for *_, token in stream.extras] or [UNKNOWN_TOKEN] * len(seqs)
+        saved = zip(ids, stream.positions, seqs, strict=True)
+        changed[i].place(slots, [Token(id, pos, its, None) for id, pos, its in saved])
         if seq is None:
             changed[i].head = 0  # as upstream leaves it after loading a whole state
         writes += _writes(cache, i * cache.size + slots, stream.tensors)

@@ -32,6 +32,15 @@ class AttentionShape:
     def readers(self) -> Mapping[int, LayerShape]:
         return {**self.layers, **{layer: self.layers[owner] for layer, owner in self.reuse.items()}}
 
+    @cached_property
+    def picks_blocks(self) -> bool:
+        return any(layer.kind == "block indexer" for layer in self.layers.values())
+
+    @property
+    def saves_extras(self) -> bool:
+        """Whether a saved cell also has M-RoPE's other two positions, and its token."""
+        return any(layer.rope and layer.rope.sections for layer in self.layers.values())
+
     def stream_size(self, settings: Settings) -> int:
         """With a window, a stream needs only each sequence's window and one micro-batch."""
         if not self.window or settings.swa_full:

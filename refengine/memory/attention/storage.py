@@ -1,6 +1,6 @@
 """The keys and values of one layer, held in the cache's own types."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from refengine.kernels.formats import Format, Tensor
@@ -8,7 +8,7 @@ from refengine.kernels.jit import Bytes, Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
 from refengine.system.pages import sparse_zeros
 
-from ..protocol import Write
+from ..protocol import Placement, Write
 from ..settings import Settings
 from .layer_shape import LayerShape
 
@@ -40,12 +40,14 @@ class LayerStorage:
         keys = zeros(settings.type_k, shape.key_dim)
         values = zeros(settings.type_v, shape.value_dim) if shape.stores_values else keys
         # The start of a latent row is its value, and the transform would mix that with the rest.
-        size_k, size_v = (0, 0) if shape.kind == "latent" else hadamard_sizes
+        # Upstream stores the keys of MSA's indexer as they are, too.
+        size_k, size_v = (0, 0) if shape.kind in ("latent", "block indexer") else hadamard_sizes
+        shape = replace(shape, rope=shape.rope and shape.rope.for_context(settings.n_ctx_seq))
         return cls(shape, kernels, keys, values, size_k or 1, size_v or 1)
 
     @property
     def role(self) -> Literal["attention", "indexer"]:
-        return "indexer" if self.shape.kind == "indexer" else "attention"
+        return "indexer" if self.shape.kind in ("indexer", "block indexer") else "attention"
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -59,18 +61,47 @@ class LayerStorage:
 
     def store(self, slots: Ints, k: Floats, v: Floats | None = None) -> None:
         """k and v are [n_tokens, n_head_kv, head_dim], k after RoPE."""
-        self.kernels.set_rows(self.keys, slots, self.kernels.hadamard(k, self.hadamard_k))
+        k = self.kernels.hadamard(self._times(k, 1 / self.shape.key_scale), self.hadamard_k)
+        self.kernels.set_rows(self.keys, slots, k)
         if v is not None:
-            self.kernels.set_rows(self.values, slots, self.kernels.hadamard(v, self.hadamard_v))
+            v = self.kernels.hadamard(self._times(v, 1 / self.shape.value_scale), self.hadamard_v)
+            self.kernels.set_rows(self.values, slots, v)
 
-    def attend(self, q: Floats, visible: Ints, spans: Ints, scale: float) -> Floats:
+    def attend(
+        self,
+        q: Floats,
+        visible: Ints,
+        spans: Ints,
+        scale: float,
+        cap: float = 0,
+        sinks: Floats | None = None,
+    ) -> Floats:
         """A token reads even its own key back from the cache, so the result is the same whether
         its neighbours came in this batch or an earlier one.
         """
         # Transforming the query as the keys were leaves their dot products the same.
-        q, cache = self.kernels.hadamard(q, self.hadamard_k), (self.keys, self.values)
-        mixed = self.kernels.attention(q, *cache, visible, spans, scale, self.shape.value_dim)
-        return self.kernels.hadamard(mixed, self.hadamard_v)  # the transform is its own inverse
+        q = self.kernels.hadamard(self._times(q, self.shape.key_scale), self.hadamard_k)
+        how = scale, self.shape.value_dim, cap, sinks
+        mixed = self.kernels.attention(q, self.keys, self.values, visible, spans, *how)
+        mixed = self.kernels.hadamard(mixed, self.hadamard_v)  # the transform is its own inverse
+        return self._times(mixed, self.shape.value_scale)
+
+    def _times(self, x: Floats, factor: float) -> Floats:
+        if factor != 1:
+            self.kernels.mul(x := self.kernels.copy(x), factor)
+        return x
+
+    def head(self, i: int) -> Self:
+        """One head of K and V, as a layer of its own."""
+        keys, values = (Tensor(t.format, t.data[i : i + 1]) for t in (self.keys, self.values))
+        return replace(self, keys=keys, values=values)
+
+    def select_blocks(
+        self, q: Floats, place: Placement, sizes: tuple[int, int, int]
+    ) -> tuple[Ints, Ints]:
+        """For a block indexer: the cells and spans that each head of K and V reads."""
+        mask = place.visible, place.positions, place.spans
+        return self.kernels.select_blocks(q, self.keys, *mask, sizes)
 
     def select(
         self, q: Floats, weights: Floats, visible: Ints, spans: Ints, top_k: int
@@ -102,13 +133,14 @@ class LayerStorage:
 
     def read_keys(self, cells: Ints, deltas: Ints) -> Floats:
         """[len(cells), n_head_kv, key_dim], as plain floats rotated by `deltas`."""
-        keys = self._read(self.keys, cells, self.hadamard_k)
+        keys = self._times(self._read(self.keys, cells, self.hadamard_k), self.shape.key_scale)
         if rope := self.shape.rope:
             self.kernels.rope(keys, self.kernels.rope_table(rope, deltas, gain=1.0), rope)
         return keys
 
     def read_values(self, cells: Ints) -> Floats:
-        return self._read(self.values, cells, self.hadamard_v)[..., : self.shape.value_dim].copy()
+        values = self._read(self.values, cells, self.hadamard_v)[..., : self.shape.value_dim]
+        return self._times(values.copy(), self.shape.value_scale)
 
     def _read(self, tensor: Tensor, cells: Ints, hadamard_size: int) -> Floats:
         rows = Tensor(tensor.format, tensor.data[:, cells].swapaxes(0, 1).copy())

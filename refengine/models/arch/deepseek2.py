@@ -10,12 +10,10 @@ from refengine.memory.protocol import Layout
 from ..decoder import Block, Decoder, PerToken
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import FeedForward
-from ..layers.experts import Experts
+from ..layers.experts import SIGMOID, SOFTMAX, Experts, gating
 from ..layers.latent import LatentAttention, latent_shape
 from ..ops import Activation, UbatchOps
 from ..recipe import EXPERTS, TRANSFORMER, WIDE_EXPERTS, YARN, Feature, Recipe
-
-_SOFTMAX, _SIGMOID = 1, 2
 
 
 def yarn(hp: Hyperparameters, removes_own_gain: bool = False) -> tuple[Rope, float]:
@@ -39,16 +37,8 @@ def feed_forward(hp: Hyperparameters, layer: int) -> PerToken:
         return FeedForward(hp, layer)
     # Early files do not name the gating. All but GLM 4.7 Flash, told by its sizes, use a softmax.
     is_glm = hp.n_layer in (47, 48) and hp.get("vocab_size", int, 0) == 154880
-    gating = hp.get("expert_gating_func", int, 0) or (_SIGMOID if is_glm else _SOFTMAX)
-    hp.refuse(f"the expert gating function {gating}", gating not in (_SOFTMAX, _SIGMOID))
-    return Experts(
-        hp,
-        layer,
-        n_shared=hp.get("expert_shared_count", int),
-        softmax=gating == _SOFTMAX,
-        normalize=hp.get("expert_weights_norm", bool, False),
-        scale=hp.get("expert_weights_scale", float, 1.0) or 1.0,
-    )
+    routing = gating(hp, default=SIGMOID if is_glm else SOFTMAX)
+    return Experts(hp, layer, n_shared=hp.get("expert_shared_count", int), **routing)
 
 
 class TemperedAttention(LatentAttention):

@@ -77,6 +77,7 @@ class Gemma3(Decoder):
         },
     )
     rounds_to = ("f16",)  # upstream looks GELU up in a table of float16 values
+    default_cap = 0.0  # on the logits, if the file gives none
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -87,13 +88,13 @@ class Gemma3(Decoder):
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
         super().__init__(hp, n_vocab)
-        self.cap = hp.get("final_logit_softcapping", float, 0.0)
+        self.cap = hp.get("final_logit_softcapping", float, self.default_cap)
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         # The 27B model, which has 62 layers, was trained with another scale. Files do not say so.
         scale = math.sqrt(hp.n_head(0) / hp.n_embd) if hp.n_layer == 62 else None
         attention = NormedAttention(hp, layer, self.shape_of(layer), scale)
-        return GemmaBlock(hp, layer, attention, FeedForward(hp, layer, gelu=True))
+        return GemmaBlock(hp, layer, attention, FeedForward(hp, layer, activation=Ops.geglu))
 
     def embed(self, ops: UbatchOps) -> Activation:
         x = self.embedding(ops, ops.token_ids)

@@ -48,7 +48,7 @@ class ExpertBlock(GemmaBlock):
 
     def __init__(self, hp: Hyperparameters, layer: int, mixer: Mixer, dense: FeedForward) -> None:
         super().__init__(hp, layer, mixer, dense)
-        self.experts = Experts(hp, layer, gelu=True, softmax=True, normalize=True)
+        self.experts = Experts(hp, layer, activation=Ops.geglu, softmax=True, normalize=True)
         self.router_norm = RmsNorm(hp, None, hp.n_embd)
         self.router_norm.weight *= hp.file.floats(f"blk.{layer}.ffn_gate_inp.scale", hp.n_embd)
         self.router_norm.weight /= math.sqrt(hp.n_embd)
@@ -126,6 +126,7 @@ class Gemma4(Gemma3):
             ),
         },
     )
+    default_cap = 30.0
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -153,7 +154,7 @@ class Gemma4(Gemma3):
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         kind = ExpertBlock if f"blk.{layer}.ffn_gate_inp.weight" in hp.file else GemmaBlock
         attention = Gemma4Attention(hp, layer, self.shape_of(layer))
-        return kind(hp, layer, attention, FeedForward(hp, layer, gelu=True))
+        return kind(hp, layer, attention, FeedForward(hp, layer, activation=Ops.geglu))
 
     def forward(self, ops: UbatchOps) -> Activation:
         x = self.embed(ops)  # [T, E]

@@ -1,4 +1,4 @@
-"""Llama 1 to 3, SmolLM, TinyLlama and their relatives: the plainest transformer."""
+"""Llama 1 to 3, Mixtral, SmolLM, TinyLlama and their relatives: the plainest transformer."""
 
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
@@ -6,7 +6,7 @@ from refengine.memory.protocol import Layout
 from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
-from ..layers.basic import FeedForward
+from ..layers.experts import dense_or_experts
 from ..recipe import TRANSFORMER, WIDE_HEADS, YARN, Feature, Recipe
 
 
@@ -52,6 +52,5 @@ class Llama(Decoder):
         return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
-        hp.refuse("a mixture of experts", hp.get("expert_count", int, 0))
         attention = Attention(hp, layer, self.shape_of(layer))
-        return Block(hp, layer, self.norm, attention, FeedForward(hp, layer))
+        return Block(hp, layer, self.norm, attention, dense_or_experts(hp, layer))

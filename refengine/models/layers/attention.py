@@ -10,7 +10,7 @@ from .basic import Linear, Linears, RmsNorm
 
 
 class Attention:
-    """An architecture that treats Q, K and V in its own way overrides `prepare`.
+    """An architecture that treats Q, K and V in its own way overrides `prepare` or `attend`.
 
     scale: what multiplies the scores, if not the usual 1 / sqrt(D).
     parts: which of Q, K and V the layer has matrices for.
@@ -43,9 +43,13 @@ class Attention:
             ops.show(name, self.layer, part)
         if kv:  # some layers have none of their own, and read another's
             ops.store(self.layer, *kv)
-        mixed = ops.attend(self.layer, q, self.scale)  # [T, H, D]
+        mixed = self.attend(ops, q, x)  # [T, H, D]
         ops.show("kqv_out", self.layer, mixed)
         return self.output(ops, mixed.reshape(len(x), -1))  # [T, E]
+
+    def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
+        """x is the layer's input."""
+        return ops.attend(self.layer, q, self.scale)
 
     def prepare(self, ops: UbatchOps, *qkv: Activation) -> tuple[Activation, ...]:
         if self.shape.rope:

@@ -1,6 +1,6 @@
 """The small pieces. Each loads its tensors and knows how to apply them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -57,19 +57,25 @@ class LayerNorm(Norm):
 
 
 class Linears:
-    """Several matrices applied to one input, each with its bias if the file has one.
+    """Several matrices applied to one input, each with its scale and bias if the file has them.
 
     A name with several sizes is one tensor whose rows are several matrices.
     """
 
     def __init__(self, file: GgufFile, n_in: int, n_outs: dict[str, int | Sequence[int]]) -> None:
         weights: list[Tensor] = []
+        self.scales: list[tuple[int, Floats]] = []  # each with the number of its matrix
         self.biases: list[tuple[int, Floats]] = []
         for name, sizes in n_outs.items():
             edges = [0, *accumulate([sizes] if isinstance(sizes, int) else sizes)]
             whole = file.tensor(f"{name}.weight", edges[-1], n_in)
             bias = file.floats(f"{name}.bias", edges[-1]) if f"{name}.bias" in file else None
+            # Gemma 4 has a longer tensor of this name, which means something else.
+            has_scale = f"{name}.scale" in file and not file.shape(f"{name}.scale")
+            file.ignore(f"{name}.input_scale")  # it serves GPUs that round activations to FP8
             for start, stop in pairwise(edges):
+                if has_scale:
+                    self.scales.append((len(weights), file.floats(f"{name}.scale", 1)))
                 if bias is not None:
                     self.biases.append((len(weights), bias[start:stop]))
                 weights.append(Tensor(whole.format, whole.data[start:stop]))
@@ -77,6 +83,8 @@ class Linears:
 
     def __call__(self, ops: Ops, x: Activation) -> list[Activation]:  # [T, n_in] -> each [T, n_out]
         results = ops.matmul(x, self.weights)
+        for i, scale in self.scales:
+            ops.mul(results[i], scale)
         for i, bias in self.biases:
             ops.add(results[i], bias)
         return results
@@ -96,15 +104,40 @@ def read_stack(file: GgufFile, name: str, n: int, n_in: int, n_out: int) -> list
     return [Tensor(stack.format, data) for data in stack.data]
 
 
+Gate = Callable[[Ops, Activation, Activation], Activation]  # such as `Ops.swiglu`
+
+
 class FeedForward:
+    """fused: whether ffn_up holds the gate's matrix too, before its own."""
+
     def __init__(
-        self, hp: Hyperparameters, layer: int, n_ff: int = 0, suffix: str = "", gelu: bool = False
+        self,
+        hp: Hyperparameters,
+        layer: int,
+        n_ff: int = 0,
+        suffix: str = "",
+        activation: Gate = Ops.swiglu,
+        fused: bool = False,
     ) -> None:
-        n_ff, self.gelu = n_ff or hp.of_layer("feed_forward_length", layer), gelu
+        n_ff, self.activation = n_ff or hp.of_layer("feed_forward_length", layer), activation
         gate, up, down = (f"blk.{layer}.ffn_{part}{suffix}" for part in ("gate", "up", "down"))
-        self.gate_up = Linears(hp.file, hp.n_embd, {gate: n_ff, up: n_ff})
+        self.gate_up = Linears(
+            hp.file, hp.n_embd, {up: (n_ff, n_ff)} if fused else {gate: n_ff, up: n_ff}
+        )
         self.down = Linear(hp.file, down, n_ff, hp.n_embd)
 
     def __call__(self, ops: Ops, x: Activation) -> Activation:
         gate, up = self.gate_up(ops, x)  # [T, F] each
-        return self.down(ops, (ops.geglu if self.gelu else ops.swiglu)(gate, up))  # [T, E]
+        return self.down(ops, self.activation(ops, gate, up))  # [T, E]
+
+
+class UngatedFeedForward:
+    def __init__(
+        self, hp: Hyperparameters, layer: int, activation: Callable[[Ops, Activation], Activation]
+    ) -> None:
+        n_ff, self.activation = hp.of_layer("feed_forward_length", layer), activation
+        self.up = Linear(hp.file, f"blk.{layer}.ffn_up", hp.n_embd, n_ff)
+        self.down = Linear(hp.file, f"blk.{layer}.ffn_down", n_ff, hp.n_embd)
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        return self.down(ops, self.activation(ops, self.up(ops, x)))

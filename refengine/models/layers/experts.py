@@ -1,5 +1,7 @@
 """A mixture of experts: many feed-forward networks, of which each token visits a few."""
 
+from typing import Any
+
 import numpy as np
 
 from refengine.errors import ModelError
@@ -8,59 +10,116 @@ from refengine.kernels.spec.experts import Routing
 
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops
-from .basic import FeedForward, Linear, read_stack
+from .basic import FeedForward, Gate, Linear, read_stack
 
 MAX_EXPERTS = 4096
 
+SOFTMAX, SIGMOID, SQRT_SOFTPLUS = 1, 2, 4  # the values of the key expert_gating_func
+
+
+def gating(hp: Hyperparameters, default: int = 0) -> dict[str, Any]:
+    """The options of `Experts` that DeepSeek's files, and those like them, give as metadata."""
+    function = hp.get("expert_gating_func", int, 0) or default
+    known = SOFTMAX, SIGMOID, SQRT_SOFTPLUS
+    hp.refuse(f"the expert gating function {function}", function not in known)
+    return {
+        "softmax": function == SOFTMAX,
+        "sqrt_softplus": function == SQRT_SOFTPLUS,
+        "normalize": hp.get("expert_weights_norm", bool, False),
+        "scale": hp.get("expert_weights_scale", float, 1.0) or 1.0,
+    }
+
+
+class Stacks:
+    """Each expert's own matrices for one input, with their scales and biases if the file has any.
+
+    A name with several parts is one tensor whose rows are that many matrices.
+    """
+
+    def __init__(
+        self, hp: Hyperparameters, n: int, n_in: int, n_out: int, parts: dict[str, int]
+    ) -> None:
+        file, stacks = hp.file, []
+        self.scales: list[tuple[int, Tensor]] = []  # each with the number of its matrix
+        self.biases: list[tuple[int, Tensor]] = []
+        for name, n_parts in parts.items():
+            whole = read_stack(file, name, n, n_in, n_parts * n_out)
+            file.ignore(f"{name}.input_scale")
+            for start in range(0, n_parts * n_out, n_out):
+                if f"{name}.scale" in file:
+                    scales = file.floats(f"{name}.scale", n)[:, None]
+                    self.scales.append((len(stacks), Tensor.of(scales)))
+                if f"{name}.bias" in file:
+                    biases = file.floats(f"{name}.bias", n, n_parts * n_out)
+                    self.biases.append((len(stacks), Tensor.of(biases[:, start : start + n_out])))
+                stacks.append([Tensor(t.format, t.data[start : start + n_out]) for t in whole])
+        self.by_expert = list(zip(*stacks, strict=True))
+
+    def __call__(self, ops: Ops, x: Activation, experts: Activation) -> list[Activation]:
+        results = ops.matmul_each(x, self.by_expert, experts)
+        for i, scales in self.scales:
+            ops.mul(results[i], ops.get_rows(scales, experts))
+        for i, biases in self.biases:
+            ops.add(results[i], ops.get_rows(biases, experts))
+        return results
+
 
 class Experts:
-    """Shapes in comments: U is how many experts a token uses."""
+    """Shapes in comments: U is how many experts a token uses.
+
+    n_ff: an expert's width, if it is not expert_feed_forward_length.
+    n_shared, n_ff_shared: a shared expert sees every token. It is as wide as this many experts,
+        or has this width.
+    shared_gate: whether a sigmoid of the token scales the shared expert's result.
+    weigh_inputs: whether the router's weights scale an expert's input, and not its result.
+    routing: fields of `Routing`.
+    """
 
     def __init__(
         self,
         hp: Hyperparameters,
         layer: int,
+        n_ff: int = 0,
         n_shared: int = 0,
-        gelu: bool = False,
+        n_ff_shared: int = 0,
+        shared_gate: bool = False,
+        activation: Gate = Ops.swiglu,
         weigh_inputs: bool = False,
-        **routing: bool | float,
+        **routing: Any,
     ) -> None:
-        file, name, self.gelu, self.weigh_inputs = hp.file, f"blk.{layer}", gelu, weigh_inputs
-        n, n_ff = hp.count("expert_count"), hp.of_layer("expert_feed_forward_length", layer)
-        self.routing = _routing(hp, layer, n)._replace(**routing)  # type: ignore[arg-type]
+        file, name, n = hp.file, f"blk.{layer}", hp.count("expert_count")
+        self.activation, self.weigh_inputs = activation, weigh_inputs
+        n_ff = n_ff or hp.of_layer("expert_feed_forward_length", layer)
+        self.routing = _routing(hp, layer, n)._replace(**routing)
         self.router = Linear(file, f"{name}.ffn_gate_inp", hp.n_embd, n)
         bias = f"{name}.exp_probs_b.bias"
         self.bias = file.floats(bias, n) if bias in file else np.zeros(n, np.float32)
 
-        self.gate_up: list[tuple[Tensor, ...]]
+        gate_up = {f"{name}.ffn_gate_exps": 1, f"{name}.ffn_up_exps": 1}
         if f"{name}.ffn_gate_up_exps.weight" in file:
-            both = read_stack(file, f"{name}.ffn_gate_up_exps", n, hp.n_embd, 2 * n_ff)
-            self.gate_up = [tuple(Tensor(t.format, h) for h in np.split(t.data, 2)) for t in both]
-        else:
-            gates = read_stack(file, f"{name}.ffn_gate_exps", n, hp.n_embd, n_ff)
-            ups = read_stack(file, f"{name}.ffn_up_exps", n, hp.n_embd, n_ff)
-            self.gate_up = list(zip(gates, ups, strict=True))
-        self.down = [(t,) for t in read_stack(file, f"{name}.ffn_down_exps", n, n_ff, hp.n_embd)]
-        scales = f"{name}.ffn_down_exps.scale"
-        self.scales = Tensor.of(file.floats(scales, n)[:, None]) if scales in file else None
-        # A shared expert sees every token.
-        self.shared = FeedForward(hp, layer, n_shared * n_ff, "_shexp") if n_shared > 0 else None
+            gate_up = {f"{name}.ffn_gate_up_exps": 2}
+        self.gate_up = Stacks(hp, n, hp.n_embd, n_ff, gate_up)
+        self.down = Stacks(hp, n, n_ff, hp.n_embd, {f"{name}.ffn_down_exps": 1})
+
+        self.shared = self.shared_gate = None
+        if (n_ff_shared := n_ff_shared or n_shared * n_ff) > 0:
+            self.shared = FeedForward(hp, layer, n_ff_shared, "_shexp", activation)
+        if shared_gate:
+            self.shared_gate = Linear(file, f"{name}.ffn_gate_inp_shexp", hp.n_embd, 1)
 
     def __call__(self, ops: Ops, x: Activation, route_by: Activation | None = None) -> Activation:
         logits = self.router(ops, x if route_by is None else route_by)  # [T, n_experts]
-        chosen, weights = ops.route(logits, self.bias, self.routing)  # [T, U] each
-        which, weights = chosen.reshape(-1), weights.reshape(-1, 1)
+        return self.mix(ops, x, *ops.route(logits, self.bias, self.routing))
 
+    def mix(self, ops: Ops, x: Activation, chosen: Activation, weights: Activation) -> Activation:
+        """Run each token's chosen experts [T, U], and add up their results by weights [T, U]."""
+        which, weights = chosen.reshape(-1), weights.reshape(-1, 1)
         inputs = ops.copy(x[:, None].broadcast_to(*chosen.shape, x.shape[1]))
         inputs = inputs.reshape(len(which), -1)  # [T * U, E]
         if self.weigh_inputs:
             ops.mul(inputs, weights)
-        gate, up = ops.matmul_each(inputs, self.gate_up, which)  # [T * U, F] each
-        (outputs,) = ops.matmul_each(
-            (ops.geglu if self.gelu else ops.swiglu)(gate, up), self.down, which
-        )
-        if self.scales:
-            ops.mul(outputs, ops.get_rows(self.scales, which))
+        gate, up = self.gate_up(ops, inputs, which)  # [T * U, F] each
+        (outputs,) = self.down(ops, self.activation(ops, gate, up), which)
         if not self.weigh_inputs:
             ops.mul(outputs, weights)
 
@@ -69,8 +128,21 @@ class Experts:
         for output in others:
             ops.add(total, output)
         if self.shared:
-            ops.add(total, self.shared(ops, x))
+            shared = self.shared(ops, x)
+            if self.shared_gate:
+                ops.mul(shared, ops.sigmoid(self.shared_gate(ops, x)))
+            ops.add(total, shared)
         return total
+
+
+def dense_or_experts(
+    hp: Hyperparameters, layer: int, n_ff_shared: int = 0
+) -> Experts | FeedForward:
+    """As in Mixtral: if the file has experts, each is as wide as the dense network would be."""
+    if not hp.get("expert_count", int, 0):
+        return FeedForward(hp, layer)
+    n_ff = hp.of_layer("feed_forward_length", layer)
+    return Experts(hp, layer, n_ff, n_ff_shared=n_ff_shared, softmax=True, normalize=True)
 
 
 def _routing(hp: Hyperparameters, layer: int, n_experts: int) -> Routing:

@@ -56,6 +56,24 @@ class Ops:
         """GELU(gate) * up"""
         return Activation(self._kernels.geglu(gate._array, up._array))
 
+    def clamped_swiglu(
+        self,
+        gate: Activation,
+        up: Activation,
+        limit: float,
+        sharpness: float = 1,
+        offset: float = 0,
+    ) -> Activation:
+        """gate * sigmoid(sharpness * gate) * (up + offset), after both are clamped to the limit."""
+        how = limit, sharpness, offset
+        return Activation(self._kernels.clamped_swiglu(gate._array, up._array, *how))
+
+    def gelu(self, x: Activation) -> Activation:
+        return Activation(self._kernels.geglu(x._array, np.ones(x.shape, np.float32)))
+
+    def squared_relu(self, x: Activation) -> Activation:
+        return Activation(self._kernels.squared_relu(x._array))
+
     # --- Norms, over the last axis
 
     def rms_norm(self, x: Activation, weight: Floats, eps: float) -> Activation:

@@ -30,9 +30,11 @@ class UbatchOps(Ops):
         positions: Ints,
         caches: Sequence[tuple[SubCache, Placement]],
         observer: Observer | None,
+        n_ctx_seq: int,
     ) -> None:
         super().__init__(kernels)
         self.token_ids = Activation(ids)  # [T]
+        self.positions, self._n_ctx_seq = Activation(positions), n_ctx_seq
         self._positions, self._caches, self._observer = positions, caches, observer
         self._rope_tables: dict[Rope, Floats] = {}
 
@@ -46,7 +48,8 @@ class UbatchOps(Ops):
     def rope(self, x: Activation, settings: Rope) -> None:
         """Rotate x [T, heads, D] by the tokens' positions, in place."""
         if settings not in self._rope_tables:
-            self._rope_tables[settings] = self._kernels.rope_table(settings, self._positions)
+            chosen = settings.for_context(self._n_ctx_seq)
+            self._rope_tables[settings] = self._kernels.rope_table(chosen, self._positions)
         self._kernels.rope(x._array, self._rope_tables[settings], settings)
 
     def temperatures(self, offset: int, period: int, rate: float) -> Activation:
@@ -61,12 +64,22 @@ class UbatchOps(Ops):
         storage.store(place.slots, k._array, None if v is None else v._array)
 
     def attend(
-        self, layer: int, q: Activation, scale: float, only: Selection | None = None
+        self,
+        layer: int,
+        q: Activation,
+        scale: float,
+        only: Selection | None = None,
+        cap: float = 0,
+        sinks: Floats | None = None,
     ) -> Activation:
-        """softmax(scale * q K) V over the cells that each token sees: [T, H, D] -> [T, H, D]"""
+        """softmax(scale * q K) V over the cells that each token sees: [T, H, D] -> [T, H, D]
+
+        cap: squeezes the scores into (-cap, cap).
+        sinks: [H], a score for each head that takes its share of the softmax, and has no value.
+        """
         storage, place = self._layer("attention", layer)
         mask = (only.cells._array, only.spans._array) if only else (place.visible, place.spans)
-        return Activation(storage.attend(q._array, *mask, scale))
+        return Activation(storage.attend(q._array, *mask, scale, cap, sinks))
 
     def select(
         self, layer: int, q: Activation, k: Activation, weights: Activation, top_k: int
@@ -82,6 +95,31 @@ class UbatchOps(Ops):
         if self._observer:
             self._observer("top_k", layer, picks)
         return Selection(*map(Activation, picks))
+
+    def attend_to_blocks(
+        self,
+        layer: int,
+        q: Activation,
+        scale: float,
+        index: tuple[Activation, Activation],
+        sizes: tuple[int, int, int],
+    ) -> Activation:
+        """As `attend`, but each head of K and V reads only the blocks that an indexer picks (MSA).
+
+        index: the indexer's queries [T, K, D], and its key [T, 1, D], which is stored.
+        sizes: the positions in a block, the latest blocks that are always read, and top_k.
+        """
+        indexer, place = self._layer("indexer", layer)
+        indexer.store(place.slots, index[1]._array)
+        cells, spans = indexer.select_blocks(index[0]._array, place, sizes)
+        storage, _ = self._layer("attention", layer)
+        by_head = q.reshape(len(q), len(cells), -1, q.shape[2])  # [T, K, H / K, D]
+        mixed = [
+            storage.head(i).attend(self.copy(by_head[:, i])._array, cells[i], spans[i], scale)
+            for i in range(len(cells))
+        ]
+        joined = self._kernels.concatenate(*(each.reshape(len(q), -1) for each in mixed))
+        return Activation(joined.reshape(*q.shape[:2], -1))
 
     # --- Recurrent state. Each moves its sequence's state on, and returns [T, C].
 

@@ -88,6 +88,8 @@ def _operations(variant: Variant) -> Named:
             "state": (usual, scripts.state(start)),
             "failures": (to_fill, scripts.failures(start, n_vocab, n_ctx_seq)),
         }
+        if not model.can_move_positions():  # upstream would abort
+            del rows["shifts"]
         if small_window and type == "f32":
             rows["small-window"] = to_fill, scripts.small_window(unified)
 

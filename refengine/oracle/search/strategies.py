@@ -37,6 +37,8 @@ def scenarios(
         "type_v": type,
         "flash_attn": type != "f32",
     }
+    if not TinyModel(**model.recipe()).can_move_positions():
+        operations = [op for op in operations if op not in ("seq_add", "seq_div")]
     weighted = [op for op in operations for _ in range(_ODDS.get(op, 1))]
     step = st.sampled_from(weighted).flatmap(lambda op: _step(op, n_seq, unified, model.start))
     n_steps = draw(st.sampled_from([0, 6, 20]))  # lists left to themselves are short

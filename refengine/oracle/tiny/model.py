@@ -63,6 +63,9 @@ class TinyModel(Strict):
     def has_attention(self) -> bool:
         return bool(self.attention_rows())
 
+    def can_move_positions(self) -> bool:
+        return not any(row.rope and row.rope.sections for row in self.attention_rows())
+
     def _file_metadata(self) -> dict[str, Any]:
         own = {f"{self.architecture}.{key}": value for key, value in self.all_metadata().items()}
         return {"general.architecture": self.architecture, "tokenizer.ggml.model": "no_vocab"} | own
@@ -113,6 +116,9 @@ class _InventedFile(GgufFile):
     def __contains__(self, name: str) -> bool:
         endings = *self.model.optional_tensors, *self.recipe.tensors
         return any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return ()  # it is asked only of scales, and those that it invents are single numbers
 
     def ignore(self, prefix: str) -> None:
         pass
