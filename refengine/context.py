@@ -113,6 +113,7 @@ class Context:
         try:
             with self._composite.lock:
                 plan = self._planner.plan(batch)
+                self._check_positions(plan)
                 logits = np.empty((plan.n_outputs, self.model.n_vocab), np.float32)
                 self._planner.carry_out(plan, lambda: self._run(plan, logits, observer))
         except MemoryError:
@@ -121,6 +122,11 @@ class Context:
                 f"{self.n_ubatch}, or ask for fewer logits"
             ) from None
         return logits, plan
+
+    def _check_positions(self, plan: Plan) -> None:
+        last = max(token.pos for ubatch in plan.ubatches for token in ubatch)
+        if last >= (limit := self.model._network.n_positions):
+            raise InvalidBatch(f"position {last} is out of range: this model has only {limit}")
 
     def _run(self, plan: Plan, logits: Floats, observer: Observer | None) -> None:
         """Pass each micro-batch through the model, which fills its cells, and fill `logits`."""

@@ -28,7 +28,11 @@ def is_private(name):
 def private_names(folder):
     """Those of its functions, methods and attributes."""
     names = {n.name for n in nodes(folder) if isinstance(n, ast.FunctionDef | ast.ClassDef)}
-    names |= {n.attr for n in nodes(folder) if isinstance(n, ast.Attribute)}
+    names |= {
+        n.attr
+        for n in nodes(folder)
+        if isinstance(getattr(n, "ctx", 0), ast.Store) and isinstance(n, ast.Attribute)
+    }
     return set(filter(is_private, names))
 
 

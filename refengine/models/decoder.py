@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from refengine.errors import ModelError
 from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.batch import MAX_POS
 from refengine.memory.protocol import Layout
 
 from .hyperparameters import Hyperparameters
@@ -78,6 +79,7 @@ class Decoder(Architecture):
     rounds_to: ClassVar[tuple[str, ...]] = ()
     # Whether converting to GGUF reorders each head of Q and K, to make RoPE's pairs neighbours.
     permuted_heads: ClassVar[bool] = False
+    n_positions = MAX_POS + 1  # fewer, if it has an embedding for each
 
     def block(self, hp: Hyperparameters, layer: int) -> Layer:
         """Usually a `Block`."""

@@ -1,5 +1,6 @@
 """A model's metadata, read without its "<architecture>." prefix."""
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -7,7 +8,9 @@ import numpy as np
 from refengine.errors import ModelError
 from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.attention.shape import interleaved
 from refengine.memory.attention.window import Window
+from refengine.memory.protocol import Layout
 from refengine.weights.gguf_file import GgufFile
 
 T = TypeVar("T")
@@ -99,6 +102,16 @@ class Hyperparameters:
         if len(sections) != 4 or not all(isinstance(n, int) and n >= 0 for n in sections):
             raise ModelError(f"{key} must list four whole numbers")
         return sections if required or all(sections[:2]) else ()
+
+    def without_keys(self) -> list[int]:
+        """The layers of a hybrid that have no attention."""
+        return [i for i in self.layers if not self.of_layer("attention.head_count_kv", i, least=0)]
+
+    def alternating(self, rope: Rope, sliding: list[int], window: Window) -> Layout:
+        """The memory of a model whose sliding layers differ only in RoPE's base."""
+        own = replace(rope, freq_base=self.get("rope.freq_base_swa", float, rope.freq_base))
+        layers = {i: self.heads(i, own if i in sliding else rope) for i in self.layers}
+        return interleaved(layers, sliding, window)
 
     def window(self) -> Window:
         size = self.of_layer("attention.sliding_window", layer=0, default=0, least=0)

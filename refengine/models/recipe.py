@@ -79,3 +79,18 @@ YARN = {
     "rope.scaling.factor": 4.0,
     "rope.scaling.original_context_length": 1024,
 }
+HEADS_OF_64 = TRANSFORMER | {  # where upstream takes a head's size from the embedding's
+    "embedding_length": 128,
+    "attention.head_count": 2,
+    "attention.head_count_kv": 1,
+}
+MIXTRAL = {"expert_count": 8, "expert_used_count": 2, "feed_forward_length": 32}
+ALL_EXPERTS = {"expert_used_count": 8}
+MROPE = {"rope.dimension_sections": [12, 8, 8, 0]}  # some pairs are left to the fourth position
+QKV_BIASES = "attn_q.bias", "attn_k.bias", "attn_v.bias"
+LONGROPE = Feature(
+    "LongRoPE: the size of the context picks one of two sets of frequency factors.",
+    {"rope.scaling.original_context_length": 512, "rope.scaling.attn_factor": 1.2},
+    tensors=("rope_factors_long.weight", "rope_factors_short.weight"),
+    script="far-shifted",
+)

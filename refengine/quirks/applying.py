@@ -13,6 +13,7 @@ _DEFECTS: dict[str, type] = {
     names.SEQ_KEEP_ONE_STREAM: attention.SeqKeepOneStream,
     names.MLA_SHIFT_HADAMARD: attention.MlaShiftHadamard,
     names.YARN_SHIFT_GAIN: attention.YarnShiftGain,
+    names.MSA_DENSE_FALLBACK: attention.MsaDenseFallback,
     names.SAVE_BEFORE_UPDATE: attention.SaveBeforeUpdate,
     names.EMPTY_LOAD_KEEPS: attention.EmptyLoadKeeps,
     names.LOAD_BEFORE_UPDATE: attention.LoadBeforeUpdate,

@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from refengine.kernels.jit import Ints
+from refengine.kernels.jit import Floats, Ints
 from refengine.memory.attention.cache import AttentionCache
 from refengine.memory.attention.storage import LayerStorage
 from refengine.memory.composite import erase
-from refengine.memory.protocol import Write
+from refengine.memory.protocol import Placement, Write
 from refengine.memory.saved import SavedStream
 
 
@@ -54,6 +54,28 @@ class YarnShiftGain(AttentionCache):
         every_cell = np.arange(len(deltas), dtype=np.int32)
         how = rope, layer.hadamard_k, rope.gain
         return [layer.kernels.prepare_shift(layer.keys, every_cell, deltas, *how)]
+
+
+class PicksEveryBlock(LayerStorage):
+    def select_blocks(
+        self, q: Floats, place: Placement, sizes: tuple[int, int, int]
+    ) -> tuple[Ints, Ints]:
+        block_size, n_local, _ = sizes
+        return super().select_blocks(q, place, (block_size, n_local, 2**31))
+
+
+class MsaDenseFallback(AttentionCache):
+    """Upstream's MSA needs flash attention and a stream for each sequence. Without them it warns,
+    and attends to every token, which the model was not trained to do.
+    """
+
+    def update(self) -> tuple[Self, list[Write]]:
+        cache, writes = super().update()
+        is_shared = self.settings.kv_unified and self.settings.n_seq_max > 1
+        if self.shape.picks_blocks and (is_shared or not self.settings.flash_attn):
+            layers = {i: PicksEveryBlock(**vars(layer)) for i, layer in self.layers.items()}
+            cache = replace(cache, layers=layers)
+        return cache, writes
 
 
 class SaveBeforeUpdate(AttentionCache):

@@ -15,6 +15,7 @@ RECURRENT_WILDCARD = "recurrent-wildcard"
 EMPTY_LOAD_KEEPS = "empty-load-keeps"
 FAILED_LOAD_RESIDUE = "failed-load-residue"
 LOAD_BEFORE_UPDATE = "load-before-update"
+MSA_DENSE_FALLBACK = "msa-dense-fallback"
 LOST_WINDOW = "lost-window"
 RECURRENT_NEGATIVE = "recurrent-negative-position"
 
@@ -30,6 +31,7 @@ QUIRKS = {
     EMPTY_LOAD_KEEPS: "loading an empty sequence leaves the old one in place",
     FAILED_LOAD_RESIDUE: "a failed load empties the sequence, or leaves half of the state",
     LOAD_BEFORE_UPDATE: "a copy between streams that is still pending is made after a load",
+    MSA_DENSE_FALLBACK: "MSA reads every token without flash attention, or in a shared cache",
     LOST_WINDOW: "a sequence goes on although its window or state is missing",
     RECURRENT_NEGATIVE: "a recurrent state shifted below position 0 stays, and cannot be removed",
 }

@@ -28,6 +28,7 @@ class Slot:
         self.ctx, self.memory, self.seq, self.peers, self.warn = ctx, ctx.memory, seq, peers, warn
         self.is_recurrent = bool(ctx._composite.recurrent)
         self.capacity = ctx.n_ctx_seq if ctx._composite.attention else MAX_POS
+        self.capacity = min(self.capacity, ctx.model._network.n_positions)
         self.tokens: list[int] = []
         self.moved_from = MAX_POS  # tokens from here on were shifted: a fresh decode would differ
         # A recurrent state or a small window cannot go back, so we keep copies of just those.

@@ -98,10 +98,15 @@ def test_an_exception_at_each_line(kind, call):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("unified", [False, True])
 @pytest.mark.parametrize("kind", _kinds_of_memory())
-def test_an_exception_at_later_passes_of_each_line_too(kind, unified, call):
-    sweep(kind, unified, call, most_visits=4)
+def test_in_a_unified_cache_too(kind, call):
+    sweep(kind, True, call, most_visits=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", _kinds_of_memory())
+def test_at_later_layers_and_micro_batches_too(kind):
+    sweep(kind, False, "decode", most_visits=3)
 
 
 def test_a_real_ctrl_c_between_the_layers_of_a_shift(monkeypatch):

@@ -1,5 +1,6 @@
 """DeepSeek V2 and V3, and the models built like them: latent attention and many small experts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from refengine.kernels.spec.rope import Rope, exact_log
@@ -7,11 +8,11 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder, PerToken
+from ..decoder import Block, Decoder, Mixer, PerToken
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import FeedForward
 from ..layers.experts import SIGMOID, SOFTMAX, Experts, gating
-from ..layers.latent import LatentAttention, latent_shape
+from ..layers.latent import ExpandedAttention, LatentAttention, expanded_shape, latent_shape
 from ..ops import Activation, UbatchOps
 from ..recipe import EXPERTS, TRANSFORMER, WIDE_EXPERTS, YARN, Feature, Recipe
 
@@ -91,6 +92,12 @@ class Deepseek2(Decoder):
         for_a_rounded_cache={"leading_dense_block_count": 2},
         for_k_quants=ONE_WIDE_LAYER,
         features={
+            "unsplit-kv-b": Feature(
+                "An older file, whose attn_kv_b is in one piece. It has an ordinary cache.",
+                {"attention.key_length_mla": 0, "attention.value_length_mla": 0}
+                | {"attention.key_length": 96, "attention.value_length": 64}
+                | {"attention.head_count_kv": 4},
+            ),
             "lite": Feature(
                 "The smallest model, told by its 27 layers, has no low-rank query.",
                 {"block_count": 27, "attention.q_lora_rank": 0, "leading_dense_block_count": 26},
@@ -119,10 +126,16 @@ class Deepseek2(Decoder):
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
+        if not hp.get("attention.key_length_mla", int, 0):  # an older file
+            layers = {layer: expanded_shape(hp, layer, yarn(hp)[0]) for layer in hp.layers}
+            return {"base": AttentionShape(layers)}
         return {"mla": AttentionShape(dict.fromkeys(hp.layers, latent_shape(hp, yarn(hp)[0])))}
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         tempered = hp.get("attention.temperature_scale", float, 0.0)
-        kind = TemperedAttention if tempered else LatentAttention
+        kind: Callable[..., Mixer] = TemperedAttention if tempered else LatentAttention
+        if "mla" not in self.layout:
+            hp.refuse("an unsplit attn_kv_b and a temperature", tempered)
+            kind = ExpandedAttention
         attention = kind(hp, layer, self.shape_of(layer), yarn(hp)[1])
         return Block(hp, layer, self.norm, attention, feed_forward(hp, layer))

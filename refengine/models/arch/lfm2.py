@@ -1,10 +1,11 @@
 """LFM2, a hybrid: most layers are short convolutions, and the few others are attention."""
 
 from refengine.memory.attention.shape import interleaved
+from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
 from refengine.memory.recurrent.shape import RecurrentShape
 
-from ..decoder import Block, Decoder, Mixer
+from ..decoder import Block, Decoder, Mixer, PerToken
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import NormedAttention
 from ..layers.basic import FeedForward, Linear, Linears
@@ -44,15 +45,17 @@ class Lfm2(Decoder):
     output_norm_name = "token_embd_norm"  # despite the name
 
     @staticmethod
-    def memory(hp: Hyperparameters) -> Layout:
-        convolving = [
-            i for i in hp.layers if not hp.of_layer("attention.head_count_kv", i, least=0)
-        ]
+    def window(hp: Hyperparameters) -> Window:
+        return hp.window()
+
+    @classmethod
+    def memory(cls, hp: Hyperparameters) -> Layout:
+        convolving = hp.without_keys()
         rope = hp.rope(neox=True)
         layers = {i: hp.heads(i, rope) for i in hp.layers if i not in convolving}
         conv = hp.count("shortconv.l_cache") - 1, hp.n_embd
         # With a window all attention layers slide. The base cache then has cells but no tensors.
-        attention = interleaved(layers, sliding=layers, window=hp.window())
+        attention = interleaved(layers, sliding=layers, window=cls.window(hp))
         return attention | {"recurrent": RecurrentShape(convolving, hp.n_layer, conv)}
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
@@ -61,4 +64,7 @@ class Lfm2(Decoder):
             mixer = ShortConvolution(hp, layer)
         else:
             mixer = NormedAttention(hp, layer, self.shape_of(layer))
-        return Block(hp, layer, self.norm, mixer, FeedForward(hp, layer))
+        return Block(hp, layer, self.norm, mixer, self.feed_forward(hp, layer))
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
+        return FeedForward(hp, layer)

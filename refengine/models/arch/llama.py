@@ -7,7 +7,7 @@ from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.experts import dense_or_experts
-from ..recipe import TRANSFORMER, WIDE_HEADS, YARN, Feature, Recipe
+from ..recipe import MIXTRAL, TRANSFORMER, WIDE_HEADS, YARN, Feature, Recipe
 
 
 class Llama(Decoder):
@@ -40,6 +40,16 @@ class Llama(Decoder):
                 "Linear scaling and another base.",
                 {"rope.freq_base": 5e5, "rope.scaling.type": "linear", "rope.scaling.factor": 4.0},
                 script="far-shifted",
+            ),
+            "experts": Feature("Mixtral's experts.", MIXTRAL),
+            "scales": Feature(
+                "The scales of a file made for FP8: of the matrices, and of the cache.",
+                tensors=(
+                    *(f"attn_{part}.scale" for part in ("q", "k", "v", "output")),
+                    *(f"ffn_{part}.scale" for part in ("gate", "up", "down")),
+                    "attn_k.k_scale",
+                    "attn_v.v_scale",
+                ),
             ),
             "rope-yarn": Feature("YaRN, without a shift.", YARN, script="far"),
         },

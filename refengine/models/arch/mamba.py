@@ -21,14 +21,17 @@ def read_taps(hp: Hyperparameters, name: str, n_channels: int, n_taps: int) -> F
 
 
 class Convolution:
-    def __init__(self, hp: Hyperparameters, layer: int, n_channels: int) -> None:
+    def __init__(
+        self, hp: Hyperparameters, layer: int, n_channels: int, has_bias: bool = True
+    ) -> None:
         self.layer, name = layer, f"blk.{layer}.ssm_conv1d"
         self.taps = read_taps(hp, name, n_channels, hp.count("ssm.conv_kernel"))
-        self.bias = hp.file.floats(f"{name}.bias", n_channels)
+        self.bias = hp.file.floats(f"{name}.bias", n_channels) if has_bias else None
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
         x = ops.convolve(self.layer, x, self.taps)
-        ops.add(x, self.bias)
+        if self.bias is not None:
+            ops.add(x, self.bias)
         ops.mul(x, ops.sigmoid(x))  # SiLU
         return x
 

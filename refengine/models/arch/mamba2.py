@@ -3,6 +3,8 @@
 Shapes in comments: G groups, N values in a channel's state.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 
 from refengine.errors import ModelError
@@ -23,23 +25,35 @@ def _sizes(hp: Hyperparameters) -> tuple[int, int, int]:
     return n_inner, n_groups, n_inner + 2 * n_groups * hp.count("ssm.state_size")
 
 
+def mamba2_states(hp: Hyperparameters, layers: Collection[int]) -> RecurrentShape:
+    n_inner, _, n_convolved = _sizes(hp)
+    conv, ssm = (
+        (hp.count("ssm.conv_kernel") - 1, n_convolved),
+        (hp.count("ssm.state_size"), n_inner),
+    )
+    return RecurrentShape(layers, hp.n_layer, conv, ssm)
+
+
 class GroupedScan:
-    def __init__(self, hp: Hyperparameters, layer: int) -> None:
+    """Hybrids may lack the convolution's bias, and the norm of the result."""
+
+    def __init__(
+        self, hp: Hyperparameters, layer: int, has_bias: bool = True, has_norm: bool = True
+    ) -> None:
         file, name, self.layer = hp.file, f"blk.{layer}.ssm", layer
         self.n_inner, self.n_groups, n_convolved = _sizes(hp)
         n_head, n_inner = hp.count("ssm.time_step_rank"), self.n_inner
         if n_inner % n_head or n_head % self.n_groups:
             raise ModelError(f"{n_inner} channels are not {n_head} heads in {self.n_groups} groups")
         self.input = Linears(file, hp.n_embd, {f"{name}_in": (n_inner, n_convolved, n_head)})
-        self.convolution = Convolution(hp, layer, n_convolved)
+        self.convolution = Convolution(hp, layer, n_convolved, has_bias)
         self.dt_bias = file.floats(f"{name}_dt.bias", n_head)
         self.a, self.skip = (
             np.repeat(file.floats(f"{name}_{part}", n_head, 1), n_inner // n_head) for part in "ad"
         )
-        self.norm = RmsNorm(hp, None, n_inner // self.n_groups)
-        self.norm_weight = file.floats(
-            f"{name}_norm.weight", self.n_groups, n_inner // self.n_groups
-        )
+        groups = self.n_groups, n_inner // self.n_groups
+        self.norm = RmsNorm(hp, None, groups[1])
+        self.norm_weight = file.floats(f"{name}_norm.weight", *groups) if has_norm else None
         self.output = Linear(file, f"{name}_out", n_inner, hp.n_embd)
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
@@ -55,24 +69,26 @@ class GroupedScan:
         y = ops.scan(self.layer, x, dt.reshape(*x.shape), self.a[None], b, c)  # [T, C]
         ops.mul(x, self.skip)
         ops.add(y, x)
-        y = self.norm(ops, ops.swiglu(gate, y).reshape(n_tokens, self.n_groups, -1))
-        ops.mul(y, self.norm_weight)
+        y = ops.swiglu(gate, y)
+        if self.norm_weight is not None:
+            y = self.norm(ops, y.reshape(n_tokens, self.n_groups, -1))
+            ops.mul(y, self.norm_weight)
         return self.output(ops, y.reshape(n_tokens, -1))
+
+
+TINY_MAMBA2 = TINY_SSM | {"ssm.time_step_rank": 4, "ssm.group_count": 2}
 
 
 class Mamba2(Decoder):
     name = "mamba2"
     tiny = Recipe(
-        TINY_SSM | {"ssm.time_step_rank": 4, "ssm.group_count": 2},
+        TINY_MAMBA2,
         features={"one-group": Feature("All heads share B and C.", {"ssm.group_count": 1})},
     )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        n_inner, _, n_convolved = _sizes(hp)
-        conv = hp.count("ssm.conv_kernel") - 1, n_convolved
-        ssm = hp.count("ssm.state_size"), n_inner
-        return {"recurrent": RecurrentShape(hp.layers, hp.n_layer, conv, ssm)}
+        return {"recurrent": mamba2_states(hp, hp.layers)}
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         return Block(hp, layer, self.norm, GroupedScan(hp, layer), feed_forward=None)

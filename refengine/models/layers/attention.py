@@ -5,12 +5,12 @@ import math
 from refengine.memory.attention.layer_shape import LayerShape
 
 from ..hyperparameters import Hyperparameters
-from ..ops import Activation, UbatchOps
+from ..ops import Activation, Ops, UbatchOps
 from .basic import Linear, Linears, RmsNorm
 
 
 class Attention:
-    """An architecture that treats Q, K and V in its own way overrides `prepare` or `attend`.
+    """An architecture with its own ways overrides `project`, `prepare` or `attend`.
 
     scale: what multiplies the scores, if not the usual 1 / sqrt(D).
     parts: which of Q, K and V the layer has matrices for.
@@ -36,9 +36,7 @@ class Attention:
         self.output = Linear(hp.file, f"{name}_output", n_head * shape.value_dim, hp.n_embd)
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
-        products = zip(self.qkv(ops, x), self.n_heads.values(), strict=False)
-        # q is [T, H, D]; k and v are [T, K, D]
-        q, *kv = self.prepare(ops, *(part.reshape(len(x), n, -1) for part, n in products))
+        q, *kv = self.prepare(ops, *self.project(ops, x))
         for name, part in zip(("Qcur", "Kcur", "Vcur"), (q, *kv), strict=False):
             ops.show(name, self.layer, part)
         if kv:  # some layers have none of their own, and read another's
@@ -46,6 +44,11 @@ class Attention:
         mixed = self.attend(ops, q, x)  # [T, H, D]
         ops.show("kqv_out", self.layer, mixed)
         return self.output(ops, mixed.reshape(len(x), -1))  # [T, E]
+
+    def project(self, ops: Ops, x: Activation) -> list[Activation]:
+        """q [T, H, D], then k and v [T, K, D]."""
+        products = zip(self.qkv(ops, x), self.n_heads.values(), strict=False)
+        return [part.reshape(len(x), n, -1) for part, n in products]
 
     def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
         """x is the layer's input."""

@@ -19,13 +19,11 @@ from refengine.memory.attention.layer_shape import LayerShape
 
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops, Selection, UbatchOps
+from .attention import Attention
 from .basic import LayerNorm, Linear, Linears, RmsNorm, read_stack
 
 
 def latent_shape(hp: Hyperparameters, rope: Rope, suffix: str = "") -> LayerShape:
-    hp.refuse(
-        "an unsplit attn_kv_b (convert it again)", not hp.get("attention.key_length_mla", int, 0)
-    )
     rank = hp.count(f"attention.kv_lora_rank{suffix}")
     return LayerShape(1, rank + rope.n_rot, rank, replace(rope, offset=rank), "latent")
 
@@ -58,6 +56,25 @@ class Indexer:
         return ops.select(self.layer, q, k, weights, self.top_k)
 
 
+class Query:
+    """In the larger models the query too is made by way of a short vector."""
+
+    def __init__(self, hp: Hyperparameters, layer: int, n_out: int) -> None:
+        name, rank = f"blk.{layer}.attn_q", hp.get("attention.q_lora_rank", int, 0)
+        self.is_low_rank = rank > 0
+        if self.is_low_rank:
+            self.down = Linear(hp.file, f"{name}_a", hp.n_embd, rank)
+            self.norm = RmsNorm(hp, f"{name}_a_norm", rank)
+            self.up = Linear(hp.file, f"{name}_b", rank, n_out)
+        else:
+            self.up = Linear(hp.file, name, hp.n_embd, n_out)
+
+    def __call__(self, ops: Ops, x: Activation) -> tuple[Activation, Activation]:
+        """The query, and the vector that it was made from."""
+        short = self.norm(ops, self.down(ops, x)) if self.is_low_rank else x
+        return self.up(ops, short), short
+
+
 class LatentAttention:
     """An architecture can override `finish_key`, `finish_query` and `finish_heads`."""
 
@@ -79,12 +96,7 @@ class LatentAttention:
         if self.n_plain < 1:
             raise ModelError(f"RoPE's {self.rope.n_rot} values fill a head of {key_dim}")
 
-        self.q_down: tuple[Linear, RmsNorm] | None = None
-        if (q_rank := hp.get("attention.q_lora_rank", int, 0)) > 0:  # smaller models have none
-            down = Linear(file, f"{name}_q_a", hp.n_embd, q_rank)
-            self.q_down = down, RmsNorm(hp, f"{name}_q_a_norm", q_rank)
-        q_name, n_in = (f"{name}_q_b", q_rank) if self.q_down else (f"{name}_q", hp.n_embd)
-        self.q = Linear(file, q_name, n_in, self.n_head * key_dim)
+        self.q = Query(hp, layer, self.n_head * key_dim)
         self.kv = Linears(file, hp.n_embd, {f"{name}_kv_a_mqa": (rank, self.rope.n_rot)})
         self.kv_norm = RmsNorm(hp, f"{name}_kv_a_norm", rank)
         self.into_latent = read_stack(file, f"{name}_k_b", self.n_head, self.n_plain, rank)
@@ -92,8 +104,8 @@ class LatentAttention:
         self.output = Linear(file, f"{name}_output", self.n_head * value_dim, hp.n_embd)
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
-        q_input = self.q_down[1](ops, self.q_down[0](ops, x)) if self.q_down else x
-        q = self.q(ops, q_input).reshape(len(x), self.n_head, -1)  # [T, H, N + R]
+        q, q_input = self.q(ops, x)
+        q = q.reshape(len(x), self.n_head, -1)  # [T, H, N + R]
         absorbed = self._by_head(ops, ops.copy(q[..., : self.n_plain]), self.into_latent)
         q = ops.concatenate(absorbed, q[..., self.n_plain :])  # [T, H, L + R]
 
@@ -124,3 +136,37 @@ class LatentAttention:
 
     def finish_heads(self, ops: Ops, heads: Activation, x: Activation) -> Activation:
         return heads
+
+
+class ExpandedAttention(Attention):
+    """For older files, with attn_kv_b in one piece. As upstream does with them, it expands the
+    latent into every head's key and value, and keeps those in an ordinary cache.
+    """
+
+    def __init__(
+        self, hp: Hyperparameters, layer: int, shape: LayerShape, sharpness: float
+    ) -> None:
+        assert shape.rope
+        file, name, rank = hp.file, f"blk.{layer}.attn", hp.count("attention.kv_lora_rank")
+        self.layer, self.shape, self.scale = layer, shape, sharpness / math.sqrt(shape.key_dim)
+        n_head, self.n_plain = shape.n_head_kv, shape.rope.offset
+        self.q = Query(hp, layer, n_head * shape.key_dim)
+        self.kv = Linears(file, hp.n_embd, {f"{name}_kv_a_mqa": (rank, shape.rope.n_rot)})
+        self.kv_norm = RmsNorm(hp, f"{name}_kv_a_norm", rank)
+        self.expand = Linear(file, f"{name}_kv_b", rank, n_head * (self.n_plain + shape.value_dim))
+        self.output = Linear(file, f"{name}_output", n_head * shape.value_dim, hp.n_embd)
+
+    def project(self, ops: Ops, x: Activation) -> list[Activation]:
+        heads = len(x), self.shape.n_head_kv
+        latent, k_rope = self.kv(ops, x)  # [T, L] and [T, R]
+        kv = self.expand(ops, self.kv_norm(ops, latent)).reshape(*heads, -1)  # [T, H, N + D]
+        shared = k_rope[:, None].broadcast_to(*heads, k_rope.shape[1])
+        k, v = ops.concatenate(kv[..., : self.n_plain], shared), ops.copy(kv[..., self.n_plain :])
+        return [self.q(ops, x)[0].reshape(*heads, -1), k, v]
+
+
+def expanded_shape(hp: Hyperparameters, layer: int, rope: Rope) -> LayerShape:
+    n_plain = hp.head_dim("key") - rope.n_rot
+    shape = hp.heads(layer, replace(rope, offset=n_plain))
+    hp.refuse("an unsplit attn_kv_b and grouped heads", shape.n_head_kv != hp.n_head(layer))
+    return shape

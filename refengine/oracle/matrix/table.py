@@ -22,7 +22,7 @@ from refengine.options import CACHE_TYPES
 from refengine.oracle.formats.scenario import Scenario
 from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import DEFAULT_ARCHITECTURE, Variant, recipe_of
-from refengine.quirks.names import MLA_SHIFT_HADAMARD, YARN_SHIFT_GAIN
+from refengine.quirks.names import MLA_SHIFT_HADAMARD, MSA_DENSE_FALLBACK, YARN_SHIFT_GAIN
 
 from . import scripts
 from .scripts import Fields, Steps
@@ -218,10 +218,14 @@ def _scenario(about: str, model: Fields, steps: Steps, context: Fields | None = 
 
 
 def _unavoidable_defects(scenario: Scenario) -> list[str]:
-    """The scripts keep away from upstream's defects, but in some models any shift meets one."""
+    """The scripts keep away from upstream's defects, but some models cannot."""
+    defects, model, options = [], scenario.model, scenario.context
+    picks_blocks = any(row.kind == "block indexer" for row in model.attention_rows())
+    if picks_blocks and model.all_metadata()["attention.indexer.top_k"] < options.n_ctx:
+        if not options.flash_attn or (options.kv_unified and options.n_seq_max > 1):
+            defects.append(MSA_DENSE_FALLBACK)
     if not any(step.op == "seq_add" for step in scenario.steps):
-        return []
-    defects, model = [], scenario.model
+        return defects
     if _has_latent_rows(model) and FORMATS[scenario.context.type_k].quantized:
         defects.append(MLA_SHIFT_HADAMARD)
     if any(row.rope and not math.isclose(row.rope.gain, 1) for row in model.attention_rows()):

@@ -1,0 +1,36 @@
+"""Granite 4: most layers are Mamba-2, and the few others are attention, often without RoPE."""
+
+from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.protocol import Layout
+
+from ..decoder import Mixer
+from ..hyperparameters import Hyperparameters
+from ..recipe import MIXTRAL, TRANSFORMER, WIDE_HEADS, Feature, Recipe
+from .granite import TINY_SCALES, Granite, granite_rope
+from .mamba2 import TINY_MAMBA2, GroupedScan, mamba2_states
+
+
+class GraniteHybrid(Granite):
+    name = "granitehybrid"
+    tiny = Recipe(
+        TRANSFORMER | WIDE_HEADS | TINY_MAMBA2 | TINY_SCALES | {"attention.head_count_kv": [0, 2]},
+        tensors=("ssm_conv1d.bias",),
+        features={
+            "as-released": Feature(
+                "No RoPE, and experts beside a shared one.",
+                MIXTRAL
+                | {"rope.scaling.finetuned": False, "expert_shared_feed_forward_length": 64},
+            )
+        },
+    )
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        recurrent, rope = hp.without_keys(), granite_rope(hp)
+        layers = {i: hp.heads(i, rope) for i in hp.layers if i not in recurrent}
+        return {"base": AttentionShape(layers), "recurrent": mamba2_states(hp, recurrent)}
+
+    def mixer(self, hp: Hyperparameters, layer: int) -> Mixer:
+        if layer in self.layout["recurrent"].layers:
+            return GroupedScan(hp, layer, has_bias=f"blk.{layer}.ssm_conv1d.bias" in hp.file)
+        return super().mixer(hp, layer)

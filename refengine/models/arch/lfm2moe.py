@@ -1,0 +1,28 @@
+"""LFM2 with a mixture of experts in all but its first layers."""
+
+from refengine.memory.attention.window import Window
+
+from ..decoder import PerToken
+from ..hyperparameters import Hyperparameters
+from ..layers.basic import FeedForward
+from ..layers.experts import Experts, gating
+from ..recipe import ALL_EXPERTS, EXPERTS, Recipe
+from .lfm2 import Lfm2
+
+
+class Lfm2Moe(Lfm2):
+    name = "lfm2moe"
+    tiny = Recipe(
+        {**Lfm2.tiny.metadata, **EXPERTS, "leading_dense_block_count": 1, "expert_gating_func": 2},
+        tensors=("exp_probs_b.bias",),
+        for_a_rounded_cache=ALL_EXPERTS,
+    )
+
+    @staticmethod
+    def window(hp: Hyperparameters) -> Window:
+        return Window()  # upstream reads none for these
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
+        if layer < hp.get("leading_dense_block_count", int, 0):
+            return FeedForward(hp, layer)
+        return Experts(hp, layer, **gating(hp) | {"normalize": True, "scale": 1.0})

@@ -1,0 +1,115 @@
+"""MiniMax-M3: sparse attention (MSA), in which each head of K and V picks blocks of positions.
+
+The picks are made from one small key for each token, which a second attention cache keeps. That
+is all of its memory: two sub-caches of the ordinary kind.
+"""
+
+from refengine.errors import ModelError
+from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.protocol import Layout
+
+from ..decoder import Block, Decoder, PerToken
+from ..hyperparameters import Hyperparameters
+from ..layers.attention import NormedAttention
+from ..layers.basic import FeedForward, Linears, RmsNorm
+from ..layers.experts import Experts, gating
+from ..ops import Activation, UbatchOps
+from ..recipe import ALL_EXPERTS, EXPERTS, TRANSFORMER, WIDE_HEADS, Feature, Recipe
+from .gpt_oss import oss_swiglu
+
+
+def _indexed_layers(hp: Hyperparameters) -> list[int]:
+    """Older files do not list them. There they are the layers that have experts."""
+    n_dense = hp.get("leading_dense_block_count", int, 0)
+    key = "attention.indexer.types"
+    return [i for i in hp.layers if hp.of_layer(key, i, default=int(i >= n_dense), least=0)]
+
+
+class BlockSparseAttention(NormedAttention):
+    def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
+        super().__init__(hp, layer, shape)
+        name, dim = f"blk.{layer}.indexer", hp.count("attention.indexer.key_length")
+        if (n_head := hp.count("attention.indexer.head_count")) != shape.n_head_kv:
+            raise ModelError(f"{n_head} indexer heads cannot pick for {shape.n_head_kv} key heads")
+        self.index = Linears(
+            hp.file, hp.n_embd, {f"{name}.q_proj": n_head * dim, f"{name}.k_proj": dim}
+        )
+        self.index_norms = [RmsNorm(hp, f"{name}.{part}_norm", dim) for part in "qk"]
+        self.dim, self.sizes = (
+            dim,
+            (
+                hp.count("attention.indexer.block_size"),
+                hp.of_layer("attention.indexer.local_blocks", layer, least=0),
+                hp.count("attention.indexer.top_k"),
+            ),
+        )
+
+    def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
+        assert self.shape.rope
+        index_q, index_k = (  # [T, K, D] and [T, 1, D]
+            norm(ops, part.reshape(len(x), -1, self.dim))
+            for norm, part in zip(self.index_norms, self.index(ops, x), strict=True)
+        )
+        ops.rope(index_q, self.shape.rope)
+        ops.rope(index_k, self.shape.rope)
+        return ops.attend_to_blocks(self.layer, q, self.scale, (index_q, index_k), self.sizes)
+
+
+class MinimaxM3(Decoder):
+    name = "minimax-m3"
+    tiny = Recipe(
+        TRANSFORMER
+        | WIDE_HEADS
+        | EXPERTS
+        | {"rope.dimension_count": 32, "leading_dense_block_count": 1, "expert_shared_count": 1}
+        | {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 2.0}
+        | {"attention.indexer.head_count": 2, "attention.indexer.key_length": 64}
+        | {"attention.indexer.block_size": 4, "attention.indexer.local_blocks": 1}
+        | {"attention.indexer.top_k": 3},
+        tensors=("exp_probs_b.bias", "output.weight"),
+        for_a_rounded_cache=ALL_EXPERTS | {"attention.indexer.top_k": 2048},
+        features={
+            name: Feature(
+                "Upstream picks blocks only with flash attention. " + about,
+                ALL_EXPERTS | metadata,
+                start=start,
+                context={"flash_attn": True},
+            )
+            for name, about, metadata, start in [
+                ("sparse", "Three of six are read.", {}, 0),
+                ("sparse-from-mid-block", "Blocks go by position, not by cell.", {}, 102),
+                (
+                    "two-local-blocks",
+                    "The latest two are always read.",
+                    {"attention.indexer.local_blocks": 2},
+                    0,
+                ),
+            ]
+        },
+    )
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        rope, dim = hp.rope(neox=True), hp.count("attention.indexer.key_length")
+        if dim < rope.n_rot:
+            raise ModelError(
+                f"RoPE cannot rotate {rope.n_rot} values of an indexer's head of {dim}"
+            )
+        index = LayerShape(1, dim, hp.head_dim("value"), rope, "block indexer")
+        return {
+            "base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers}),
+            "indexer": AttentionShape(dict.fromkeys(_indexed_layers(hp), index)),
+        }
+
+    def block(self, hp: Hyperparameters, layer: int) -> Block:
+        kind = BlockSparseAttention if layer in self.layout["indexer"].layers else NormedAttention
+        feed_forward: PerToken
+        if layer < hp.get("leading_dense_block_count", int, 0):
+            feed_forward = FeedForward(hp, layer, activation=oss_swiglu)
+        else:
+            n_shared = hp.get("expert_shared_count", int)
+            feed_forward = Experts(
+                hp, layer, n_shared=n_shared, activation=oss_swiglu, **gating(hp)
+            )
+        return Block(hp, layer, self.norm, kind(hp, layer, self.shape_of(layer)), feed_forward)

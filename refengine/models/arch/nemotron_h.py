@@ -1,0 +1,50 @@
+"""Nemotron-H: a layer is one of Mamba-2, attention without RoPE, or a feed-forward network."""
+
+from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.protocol import Layout
+
+from ..decoder import Block, Decoder, Mixer
+from ..hyperparameters import Hyperparameters
+from ..layers.attention import Attention
+from ..layers.basic import UngatedFeedForward
+from ..ops import Ops
+from ..recipe import TRANSFORMER, WIDE_HEADS, Recipe
+from .mamba2 import TINY_MAMBA2, GroupedScan, mamba2_states
+
+
+def _n_ff(hp: Hyperparameters, layer: int) -> int:
+    return hp.of_layer("feed_forward_length", layer, least=0)
+
+
+class NemotronH(Decoder):
+    name = "nemotron_h"
+    tiny = Recipe(
+        TRANSFORMER
+        | WIDE_HEADS
+        | TINY_MAMBA2
+        | {
+            "block_count": 3,
+            "attention.head_count_kv": [0, 2, 0],
+            "feed_forward_length": [0, 0, 96],
+        }
+        | {"attention.layer_norm_epsilon": 1e-5},
+        tensors=("ssm_conv1d.bias",),
+    )
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        mixing = [layer for layer in hp.layers if not _n_ff(hp, layer)]
+        recurrent = [layer for layer in hp.without_keys() if layer in mixing]
+        layers = {i: hp.heads(i, rope=None) for i in mixing if i not in recurrent}
+        return {"base": AttentionShape(layers), "recurrent": mamba2_states(hp, recurrent)}
+
+    def block(self, hp: Hyperparameters, layer: int) -> Block:
+        hp.refuse("a mixture of experts", hp.get("expert_count", int, 0))
+        only: Mixer
+        if layer in self.layout["recurrent"].layers:
+            only = GroupedScan(hp, layer, has_bias=f"blk.{layer}.ssm_conv1d.bias" in hp.file)
+        elif _n_ff(hp, layer):
+            only = UngatedFeedForward(hp, layer, Ops.squared_relu)
+        else:
+            only = Attention(hp, layer, self.shape_of(layer))
+        return Block(hp, layer, self.norm, only, feed_forward=None)

@@ -1,0 +1,25 @@
+"""The text of Qwen3-VL: Qwen3 with M-RoPE. We do not take images."""
+
+from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.protocol import Layout
+
+from ..hyperparameters import Hyperparameters
+from ..recipe import ALL_EXPERTS, EXPERTS, MROPE, TRANSFORMER, WIDE_HEADS, Recipe
+from .qwen3 import Qwen3
+from .qwen3moe import Qwen3Moe
+
+
+class Qwen3Vl(Qwen3):
+    name = "qwen3vl"
+    tiny = Recipe(TRANSFORMER | WIDE_HEADS | MROPE)
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        rope = hp.rope(neox=True, sections=hp.sections(), interleaved=True)
+        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+
+
+class Qwen3VlMoe(Qwen3Moe):
+    name = "qwen3vlmoe"
+    tiny = Recipe(TRANSFORMER | WIDE_HEADS | MROPE | EXPERTS, for_a_rounded_cache=ALL_EXPERTS)
+    memory = staticmethod(Qwen3Vl.memory)
