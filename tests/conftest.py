@@ -2,6 +2,7 @@ import signal
 
 import pytest
 from hypothesis import settings
+from support.kinds import KINDS_OF_MEMORY
 from support.models import write_hf_folder
 
 from refengine import Model
@@ -36,8 +37,13 @@ def model(tiny):
 
 
 @pytest.fixture(scope="session", params=VARIANTS)
+def each_architecture(request):
+    return TinyModel(**VARIANTS[request.param].recipe())
+
+
+@pytest.fixture(scope="session", params=KINDS_OF_MEMORY)
 def each_kind(request):
-    """The recipe of each architecture, and so of each kind of memory."""
+    """The recipe of one architecture for each kind of memory."""
     return TinyModel(**VARIANTS[request.param].recipe())
 
 

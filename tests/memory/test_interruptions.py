@@ -1,11 +1,12 @@
 """Whatever stops a call, and wherever, the context is left in the old state or the new."""
 
 import signal
-from itertools import count
+from itertools import count, product
 
 import pytest
 from support.checks import assert_same_bits
 from support.interrupting import stopped_at
+from support.kinds import KINDS_OF_MEMORY
 
 from refengine import Batch, Context, Error
 from refengine.memory.attention.storage import LayerStorage
@@ -13,13 +14,11 @@ from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 
 
-def _kinds_of_memory():
-    """The first variant with each combination of sub-caches."""
-    kinds = {}
-    for name, variant in VARIANTS.items():
-        layout = TinyModel(**variant.recipe()).load()[0]._network.layout
-        kinds.setdefault(tuple(layout), name)
-    return list(kinds.values())
+def _cases(calls):
+    """Those that move positions are left out where that is refused."""
+    can_move = {k: TinyModel(**VARIANTS[k].recipe()).can_move_positions() for k in KINDS_OF_MEMORY}
+    pairs = product(KINDS_OF_MEMORY, calls)
+    return [(k, call) for k, call in pairs if can_move[k] or call not in ("seq_add", "seq_div")]
 
 
 CALLS = {
@@ -37,14 +36,16 @@ CALLS = {
 
 def busy_context(kind, unified):
     """With a shift and a copy pending, and any window's cells all used, so that they are reused."""
-    model = TinyModel(**VARIANTS[kind].recipe()).load()[0]
+    recipe = TinyModel(**VARIANTS[kind].recipe())
+    model = recipe.load()[0]
     sizes = {"n_ctx": 1536, "n_ubatch": 4, "n_seq_max": 3, "swa_full": False}
     ctx = Context(model, **sizes, kv_unified=unified, n_threads=1)
     ctx.decode([9, 8, 7], seq=2)
     states = ctx.save_state(2), ctx.save_state()
     ctx.decode([token % 48 for token in range(260 if ctx._composite.windowed else 9)])
     ctx.decode([3, 4, 5, 6], seq=1)
-    ctx.memory.seq_add(0, 0, -1, 5)
+    if recipe.can_move_positions():
+        ctx.memory.seq_add(0, 0, -1, 5)
     ctx.memory.seq_rm(2)
     ctx.memory.seq_cp(1, 2)
     return ctx, states
@@ -90,21 +91,19 @@ def sweep(kind, unified, call, most_visits):
     assert seen == {old, new}
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("kind", _kinds_of_memory())
+@pytest.mark.parametrize(("kind", "call"), _cases(CALLS))
 def test_an_exception_at_each_line(kind, call):
     sweep(kind, False, call, most_visits=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("kind", _kinds_of_memory())
+@pytest.mark.parametrize(("kind", "call"), _cases(CALLS))
 def test_in_a_unified_cache_too(kind, call):
     sweep(kind, True, call, most_visits=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", _kinds_of_memory())
+@pytest.mark.parametrize("kind", KINDS_OF_MEMORY)
 def test_at_later_layers_and_micro_batches_too(kind):
     sweep(kind, False, "decode", most_visits=3)
 

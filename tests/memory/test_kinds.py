@@ -67,8 +67,8 @@ def test_the_size_of_rwkvs_state(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"n_ctx": 3000, "n_seq_max": 3, "swa_full": False}])
-def test_sizes_from_metadata_are_those_allocated(each_kind, options):
-    model = each_kind.load()[0]
+def test_sizes_from_metadata_are_those_allocated(each_architecture, options):
+    model = each_architecture.load()[0]
     ctx, predicted = Context(model, **options), cache_bytes(model.path, **options)
     assert predicted == ctx.memory.nbytes()
     for name, cache in ctx._composite.caches.items():

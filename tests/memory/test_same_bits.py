@@ -63,8 +63,11 @@ def test_among_the_cells_of_another_sequence(setup, unified):
     assert not unified or np.diff(indices).max() > 1
 
 
-def test_on_every_architecture(each_kind):
-    model, start = each_kind.load()[0], max(5, recipe_of(each_kind.architecture).start - 30)
+def test_on_every_architecture(each_architecture):
+    model, start = (
+        each_architecture.load()[0],
+        max(5, recipe_of(each_architecture.architecture).start - 30),
+    )
 
     def logits(neighbour=False, **options):
         ctx, rows = Context(model, **{"n_threads": 1, "n_seq_max": 2} | options), []
@@ -72,7 +75,8 @@ def test_on_every_architecture(each_kind):
             batch = Batch().add(TOKENS[200 : 200 + 7 * neighbour], seq=1, logits="none")
             rows.append(ctx.decode(batch.add(TOKENS[first:last], start + first, logits="all")))
             ctx.memory.seq_rm(1, 0, 3)
-        ctx.memory.seq_add(0, 0, -1, -5)
+        if each_architecture.can_move_positions():
+            ctx.memory.seq_add(0, 0, -1, -5)
         return np.concatenate([*rows, ctx.decode([1, 2], logits="all")])
 
     expected = logits()

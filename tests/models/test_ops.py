@@ -47,8 +47,8 @@ def test_a_reshape_that_would_copy_is_refused(model, monkeypatch):
 
 
 @pytest.mark.parametrize("n_tokens", [1, 3])
-def test_replay_is_the_plain_pass(each_kind, n_tokens, monkeypatch):
-    model, start = each_kind.load()[0], recipe_of(each_kind.architecture).start
+def test_replay_is_the_plain_pass(each_architecture, n_tokens, monkeypatch):
+    model, start = each_architecture.load()[0], recipe_of(each_architecture.architecture).start
     replayed, plain = (Context(model, n_seq_max=2, n_threads=1) for _ in range(2))
     passes, forward = [], replayed._forward
     monkeypatch.setattr(replayed, "_forward", lambda *inputs: passes.append(1) or forward(*inputs))

@@ -25,8 +25,8 @@ class FalconNorm(RmsNorm):
 
 class SideBySide:
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
-        optional = (f"blk.{layer}.ssm_{part}" in hp.file for part in ("conv1d.bias", "norm.weight"))
-        self.attention, self.scan = Attention(hp, layer, shape), GroupedScan(hp, layer, *optional)
+        has_norm = f"blk.{layer}.ssm_norm.weight" in hp.file
+        self.attention, self.scan = Attention(hp, layer, shape), GroupedScan(hp, layer, has_norm)
         self.attention.output.only.biases.clear()  # upstream loads such a bias, and never adds it
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
@@ -42,7 +42,7 @@ class FalconH1(Decoder):
         features={
             "normed-scan": Feature(
                 "The larger models norm the scan's result.",
-                tensors=("ssm_norm.weight", "ssm_conv1d.bias"),
+                tensors=("ssm_norm.weight",),
             )
         },
     )

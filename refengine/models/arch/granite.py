@@ -11,7 +11,7 @@ from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.experts import dense_or_experts
 from ..ops import Activation, Ops, UbatchOps
-from ..recipe import ALL_EXPERTS, MIXTRAL, TRANSFORMER, WIDE_HEADS, Recipe
+from ..recipe import ALL_EXPERTS, MIXTRAL, TRANSFORMER, WIDE_HEADS, Feature, Recipe
 
 TINY_SCALES = {
     "embedding_scale": 3.0,
@@ -75,4 +75,15 @@ class GraniteMoe(Granite):
         | MIXTRAL
         | {"expert_shared_feed_forward_length": 64},
         for_a_rounded_cache=ALL_EXPERTS,
+        features={
+            "always-rope": Feature(
+                "Unlike its relatives, it ignores the key that turns RoPE off.",
+                {"rope.scaling.finetuned": False},
+            )
+        },
     )
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        rope = hp.rope(neox=False, factors=True)
+        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}

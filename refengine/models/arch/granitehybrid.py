@@ -14,7 +14,6 @@ class GraniteHybrid(Granite):
     name = "granitehybrid"
     tiny = Recipe(
         TRANSFORMER | WIDE_HEADS | TINY_MAMBA2 | TINY_SCALES | {"attention.head_count_kv": [0, 2]},
-        tensors=("ssm_conv1d.bias",),
         features={
             "as-released": Feature(
                 "No RoPE, and experts beside a shared one.",
@@ -32,5 +31,5 @@ class GraniteHybrid(Granite):
 
     def mixer(self, hp: Hyperparameters, layer: int) -> Mixer:
         if layer in self.layout["recurrent"].layers:
-            return GroupedScan(hp, layer, has_bias=f"blk.{layer}.ssm_conv1d.bias" in hp.file)
+            return GroupedScan(hp, layer)
         return super().mixer(hp, layer)

@@ -21,17 +21,14 @@ def read_taps(hp: Hyperparameters, name: str, n_channels: int, n_taps: int) -> F
 
 
 class Convolution:
-    def __init__(
-        self, hp: Hyperparameters, layer: int, n_channels: int, has_bias: bool = True
-    ) -> None:
+    def __init__(self, hp: Hyperparameters, layer: int, n_channels: int) -> None:
         self.layer, name = layer, f"blk.{layer}.ssm_conv1d"
         self.taps = read_taps(hp, name, n_channels, hp.count("ssm.conv_kernel"))
-        self.bias = hp.file.floats(f"{name}.bias", n_channels) if has_bias else None
+        self.bias = hp.file.floats(f"{name}.bias", n_channels)
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
         x = ops.convolve(self.layer, x, self.taps)
-        if self.bias is not None:
-            ops.add(x, self.bias)
+        ops.add(x, self.bias)
         ops.mul(x, ops.sigmoid(x))  # SiLU
         return x
 

@@ -35,18 +35,14 @@ def mamba2_states(hp: Hyperparameters, layers: Collection[int]) -> RecurrentShap
 
 
 class GroupedScan:
-    """Hybrids may lack the convolution's bias, and the norm of the result."""
-
-    def __init__(
-        self, hp: Hyperparameters, layer: int, has_bias: bool = True, has_norm: bool = True
-    ) -> None:
+    def __init__(self, hp: Hyperparameters, layer: int, has_norm: bool = True) -> None:
         file, name, self.layer = hp.file, f"blk.{layer}.ssm", layer
         self.n_inner, self.n_groups, n_convolved = _sizes(hp)
         n_head, n_inner = hp.count("ssm.time_step_rank"), self.n_inner
         if n_inner % n_head or n_head % self.n_groups:
             raise ModelError(f"{n_inner} channels are not {n_head} heads in {self.n_groups} groups")
         self.input = Linears(file, hp.n_embd, {f"{name}_in": (n_inner, n_convolved, n_head)})
-        self.convolution = Convolution(hp, layer, n_convolved, has_bias)
+        self.convolution = Convolution(hp, layer, n_convolved)
         self.dt_bias = file.floats(f"{name}_dt.bias", n_head)
         self.a, self.skip = (
             np.repeat(file.floats(f"{name}_{part}", n_head, 1), n_inner // n_head) for part in "ad"

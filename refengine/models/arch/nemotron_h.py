@@ -28,7 +28,6 @@ class NemotronH(Decoder):
             "feed_forward_length": [0, 0, 96],
         }
         | {"attention.layer_norm_epsilon": 1e-5},
-        tensors=("ssm_conv1d.bias",),
     )
 
     @staticmethod
@@ -42,7 +41,7 @@ class NemotronH(Decoder):
         hp.refuse("a mixture of experts", hp.get("expert_count", int, 0))
         only: Mixer
         if layer in self.layout["recurrent"].layers:
-            only = GroupedScan(hp, layer, has_bias=f"blk.{layer}.ssm_conv1d.bias" in hp.file)
+            only = GroupedScan(hp, layer)
         elif _n_ff(hp, layer):
             only = UngatedFeedForward(hp, layer, Ops.squared_relu)
         else:
