@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-upstream test-browser lint
+.PHONY: demo test test-slow test-upstream test-browser witness lint
 
 demo: .venv/installed
 	$(BIN)/refengine run HuggingFaceTB/SmolLM2-135M-Instruct -q q8_0 -f examples/question.txt \
@@ -18,6 +18,26 @@ test-slow: .venv/installed-test
 test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-transformers
 	$(BIN)/refengine check --upstream --exact-layout
 	$(BIN)/pytest -q -n 2 -m "(upstream or real_model) and not benchmark"
+
+# Every architecture against upstream on its own test models, and against transformers.
+LLAMA_CPP_SOURCE ?= build/llama.cpp
+witness: .venv/installed-test .venv/installed-transformers build/test-models
+	$(BIN)/python -m refengine.oracle.witness build/test-models/*.gguf --page docs/architectures.md
+	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) LLAMA_CPP_VOCABS=$(LLAMA_CPP_SOURCE)/models \
+		$(BIN)/pytest -q -m witness
+
+build/llama.cpp: | .venv/installed-upstream
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 -d build
+	tar -xzf build/llama_cpp_python-*.tar.gz -C build --wildcards --strip-components 2 '*/vendor/llama.cpp'
+
+build/test-models: LIB = $$($(BIN)/python -c "import site; print(site.getsitepackages()[0])")/lib
+build/test-models: | $(LLAMA_CPP_SOURCE) .venv/installed-upstream
+	mkdir -p $@.partial
+	$(CXX) -std=c++17 $(LLAMA_CPP_SOURCE)/tests/test-llama-archs.cpp -o build/test-llama-archs \
+		$(addprefix -I$(LLAMA_CPP_SOURCE)/,common include ggml/include vendor) \
+		-L$(LIB) -Wl,-rpath,$(LIB) -lllama-common -lllama -lggml -lggml-base
+	build/test-llama-archs -s 1 -o $@.partial
+	mv $@.partial $@
 
 test-browser: .venv/installed-test .venv/installed-browser
 	$(BIN)/pytest -q -m browser

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -11,7 +12,7 @@ from refengine.errors import ModelError
 from refengine.memory.protocol import Layout
 from refengine.memory.settings import Settings
 from refengine.models.architectures import read_layout
-from refengine.models.model import Model
+from refengine.models.obstacles import obstacles
 from refengine.options import checked_settings
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import find_gguf
@@ -38,7 +39,7 @@ _KINDS = {
 @options.engine
 @options.as_json
 def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
-    """Describe a model, and give the exact size of its cache for these options."""
+    """Describe a model, say whether it runs, and give its cache's size for these options."""
     source = options.one_model(flags["model"], flags["model_option"])
     file = GgufFile(find_gguf(source, flags["quantize"]))
     file.join_shards()
@@ -51,12 +52,9 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
     del sizes["n_threads"]
     settings = checked_settings(max(n_ctx_train, 1), **sizes)
 
-    layout, problem = {}, None
-    try:  # what we cannot run can still be described
+    layout, problems = {}, obstacles(file)
+    with suppress(ModelError), file.blamed():  # what we cannot run can still be described
         layout = read_layout(file)
-        Model(file)
-    except ModelError as error:
-        problem = str(error).removeprefix(f"{file.path}: ")
     facts: dict[str, Any] = {
         "name": name,
         "architecture": architecture,
@@ -64,7 +62,8 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "tensor_types": dict(Counter(map(file.type_of, file.tensor_names())).most_common()),
         "n_ctx_train": n_ctx_train,
         "chat_template": "tokenizer.chat_template" in file.metadata,
-        "cannot_run": problem,
+        "cannot_run": problems[0] if problems else None,
+        "obstacles": problems,
         "memory": (caches := _caches(layout, settings)),
         "cache_bytes": sum(cache["bytes"] for cache in caches.values()) if caches else None,
     }
@@ -77,7 +76,7 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "tensors": ", ".join(f"{n} {type}" for type, n in facts["tensor_types"].items()),
         "trained on": f"{n_ctx_train:,} tokens of context",
         "chat template": "yes" if facts["chat_template"] else "no",
-        "cannot run": problem,
+        "can run": "no" if problems else "yes",
     }
     for name, cache in caches.items():
         window = f" of {cache['window']}" * bool(cache["window"])
@@ -88,6 +87,8 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
     for label, line in lines.items():
         if line:
             report(f"{label:<17}{line}")
+    for problem in problems:
+        report(f"{'cannot run':<17}{problem}")
 
 
 def _caches(layout: Layout, settings: Settings) -> dict[str, dict[str, Any]]:

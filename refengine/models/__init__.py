@@ -7,6 +7,7 @@ decoder.py          what every architecture has: embed, blocks, output
 hyperparameters.py  the metadata
 recipe.py           how an architecture describes its tiny model, for tests and goldens
 architectures.py    finding an architecture by its name
+obstacles.py        all that keeps us from running a file
 model.py            `Model`: a file, loaded
 
 Shapes in comments: T tokens, E embedding width, F feed-forward width, H query heads, K heads of

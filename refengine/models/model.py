@@ -28,7 +28,7 @@ class Model:
             self.architecture: str = file.get("general.architecture", str)
             network = architecture_of(file)
             self.n_ctx_train: int = file.count(f"{self.architecture}.context_length")
-            self.n_vocab: int = _count_tokens(file, self.architecture)
+            self.n_vocab: int = count_tokens(file, self.architecture)
             self._network = network(Hyperparameters(file), self.n_vocab)
             # Ignoring a tensor would give fluent, wrong answers.
             for name in file.unused_tensors():
@@ -58,6 +58,6 @@ class Model:
         return f"<Model {self.architecture} from {str(self.path)!r}>"
 
 
-def _count_tokens(file: GgufFile, architecture: str) -> int:
+def count_tokens(file: GgufFile, architecture: str) -> int:
     tokens: list[str] = file.get("tokenizer.ggml.tokens", list, [])
     return len(tokens) or file.count(f"{architecture}.vocab_size")

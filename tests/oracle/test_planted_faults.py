@@ -86,6 +86,22 @@ CACHE_FAULTS = {
         "cache: cache.seq_cp(",
         "cache: cache if cache.shape.window else cache.seq_cp(",
     ),
+    "minimax-m3/sparse-from-mid-block": (  # blocks counted from the sequence's first position
+        "attention/cache.py",
+        "position_lists.append(positions)",
+        "position_lists.append(positions - positions[0])",
+    ),
+    "minimax-m3/sparse-far-shift": (  # an indexer whose keys are not shifted
+        "attention/storage.py",
+        "if not (rope := self.shape.rope):",
+        'if not (rope := self.shape.rope) or self.role == "indexer":',
+    ),
+    "qwen3vl/failures-unified-f32": ("planner.py", "self.composite.has_mrope", "False"),
+    "qwen3vl/state-unified-f32": (
+        "attention/saving.py",
+        "saved.positions, tokens",
+        "tokens, tokens",
+    ),
     "cases/refused-rollback": ("recurrent/cache.py", "0 < p0 <= state.pos < p1", "False"),
     "mamba/sequences-unified-f32": (
         "recurrent/states.py",

@@ -33,7 +33,8 @@ def test_states_of_every_released_version_open_whole(name, form, tmp_path):
 def test_a_sequence_goes_on_under_another_id_in_a_fragmented_cache(each_kind, unified):
     source, target = (Context(each_kind.load()[0], n_seq_max=3, kv_unified=unified) for _ in "ab")
     source.decode(range(40))
-    source.memory.seq_add(0, 0, -1, 3)  # still pending when it is saved
+    if each_kind.can_move_positions():
+        source.memory.seq_add(0, 0, -1, 3)  # still pending when it is saved
     for token in range(12):
         target.decode(Batch().add(token, seq=1).add(token, seq=2))
     before = snapshot(source)
@@ -44,7 +45,7 @@ def test_a_sequence_goes_on_under_another_id_in_a_fragmented_cache(each_kind, un
 
 @pytest.mark.parametrize("seq", [None, 0])
 def test_a_load_cut_at_any_byte_changes_nothing(each_kind, seq):
-    small = {"ssm.state_size": 1} if each_kind.architecture.startswith("mamba") else {}
+    small = {"ssm.state_size": 1} if "ssm.inner_size" in each_kind.all_metadata() else {}
     ctx = Context(each_kind.model_copy(update={"metadata": each_kind.metadata | small}).load()[0])
     ctx.decode([1])
     state = ctx.save_state(seq)

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.kinds import KINDS_OF_MEMORY
 from support.scripts import random_script
 
 from refengine import Context, Model
@@ -26,7 +27,7 @@ from refengine.oracle.matrix.recording import fill, record
 from refengine.oracle.matrix.table import goldens_of
 from refengine.oracle.search.fuzz import Fuzzer
 from refengine.oracle.tiny.variants import VARIANTS
-from refengine.quirks.names import QUIRKS
+from refengine.quirks.names import MSA_DENSE_FALLBACK, QUIRKS
 from refengine.weights.convert import convert_folder
 
 pytestmark = pytest.mark.upstream
@@ -61,8 +62,8 @@ def test_random_scripts_away_from_the_defects(pinned, seed, unified):
     assert_we_agree(scenario, pinned)
 
 
-@pytest.mark.parametrize("kind", VARIANTS)
-def test_random_scripts_on_every_architecture(pinned, kind):
+@pytest.mark.parametrize("kind", KINDS_OF_MEMORY)
+def test_random_scripts_on_every_kind_of_memory(pinned, kind):
     fuzzer = Fuzzer(pinned, QUIRKS, [kind], exact_layout=True)
     assert list(fuzzer.search(0, math.inf, 600, lambda: None)) == []
     assert fuzzer.n_operations >= 600
@@ -82,7 +83,10 @@ def test_saved_state_continues_on_either_side(upstream, each_kind, tmp_path, seq
     target = None if seq is None else 1  # one sequence comes back as another
 
     arguments = model.path, options, prompt, following, seq, tmp_path
-    expected, ctx = upstream.call("support.in_child:save", *arguments), Context(model, **options)
+    expected, ctx = (
+        upstream.call("support.in_child:save", *arguments),
+        Context(model, **options, quirks=MSA_DENSE_FALLBACK),
+    )
     ctx.load_state((tmp_path / "buffer").read_bytes(), target)
     assert nmse(ctx.decode(following, seq=target or 0, logits="all"), expected) < bound
     assert ctx.load_state_file(tmp_path / "file", target) == prompt

@@ -15,7 +15,7 @@ from ..layers.attention import NormedAttention
 from ..layers.basic import FeedForward, Linears, RmsNorm
 from ..layers.experts import Experts, gating
 from ..ops import Activation, UbatchOps
-from ..recipe import ALL_EXPERTS, EXPERTS, TRANSFORMER, WIDE_HEADS, Feature, Recipe
+from ..recipe import ALL_EXPERTS, EXPERTS, TRANSFORMER, WIDE_HEADS, Feature, FeatureScript, Recipe
 from .gpt_oss import oss_swiglu
 
 
@@ -56,6 +56,14 @@ class BlockSparseAttention(NormedAttention):
         return ops.attend_to_blocks(self.layer, q, self.scale, (index_q, index_k), self.sizes)
 
 
+def _sparse(
+    about: str, script: FeatureScript = "prompt-shifted", start: int = 0, **indexer: int
+) -> Feature:
+    metadata = ALL_EXPERTS | {f"attention.indexer.{key}": value for key, value in indexer.items()}
+    about = f"Upstream picks blocks only with flash attention. {about}"
+    return Feature(about, metadata, script=script, start=start, context={"flash_attn": True})
+
+
 class MinimaxM3(Decoder):
     name = "minimax-m3"
     tiny = Recipe(
@@ -70,22 +78,10 @@ class MinimaxM3(Decoder):
         tensors=("exp_probs_b.bias", "output.weight"),
         for_a_rounded_cache=ALL_EXPERTS | {"attention.indexer.top_k": 2048},
         features={
-            name: Feature(
-                "Upstream picks blocks only with flash attention. " + about,
-                ALL_EXPERTS | metadata,
-                start=start,
-                context={"flash_attn": True},
-            )
-            for name, about, metadata, start in [
-                ("sparse", "Three of six are read.", {}, 0),
-                ("sparse-from-mid-block", "Blocks go by position, not by cell.", {}, 102),
-                (
-                    "two-local-blocks",
-                    "The latest two are always read.",
-                    {"attention.indexer.local_blocks": 2},
-                    0,
-                ),
-            ]
+            "sparse": _sparse("Three of six are read."),
+            "sparse-from-mid-block": _sparse("Blocks go by position, not by cell.", start=102),
+            "two-local-blocks": _sparse("The latest two are always read.", local_blocks=2),
+            "sparse-far-shift": _sparse("Picks follow a long shift.", "far-shifted", block_size=1),
         },
     )
 
