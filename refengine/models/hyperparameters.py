@@ -20,6 +20,8 @@ MAX_HEAD_DIM = 65536
 
 
 class Hyperparameters:
+    rms_epsilon_key = "attention.layer_norm_rms_epsilon"
+
     def __init__(self, file: GgufFile) -> None:
         self.file, self.architecture = file, file.get("general.architecture", str)
         self.n_embd, self.n_blocks = self.count("embedding_length"), self.count("block_count")

@@ -97,7 +97,8 @@ def reseed(source: Path, target: Path) -> None:
             continue  # upstream has chosen these with care, or they are fine as they are
         values = seeded_floats(name, math.prod(shape))
         if len(shape) < 2 or "norm" in name:
-            values = 1 + values / 4
+            values /= 4
+            values += 1
         else:
             values *= np.float32(math.sqrt(3 / shape[-1]))
         start = file.offset_of(name)

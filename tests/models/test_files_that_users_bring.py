@@ -77,3 +77,9 @@ def test_cache_scales_do_not_show_in_the_keys_that_are_read_back():
     np.testing.assert_allclose(scaled.memory.keys(), plain.memory.keys(), atol=1e-5)
     np.testing.assert_allclose(scaled.memory.values(), plain.memory.values(), atol=1e-5)
     assert scaled.save_state() != plain.save_state()
+
+
+def test_nemotron_files_may_give_the_epsilon_under_layer_norms_key():
+    newer, older = file_of("nemotron_h"), file_of("nemotron_h")
+    del newer.metadata["nemotron_h.attention.layer_norm_rms_epsilon"]
+    assert_same_bits(*(Context(Model(file)).decode([1, 2]) for file in (newer, older)))

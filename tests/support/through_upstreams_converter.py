@@ -5,6 +5,7 @@ transformers' logits for TOKENS. It is a program of its own, since the converter
 copy of the gguf package.
 """
 
+import json
 import runpy
 import sys
 import traceback
@@ -26,6 +27,18 @@ _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_n_
 _LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
 _LINEAR |= {"linear_num_value_heads": 4, "num_hidden_layers": 4}
 _SHARED = {"shared_expert_intermediate_size": 32}
+_LATENT = _ROUTED | {
+    "num_key_value_heads": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 64,
+    "v_head_dim": 32,
+}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "num_nextn_predict_layers": 0}
+_VISION = {"hidden_size": 16, "intermediate_size": 16}
+_WITH_VISION = {  # transformers has these only together with an image encoder
+    "qwen3_vl": _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 128},
+    "minimax_m3_vl": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1},
+}
 _LFM2 = {"layer_types": ["conv", "full_attention"]}
 
 # Our name for the case -> transformers' model type, and its config on top of the common one.
@@ -60,31 +73,91 @@ CASES = {
     "lfm2": ("lfm2", _LFM2 | {"block_auto_adjust_ff_dim": False}),
     "lfm2moe": ("lfm2_moe", _LFM2 | _EXPERTS | {"num_dense_layers": 1}),
     "falcon-h1": ("falcon_h1", _HEAD | _MAMBA | {"mamba_d_ssm": 256}),
-    "nemotron_h": (
+    "nemotron_h_moe": (
         "nemotron_h",
         _HEAD
-        | {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3, "n_groups": 1}
-        | {"mamba_num_heads": 4, "mamba_head_dim": 64, "ssm_state_size": 16},
+        | _ROUTED
+        | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "n_groups": 1}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 64, "ssm_state_size": 16}
+        | {"moe_shared_expert_intermediate_size": 64},
     ),
     "mamba": ("mamba", {"intermediate_size": 256}),
-    "deepseek2": (
-        "deepseek_v3",
-        _ROUTED
-        | {"num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 64, "v_head_dim": 32}
-        | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "num_nextn_predict_layers": 0},
+    "deepseek2": ("deepseek_v3", _LATENT),
+    "deepseek32": (
+        "deepseek_v32",
+        _LATENT | {"index_topk": 8, "index_head_dim": 64, "index_n_heads": 32},
+    ),
+    "mamba2": (
+        "mamba2",
+        {"num_heads": 4, "head_dim": 64, "state_size": 16, "n_groups": 1, "intermediate_size": 256},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        _HEAD
+        | {
+            "global_head_dim": 128,
+            "num_hidden_layers": 6,
+            "sliding_window": 16,
+            "final_logit_softcapping": 30.0,
+        }
+        | {"vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 32},
+    ),
+    "llama4": (
+        "llama4_text",
+        _HEAD | {"num_hidden_layers": 4, "intermediate_size_mlp": 96, "num_local_experts": 4},
+    ),
+    "qwen3vl": (
+        "qwen3_vl",
+        {"head_dim": 128, "rope_parameters": {"rope_theta": 5e6, "mrope_section": [24, 20, 20]}},
+    ),
+    "minimax-m3": (
+        "minimax_m3_vl",
+        _HEAD
+        | _LOCAL
+        | {"dense_intermediate_size": 96, "shared_intermediate_size": 96, "rotary_dim": 32}
+        | {"rope_parameters": {"rope_theta": 5e6, "partial_rotary_factor": 0.5}}
+        | {"index_n_heads": 1, "index_head_dim": 64, "index_block_size": 4, "index_topk_blocks": 3}
+        | {
+            "mlp_layer_types": ["dense", "sparse"],
+            "layer_types": ["full_attention", "minimax_m3_sparse"],
+        },
     ),
 }
+
+# The converter reads config.json as the published models have it, and transformers writes some keys
+# differently.
+AS_PUBLISHED = {
+    "granitehybrid": {"layer_types": ["mamba", "attention"]},
+    "deepseek2": {"scoring_func": "sigmoid"},
+    "deepseek32": {"scoring_func": "sigmoid"},
+    "llama4": {"architectures": ["Llama4ForConditionalGeneration"]},
+    "minimax-m3": {
+        "scoring_func": "sigmoid",
+        "n_shared_experts": 1,
+        "moe_layer_freq": [0, 1],
+        "sparse_attention_config": {"sparse_num_index_heads": 1, "sparse_index_dim": 64}
+        | {"sparse_topk_blocks": 3, "sparse_block_size": 4, "sparse_local_block": 1}
+        | {"sparse_attention_freq": [0, 1]},
+    },
+}
+WITHOUT_PREDICTION_LAYERS = "qwen3next", "qwen35", "qwen35moe", "qwen4exp"
 
 
 def make_checkpoint(name, folder):
     import numpy as np
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
     model_type, options = CASES[name]
-    config = AutoConfig.for_model(model_type, **_COMMON | options)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+    options, maker = _COMMON | options, AutoModelForCausalLM
+    if model_type in _WITH_VISION:
+        options, maker = (
+            {"text_config": options, "vision_config": _WITH_VISION[model_type]},
+            AutoModelForImageTextToText,
+        )
+    config = AutoConfig.for_model(model_type, **options)
+    model = maker.from_config(config, attn_implementation="eager").float().eval()
     with torch.no_grad():
         for key, weight in model.named_parameters():  # so that every tensor and the context matter
             if weight.ndim < 2 or "A_log" in key:
@@ -93,6 +166,12 @@ def make_checkpoint(name, folder):
                 weight.normal_(0, max(weight.shape[-2:]) ** -0.5)
         np.save(folder / f"{name}.npy", model(torch.tensor([TOKENS])).logits[0].numpy())
     model.save_pretrained(folder / name)
+
+    saved = json.loads((folder / name / "config.json").read_text())
+    saved.get("text_config", saved).update(AS_PUBLISHED.get(name, {}))
+    (folder / name / "config.json").write_text(json.dumps(saved))
+    vocabulary = {"model": {"vocab": list(range(_COMMON["vocab_size"]))}, "added_tokens": []}
+    (folder / name / "tokenizer.json").write_text(json.dumps(vocabulary))  # Gemma's counts them
 
 
 def convert(source, name, folder):
@@ -103,6 +182,7 @@ def convert(source, name, folder):
     for each in [c for kind in ModelBase._model_classes.values() for c in kind.values()]:
         each.set_vocab = _no_vocabulary  # a random checkpoint has no tokenizer
     sys.argv = ["", str(folder / name), "--outtype=f32", f"--outfile={folder / name}.gguf"]
+    sys.argv += ["--no-mtp"] * (name in WITHOUT_PREDICTION_LAYERS)
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 
 

@@ -25,4 +25,6 @@ class Lfm2Moe(Lfm2):
     def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
         if layer < hp.get("leading_dense_block_count", int, 0):
             return FeedForward(hp, layer)
-        return Experts(hp, layer, **gating(hp) | {"normalize": True, "scale": 1.0})
+        routing = gating(hp)
+        routing.update(normalize=True, scale=1.0)  # whatever the file says
+        return Experts(hp, layer, **routing)

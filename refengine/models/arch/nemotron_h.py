@@ -7,8 +7,9 @@ from ..decoder import Block, Decoder, Mixer
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.basic import UngatedFeedForward
+from ..layers.experts import SIGMOID, Experts, gating
 from ..ops import Ops
-from ..recipe import TRANSFORMER, WIDE_HEADS, Recipe
+from ..recipe import ALL_EXPERTS, EXPERTS, TRANSFORMER, WIDE_HEADS, Recipe
 from .mamba2 import TINY_MAMBA2, GroupedScan, mamba2_states
 
 
@@ -37,13 +38,32 @@ class NemotronH(Decoder):
         layers = {i: hp.heads(i, rope=None) for i in mixing if i not in recurrent}
         return {"base": AttentionShape(layers), "recurrent": mamba2_states(hp, recurrent)}
 
+    def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
+        if f"{self.name}.{hp.rms_epsilon_key}" not in hp.file.metadata:  # as newer files have it
+            hp.rms_epsilon_key = "attention.layer_norm_epsilon"
+        super().__init__(hp, n_vocab)
+
     def block(self, hp: Hyperparameters, layer: int) -> Block:
-        hp.refuse("a mixture of experts", hp.get("expert_count", int, 0))
         only: Mixer
         if layer in self.layout["recurrent"].layers:
             only = GroupedScan(hp, layer)
+        elif _n_ff(hp, layer) and hp.get("expert_count", int, 0):
+            routing = gating(hp, default=SIGMOID)
+            routing.update(softmax=False, sqrt_softplus=False)  # whatever the file says
+            routing.update(n_ff_shared=hp.count("expert_shared_feed_forward_length"))
+            only = Experts(hp, layer, activation=Ops.squared_relu, gated=False, **routing)
         elif _n_ff(hp, layer):
             only = UngatedFeedForward(hp, layer, Ops.squared_relu)
         else:
             only = Attention(hp, layer, self.shape_of(layer))
         return Block(hp, layer, self.norm, only, feed_forward=None)
+
+
+class NemotronHMoe(NemotronH):
+    name = "nemotron_h_moe"
+    tiny = Recipe(
+        {**NemotronH.tiny.metadata, **EXPERTS, "expert_shared_feed_forward_length": 64}
+        | {"expert_weights_norm": True, "expert_weights_scale": 2.5},
+        tensors=("exp_probs_b.bias",),
+        for_a_rounded_cache=ALL_EXPERTS,
+    )

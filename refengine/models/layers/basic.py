@@ -34,7 +34,7 @@ class Norm:
 
 class RmsNorm(Norm):
     def __init__(self, hp: Hyperparameters, name: str | None, width: int) -> None:
-        self.eps = hp.epsilon("attention.layer_norm_rms_epsilon")
+        self.eps = hp.epsilon(hp.rms_epsilon_key)
         super().__init__(hp, name, width)
 
     def __call__(self, ops: Ops, x: Activation) -> Activation:
@@ -133,11 +133,16 @@ class FeedForward:
 
 class UngatedFeedForward:
     def __init__(
-        self, hp: Hyperparameters, layer: int, activation: Callable[[Ops, Activation], Activation]
+        self,
+        hp: Hyperparameters,
+        layer: int,
+        activation: Callable[[Ops, Activation], Activation],
+        n_ff: int = 0,
+        suffix: str = "",
     ) -> None:
-        n_ff, self.activation = hp.of_layer("feed_forward_length", layer), activation
-        self.up = Linear(hp.file, f"blk.{layer}.ffn_up", hp.n_embd, n_ff)
-        self.down = Linear(hp.file, f"blk.{layer}.ffn_down", n_ff, hp.n_embd)
+        n_ff, self.activation = n_ff or hp.of_layer("feed_forward_length", layer), activation
+        self.up = Linear(hp.file, f"blk.{layer}.ffn_up{suffix}", hp.n_embd, n_ff)
+        self.down = Linear(hp.file, f"blk.{layer}.ffn_down{suffix}", n_ff, hp.n_embd)
 
     def __call__(self, ops: Ops, x: Activation) -> Activation:
         return self.down(ops, self.activation(ops, self.up(ops, x)))

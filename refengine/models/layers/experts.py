@@ -1,5 +1,6 @@
 """A mixture of experts: many feed-forward networks, of which each token visits a few."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from refengine.kernels.spec.experts import Routing
 
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops
-from .basic import FeedForward, Gate, Linear, read_stack
+from .basic import FeedForward, Linear, UngatedFeedForward, read_stack
 
 MAX_EXPERTS = 4096
 
@@ -39,7 +40,8 @@ class Stacks:
     def __init__(
         self, hp: Hyperparameters, n: int, n_in: int, n_out: int, parts: dict[str, int]
     ) -> None:
-        file, stacks = hp.file, []
+        file = hp.file
+        stacks: list[list[Tensor]] = []
         self.scales: list[tuple[int, Tensor]] = []  # each with the number of its matrix
         self.biases: list[tuple[int, Tensor]] = []
         for name, n_parts in parts.items():
@@ -71,6 +73,7 @@ class Experts:
     n_shared, n_ff_shared: a shared expert sees every token. It is as wide as this many experts,
         or has this width.
     shared_gate: whether a sigmoid of the token scales the shared expert's result.
+    gated: whether an expert has a gate. Without one, `activation` takes one argument.
     weigh_inputs: whether the router's weights scale an expert's input, and not its result.
     routing: fields of `Routing`.
     """
@@ -83,7 +86,8 @@ class Experts:
         n_shared: int = 0,
         n_ff_shared: int = 0,
         shared_gate: bool = False,
-        activation: Gate = Ops.swiglu,
+        activation: Callable[..., Activation] = Ops.swiglu,
+        gated: bool = True,
         weigh_inputs: bool = False,
         **routing: Any,
     ) -> None:
@@ -96,14 +100,18 @@ class Experts:
         self.bias = file.floats(bias, n) if bias in file else np.zeros(n, np.float32)
 
         gate_up = {f"{name}.ffn_gate_exps": 1, f"{name}.ffn_up_exps": 1}
-        if f"{name}.ffn_gate_up_exps.weight" in file:
+        if not gated:
+            gate_up = {f"{name}.ffn_up_exps": 1}
+        elif f"{name}.ffn_gate_up_exps.weight" in file:
             gate_up = {f"{name}.ffn_gate_up_exps": 2}
         self.gate_up = Stacks(hp, n, hp.n_embd, n_ff, gate_up)
         self.down = Stacks(hp, n, n_ff, hp.n_embd, {f"{name}.ffn_down_exps": 1})
 
-        self.shared = self.shared_gate = None
+        self.shared: FeedForward | UngatedFeedForward | None = None
         if (n_ff_shared := n_ff_shared or n_shared * n_ff) > 0:
-            self.shared = FeedForward(hp, layer, n_ff_shared, "_shexp", activation)
+            kind = FeedForward if gated else UngatedFeedForward
+            self.shared = kind(hp, layer, n_ff=n_ff_shared, suffix="_shexp", activation=activation)
+        self.shared_gate = None
         if shared_gate:
             self.shared_gate = Linear(file, f"{name}.ffn_gate_inp_shexp", hp.n_embd, 1)
 
@@ -118,8 +126,8 @@ class Experts:
         inputs = inputs.reshape(len(which), -1)  # [T * U, E]
         if self.weigh_inputs:
             ops.mul(inputs, weights)
-        gate, up = self.gate_up(ops, inputs, which)  # [T * U, F] each
-        (outputs,) = self.down(ops, self.activation(ops, gate, up), which)
+        products = self.gate_up(ops, inputs, which)  # [T * U, F] each
+        (outputs,) = self.down(ops, self.activation(ops, *products), which)
         if not self.weigh_inputs:
             ops.mul(outputs, weights)
 
