@@ -11,7 +11,7 @@ from refengine.models.decoder import Decoder
 def past_key_values(memory: Memory, network: Decoder, seq: int) -> list[tuple[Floats, Floats]]:
     shapes = network.layout.values()
     rows = [row for shape in shapes for row in shape.readers.values()]
-    if any(shape.recurrent for shape in shapes) or not all(row.stores_values for row in rows):
+    if any(shape.recurrent for shape in shapes) or any(row.kind != "heads" for row in rows):
         raise InvalidArgument(
             f"{network.name} does not keep a key and a value for each head in every layer: "
             "see memory.keys and memory.recurrent_state"
