@@ -20,10 +20,9 @@ STRIDE_BY_VALUES = (
 # The up matrix starts where the gate's would end if the tensor's type had no blocks.
 UP_OFFSET_BY_VALUES = (
     "experts.py",
-    "np.split(t.data, 2)",
-    "(t.data[:n_ff], t.data.ravel()"
-    "[n_ff * hp.n_embd * (t.format.block_bytes // t.format.block_size) :]"
-    "[: t.data.size // 2].reshape(n_ff, -1))",
+    "t.data[start : start + n_out]",
+    "t.data.ravel()[start * n_in * (t.format.block_bytes // t.format.block_size) :]"
+    "[: t.data.size // n_parts].reshape(n_out, -1)",
 )
 
 

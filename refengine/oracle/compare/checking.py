@@ -54,8 +54,10 @@ def collect(paths: Iterable[Path], keyword: str = "") -> list[Check]:
     """Those whose name contains `keyword`, or the one whose name it is."""
     checks = []
     for path in goldens.find(list(paths) or [goldens.BUILT_IN]):
-        name, document = str(goldens.name_of(path)), goldens.load(path)
-        if isinstance(document, Scenario):
+        name = str(goldens.name_of(path))
+        if keyword not in name and goldens.is_built_in_scenario(path):
+            continue  # reading a thousand files would take longer than checking a few
+        if isinstance(document := goldens.load(path), Scenario):
             checks.append(Check(name, path, document))
         else:
             checks += [Check(f"{name}/{case.name}", path, case) for case in document.cases]

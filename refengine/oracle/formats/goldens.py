@@ -38,6 +38,10 @@ def load(path: Path) -> Scenario | KernelCases:
     return documents.parse(data, FORMATS[name], path)
 
 
+def is_built_in_scenario(path: Path) -> bool:
+    return path.is_relative_to(BUILT_IN) and not path.is_relative_to(BUILT_IN / "kernels")
+
+
 def name_of(path: Path) -> Path:
     """Its folder's name and its own."""
     return Path(path.absolute().parent.name, path.name.removesuffix(".json"))
