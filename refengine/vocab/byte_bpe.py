@@ -4,15 +4,13 @@ Text is cut into words by patterns, each word's bytes become symbols, and neighb
 are merged in the order the vocabulary lists. The `tokenizers` library does the merging.
 """
 
-import warnings
 from functools import lru_cache
 
 from tokenizers.models import BPE
 
 from refengine.errors import ModelError
-from refengine.weights.gguf_file import GgufFile
 
-from .pre_tokenizers import PRE_TOKENIZERS
+from .pre_tokenizers import PreTokenizer
 
 
 def _byte_symbols() -> dict[str, int]:
@@ -27,26 +25,13 @@ _SYMBOL_OF = {byte: symbol for symbol, byte in BYTE_OF.items()}
 
 
 class ByteBpe:
-    adds_space = False
-    usual_ids: dict[str, int] = {}
-
-    def __init__(self, file: GgufFile, tokens: list[str]) -> None:
-        name = file.get("tokenizer.ggml.pre", str, "")
-        if not name:
-            warnings.warn(
-                f"{file.path} names no pre-tokenizer, so its text may not be cut as in training",
-                stacklevel=2,
-            )
-        elif name not in PRE_TOKENIZERS:
-            known = ", ".join(PRE_TOKENIZERS)
-            raise ModelError(f"the pre-tokenizer {name!r} is not implemented (these are: {known})")
-        self._how = PRE_TOKENIZERS[name or "default"]
-        self.adds_bos, self._n_vocab = self._how.adds_bos, len(tokens)
+    def __init__(self, how: PreTokenizer, tokens: list[str], merges: list[str]) -> None:
+        self._how, self._n_vocab = how, len(tokens)
         # A vocabulary may lack some bytes. Those are dropped, but only after they have kept their
         # neighbours from merging, so they are given ids.
         vocab = dict(zip(tokens, range(len(tokens)), strict=True))
         vocab |= {symbol: len(tokens) + b for symbol, b in BYTE_OF.items() if symbol not in vocab}
-        pairs = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list)]
+        pairs = [merge.partition(" ")[::2] for merge in dict.fromkeys(merges)]
         try:
             self._bpe = BPE(vocab, pairs, ignore_merges=self._how.whole_words)
         except Exception as error:  # the library raises no narrower class

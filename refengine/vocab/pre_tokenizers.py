@@ -1,42 +1,104 @@
-"""How each byte-level vocabulary cuts text into words, by its `tokenizer.ggml.pre`.
+"""How each BPE vocabulary cuts text into words, by its `tokenizer.ggml.pre`.
 
-Each pattern cuts the pieces left by the one before. No token spans two words.
+Each pattern cuts the pieces left by the one before. No token spans two words. Where upstream cuts
+otherwise than the model's own tokenizer, these follow upstream.
 """
 
+import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import regex
+
+from refengine.errors import ModelError
+from refengine.weights.gguf_file import GgufFile
+
+SPACE = "\u2581"  # how SentencePiece, and the vocabularies made from it, spell a space
 
 
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]
     whole_words: bool = False  # a word in the vocabulary is taken whole, whatever merging gives
     adds_bos: bool = False  # unless the file says otherwise
+    normalize: Callable[[str], str] = str  # applied before the text is cut
+    endings: tuple[str, ...] = ()  # tokens that end generation in this vocabulary alone
+    byte_level: bool = True  # otherwise characters merge, and the fields below apply
+    escapes_spaces: bool = False
+    whole_newlines: bool = False  # as whole_words, for runs of newlines only
+    byte_fallback: bool = True  # otherwise what the vocabulary lacks is the unknown token
+    forces_bos: bool = False  # whatever the file says
 
     def words(self, text: str) -> list[str]:
         """Not by `tokenizers`, whose patterns give up on a run of ten million spaces."""
-        words = [text]
+        words = [self.normalize(text)]
         for pattern in self.patterns:
             split = regex.compile(f"({pattern})", regex.VERSION1).split
             words = [piece for word in words for piece in split(word) if piece]
         return words
 
 
+def pre_tokenizer_of(file: GgufFile) -> PreTokenizer:
+    name = file.get("tokenizer.ggml.pre", str, "")
+    if not name:
+        warnings.warn(
+            f"{file.path} names no pre-tokenizer, so its text may not be cut as in training",
+            stacklevel=2,
+        )
+    elif name not in PRE_TOKENIZERS:
+        raise ModelError(f"the pre-tokenizer {name!r} is not implemented")
+    return PRE_TOKENIZERS[name or "default"]
+
+
+def lower_case(text: str) -> str:
+    """Letter by letter, since `str.lower` has a rule for a sigma at the end of a word."""
+    return "".join(map(str.lower, text))
+
+
+def _lower_with_single_spaces(text: str) -> str:
+    return lower_case(regex.sub(r"\s+", " ", text))
+
+
+def _without_tag_breakers(text: str) -> str:
+    return str(regex.sub(r"(?<=[\[<])\u200c", "", text))
+
+
+def _with_a_space_before_each_line(text: str) -> str:
+    return str(regex.sub(rf"(?<![^\n])(?=[^\n{SPACE}])", SPACE, text))
+
+
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _CONTRACTION = r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]"
+_ENDING = f"(?:{_CONTRACTION})?"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LINES = r"[^\n]+|\n+"
+_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+# Cuts 1234567 into 1, 234, 567. Only a number's first group has to look to its end.
+_LATER_GROUP, _FIRST_GROUP = r"(?<=\p{N})\p{N}{3}", r"\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N}))"
+# Here upstream leaves the first group attached to the text before it.
+_THOUSANDS = rf"{_LATER_GROUP}|\P{{N}}*+{_FIRST_GROUP}|\P{{N}}+"
 
 
-def _llama3(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _llama3(
+    digits: str,
+    letters: str = r"\p{L}+",
+    signs: str = _SIGNS + r"[\r\n]*",
+    spaces: str = _SPACES,
+) -> str:
+    return f"{_CONTRACTION}|{_LEAD}{letters}|{digits}|{signs}|{spaces}"
 
 
 def _by_case(ending: str, digits: str) -> str:
     """Cuts CamelCase. Upstream knows the case of ASCII letters only, so others count as both."""
     upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
     words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    return rf"{words}|{digits}|{_SIGNS}[\r\n/]*|{_SPACES}"
+
+
+def _any_case(others: str) -> str:
+    """For patterns that name upper and lower case, which upstream both reads as any letter."""
+    return rf"{_LEAD}[\p{{L}}\p{{M}}]+{_ENDING}|{others}|{_SPACES}"
 
 
 def _ranges(listed: str) -> str:
@@ -63,24 +125,100 @@ _DEEPSEEK = (
     _CJK,
     r"\p{N}+",
 )
-_DEEPSEEK_3 = (
-    r"\p{N}{1,3}",
-    f"[{_ranges('4E00-9FA5 3040-30FF')}]+",
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
-    + _SPACES,
+_HAN_AND_KANA = f"[{_ranges('4E00-9FA5 3040-30FF')}]+"
+_DEEPSEEK_3_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+_SYMBOLS = r" ?[\p{P}\p{S}]+[\r\n]*"
+_DEEPSEEK_3 = f"{_DEEPSEEK_3_WORDS}|{_SYMBOLS}|{_SPACES}"
+_SPARK = _DEEPSEEK_3_WORDS + r"| ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+"
+_BLOOM = rf" ?[^(\s|.,!?){_ranges('2026 3002 FF0C 3001 964 6D4 60C')}]+"
+_CHAMELEON = "<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]| {4}| {2}", _DIGIT
+_JAIS_SPACES = "".join(rf"\s{{{2**n}}}(?!\S)|" for n in range(9, 1, -1)) + r"\s{1,2}(?!\S)|\s"
+_YOUTU_SCRIPTS = (
+    f"[{_ranges('AC00-D7A3 3131-318E')}]+|"
+    f"[{_ranges('FF01 2026 201C 201D 2018 2019 2014 FF1A FF1B FF0C 3001-303F FE30-FE4F')}]+|"
+    f"[{_ranges('3105-312F')}]+|{_HAN_AND_KANA}"
 )
+_AFMOE_SCRIPTS = _ranges(
+    "3400-4DBF 4E00-FAFF 3040-30FF FF65-FF9F 2F00-2FDF E40-EFF 1780-17FF 1000-109F 1100-11FF"
+)
+_HAN = _ranges("3400-4DBF 4E00-9FFF F900-FAFF 20000-2A6DF 2A700-2EBEF 2F800-2FA1F")
+_KIMI = rf"[{_HAN}]+|{_LEAD}[\p{{L}}--[{_HAN}]]+{_ENDING}|{_THREE_DIGITS}|{_SIGNS}[\r\n]*|{_SPACES}"
+
+
+def _cut(*patterns: str) -> PreTokenizer:
+    return PreTokenizer(patterns)
+
+
+_LLAMA3, _QWEN2 = _cut(_llama3(_THREE_DIGITS)), _cut(_llama3(_DIGIT))
+_GPT4O = _cut(_by_case(_ENDING, _THREE_DIGITS))
+_TEKKEN = PreTokenizer((_by_case("", _DIGIT),), whole_words=True, adds_bos=True)
+_BY_LINES = PreTokenizer((_LINES,), byte_level=False, escapes_spaces=True)
 
 _NAMES = {
-    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}")),
-    "gpt-2 phi-2 mpt olmo": PreTokenizer((_GPT2,)),
-    "smollm starcoder refact command-r": PreTokenizer((r"\p{N}", _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer((_llama3(r"\p{N}{1,3}"),), True, True),
-    "dbrx smaug-bpe": PreTokenizer((_llama3(r"\p{N}{1,3}"),)),
-    "qwen2 deepseek-r1-qwen": PreTokenizer((_llama3(r"\p{N}"),)),
-    "llama4 gpt-4o": PreTokenizer((_by_case(f"(?:{_CONTRACTION})?", r"\p{N}{1,3}"),)),
-    "tekken": PreTokenizer((_by_case("", r"\p{N}"),), True, True),
-    "deepseek-llm": PreTokenizer(_DEEPSEEK),
-    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
-    "deepseek-v3": PreTokenizer(_DEEPSEEK_3),
+    # After GPT-2
+    "default": _cut(r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}"),
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4 "
+    "modern-bert roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": (
+        _cut(_GPT2)
+    ),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": _cut(_DIGIT, _GPT2),
+    "falcon": _cut(r"[\p{P}$+<=>^~|`]+", _GPT2, r"[0-9]{3}"),
+    "chameleon": PreTokenizer((*_CHAMELEON, r"[\p{P}!-/:-@\[-`{-~]", _GPT2), adds_bos=True),
+    # After Llama 3
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0 jina-v5-nano": _LLAMA3._replace(
+        whole_words=True, adds_bos=True
+    ),
+    "dbrx smaug-bpe chatglm-bpe": _LLAMA3,
+    "glm4 glm5": _LLAMA3._replace(whole_words=True),
+    "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2 "
+    "bailingmoe bailingmoe2 llada-moe": _QWEN2,
+    "qwen35": _cut(_llama3(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
+    "seed-coder": _cut(_llama3(_DIGIT, signs=_SIGNS)),
+    "laguna": _cut(_LINES, *_QWEN2.patterns),
+    "ufakzeka": _cut(_llama3(_DIGIT).removeprefix(f"{_CONTRACTION}|")),
+    "jais-2": _cut(_llama3(_THREE_DIGITS, spaces=rf"\s*[\r\n]+|{_JAIS_SPACES}")),
+    "exaone-moe": _cut(_llama3(_DIGIT, r"\p{L}(?:\p{M}| ?\p{L})*", _SIGNS + r"[\r\n/]?")),
+    "k2-horizon": _cut(r"'\u017f|" + _llama3(_THREE_DIGITS, r"[\p{L}\p{M}\u200c\u200d]+")),
+    "minicpm5": PreTokenizer((_THREE_DIGITS, _llama3(r"\p{N}+")), whole_words=True),
+    # After GPT-4o
+    "gpt-4o llama4 kanana2 talkie minimax-m2": _GPT4O,
+    "inkling2 granite-embed-multi-97m": _GPT4O._replace(whole_words=True),
+    "tekken pixtral": _TEKKEN,
+    "tekken-num3": _TEKKEN._replace(patterns=(_by_case("", f"{_LATER_GROUP}|{_FIRST_GROUP}"),)),
+    "nemotron-3.5-embed": _TEKKEN._replace(normalize=_without_tag_breakers),
+    "tiny_aya cohere2moe": _cut(_THOUSANDS, _any_case(rf"{_THREE_DIGITS}|{_SIGNS}[\r\n/]*")),
+    "youtu": PreTokenizer(
+        (_YOUTU_SCRIPTS, _any_case(rf"{_DIGIT}|{_SIGNS}[\r\n/]*")), whole_words=True
+    ),
+    "flint": PreTokenizer(
+        (_THREE_DIGITS, _HAN_AND_KANA, _any_case(_SYMBOLS)), endings=("<|user|>", "<|observation|>")
+    ),
+    "kimi-k2": _cut(_KIMI),
+    # After DeepSeek
+    "deepseek-llm": _cut(*_DEEPSEEK),
+    "deepseek-coder": _cut(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT),
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": _cut(_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3),
+    "spark2_5": _cut(_THREE_DIGITS, _HAN_AND_KANA, _SPARK, _DIGIT),
+    "afmoe": _cut(_THOUSANDS, f"[{_AFMOE_SCRIPTS}]+", _DEEPSEEK_3),
+    # Others of bytes
+    "bloom poro-chat gpt3-finnish": _cut(_BLOOM),
+    "viking": _cut(_BLOOM, _DIGIT),
+    "superbpe": _cut(r"\p{N}+", r"(?=(?:[0-9]{3})++(?![0-9]))"),
+    "zonos3": _cut(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"),
+    # Of characters
+    "gemma4 granite-embed-multi-311m": _BY_LINES._replace(whole_newlines=True, forces_bos=True),
+    "sarvam-moe domyn-small": _BY_LINES,
+    "mmbert": _BY_LINES._replace(
+        patterns=(_LINES, f"{SPACE}[^{SPACE}]*"),
+        normalize=_with_a_space_before_each_line,
+        whole_newlines=True,
+    ),
+    "whitespace": PreTokenizer((r"\S+",), byte_level=False),
+    "soprano": PreTokenizer(
+        (_DIGIT, r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"),
+        normalize=_lower_with_single_spaces,
+        byte_level=False,
+        byte_fallback=False,
+    ),
 }
 PRE_TOKENIZERS = {name: how for names, how in _NAMES.items() for name in names.split()}

@@ -3,41 +3,25 @@
 import operator
 import re
 from collections.abc import Iterable
-from enum import IntEnum
 
 import numpy as np
+import regex
 
 from refengine.errors import InvalidArgument, ModelError
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import Source, find_gguf
 
 from .byte_bpe import ByteBpe
-from .sentencepiece import Gemma4, SentencePiece
+from .pre_tokenizers import PRE_TOKENIZERS, SPACE, PreTokenizer, lower_case, pre_tokenizer_of
+from .sentencepiece import CharacterBpe, SentencePiece
+from .special import Kind, endings_and_kinds, space_swallowers
 
-
-class _Kind(IntEnum):
-    """`tokenizer.ggml.token_type`"""
-
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
-
-
-_MODELS: dict[str, type[ByteBpe | SentencePiece]] = {
-    "gpt2": ByteBpe,
-    "llama": SentencePiece,
-    "gemma4": Gemma4,
-}
-
-# Chat models end a turn with one of these, whichever token the file calls EOS. They count as
-# control tokens whatever type the file gives them.
-_ENDINGS = {
-    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<\uff5cend▁of▁sentence\uff5c>"),
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<EOT>", "[EOT]", "[EOS]"),
-    *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
+# Each `tokenizer.ggml.model`, with the ids that upstream assumes in a file that names none.
+_USUAL_IDS: dict[str, dict[str, int]] = {
+    "gpt2": {"bos": 11, "eos": 11},
+    "whitespace": {"bos": 11, "eos": 11},
+    "llama": {"bos": 1, "eos": 2},
+    "gemma4": {},
 }
 _ASCII_SPACES = " \t\n\v\f\r"
 
@@ -50,43 +34,76 @@ class Tokenizer:
             model = file.get("tokenizer.ggml.model", str, "no_vocab")
             if model in ("no_vocab", "none"):
                 raise ModelError("the file has no vocabulary, so it takes token ids and not text")
-            if model not in _MODELS:
-                known = ", ".join(_MODELS)
+            if model not in _USUAL_IDS:
+                known = ", ".join(_USUAL_IDS)
                 raise ModelError(f"the tokenizer {model!r} is not implemented (these are: {known})")
             self._tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
             self.n_vocab: int = len(self._tokens)
-            all_normal = np.full(self.n_vocab, _Kind.NORMAL)
-            kinds = file.get("tokenizer.ggml.token_type", np.ndarray, all_normal).copy()
-            if len(kinds) != self.n_vocab:
-                raise ModelError(f"{self.n_vocab} tokens have {len(kinds)} token types")
-            self._words = words = _MODELS[model](file, self._tokens)
 
-            self.bos: int | None = self._named(file, "bos")
-            self.eos: int | None = self._named(file, "eos")
-            self._adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, words.adds_bos)
-            self._adds_bos |= model == "gemma4"
+            def named(role: str) -> int | None:
+                id = file.get(f"tokenizer.ggml.{role}_token_id", int, -1)
+                candidates = id, _USUAL_IDS[model].get(role, -1)
+                return next((each for each in candidates if 0 <= each < self.n_vocab), None)
+
+            self.bos: int | None = named("bos")
+            self.eos: int | None = named("eos")
+            how = self._read_words(file, model, named("unknown"))
+            self._adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, how.adds_bos)
+            self._adds_bos |= how.forces_bos
             self._adds_eos = file.get("tokenizer.ggml.add_eos_token", bool, False)
-            self._adds_space = words.adds_space and file.get(
-                "tokenizer.ggml.add_space_prefix", bool, True
+
+            ids = dict(zip(self._tokens, range(self.n_vocab), strict=True))
+            endings, changed_kinds = endings_and_kinds(ids, named, how.endings)
+            self.end_of_generation: frozenset[int] = endings
+            self._read_kinds(file, changed_kinds)
+            listed = file.get("tokenizer.ggml.suppress_tokens", np.ndarray, np.zeros(0, int))
+            self.suppressed: frozenset[int] = frozenset(  # never to be sampled
+                int(id) for id in listed if 0 <= id < self.n_vocab
             )
-            named = {self.eos, self._named(file, "eot"), self._named(file, "eom")}
-            is_phi3 = re.search("phi-?3", file.get("general.name", str, "").lower())
 
-        endings = {token: id for id, token in enumerate(self._tokens) if token in _ENDINGS}
-        if "<|tool_response>" in endings and "</s>" in endings:  # to Gemma 4 it is an HTML tag
-            kinds[endings.pop("</s>")] = _Kind.NORMAL
-        kinds[list(endings.values())] = _Kind.CONTROL
+    def _read_words(self, file: GgufFile, model: str, unknown: int | None) -> PreTokenizer:
+        """Set up the encoding of the text between special tokens."""
+        self._words: SentencePiece | ByteBpe | CharacterBpe
+        self._adds_space = self._drops_spaces = self._lowers = False
+        self._opens_with_space: tuple[str, ...] = ()  # if not empty: what counts as one already
+        if model == "llama":
+            scores = file.get("tokenizer.ggml.scores", np.ndarray, np.zeros(self.n_vocab))
+            self._words = SentencePiece(self._tokens, scores)
+            self._adds_space = file.get("tokenizer.ggml.add_space_prefix", bool, True)
+            return PreTokenizer((), adds_bos=True)
+
+        how = PRE_TOKENIZERS[model] if model == "gemma4" else pre_tokenizer_of(file)
+        if how is PRE_TOKENIZERS["kimi-k2"]:  # some of its files list no merges
+            merges = file.get("tokenizer.ggml.merges", list, [])
+        else:
+            merges = file.get("tokenizer.ggml.merges", list)
+        if how.byte_level:
+            self._words = ByteBpe(how, self._tokens, merges)
+        else:
+            self._words = CharacterBpe(how, self._tokens, merges, unknown)
+        if model == "whitespace":
+            usually = how is not PRE_TOKENIZERS["whitespace"]
+            self._lowers = file.get("tokenizer.ggml.normalizer.lowercase", bool, usually)
+            self._drops_spaces = True
+        scheme = file.get("tokenizer.ggml.metaspace.prepend_scheme", str, "never")
+        if scheme == "first":
+            self._opens_with_space = (SPACE, " ") if how.escapes_spaces else (SPACE,)
+        elif scheme != "never":
+            raise ModelError(f"the metaspace prepend_scheme {scheme!r} is not implemented for BPE")
+        return how
+
+    def _read_kinds(self, file: GgufFile, changed: dict[int, Kind]) -> None:
+        all_normal = np.full(self.n_vocab, Kind.NORMAL)
+        kinds = file.get("tokenizer.ggml.token_type", np.ndarray, all_normal).copy()
+        if len(kinds) != self.n_vocab:
+            raise ModelError(f"{self.n_vocab} tokens have {len(kinds)} token types")
+        kinds[list(changed)] = list(changed.values())
         self._kinds = kinds.tolist()
-        self.end_of_generation: frozenset[int] = frozenset(
-            id for id in (*named, *endings.values()) if id is not None
-        )
-
-        special = np.isin(kinds, (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED))
+        special = np.isin(kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))
         ids = [id for id in np.flatnonzero(special).tolist() if self._tokens[id]]
         self._special = sorted(ids, key=lambda id: -len(self._tokens[id].encode()))
-        # Phi-3 was trained with most of its special tokens swallowing the spaces after them.
-        spared = "<unk>", "<s>", "<|endoftext|>"
-        self._swallowing = {id for id in ids if is_phi3 and self._tokens[id] not in spared}
+        spellings = [self._tokens[id] for id in ids]
+        self._strips_before, self._strips_after = space_swallowers(file, spellings)
 
     @classmethod
     def load(cls, path: Source) -> "Tokenizer":
@@ -108,11 +125,11 @@ class Tokenizer:
         if not 0 <= operator.index(token) < self.n_vocab:
             raise InvalidArgument(f"token id {token} is out of range: there are {self.n_vocab}")
         kind, text = self._kinds[token], self._tokens[token]
-        if kind == _Kind.NORMAL:
+        if kind == Kind.NORMAL:
             return self._words.spell(text)
-        if kind == _Kind.BYTE and (byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", text)):
+        if kind == Kind.BYTE and (byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", text)):
             return bytes.fromhex(byte[1])
-        if kind == _Kind.UNUSED or (self._is_control(token) and not special):
+        if kind == Kind.UNUSED or (self._is_control(token) and not special):
             return b""
         return text.encode()
 
@@ -135,13 +152,19 @@ class Tokenizer:
         if surrogate := re.search("[\ud800-\udfff]", text):
             raise InvalidArgument(f"the text is not valid Unicode at character {surrogate.start()}")
         ids: list[int] = []
-        starts_afresh = after is None or self._kinds[after] not in (_Kind.NORMAL, _Kind.BYTE)
-        for part in self._partition(text, parse_special):
+        starts_afresh = after is None or self._kinds[after] not in (Kind.NORMAL, Kind.BYTE)
+        for i, part in enumerate(self._partition(text, parse_special)):
             if isinstance(part, int):
                 ids.append(part)
-            else:
-                space = " " * (self._adds_space and (starts_afresh or bool(ids)))
-                ids += self._words.encode(space + (part.replace(mark, "") if mark else part))
+                continue
+            part = part.replace(mark, "") if mark else part
+            if self._adds_space and (starts_afresh or ids):
+                part = " " + part
+            if self._opens_with_space and i == 0 and after is None:
+                part = part if part.startswith(self._opens_with_space) else SPACE + part
+            part = lower_case(part) if self._lowers else part
+            for run in regex.findall(r"\S+", part) if self._drops_spaces else [part]:
+                ids += self._words.encode(run)
         return ids
 
     def _disarm(self, text: str, mark: str) -> str:
@@ -166,15 +189,16 @@ class Tokenizer:
     def _split(self, part: str | int, id: int) -> list[str | int]:
         if isinstance(part, int):
             return [part]
-        first, *others = part.split(self._tokens[id])
-        parts: list[str | int] = [first]
-        for text in others:
-            parts += id, text.lstrip(_ASCII_SPACES) if id in self._swallowing else text
+        token = self._tokens[id]
+        texts = part.split(token)
+        if token in self._strips_before:
+            texts[:-1] = [text.rstrip(_ASCII_SPACES) for text in texts[:-1]]
+        if token in self._strips_after:
+            texts[1:] = [text.lstrip(_ASCII_SPACES) for text in texts[1:]]
+        parts: list[str | int] = [texts[0]]
+        for text in texts[1:]:
+            parts += id, text
         return [each for each in parts if each != ""]
 
     def _is_control(self, token: int) -> bool:
-        return self._kinds[token] in (_Kind.CONTROL, _Kind.UNKNOWN)
-
-    def _named(self, file: GgufFile, role: str) -> int | None:
-        id = file.get(f"tokenizer.ggml.{role}_token_id", int, self._words.usual_ids.get(role, -1))
-        return id if 0 <= id < self.n_vocab else None
+        return self._kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.models import TOKENS
+from support.vocabularies import SPELLINGS, write_vocabulary
 
 import refengine
 from refengine import ModelError, Tokenizer
@@ -13,7 +14,7 @@ from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS
 # llama.cpp's `models/ggml-vocab-*` files, which are not ours to ship.
 SAMPLES = Path(os.environ.get("LLAMA_CPP_VOCABS", "."))
 REAL = ["gpt-2", "starcoder", "llama-spm", "phi-3", "llama-bpe", "qwen2", "gemma-4"]
-REAL += ["deepseek-llm", "deepseek-coder", "command-r", "mpt", "refact"]
+REAL += ["deepseek-llm", "deepseek-coder", "command-r", "mpt", "refact", "falcon", "qwen35"]
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +76,28 @@ def test_a_missing_pre_tokenizer_warns_and_an_unknown_one_fails(talking_model, t
         Tokenizer.load(tmp_path / "missing.gguf")
     with pytest.raises(ModelError, match="pre-tokenizer 'novel1'"):
         Tokenizer.load(tmp_path / "unknown.gguf")
+
+
+@pytest.mark.parametrize("case", SPELLINGS)
+def test_tokens_that_end_generation(tmp_path, case):
+    spellings, keys, expected = SPELLINGS[case]
+    tokenizer = Tokenizer.load(write_vocabulary(tmp_path / "v.gguf", spellings.split(), keys))
+    endings = sorted(tokenizer.end_of_generation - {tokenizer.eos})
+    assert [tokenizer.piece(id, special=True).decode() for id in endings] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("tekken-num3", "a1234567", ["a", "1", "234", "567"]),
+        ("superbpe", "to be 1234", ["to be ", "1", "234"]),
+        ("kimi-k2", "It's日本go", ["It's", "日本", "go"]),
+        ("mmbert", "a▁b\nc", ["▁a", "▁b", "\n", "▁c"]),
+        ("soprano", "A  B1", ["a", " ", "b", "1"]),
+    ],
+)
+def test_where_words_are_cut(name, text, words):
+    assert PRE_TOKENIZERS[name].words(text) == words
 
 
 @pytest.mark.parametrize("name", REAL)
