@@ -49,7 +49,7 @@ def chat(messages: TextIO | None, single_turn: bool, **flags: Any) -> None:
     for text in _turns(first, conversation):
         try:
             answer = conversation.reply if text is None else partial(conversation.say, text)
-            _stream(answer(**chosen), flags["temp"] > 0)
+            _stream(answer(**chosen))
         except (CacheFull, InvalidArgument) as error:
             if single_turn or not sys.stdin.isatty():
                 raise
@@ -90,7 +90,7 @@ def _turns(first: str | None, conversation: Chat) -> Iterator[str | None]:
             yield text
 
 
-def _stream(completion: Completion, is_random: bool) -> None:
+def _stream(completion: Completion) -> None:
     try:
         for piece in completion:
             show(piece)
@@ -100,7 +100,7 @@ def _stream(completion: Completion, is_random: bool) -> None:
             raise
     finally:
         show("\n")
-    say(f"[{generating.summary(completion, is_random)}]")
+    say(f"[{generating.summary(completion)}]")
 
 
 def _read_messages(file: TextIO | None) -> list[Any]:

@@ -21,18 +21,25 @@ from .terminal import progress
 _FROM_MINUS_ONE = click.IntRange(-1)
 _SPECULATIONS = "none", "draft-simple", "ngram-simple", "lookahead"
 
+
+def _recommendable(flag: str, help: str) -> Any:
+    """An option of `Sampler` whose default a model's file can set."""
+    usual = getattr(Sampler, flag.removeprefix("--").replace("-", "_"))
+    return click.option(flag, type=type(usual), help=f"{help}  [default: the model's, or {usual}]")
+
+
 sampling = options.together(
     click.option(
         "-n", "--n-predict", type=_FROM_MINUS_ONE, default=-1, help="Most tokens to write."
     ),
-    click.option("--temp", default=0.8, help="0 always takes the likeliest token."),
-    click.option("--top-k", default=40, help="0 turns it off."),
-    click.option("--top-p", default=0.95, help="1 turns it off."),
-    click.option("--min-p", default=0.05, help="0 turns it off."),
-    click.option("--repeat-penalty", default=1.0, help="1 turns it off."),
+    _recommendable("--temp", "0 always takes the likeliest token."),
+    _recommendable("--top-k", "0 turns it off."),
+    _recommendable("--top-p", "1 turns it off."),
+    _recommendable("--min-p", "0 turns it off."),
+    _recommendable("--repeat-penalty", "1 turns it off."),
     click.option("--presence-penalty", default=0.0),
     click.option("--frequency-penalty", default=0.0),
-    click.option("--repeat-last-n", default=64, help="Tokens that penalties count; -1 for all."),
+    _recommendable("--repeat-last-n", "Tokens that penalties count; -1 for all."),
     click.option("-s", "--seed", type=_FROM_MINUS_ONE, default=-1, help="-1 picks one at random."),
     click.option("--ignore-eos", is_flag=True, help="Never let the model end the text."),
     click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="End at this."),
@@ -70,7 +77,8 @@ cache = options.together(
 
 def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
     names = ["n_predict", "ignore_eos", "stop", "prompt_cache"]
-    chosen = {name: flags[name] for name in names + [each.name for each in fields(Sampler)]}
+    given = [each.name for each in fields(Sampler) if flags[each.name] is not None]
+    chosen = {name: flags[name] for name in names + given}
     return chosen | {"seed": secrets.randbits(32) if flags["seed"] < 0 else flags["seed"]}
 
 
@@ -117,7 +125,7 @@ class _PromptBar:
                 self.bar, _ = None, self.bar.close()
 
 
-def summary(completion: Completion, is_random: bool) -> str:
+def summary(completion: Completion) -> str:
     usage = completion.usage
 
     def rate(n: int, seconds: float) -> str:
@@ -130,4 +138,4 @@ def summary(completion: Completion, is_random: bool) -> str:
     parts += [f"{usage.n_accepted} of {usage.n_drafted} drafted tokens accepted"] * bool(
         usage.n_drafted
     )
-    return ", ".join(parts + [f"seed {completion.seed}"] * is_random)
+    return ", ".join(parts + [f"seed {completion.seed}"] * completion.is_random)

@@ -52,10 +52,10 @@ def run(n_probs: int | None, as_json: bool, **flags: Any) -> None:
                 show(piece)
         except KeyboardInterrupt:
             show("\n")
-            say(generating.summary(completion, flags["temp"] > 0))
+            say(generating.summary(completion))
             raise
         except Error:
             show("\n")
             raise
         show("\n")
-    say(generating.summary(completion, flags["temp"] > 0))
+    say(generating.summary(completion))

@@ -47,7 +47,8 @@ class Job:
         if self.n_predict == 0:
             self.finish("length")
             return None
-        token = self.sampler(logits, self.tokens, endings if self.ignore_eos else ())
+        banned = self.tokenizer.suppressed if self.tokenizer else frozenset()
+        token = self.sampler(logits, self.tokens, banned | endings if self.ignore_eos else banned)
         if token in endings:
             self.finish("eos")
             return None
@@ -143,6 +144,11 @@ class Completion:
     @property
     def seed(self) -> int | None:
         return self._job.sampler.seed
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the seed matters."""
+        return self._job.sampler.temp > 0
 
     @property
     def usage(self) -> Usage:

@@ -23,7 +23,7 @@ from refengine.system.interrupts import uninterrupted
 
 from .completion import Completion, Job
 from .drafts import Draft
-from .sampling import MOST, Sampler
+from .sampling import MOST, Sampler, recommended_sampling
 from .self_extend import ExtendedSlot
 from .slot import Slot, common_prefix
 from .speculation import speculate
@@ -114,7 +114,8 @@ class Generator:
         parse_special: read <|im_end|> and the like in the prompt as special tokens.
         prompt_cache: a session file to reuse the prompt's state from, and to save it in.
         sampling: temp, top_k, top_p, min_p, repeat_penalty, repeat_last_n, presence_penalty,
-            frequency_penalty and seed, with llama.cpp's meanings and defaults.
+            frequency_penalty and seed, with llama.cpp's meanings. The defaults are those in the
+            model's file (general.sampling.*), or else llama.cpp's.
         """
         model, capacity = self.ctx.model, self._slots[0].capacity
         if isinstance(prompt, str | bytes):
@@ -157,7 +158,7 @@ class Generator:
             # Models park spare attention on the first token, and babble without it.
             keep=max(1, min(keep, len(tokens))),
             n_predict=whole("n_predict", n_predict, -1, MOST),
-            sampler=Sampler(**sampling),
+            sampler=Sampler(**recommended_sampling(model.metadata) | sampling),
             stream=TextStream(stop),
             tokenizer=model.tokenizer if model._has_vocabulary else None,
             ignore_eos=ignore_eos,

@@ -1,9 +1,11 @@
 """Choosing the next token from logits."""
 
 import math
-from collections.abc import Collection, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -76,6 +78,37 @@ class Sampler:
         seen = logits[ids]
         lowered = np.where(seen > 0, seen / self.repeat_penalty, seen * self.repeat_penalty)
         logits[ids] = lowered - counts * self.frequency_penalty - self.presence_penalty
+
+
+# The keys under general.sampling: the option that each sets, its type and its range. A value
+# beyond the range means to upstream what the range's end does.
+_FILE_KEYS: dict[str, tuple[str, type, float, float]] = {
+    "temp": ("temp", float, 0, 1e9),
+    "top_k": ("top_k", int, 0, 2**31),
+    "top_p": ("top_p", float, 0, 1),
+    "min_p": ("min_p", float, 0, 1),
+    "penalty_last_n": ("repeat_last_n", int, -1, 2**31),
+    "penalty_repeat": ("repeat_penalty", float, 1e-9, 1e9),
+}
+
+
+def recommended_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `Sampler` that a GGUF file sets, for callers who do not."""
+    options = {}
+    for key, (option, kind, low, high) in _FILE_KEYS.items():
+        if (value := metadata.get(f"general.sampling.{key}")) is not None:
+            if not isinstance(value, int | float) or not math.isfinite(value):
+                raise ModelError(f"general.sampling.{key} is {value!r}, not a number")
+            # Upstream reads six decimals, which also undoes the rounding to float32.
+            options[option] = kind(min(max(round(value, 6), low), high))
+    for key in "sequence", "xtc_probability", "mirostat":
+        if value := metadata.get(f"general.sampling.{key}"):
+            warnings.warn(
+                f"the model asks for general.sampling.{key} = {value}, which is not implemented: "
+                "sampling is by penalties, top-k, top-p, min-p and temperature",
+                stacklevel=2,
+            )
+    return options
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
+import json
 from collections import Counter
 
 import numpy as np
 import pytest
+from support.models import rewritten
 
-from refengine import ModelError
-from refengine.text.sampling import Sampler, logprobs_of
+from refengine import Context, Generator, Model, ModelError
+from refengine.text.sampling import Sampler, logprobs_of, recommended_sampling
 from refengine.text.streaming import TextStream
 
 LOGITS = np.log(np.float32([0.05, 0.5, 0.3, 0.15]))
@@ -66,3 +68,38 @@ def test_text_is_held_back_until_it_is_certain(stop, chunks, shown):
     stream = TextStream(stop)
     pieces = [stream.add(chunk) for chunk in chunks]
     assert pieces + ([] if stream.stopped else [stream.add(b"", is_last=True)]) == shown
+
+
+def test_the_files_sampling_applies_unless_an_option_is_given(talking_model, tmp_path, cli):
+    keys = {"general.sampling.temp": 0.0, "general.sampling.penalty_repeat": 1.5}
+    path = rewritten(talking_model, tmp_path / "keys.gguf", keys)
+
+    def tokens(model, *options):
+        out = cli("run", model, "-p", "hello", "-n", 12, "-s", 1, "--json", *options)[1]
+        return json.loads(out)["tokens"]
+
+    assert tokens(path) == tokens(talking_model, "--temp", 0, "--repeat-penalty", 1.5)
+    assert tokens(path, "--temp", 0.8, "--repeat-penalty", 1) == tokens(talking_model)
+    assert tokens(path) != tokens(talking_model)
+
+
+def test_the_files_sampling_keys_are_read_as_upstream_reads_them():
+    keys = {"top_k": -5, "top_p": 0.949999988, "min_p": 0, "temp": -1.0, "penalty_last_n": 8}
+    found = recommended_sampling({f"general.sampling.{key}": value for key, value in keys.items()})
+    assert found == {"top_k": 0, "top_p": 0.95, "min_p": 0, "temp": 0, "repeat_last_n": 8}
+    with pytest.warns(match="general.sampling.mirostat = 2, which is not implemented"):
+        recommended_sampling({"general.sampling.mirostat": 2})
+    with pytest.raises(ModelError, match=r"general\.sampling\.temp is 'hot'"):
+        recommended_sampling({"general.sampling.temp": "hot"})
+
+
+def test_suppressed_tokens_are_never_sampled(talking_model, tmp_path):
+    def tokens(path):
+        completion = Generator(Context(Model.load(path))).complete("hello", 8, temp=0)
+        completion.read()
+        return completion.tokens
+
+    usual = tokens(talking_model)
+    keys = {"tokenizer.ggml.suppress_tokens": [*usual, -1, 9999]}
+    others = tokens(rewritten(talking_model, tmp_path / "keys.gguf", keys))
+    assert others and set(others).isdisjoint(usual)
