@@ -1,18 +1,18 @@
-"""A Hugging Face model's config.json, as GGUF metadata."""
+"""What the config.json of every family has in common, as GGUF metadata and a list of tensors."""
 
 import json
-import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
-import numpy as np
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveFloat, ValidationError, model_validator
 
 from refengine.errors import ModelError
 from refengine.kernels.jit import Floats
 from refengine.system.files import first_problem
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+Size = Annotated[int, Field(gt=0, lt=2**31)]
 
 
 def read_json(path: Path, shape: type[Parsed]) -> Parsed:
@@ -27,13 +27,11 @@ def read_json(path: Path, shape: type[Parsed]) -> Parsed:
 
 
 class RopeScaling(BaseModel, extra="forbid"):  # an option we ignored would change the model
-    rope_type: Literal["default", "linear", "yarn", "llama3"] | None = None
-    type: Literal["default", "linear", "yarn", "llama3"] | None = None  # its older name
+    rope_type: Literal["default", "linear", "yarn"] | None = None
+    type: Literal["default", "linear", "yarn"] | None = None  # its older name
     rope_theta: PositiveFloat | None = None
     factor: PositiveFloat = 1.0
-    original_max_position_embeddings: PositiveInt | None = None
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
+    original_max_position_embeddings: Size | None = None
     beta_fast: Literal[32] = 32
     beta_slow: Literal[1] = 1
 
@@ -42,26 +40,56 @@ class RopeScaling(BaseModel, extra="forbid"):  # an option we ignored would chan
         return self.rope_type or self.type or "default"
 
 
-class LlamaConfig(BaseModel):
-    model_type: Literal["llama"]
-    hidden_act: Literal["silu"] = "silu"
-    quantization_config: None = None
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: int = Field(gt=0, le=1024)
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: int = Field(2048, gt=0, lt=2**31)
-    rms_norm_eps: PositiveFloat = 1e-6
-    rope_theta: PositiveFloat = 10000.0
-    rope: RopeScaling | None = Field(
-        None, validation_alias=AliasChoices("rope_parameters", "rope_scaling")
+class Mapped(NamedTuple):
+    """One tensor of a checkpoint."""
+
+    theirs: str
+    ours: str
+    shape: tuple[int, ...]  # in GGUF
+    change: Callable[[Floats], Floats] | None = None
+    transposed: bool = False  # in the checkpoint
+
+
+# A module's name in transformers, its name in GGUF, and its weight's shape as names of sizes.
+Module = tuple[str, str, str]
+
+
+class Config(BaseModel):
+    """Llama's layout, without biases. A family overrides what differs, and transformers' defaults.
+
+    A field that admits one value refuses by name a setting that GGUF cannot express.
+    """
+
+    architecture: ClassVar[str]
+    # What a checkpoint may put before the names below, and tensors of it that text does not need.
+    prefix: ClassVar[str] = r"model\."
+    unneeded: ClassVar[str] = r".*rotary_emb\.inv_freq"
+    layers: ClassVar[str] = "layers"
+    first: ClassVar[tuple[Module, ...]] = (("embed_tokens", "token_embd", "vocab embd"),)
+    each_layer: ClassVar[tuple[Module, ...]] = (
+        ("input_layernorm", "attn_norm", "embd"),
+        ("self_attn.q_proj", "attn_q", "q embd"),
+        ("self_attn.k_proj", "attn_k", "kv embd"),
+        ("self_attn.v_proj", "attn_v", "kv embd"),
+        ("self_attn.o_proj", "attn_output", "embd q"),
+        ("post_attention_layernorm", "ffn_norm", "embd"),
+        ("mlp.gate_proj", "ffn_gate", "ff embd"),
+        ("mlp.up_proj", "ffn_up", "ff embd"),
+        ("mlp.down_proj", "ffn_down", "embd ff"),
     )
+    last: ClassVar[tuple[Module, ...]] = (("norm", "output_norm", "embd"),)
+    recommends_sampling: ClassVar[bool] = True  # from generation_config.json
+
+    quantization_config: None = None
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: int = Field(gt=0, le=1024)
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Size = 32768
     tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
 
@@ -73,12 +101,12 @@ class LlamaConfig(BaseModel):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    @property
-    def freq_base(self) -> float:
-        return (self.rope and self.rope.rope_theta) or self.rope_theta
+    def layers_but_every(self, interval: int) -> list[bool]:
+        return [(i + 1) % interval != 0 for i in range(self.num_hidden_layers)]
 
-    def metadata(self) -> dict[str, Any]:
-        keys: dict[str, Any] = {
+    def keys(self) -> dict[str, Any]:
+        """The metadata, without the architecture's name in front."""
+        return {
             "vocab_size": self.vocab_size,
             "context_length": self.max_position_embeddings,
             "embedding_length": self.hidden_size,
@@ -88,23 +116,84 @@ class LlamaConfig(BaseModel):
             "attention.head_count_kv": self.n_head_kv,
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
+        }
+
+    def has_bias(self, module: str) -> bool:
+        return False
+
+    def adapted(self, module: str, tensor: Mapped) -> Mapped:
+        """Where a family says how GGUF holds a tensor otherwise than transformers does."""
+        return tensor
+
+    def computed_tensors(self) -> dict[str, Floats]:
+        return {}
+
+    def tensors(self) -> Iterator[Mapped]:
+        """All but the output matrix, which a checkpoint may or may not have."""
+        q, kv = self.num_attention_heads * self.head_size, self.n_head_kv * self.head_size
+        sizes = {"q": q, "kv": kv, "qkv": q + 2 * kv, "head": self.head_size}
+        sizes |= {"ff": self.intermediate_size, "2ff": 2 * self.intermediate_size}
+        sizes |= {"vocab": self.vocab_size, "embd": self.hidden_size}
+        sizes |= {"context": self.max_position_embeddings}
+        layers = range(self.num_hidden_layers)
+        stack = [(f"{self.layers}.{i}.", f"blk.{i}.", self.each_layer) for i in layers]
+        for their_prefix, our_prefix, modules in ("", "", self.first), *stack, ("", "", self.last):
+            for theirs, ours, dimensions in modules:
+                shape = tuple(sizes[name] for name in dimensions.split())
+                parts = {"weight": shape} | ({"bias": shape[:1]} if self.has_bias(ours) else {})
+                for part, shape in parts.items():
+                    names = f"{their_prefix}{theirs}.{part}", f"{our_prefix}{ours}.{part}"
+                    yield self.adapted(ours, Mapped(*names, shape))
+
+
+class RotaryConfig(Config):
+    """With RMS norms, a gated feed-forward and RoPE."""
+
+    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    rope_theta: PositiveFloat = 10000.0
+    rope_parameters: RopeScaling | None = None
+    original_max_position_embeddings: Size | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_rope(cls, fields: Any) -> Any:
+        """In transformers the older rope_scaling, if set, replaces all of rope_parameters."""
+        if isinstance(fields, dict) and fields.get("rope_scaling"):
+            return fields | {"rope_parameters": fields["rope_scaling"]}
+        return fields
+
+    @model_validator(mode="after")
+    def _has_pairs(self) -> Self:
+        if self.n_rot % 2 or not self.n_rot:
+            raise ValueError(f"RoPE cannot pair up a head of {self.n_rot} values")
+        return self
+
+    @property
+    def rope(self) -> RopeScaling:
+        return self.rope_parameters or RopeScaling()
+
+    @property
+    def n_rot(self) -> int:
+        return self.head_size
+
+    @property
+    def freq_base(self) -> float:
+        return self.rope.rope_theta or self.rope_theta
+
+    @property
+    def original_context(self) -> int | None:
+        return self.original_max_position_embeddings or self.rope.original_max_position_embeddings
+
+    def keys(self) -> dict[str, Any]:
+        keys = super().keys() | {
             "attention.layer_norm_rms_epsilon": self.rms_norm_eps,
-            "rope.dimension_count": self.head_size,
+            "rope.dimension_count": self.n_rot,
             "rope.freq_base": self.freq_base,
         }
-        if self.rope and self.rope.kind in ("linear", "yarn"):
+        if self.rope.kind in ("linear", "yarn"):
             keys["rope.scaling.type"] = self.rope.kind
             keys["rope.scaling.factor"] = self.rope.factor
-            if original := self.rope.original_max_position_embeddings:
-                keys["rope.scaling.original_context_length"] = original
-        return {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in keys.items()}
-
-    def freq_factors(self) -> Floats | None:
-        """Llama 3 slows the pairs that made few rotations in training, and leaves the rest."""
-        if not self.rope or self.rope.kind != "llama3":
-            return None
-        rope = self.rope
-        frequencies = self.freq_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
-        n_turns = (rope.original_max_position_embeddings or 8192) * frequencies / (2 * math.pi)
-        kept = np.interp(n_turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
-        return np.asarray(1 / ((1 - kept) / rope.factor + kept), np.float32)
+            if self.original_context:
+                keys["rope.scaling.original_context_length"] = self.original_context
+        return keys

@@ -34,7 +34,7 @@ def write_gguf(
         try:
             for key, value in metadata.items():
                 if key != "general.architecture":
-                    is_count = type(value) is int
+                    is_count = type(value) is int and value >= 0
                     kind = (
                         gguf.GGUFValueType.UINT32
                         if is_count

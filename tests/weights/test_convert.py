@@ -3,10 +3,12 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+import sentencepiece
 from safetensors.numpy import save_file
+from support.checkpoints import TEXT, write_sentencepiece
 from support.models import hf_weights, write_hf_folder
 
-from refengine import Context, Model, ModelError
+from refengine import Context, Model, ModelError, Tokenizer
 from refengine.oracle.compare.verdicts import nmse
 from refengine.weights.convert import convert_folder
 from refengine.weights.gguf_file import GgufFile
@@ -55,6 +57,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings"
         ({"rope_scaling": None}, PLAIN),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 100}}, np.sqrt(PLAIN)),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, PLAIN / 2),
+        ({"rope_parameters": {}, "rope_scaling": {"type": "linear", "factor": 2}}, PLAIN / 2),
         ({"rope_scaling": LLAMA3}, (1 - SMOOTH) * PLAIN / 8 + SMOOTH * PLAIN),
     ],
 )
@@ -101,7 +104,15 @@ def edit_tokenizer(folder, **changes):
     [
         (lambda f: (f / "config.json").unlink(), "config.json: No such file"),
         (lambda f: (f / "config.json").write_text("{"), "config.json: not JSON"),
-        (lambda f: write_hf_folder(f, model_type="gpt2"), "model_type: .*found 'gpt2'"),
+        (lambda f: write_hf_folder(f, model_type="bert"), "model_type 'bert' cannot be converted"),
+        (lambda f: write_hf_folder(f, model_type="qwen2", use_sliding_window=True), "use_sliding"),
+        (
+            lambda f: write_hf_folder(f, model_type="smollm3", no_rope_layers=[0, 1]),
+            "no_rope_layers",
+        ),
+        (lambda f: write_hf_folder(f, model_type="phi3", rope_scaling={"type": "su"}), "16 values"),
+        (lambda f: write_hf_folder(f, model_type="gemma3", text_config=[1]), "must be objects"),
+        (lambda f: edit_tokenizer(f, normalizer={"type": "Lowercase"}), "normalizer Lowercase"),
         (lambda f: write_hf_folder(f, rope_scaling={"type": "dynamic"}), "found 'dynamic'"),
         (lambda f: write_hf_folder(f, hidden_size=32), "embed_tokens.weight is .* not floats of"),
         (lambda f: write_hf_folder(f, num_hidden_layers=3), "layers.2.* is missing"),
@@ -128,3 +139,64 @@ def test_an_interrupted_conversion_leaves_no_file(hf_folder, tmp_path, monkeypat
     with pytest.raises(KeyboardInterrupt):
         convert_folder(hf_folder, tmp_path / "out.gguf", "q4_0")
     assert list(tmp_path.iterdir()) == [hf_folder]
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_tied_head_is_kept_if_it_differs(hf_folder, scale):
+    weights = hf_weights()
+    weights["lm_head.weight"] = scale * weights["model.embed_tokens.weight"]
+    save_file(weights, hf_folder / "model.safetensors")
+    model = Model.load(hf_folder, "f32")
+    logits = Context(model, type_k="f32", type_v="f32").decode(TOKENS, logits="all")
+    assert nmse(logits, scale * transformers_logits(PLAIN)) < 1e-10
+    assert ("output.weight" in GgufFile(model.path)) == (scale != 1)
+
+
+def test_of_named_templates_the_default_is_the_models(hf_folder):
+    named = [{"name": "tool use", "template": "T"}, {"name": "default", "template": "D"}]
+    (hf_folder / "chat_template.jinja").unlink()
+    (hf_folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    metadata = Model.load(hf_folder).metadata
+    assert metadata["tokenizer.chat_template"] == "D"
+    assert metadata["tokenizer.chat_template.tool_use"] == "T"
+
+
+@pytest.mark.parametrize(
+    ("text", "is_control"), [("<|x|>", True), ("<unused7>", True), ("<think>", False)]
+)
+def test_an_added_token_that_is_not_marked_special(hf_folder, text, is_control):
+    edit_tokenizer(hf_folder, added_tokens=[{"id": 280, "content": text, "special": False}])
+    tokenizer = Tokenizer.load(hf_folder)
+    assert tokenizer.encode(text, parse_special=True) == [280]
+    assert (tokenizer.encode(text) != [280]) == is_control
+
+
+@pytest.fixture
+def without_tokenizer(hf_folder):
+    """With room for a SentencePiece vocabulary."""
+    write_hf_folder(hf_folder, vocab_size=512)
+    embeddings = {"model.embed_tokens.weight": np.zeros((512, 64), np.float32)}
+    save_file(hf_weights() | embeddings, hf_folder / "model.safetensors")
+    (hf_folder / "tokenizer.json").unlink()
+    return hf_folder
+
+
+@pytest.mark.parametrize("adds_space", [True, False])
+def test_a_sentencepiece_model_gives_its_own_ids(without_tokenizer, adds_space):
+    write_sentencepiece(without_tokenizer, adds_space)
+    original = sentencepiece.SentencePieceProcessor(str(without_tokenizer / "tokenizer.model"))
+    text = TEXT + "  naïve 🦙"
+    assert Tokenizer.load(without_tokenizer).encode(text) == original.encode(text, add_bos=True)
+
+
+@pytest.mark.parametrize(
+    ("training", "message"),
+    [
+        ({"model_type": "char"}, "model type CHAR"),
+        ({"remove_extra_whitespaces": True}, "remove_extra_whitespaces"),
+    ],
+)
+def test_a_sentencepiece_model_that_cuts_otherwise(without_tokenizer, training, message):
+    write_sentencepiece(without_tokenizer, **training | {"byte_fallback": False})
+    with pytest.raises(ModelError, match=message):
+        Tokenizer.load(without_tokenizer)

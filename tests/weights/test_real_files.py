@@ -85,8 +85,9 @@ def test_a_gguf_in_a_hugging_face_repository(talking_model, model, tmp_path, mon
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
-    for name in "/name-F16.gguf", ":f16", ":Q4_K_M", "/big/name.Q4_K_M-00002-of-00003.gguf":
+    for name in "/name-F16.gguf", ":f16", ":Q4_K_M", "", "/big/name.Q4_K_M-00002-of-00003.gguf":
         assert_same_model(f"owner/name{name}", talking_model)
-    for name, message in (":Q8_0", "no such GGUF file"), ("", "name one: owner/name:Q4_K_M"):
-        with pytest.raises(ModelError, match=message):
-            Model.load(f"owner/name{name}")
+    with pytest.raises(ModelError, match=r"no such GGUF file .*name-F16\.gguf"):
+        Model.load("owner/name:Q8_0")
+    with pytest.raises(ModelError, match="name one: owner/name:Q4_K_M"):
+        Model.load("owner/name", "q8_0")
