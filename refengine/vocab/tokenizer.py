@@ -23,6 +23,7 @@ _USUAL_IDS: dict[str, dict[str, int]] = {
     "llama": {"bos": 1, "eos": 2},
     "gemma4": {},
 }
+_WITHOUT_USUAL_BOS = "chatglm-bpe", "glm4", "glm5", "inkling2"
 _ASCII_SPACES = " \t\n\v\f\r"
 
 
@@ -39,10 +40,13 @@ class Tokenizer:
                 raise ModelError(f"the tokenizer {model!r} is not implemented (these are: {known})")
             self._tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
             self.n_vocab: int = len(self._tokens)
+            usual_ids = _USUAL_IDS[model]
+            if file.get("tokenizer.ggml.pre", str, "") in _WITHOUT_USUAL_BOS:
+                usual_ids = usual_ids | {"bos": -1}
 
             def named(role: str) -> int | None:
                 id = file.get(f"tokenizer.ggml.{role}_token_id", int, -1)
-                candidates = id, _USUAL_IDS[model].get(role, -1)
+                candidates = id, usual_ids.get(role, -1)
                 return next((each for each in candidates if 0 <= each < self.n_vocab), None)
 
             self.bos: int | None = named("bos")

@@ -2,8 +2,10 @@
 
 import io
 import json
+import sys
 from pathlib import Path
 
+import pytest
 import sentencepiece
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
@@ -17,6 +19,12 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+
+
+def import_transformers():
+    """With the checkout on sys.path, it would take our folder for the package called kernels."""
+    sys.modules.setdefault("kernels", None)
+    return pytest.importorskip("transformers")
 
 
 def write_checkpoint(folder, model_type, settings, edits):

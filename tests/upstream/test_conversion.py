@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from support.checkpoints import (
     SIZES,
     TEXT,
+    import_transformers,
     write_byte_level,
     write_checkpoint,
     write_sentencepiece,
@@ -70,7 +71,7 @@ CASES = USUAL | UNUSUAL
 
 @pytest.fixture(scope="module")
 def transformers():
-    return pytest.importorskip("transformers")
+    return import_transformers()
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Published models, run by their Hugging Face ids, against transformers."""
 
 import pytest
+from support.checkpoints import import_transformers
 
 from refengine import Context, Generator, Model
 
@@ -18,7 +19,7 @@ PROMPT = "The capital of France, in 1789, was"
     ],
 )
 def test_greedy_text(name, type, n_predict):
-    transformers = pytest.importorskip("transformers")
+    transformers = import_transformers()
     model = Model.load(name, type)
     ours = Generator(Context(model, n_ctx=256)).complete(PROMPT, n_predict, temp=0).read()
 

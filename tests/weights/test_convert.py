@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -200,3 +201,13 @@ def test_a_sentencepiece_model_that_cuts_otherwise(without_tokenizer, training, 
     write_sentencepiece(without_tokenizer, **training | {"byte_fallback": False})
     with pytest.raises(ModelError, match=message):
         Tokenizer.load(without_tokenizer)
+
+
+def test_tokens_that_swallow_the_spaces_after_them(without_tokenizer):
+    write_sentencepiece(without_tokenizer)
+    added = {480: {"content": "<|endoftext|>"}, 481: {"content": "<|user|>", "rstrip": True}}
+    options = json.dumps({"added_tokens_decoder": added})
+    (without_tokenizer / "tokenizer_config.json").write_text(options)
+    encode = partial(Tokenizer.load(without_tokenizer).encode, parse_special=True)
+    assert encode("<|user|>\n we") == encode("<|user|>we")
+    assert encode("<|endoftext|>\n we") != encode("<|endoftext|>we")
