@@ -99,7 +99,9 @@ def converted(tmp_path_factory, transformers):
 def logits_of(transformers, folder):
     import torch
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", use_kernels=False
+    )
     return model(torch.tensor([TOKENS])).logits[0].detach().numpy()
 
 

@@ -24,7 +24,9 @@ def test_greedy_text(name, type, n_predict):
     ours = Generator(Context(model, n_ctx=256)).complete(PROMPT, n_predict, temp=0).read()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    original = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype="float32", use_kernels=False
+    )
     prompt = tokenizer(PROMPT, return_tensors="pt")
     ids = original.generate(**prompt, do_sample=False, max_new_tokens=n_predict)[0]
     assert model.tokenizer.encode(PROMPT) == prompt.input_ids[0].tolist()
