@@ -41,6 +41,8 @@ class Context:
     flash_attn: llama.cpp stores V transposed without it. Our attention is the same either way.
     kernels: "fast", or "spec" for the plain definitions. The logits are the same.
     quirks: names of llama.cpp's defects to reproduce, or "upstream" for all of them.
+    n_rs_seq: how many tokens of its latest decode `seq_rm` can take back out of a recurrent state.
+        As in llama.cpp, it becomes 0 for an architecture that cannot roll back.
     """
 
     def __init__(
@@ -58,13 +60,17 @@ class Context:
         n_threads: int | None = None,
         kernels: str = "fast",
         quirks: str | Iterable[str] = (),
+        n_rs_seq: int = 0,
     ) -> None:
         if not isinstance(model, Model):
             raise InvalidArgument(f"a context needs a Model, from Model.load, not {model!r}")
         sizes = n_ctx, n_batch, n_ubatch, n_seq_max, kv_unified, swa_full
-        settings = checked_settings(model.n_ctx_train, *sizes, type_k, type_v, flash_attn)
+        rollback = n_rs_seq, model._network.rolls_back
+        settings = checked_settings(
+            model.n_ctx_train, *sizes, type_k, type_v, flash_attn, *rollback
+        )
         self.model, self.n_batch, self.n_ubatch = model, int(n_batch), settings.n_ubatch
-        self.n_seq_max = settings.n_seq_max
+        self.n_seq_max, self.n_rs_seq = settings.n_seq_max, settings.n_rs_seq
         self.n_ctx_seq = settings.n_ctx_seq  # the cells that one sequence can use
         self.n_ctx = settings.n_ctx_seq * settings.n_streams
 

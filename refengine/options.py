@@ -9,7 +9,7 @@ from .errors import InvalidArgument
 from .kernels.formats import FORMATS, Format
 from .memory.saved import MAX_CELLS, MAX_SEQUENCES
 from .memory.settings import Settings, padded
-from .models.architectures import read_layout
+from .models.architectures import can_roll_back, read_layout
 from .quirks.names import parse_quirks
 from .weights.gguf_file import GgufFile
 from .weights.hub import Source, find_gguf
@@ -27,7 +27,7 @@ def cache_bytes(source: Source, **options: Any) -> dict[str, int]:
         layout = read_layout(file)
         n_ctx_train = file.count(f"{file.get('general.architecture', str)}.context_length")
     parse_quirks(options.pop("quirks", ()))  # no quirk changes a size
-    settings = checked_settings(n_ctx_train, **options)
+    settings = checked_settings(n_ctx_train, **options, rolls_back=can_roll_back(file))
     return {name: shape.n_bytes(settings) for name, shape in layout.items()}
 
 
@@ -42,6 +42,8 @@ def checked_settings(
     type_k: str = "f16",
     type_v: str = "f16",
     flash_attn: bool = True,
+    n_rs_seq: int = 0,
+    rolls_back: bool = False,
 ) -> Settings:
     n_ctx = whole("n_ctx", n_ctx, 0, MAX_CELLS) or min(n_ctx_train, MAX_CELLS)
     n_seq_max = whole("n_seq_max", n_seq_max, 1, MAX_SEQUENCES)
@@ -50,15 +52,23 @@ def checked_settings(
     format_k, format_v = _cache_type("type_k", type_k), _cache_type("type_v", type_v)
     if format_v.quantized and not flash_attn:
         raise InvalidArgument("a quantized type_v needs flash_attn: blocks cannot be transposed")
+    n_ubatch = min(n_ubatch, n_batch, n_ctx)
+    n_rs_seq = whole("n_rs_seq", n_rs_seq, 0, MAX_CELLS) * rolls_back
+    if n_rs_seq and n_ubatch < n_rs_seq + 2:
+        raise InvalidArgument(
+            f"n_rs_seq={n_rs_seq} needs micro-batches of at least {n_rs_seq + 2} tokens: lower it, "
+            "or raise n_ubatch, n_batch and n_ctx"
+        )
     return Settings(
         n_ctx_seq=padded(padded(n_ctx) // (1 if kv_unified else n_seq_max)),
         n_seq_max=n_seq_max,
-        n_ubatch=min(n_ubatch, n_batch, n_ctx),
+        n_ubatch=n_ubatch,
         kv_unified=bool(kv_unified),
         swa_full=bool(swa_full),
         type_k=format_k,
         type_v=format_v,
         flash_attn=bool(flash_attn),
+        n_rs_seq=n_rs_seq,
     )
 
 

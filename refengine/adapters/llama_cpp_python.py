@@ -26,6 +26,7 @@ class Session:
             setattr(params, name, context[name])
         for name in "type_k", "type_v":
             setattr(params, name, TYPES[context[name]])
+        params.n_rs_seq = context.get("n_rs_seq", 0)
         params.flash_attn_type = int(context["flash_attn"])
         params.n_threads = params.n_threads_batch = n_threads
         defaults = llama.llama_model_default_params()

@@ -81,6 +81,9 @@ def generator_for(flags: dict[str, Any]) -> Generator:
     draft = _draft(flags, settings)
     if isinstance(draft, Lookahead):
         settings |= {"kv_unified": True, "n_seq_max": 6, "swa_full": True}
+    if draft:  # recurrent state needs a snapshot for each drafted token
+        longest = min(flags["spec_draft_n_max"] or 7, flags["ubatch_size"] - 2)
+        settings["n_rs_seq"] = max(longest, 0)
     extends = flags["grp_attn_n"] != 1
     return Generator(
         Context(model, **settings),

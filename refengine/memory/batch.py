@@ -5,7 +5,7 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -158,11 +158,14 @@ def split_in_order(tokens: list[Token], n_ubatch: int) -> list[list[Token]]:
     return [tokens[i : i + n_ubatch] for i in range(0, len(tokens), n_ubatch)]
 
 
-def split_equally(tokens: list[Token], n_ubatch: int, consecutive: bool) -> list[list[Token]]:
+def split_equally(
+    tokens: list[Token], n_ubatch: int, consecutive: bool, n_tail: int = 0
+) -> list[list[Token]]:
     """Each micro-batch takes equally many tokens from each of several sequences.
 
     Upstream needs that shape to compute several streams, or several recurrent states, as one
-    tensor. For streams it also needs the sequences' ids to be `consecutive`.
+    tensor. For streams it also needs the sequences' ids to be `consecutive`. A sequence's last
+    `n_tail` tokens stay in one micro-batch, so that a rollback finds their snapshots.
     """
     if consecutive and any(len(token.seqs) > 1 for token in tokens):
         # Upstream finds no slot for such a token, and returns what it does for a full cache.
@@ -176,6 +179,8 @@ def split_equally(tokens: list[Token], n_ubatch: int, consecutive: bool) -> list
         ready = (_consecutive if consecutive else _independent)(waiting)
         chosen = dict(islice(ready, n_ubatch + 1))  # upstream also allows one too many
         each = min(max(n_ubatch // len(chosen), 1), *chosen.values())
+        if n_tail:
+            chosen, each = _sparing_tails(waiting, chosen, each, n_ubatch, n_tail)
         ubatches.append([tokens[waiting[seqs].popleft()] for seqs in chosen for _ in range(each)])
         waiting = {seqs: queue for seqs, queue in waiting.items() if queue}
     return ubatches
@@ -213,3 +218,15 @@ def _independent(waiting: _Queues) -> Iterator[tuple[frozenset[int], int]]:
         n_ready = bisect(waiting[seqs], min(rivals)) if rivals else len(waiting[seqs])
         if n_ready:
             yield seqs, n_ready
+
+
+def _sparing_tails(
+    waiting: _Queues, chosen: dict[frozenset[int], int], each: int, n_ubatch: int, n_tail: int
+) -> tuple[dict[frozenset[int], int], int]:
+    """Narrow a micro-batch down, so that it leaves each queue empty or with a whole tail."""
+    spared = takewhile(lambda seqs: not 0 < len(waiting[seqs]) - each < n_tail, chosen)
+    if narrowed := {seqs: chosen[seqs] for seqs in spared}:
+        return narrowed, each
+    seqs, n_ready = next(iter(chosen.items()))  # the first goes alone
+    n = len(waiting[seqs])
+    return {seqs: n_ready}, min(n_ready, n if n <= n_ubatch else n - n_tail)

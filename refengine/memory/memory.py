@@ -36,7 +36,8 @@ class Memory:
     def seq_rm(self, seq: int, p0: int = -1, p1: int = -1) -> bool:
         """Remove a range from a sequence, or from all if `seq` is negative.
 
-        Returns False, and changes nothing, if that would cut the tail off a recurrent state.
+        Returns False, and changes nothing, if that would cut the tail off a recurrent state,
+        and it has no snapshot to roll back to (see `n_rs_seq` of `Context`).
         """
         arguments = None if _integer(seq, "seq") < 0 else self._seq(seq), *_range(p0, p1)
         with self._composite.lock:

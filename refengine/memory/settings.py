@@ -17,6 +17,7 @@ class Settings:
     type_k: Format
     type_v: Format
     flash_attn: bool
+    n_rs_seq: int = 0  # 0 too if the architecture cannot roll back
 
     @property
     def n_streams(self) -> int:

@@ -42,3 +42,7 @@ def read_layout(file: GgufFile) -> Layout:
     """This works for some architectures that we cannot run."""
     architecture = _defined().get(file.get("general.architecture", str)) or architecture_of(file)
     return architecture.memory(Hyperparameters(file))
+
+
+def can_roll_back(file: GgufFile) -> bool:
+    return _defined()[file.get("general.architecture", str)].rolls_back

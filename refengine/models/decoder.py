@@ -49,6 +49,7 @@ class Architecture:
     """This much is enough to size a model's memory and to read its saved state."""
 
     name: ClassVar[str]  # general.architecture in GGUF
+    rolls_back: ClassVar[bool] = False  # whether upstream honours n_rs_seq for it
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:

@@ -19,7 +19,9 @@ class RecurrentNegative(RecurrentCache):
 
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> Self:
         pos = self.states.of(seq).pos
-        return self.with_state_of(seq, pos=pos + delta) if p0 <= pos < p1 else self
+        if p0 <= pos < min(p1, -delta):
+            return self.with_state_of(seq, pos=pos + delta, snapshots=())
+        return super().seq_add(seq, p0, p1, delta)
 
     def load(
         self, name: str, streams: list[SavedStream], seq: int | None

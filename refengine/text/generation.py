@@ -73,10 +73,12 @@ class Generator:
         if draft:
             draft._check(ctx)
 
-        if draft and ctx._composite.recurrent:
+        if draft and ctx._composite.recurrent and not ctx.n_rs_seq:
             message = "recurrent state cannot take back a wrong draft, so none is used"
-            warnings.warn(message, stacklevel=2)
-        self._draft = None if ctx._composite.recurrent else draft
+            advice = "; set n_rs_seq" if ctx.model._network.rolls_back else ""
+            warnings.warn(message + advice, stacklevel=2)
+            draft = None
+        self._draft = draft
 
         n_checkpoints = whole("n_checkpoints", n_checkpoints, 0, MOST)
         # The caller's own code can raise, and so can a warning. Both wait for the end of a step.

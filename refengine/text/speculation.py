@@ -6,6 +6,9 @@ sample is the drafted token, its logits are there already. The text is the same 
 
 Several drafts form a tree. Each gets a sequence that shares the cells of the text so far, so
 that a token sees its own branch and no other.
+
+A recurrent state takes a wrong draft back by rolling back. So it tries one draft, no longer than
+`n_rs_seq`.
 """
 
 from contextlib import suppress
@@ -26,6 +29,8 @@ def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
     depth = slot.capacity - len(job.tokens)  # so that a shift comes just when it would have
     if job.n_predict >= 0:
         depth = min(depth, job.n_predict - len(job.output) - 1)
+    if slot.is_recurrent:
+        depth, idle = min(depth, ctx.n_rs_seq), []
     drafts = [path[:depth] for path in draft._propose(job.tokens) if path] if depth else []
     branches = dict(zip([slot, *idle], drafts, strict=False))
 

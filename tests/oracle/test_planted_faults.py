@@ -86,7 +86,7 @@ CACHE_FAULTS = {
         "cache: cache.seq_cp(",
         "cache: cache if cache.shape.window else cache.seq_cp(",
     ),
-    "cases/refused-rollback": ("recurrent/cache.py", "0 < p0 <= state.pos < p1", "False"),
+    "cases/refused-rollback": ("recurrent/states.py", "0 < p0 <= self.pos < p1", "False"),
     "mamba/sequences-unified-f32": (
         "recurrent/states.py",
         "sources += [old.row]",

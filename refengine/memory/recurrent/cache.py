@@ -43,17 +43,20 @@ class RecurrentCache:
     # --- The calls of llama.h. A range picks a state if it holds the state's last position.
 
     def clear(self) -> Self:
-        return replace(self, states=States.empty(self.n_seq_max))
+        return replace(self, states=self.states.emptied())
 
     def can_remove(self, seq: int | None, p0: int, p1: int) -> bool:
-        """A state can go whole, but cannot lose only its tail."""
+        """A state can go whole, but needs a snapshot to lose only its tail."""
         states = self.states.cells if seq is None else [self.states.of(seq)]
-        return not any(0 < p0 <= state.pos < p1 for state in states)
+        return all(state.rolled_back(p0 - 1) for state in states if state.loses_tail(p0, p1))
 
     def seq_rm(self, seq: int | None, p0: int, p1: int) -> Self:
         states = self.states.copy()
         for each in range(self.n_seq_max) if seq is None else [seq]:
-            if p0 <= states.of(each).pos < p1:
+            state = states.of(each)
+            if state.loses_tail(p0, p1) and (earlier := state.rolled_back(p0 - 1)):
+                states.put(each, earlier)
+            elif p0 <= state.pos < p1:
                 states.remove(each)
         return replace(self, states=states)
 
@@ -76,18 +79,21 @@ class RecurrentCache:
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> Self:
         """A state does not depend on positions, so only the bookkeeping changes."""
         state = self.states.of(seq)
-        if not p0 <= state.pos < p1:
+        if not delta or not p0 <= state.pos < p1:
             return self
-        if state.pos + delta >= 0:
-            return self.with_state_of(seq, pos=state.pos + delta)
         states = self.states.copy()
-        for sharer in state.seqs:
-            states.remove(sharer)
+        if state.pos + delta >= 0:
+            states.put(seq, state.moved(p0, delta))
+        else:
+            for sharer in state.seqs:
+                states.remove(sharer)
         return replace(self, states=states)
 
     def seq_div(self, seq: int, p0: int, p1: int, divisor: int) -> Self:
         pos = self.states.of(seq).pos
-        return self.with_state_of(seq, pos=pos // divisor) if p0 <= pos < p1 else self
+        if divisor == 1 or not p0 <= pos < p1:
+            return self
+        return self.with_state_of(seq, pos=pos // divisor, snapshots=())
 
     # --- The steps of a decode
 
@@ -103,7 +109,7 @@ class RecurrentCache:
         return self, []  # no call leaves work pending
 
     def place(self, ubatches: list[list[Token]]) -> tuple[Self, list[StatePlacement]]:
-        states, in_use = self.states.copy(), {state.row for state in self.states.cells}
+        states, in_use = self.states.copy(), self.states.rows_in_use()
         placements = [states.place(ubatch, reserved=in_use) for ubatch in ubatches]
         return replace(self, states=states), placements
 

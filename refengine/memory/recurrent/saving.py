@@ -81,7 +81,9 @@ def _whole(cache: "RecurrentCache", stream: SavedStream) -> tuple[States, list[i
         check_seqs([sum(stream.seqs, ())], cache.n_seq_max)
     saved = zip(stream.positions, stream.seqs, strict=True)
     used = [State(pos, frozenset(seqs), row) for row, (pos, seqs) in enumerate(saved, 1)]
-    return States(used + [State()] * (cache.n_seq_max - len(used))), [state.row for state in used]
+    states = cache.states.emptied()
+    states.cells[: len(used)] = used
+    return states, [state.row for state in used]
 
 
 def _one_sequence(

@@ -14,7 +14,7 @@ from ..saved import Cursor, SavedStream
 from ..settings import Settings
 from . import saving
 from .cache import RecurrentCache
-from .states import States
+from .states import State, States
 from .storage import StateStorage
 
 
@@ -41,12 +41,13 @@ class RecurrentShape:
         return settings.n_seq_max
 
     def n_bytes(self, settings: Settings) -> int:
-        """As upstream counts them, so without the spare rows."""
+        """As upstream counts them, so with the snapshots and without the spare rows."""
         per_layer = 4 * (math.prod(self.conv) + math.prod(self.ssm))
-        return self.n_cells(settings) * len(self.layers) * per_layer
+        return self.n_cells(settings) * (1 + settings.n_rs_seq) * len(self.layers) * per_layer
 
     def allocate(self, settings: Settings, kernels: Kernels) -> RecurrentCache:
-        n_rows = 2 * self.n_cells(settings) + 1  # a spare for each cell, and the row of zeros
+        states = States([State()] * self.n_cells(settings), settings.n_rs_seq)
+        n_rows = states.n_rows
         layers = {
             layer: StateStorage(
                 np.zeros((n_rows, *self.conv), np.float32),
@@ -54,7 +55,7 @@ class RecurrentShape:
             )
             for layer in self.layers
         }
-        return RecurrentCache(self, layers, States.empty(self.n_cells(settings)))
+        return RecurrentCache(self, layers, states)
 
     def encode(self, streams: list[SavedStream]) -> Iterator[bytes]:
         return saving.encode(self, *streams)

@@ -41,6 +41,7 @@ class Lfm2(Decoder):
         },
         variants={"window": {"attention.sliding_window": 16}},
     )
+    rolls_back = True
     output_norm_name = "token_embd_norm"  # despite the name
 
     @staticmethod

@@ -195,6 +195,8 @@ class Options(Strict):
     type_k: CacheType = "f32"
     type_v: CacheType = "f32"
     flash_attn: bool = False
+    # An engine is told of it only if it is set, so one that knows nothing of it goes on working.
+    n_rs_seq: Annotated[int, Field(ge=0, le=256, exclude_if=lambda n: not n)] = 0
 
 
 def _known_quirks(names: list[str]) -> list[str]:

@@ -119,6 +119,30 @@ def small_window(unified: bool) -> Steps:
     ]
 
 
+def rollback(start: int) -> Steps:
+    """For n_rs_seq=3, and micro-batches of 16."""
+    return [
+        decode(run(0, 18, pos=start), run(1, 9, pos=start)),  # split so as to spare the tails
+        seq_rm(0, start + 17),  # refused: its run was too long for snapshots
+        decode(run(0, 4), run(1, 4)),
+        seq_rm(0, start + 18),  # refused: no snapshot is from before the run
+        seq_rm(0, start + 19),
+        seq_rm(1, start + 12),
+        seq_rm(1, start + 11),  # refused: a second rollback
+        {"op": "save", "seq": 0},
+        decode(run(0, 3), run(1, 3)),
+        seq_cp(1, 2),
+        seq_rm(1, start + 14),  # refused: the state is shared
+        seq_rm(2),
+        seq_rm(1, start + 13),
+        decode(run(1, 2)),
+        {"op": "load", "seq": 2},
+        seq_rm(2, start + 18),  # refused: saved state has no snapshots
+        decode(run(2, 19)),
+        decode(run(0, 1), run(1, 1), run(2, 1)),
+    ]
+
+
 # --- The types of the cache and of the weights
 
 TWO_SHIFTS = [

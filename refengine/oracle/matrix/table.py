@@ -5,6 +5,7 @@
 | sequences, shifts, state, failures | every kind of memory          | unified and streams, F32 |
 |   the same                         |   with attention rows         |   and Q8_0               |
 | small-window                       | a window of a few tokens      | unified and streams, F32 |
+| rollback                           | state that can roll back      | unified and streams, F32 |
 | one for each `Feature`             | the recipe that lists it      | F32                      |
 | weights-q8_0                       | every architecture            |                          |
 | weights-q4_0, weights-q4_k         | experts or latent attention   |                          |
@@ -17,6 +18,7 @@ from itertools import chain, product
 
 from refengine.errors import ModelError
 from refengine.kernels.formats import FORMATS
+from refengine.models.architectures import architectures
 from refengine.models.recipe import Feature, Metadata, Recipe
 from refengine.options import CACHE_TYPES
 from refengine.oracle.formats.scenario import Scenario
@@ -40,6 +42,7 @@ ABOUT = {
     "partial state.",
     "failures": "A gap, a step back, a bad token and a full cache are refused, and the context "
     "goes on.",
+    "rollback": "With n_rs_seq, seq_rm takes a short tail off a recurrent state, or is refused.",
     "small-window": "The window's sub-cache is smaller than the sequence, so cells behind the "
     "window are used again.",
 }
@@ -90,6 +93,8 @@ def _operations(variant: Variant) -> Named:
         }
         if small_window and type == "f32":
             rows["small-window"] = to_fill, scripts.small_window(unified)
+        if architectures()[variant.architecture].rolls_back and type == "f32":
+            rows["rollback"] = usual | {"n_rs_seq": 3}, scripts.rollback(start)
 
         fields = (variant if type == "f32" else variant.for_a_rounded_cache()).recipe()
         for script, (context, steps) in rows.items():

@@ -5,6 +5,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from refengine.models.architectures import architectures
 from refengine.oracle.formats.scenario import Scenario
 from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
@@ -41,6 +42,16 @@ def scenarios(
     step = st.sampled_from(weighted).flatmap(lambda op: _step(op, n_seq, unified, model.start))
     n_steps = draw(st.sampled_from([0, 6, 20]))  # lists left to themselves are short
     steps = _playable(draw(st.lists(step, min_size=n_steps, max_size=40)), context["n_ctx"])
+    can_roll_back = architectures()[model.architecture].rolls_back and "seq_rm" in operations
+    if can_roll_back and context["n_ubatch"] > 2 and draw(st.booleans()):
+        context["n_rs_seq"] = draw(st.integers(1, 5))
+        rollbacks = _rollback(n_seq, context["n_rs_seq"], model.start)
+        # Upstream's snapshots go stale in many ways (docs/cache.md), so tails are cut only here.
+        steps = [
+            each
+            for step in steps
+            for each in (draw(rollbacks) if step["op"] == "seq_rm" else [step])
+        ]
     # Most faults show only in a later decode.
     last = {"op": "decode", "batch": [{"seq": seq, "count": 1} for seq in range(n_seq)]}
     fields = {"model": model.recipe(), "context": context, "steps": [*steps, last]}
@@ -78,6 +89,27 @@ def _run(draw: st.DrawFn, n_seq: int, start: int) -> dict[str, Any]:
     if luck == 13 or (start and luck < 6):  # a gap, unless the sequence is empty
         run["pos"] = start + draw(st.integers(0, 12))
     return run
+
+
+@st.composite
+def _rollback(draw: st.DrawFn, n_seq: int, n_rs_seq: int, start: int) -> list[dict[str, Any]]:
+    """Sequences start afresh and decode a draft. Each tries to cut tails off, and all go on."""
+    seqs = draw(st.permutations(range(n_seq)))[: draw(st.integers(1, n_seq))]
+    n_prompt, n_draft = draw(st.integers(1, 20)), draw(st.integers(1, n_rs_seq + 2))
+
+    def decode(count: int, **more: int) -> dict[str, Any]:
+        return {"op": "decode", "batch": [{"seq": seq, "count": count, **more} for seq in seqs]}
+
+    cut = st.tuples(
+        st.sampled_from(seqs), st.integers(start + n_prompt, start + n_prompt + n_draft)
+    )
+    return [
+        *({"op": "seq_rm", "seq": seq} for seq in seqs),
+        decode(n_prompt, pos=start),
+        decode(n_draft),
+        *({"op": "seq_rm", "seq": s, "p0": p0} for s, p0 in draw(st.lists(cut, max_size=4))),
+        decode(1),
+    ]
 
 
 def _playable(steps: list[dict[str, Any]], n_ctx: int) -> list[dict[str, Any]]:

@@ -50,6 +50,10 @@ class Session:
             params.kv_unified = options.kv_unified
         elif options.n_seq_max > 1 and not options.kv_unified:
             raise Unsupported("a stream for each sequence")
+        if hasattr(params, "n_rs_seq"):
+            params.n_rs_seq = options.n_rs_seq
+        elif options.n_rs_seq:
+            raise Unsupported("rollback of recurrent state")
         if hasattr(params, "flash_attn_type"):
             setting = "ENABLED" if options.flash_attn else "DISABLED"
             params.flash_attn_type = getattr(self.c, f"LLAMA_FLASH_ATTN_TYPE_{setting}")
