@@ -12,12 +12,14 @@ from ..formats import BLOCK, Format, Tensor
 from ..jit import Floats, Ints
 from ..spec import activations, hadamard, indexer, quantize, rope, shift
 from ..spec import attention as spec_attention
+from ..spec import delta_rule as spec_delta_rule
 from ..spec import recurrence as spec_recurrence
 from ..spec.checks import check_matrix
 from ..spec.kernel_set import Kernels
 from . import cache_writes, recurrence, rowwise
 from .attention import attention
 from .buffers import Buffers, detached
+from .delta_rule import delta_rule
 from .graph import MOST_TOKENS, Call, Graph, arrays_in, capacity
 from .matmul import matmul_for
 from .packing import Arena, Packed, pack, release
@@ -33,6 +35,7 @@ _SIMD_KERNELS = {
     indexer.select_cells: rowwise.select_cells,
     quantize.quantize_rows: rowwise.quantize_rows,
     rope.rope: rowwise.rope,
+    spec_delta_rule.delta_rule: delta_rule,
     spec_recurrence.convolve: recurrence.convolve,
     spec_recurrence.scan: recurrence.scan,
 }
