@@ -89,8 +89,8 @@ CACHE_FAULTS = {
     "cases/refused-rollback": ("recurrent/states.py", "0 < p0 <= self.pos < p1", "False"),
     "mamba/sequences-unified-f32": (
         "recurrent/states.py",
-        "sources += [old.row]",
-        "sources += [0]",
+        "sources += [old.row,",
+        "sources += [0,",
     ),
 }
 

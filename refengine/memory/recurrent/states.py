@@ -135,7 +135,7 @@ class States:
             self.cells[index] = replace(new, seqs=frozenset(run[0].seqs), snapshots=(*snapshots,))
             # The first token reads the old state, and each later one what the one before wrote.
             written = [rows[0]] * (len(run) - len(rows)) + rows
-            sources += [old.row] + written[:-1]
+            sources += [old.row, *written[:-1]]
             targets += written
         self._gather([run[0].seqs[0] for run in runs])
         return StatePlacement(np.array(sources, np.int32), np.array(targets, np.int32))

@@ -80,7 +80,7 @@ class DeltaNet:
         self.norm = RmsNorm(hp, f"{name}.ssm_norm", heads.dim)
         self.output = Linear(file, f"{name}.ssm_out", heads.value_width, hp.n_embd)
         self.key_heads = self.pair_heads(np.arange(heads.n_value, dtype=np.int32))
-        # Keys get a length of 1, which is an RMS of 1 / sqrt(D). Queries are smaller by as much again.
+        # Keys get a length of 1, and queries of 1 / sqrt(D). An RMS norm alone gives sqrt(D).
         self.k_weight = np.full(heads.dim, heads.dim**-0.5, np.float32)
         self.q_weight = np.full(heads.dim, 1 / heads.dim, np.float32)
 

@@ -1,0 +1,37 @@
+"""Qwen3.5 with a mixture of experts, and a shared expert behind a gate, in every layer."""
+
+from ..decoder import PerToken
+from ..hyperparameters import Hyperparameters
+from ..layers.experts import Experts
+from ..recipe import EXPERTS, WIDE_EXPERTS, Feature, Recipe
+from .qwen35 import SECTIONS, TINY_HYBRID, Qwen35
+
+TINY_MOE = TINY_HYBRID | EXPERTS | {"expert_shared_feed_forward_length": 64}
+EVERY_EXPERT = {"expert_used_count": 8}
+
+
+class Qwen35Moe(Qwen35):
+    name = "qwen35moe"
+    tiny = Recipe(
+        TINY_MOE | SECTIONS,
+        for_a_rounded_cache=EVERY_EXPERT,
+        for_k_quants=WIDE_EXPERTS,
+        features={
+            "joined-experts": Feature(
+                "The experts' gate and up matrices as one tensor.",
+                tensors=("ffn_gate_up_exps.weight",),
+                script="prompt",
+            )
+        },
+    )
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
+        n_ff = hp.of_layer("expert_feed_forward_length", layer, default=0, least=0)
+        n_ff_shared = hp.of_layer("expert_shared_feed_forward_length", layer, default=0, least=0)
+        if not (n_ff and n_ff_shared):  # they then follow from the width of a dense network
+            dense = hp.of_layer("feed_forward_length", layer)
+            n_ff = n_ff or dense // hp.of_layer("expert_used_count", layer)
+            n_ff_shared = n_ff_shared or dense
+        return Experts(
+            hp, layer, n_ff, n_ff_shared=n_ff_shared, shared_gate=True, softmax=True, normalize=True
+        )
