@@ -38,5 +38,12 @@ def with_quirks(part: T, quirks: frozenset[str]) -> T:
 @cache
 def _defective_class(right: type, quirks: frozenset[str]) -> type:
     defects = [defect for name, defect in _DEFECTS.items() if name in quirks]
-    its_own = [defect for defect in (*defects, *_WITH_ANY_QUIRK) if issubclass(defect, right)]
+    its_own = [
+        defect for defect in (*defects, *_WITH_ANY_QUIRK) if issubclass(right, _part(defect))
+    ]
     return type(right.__name__, (*its_own, right), {})
+
+
+def _part(defect: type) -> type:
+    """The right class that a defect derives from. It applies to that class's subclasses too."""
+    return next(each for each in defect.__mro__ if not each.__module__.startswith(__package__))

@@ -13,6 +13,9 @@ from refengine.kernels.formats import Format
 from refengine.kernels.jit import Bytes
 from refengine.system.files import atomic_write
 
+# Upstream takes these only as lists of u64.
+_WIDE_LISTS = ".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes"
+
 
 @dataclass(frozen=True)
 class PlannedTensor:
@@ -40,7 +43,8 @@ def write_gguf(
                         if is_count
                         else gguf.GGUFValueType.get_type(value)
                     )
-                    writer.add_key_value(key, value, kind)
+                    wide = gguf.GGUFValueType.UINT64 if key.endswith(_WIDE_LISTS) else None
+                    writer.add_key_value(key, value, kind, wide)
             for tensor in tensors:
                 n_bytes = math.prod(tensor.shape[:-1]) * tensor.format.row_bytes(tensor.shape[-1])
                 kind = gguf.GGMLQuantizationType(tensor.format.kind)

@@ -20,14 +20,18 @@ if TYPE_CHECKING:
     from .shape import RecurrentShape
 
 
-def _labels(shape: "RecurrentShape") -> list[str]:
+def _order(shape: "RecurrentShape") -> list[tuple[int, str]]:
     """The tensors in the order that they are saved."""
-    return [f"layer {i} {part} states" for part in ("conv", "SSM") for i in shape.layers]
+    convs = [(i, p) for i in shape.layers for p in ("conv", "PLE") if p == "conv" or i in shape.ple]
+    return convs + [(i, "SSM") for i in shape.layers]
+
+
+def _labels(shape: "RecurrentShape") -> list[str]:
+    return [f"layer {i} {part} states" for i, part in _order(shape)]
 
 
 def _arrays(cache: "RecurrentCache") -> list[Floats]:
-    layers = cache.layers.values()
-    return [layer.conv for layer in layers] + [layer.ssm for layer in layers]
+    return [getattr(cache.layers[i], part.lower()) for i, part in _order(cache.shape)]
 
 
 # --- Saving
@@ -48,7 +52,8 @@ def save(cache: "RecurrentCache", seq: int | None) -> SavedStream:
 def encode(shape: "RecurrentShape", stream: SavedStream) -> Iterator[bytes]:
     yield from stream.encode_cells()
     yield pack("2I", 0, shape.n_model_layers)
-    yield from (tensor.encode() for tensor in stream.tensors)
+    for (_, part), tensor in zip(_order(shape), stream.tensors, strict=True):
+        yield tensor.encode()[4 if part == "PLE" else 0 :]  # its type is that of the conv state
 
 
 # --- Loading
@@ -59,8 +64,18 @@ def parse(shape: "RecurrentShape", name: str, cursor: Cursor) -> SavedStream:
     transposed, n_layers = cursor.numbers("2I", f"{name}: transposed, layers")
     agree(f"the {name} cache's transposition", transposed, 0)
     agree("the number of layers", n_layers, shape.n_model_layers)
-    stream.tensors = [cursor.tensor(label, len(stream.positions)) for label in _labels(shape)]
+    for (_, part), label in zip(_order(shape), _labels(shape), strict=True):
+        read = _untyped if part == "PLE" else Cursor.tensor
+        stream.tensors.append(read(cursor, label, len(stream.positions)))
     return stream
+
+
+def _untyped(cursor: Cursor, label: str, n_cells: int) -> SavedTensor:
+    (row_bytes,) = cursor.numbers("Q", f"{label}: bytes in a row")
+    if row_bytes >= 2**31:
+        raise StateError(f"damaged: {label} claim {row_bytes} bytes for each cell")
+    data = cursor._take(n_cells * row_bytes, label).reshape(n_cells, row_bytes)
+    return SavedTensor(label, FORMATS["f32"], data)
 
 
 def load(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class RecurrentShape:
     n_model_layers: int  # saved state records this
     conv: tuple[int, int]
     ssm: tuple[int, int] = (0, 0)
+    ple: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # a third, in a few layers
 
     recurrent = True
     window = Window()
@@ -42,8 +43,8 @@ class RecurrentShape:
 
     def n_bytes(self, settings: Settings) -> int:
         """As upstream counts them, so with the snapshots and without the spare rows."""
-        per_layer = 4 * (math.prod(self.conv) + math.prod(self.ssm))
-        return self.n_cells(settings) * (1 + settings.n_rs_seq) * len(self.layers) * per_layer
+        shapes = [self.conv, self.ssm] * len(self.layers) + list(self.ple.values())
+        return self.n_cells(settings) * (1 + settings.n_rs_seq) * 4 * sum(map(math.prod, shapes))
 
     def allocate(self, settings: Settings, kernels: Kernels) -> RecurrentCache:
         states = States([State()] * self.n_cells(settings), settings.n_rs_seq)
@@ -52,6 +53,7 @@ class RecurrentShape:
             layer: StateStorage(
                 np.zeros((n_rows, *self.conv), np.float32),
                 np.zeros((n_rows, *self.ssm), np.float32),
+                np.zeros((n_rows, *self.ple.get(layer, (0, 0))), np.float32),
             )
             for layer in self.layers
         }

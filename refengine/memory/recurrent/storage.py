@@ -10,6 +10,7 @@ from refengine.kernels.jit import Floats
 class StateStorage:
     conv: Floats  # [n_rows, kernel - 1, n_channels]: the last inputs of a convolution
     ssm: Floats  # [n_rows, state_size, n_channels]: the state of a state-space model
+    ple: Floats  # a second conv state, for a layer with an n-gram embedding; otherwise empty
 
     @property
     def role(self) -> Literal["recurrent"]:
@@ -17,4 +18,4 @@ class StateStorage:
 
     @property
     def arrays(self) -> list[Floats]:
-        return [self.conv, self.ssm]
+        return [self.conv, self.ssm, self.ple]

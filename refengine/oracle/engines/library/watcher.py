@@ -69,9 +69,11 @@ class Watcher:
         ):
             for name in self._unmasked.keys() - {"indexer"}:
                 size = self._unmasked.pop(name)
-                if not (self._is_sparse and name == "mla"):  # that mask is computed, not given
+                if not (self._is_sparse and name != "swa"):  # that mask is computed, not given
                     self.masks[name] += self._rows(mask, name, size)
         elif op == "TOP_K_MASK":
+            if self._is_sparse and "base" in self._unmasked:  # a pooled indexer's mask is of blocks
+                self._selecting = {"base": self._unmasked["base"]}
             return bool(self._selecting)
         return self._trace and bool(self._traced_as(node))
 
