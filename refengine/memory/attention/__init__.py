@@ -6,5 +6,6 @@ cache.py        the sub-cache: streams, placing a batch, and pending shifts and 
 storage.py      one layer's keys and values
 layer_shape.py  what one layer keeps for a token
 shape.py        the layers of a sub-cache, and how large it comes out
+pooled.py       the sub-cache of an indexer that picks blocks of cells
 saving.py       to and from saved state
 """

@@ -7,6 +7,7 @@ from ..recipe import EXPERTS, WIDE_EXPERTS, Feature, Recipe
 from .qwen35 import SECTIONS, TINY_HYBRID, Qwen35
 
 TINY_MOE = TINY_HYBRID | EXPERTS | {"expert_shared_feed_forward_length": 64}
+WIDE_MOE = WIDE_EXPERTS | {"expert_shared_feed_forward_length": 256}
 EVERY_EXPERT = {"expert_used_count": 8}
 
 
@@ -15,7 +16,7 @@ class Qwen35Moe(Qwen35):
     tiny = Recipe(
         TINY_MOE | SECTIONS,
         for_a_rounded_cache=EVERY_EXPERT,
-        for_k_quants=WIDE_EXPERTS,
+        for_k_quants=WIDE_MOE,
         features={
             "joined-experts": Feature(
                 "The experts' gate and up matrices as one tensor.",

@@ -9,8 +9,8 @@ from ..hyperparameters import Hyperparameters
 from ..layers.basic import Linears
 from ..layers.delta_net import DeltaNet
 from ..ops import Activation, Ops
-from ..recipe import WIDE_EXPERTS, Feature, Recipe
-from .qwen35moe import EVERY_EXPERT, TINY_MOE, Qwen35Moe
+from ..recipe import Feature, Recipe
+from .qwen35moe import EVERY_EXPERT, TINY_MOE, WIDE_MOE, Qwen35Moe
 
 
 class GroupedDeltaNet(DeltaNet):
@@ -49,7 +49,7 @@ class Qwen3Next(Qwen35Moe):
     tiny = Recipe(
         TINY_MOE,
         for_a_rounded_cache=EVERY_EXPERT,
-        for_k_quants=WIDE_EXPERTS,
+        for_k_quants=WIDE_MOE,
         features={
             "split-projections": Feature(
                 "Q, K and V apart from their gate, as in newer files, and an output matrix.",

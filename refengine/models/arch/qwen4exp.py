@@ -88,7 +88,7 @@ class Qwen4Exp(Qwen35Moe):
             "ple.head_offsets": [0, 53, 112, 173],
             "ple.head_vocab_sizes": [53, 59, 61, 67],
         },
-        for_a_rounded_cache=EVERY_EXPERT | {"attention.indexer.top_k": 4096},
+        for_a_rounded_cache=EVERY_EXPERT | {"attention.indexer.top_k": 2048},
         features={
             "joined-projections": Feature(
                 "Matrices with one input as one tensor, a scaled n-gram table, an output matrix.",

@@ -3,6 +3,8 @@
 activation.py  the values that pass between operations, and why they are no arrays
 plain.py       `Ops`: norms, matrices, and arithmetic value by value
 ubatch.py      `UbatchOps`: those, and positions, the KV cache and recurrent state
+delta_net.py   the gated delta rule
+pooled.py      a pooled indexer's picks, and embeddings of n-grams
 
 An argument typed `Activation` depends on the tokens. One typed `Floats` or `Tensor` is a weight.
 An activation must be contiguous unless the operation says that it takes any view; `copy` makes it

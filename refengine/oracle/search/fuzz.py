@@ -193,4 +193,4 @@ def _is_past_telling(request: Any, reply: Answer, ours: Answer, quirks: set[str]
     if request.op == "load":
         return FAILED_LOAD_RESIDUE in quirks and ours.returns is reply.returns is False
     slots = ours.slots or {}  # these two part only with the quirk failed-decode-head
-    return "indexer" in slots and slots["indexer"] != slots["mla"]
+    return "indexer" in slots and slots["indexer"] != next(iter(slots.values()))

@@ -54,6 +54,8 @@ def scenarios(
             for step in steps
             for each in (draw(rollbacks) if step["op"] == "seq_rm" else [step])
         ]
+    if unified and "attention.compress_ratios" in TinyModel(**model.recipe()).all_metadata():
+        steps = [each for step in steps for each in _sharing_whole_blocks(step)]
     # Most faults show only in a later decode.
     last = {"op": "decode", "batch": [{"seq": seq, "count": 1} for seq in range(n_seq)]}
     fields = {"model": model.recipe(), "context": context, "steps": [*steps, last]}
@@ -112,6 +114,13 @@ def _rollback(draw: st.DrawFn, n_seq: int, n_rs_seq: int, start: int) -> list[di
         *({"op": "seq_rm", "seq": s, "p0": p0} for s, p0 in draw(st.lists(cut, max_size=4))),
         decode(1),
     ]
+
+
+def _sharing_whole_blocks(step: dict[str, Any]) -> list[dict[str, Any]]:
+    """Upstream goes wrong if sequences share cells but group them differently (docs/cache.md)."""
+    if step["op"] == "seq_cp":
+        return [{"op": "seq_rm", "seq": step["seq_dst"]}, step | {"p0": -1, "p1": -1}]
+    return [step | {"p1": -1} if step["op"] == "seq_rm" else step]
 
 
 def _playable(steps: list[dict[str, Any]], n_ctx: int) -> list[dict[str, Any]]:
