@@ -18,6 +18,7 @@ def _n_ff(hp: Hyperparameters, layer: int) -> int:
 
 class NemotronH(Decoder):
     name = "nemotron_h"
+    rolls_back = True
     tiny = Recipe(
         TRANSFORMER
         | WIDE_HEADS

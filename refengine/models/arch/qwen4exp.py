@@ -115,11 +115,10 @@ class Qwen4Exp(Qwen35Moe):
     def memory(cls, hp: Hyperparameters) -> Layout:
         base, recurrent = super().memory(hp)["base"], delta_net_memory(hp)
         ple = hp.get("ple.layers", np.ndarray, np.empty(0)).tolist()
-        hp.refuse(
-            "other than one PLE layer, of DeltaNet", len(ple) != 1 or ple[0] not in recurrent.layers
-        )
-        ratios = {_ratio(hp, layer) for layer in base.layers} - {0}
-        hp.refuse("other than one compress ratio for its attention", len(ratios) != 1)
+        if len(ple) != 1 or ple[0] not in recurrent.layers:
+            raise ModelError("qwen4exp is implemented only with one PLE layer, a recurrent one")
+        if len(ratios := {_ratio(hp, layer) for layer in base.layers} - {0}) != 1:
+            raise ModelError("qwen4exp is implemented only with one compress ratio for attention")
         ratio, top_k = min(ratios), hp.count("attention.indexer.top_k")
         if not 2 <= ratio <= 256 or top_k % ratio:
             raise ModelError(f"an indexer cannot pick {top_k} cells in blocks of {ratio}")

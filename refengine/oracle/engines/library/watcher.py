@@ -37,6 +37,7 @@ class Watcher:
             )
         }
         self._is_sparse = "indexer" in layout
+        self._is_pooled = hasattr(layout.get("indexer"), "block_size")
         self.start(trace=False)
 
     def start(self, trace: bool) -> None:
@@ -69,10 +70,11 @@ class Watcher:
         ):
             for name in self._unmasked.keys() - {"indexer"}:
                 size = self._unmasked.pop(name)
-                if not (self._is_sparse and name != "swa"):  # that mask is computed, not given
+                is_computed = self._is_pooled or (self._is_sparse and name == "mla")  # not given
+                if not is_computed:
                     self.masks[name] += self._rows(mask, name, size)
         elif op == "TOP_K_MASK":
-            if self._is_sparse and "base" in self._unmasked:  # a pooled indexer's mask is of blocks
+            if self._is_pooled:  # its indexer's mask is of blocks, so it was not noted
                 self._selecting = {"base": self._unmasked["base"]}
             return bool(self._selecting)
         return self._trace and bool(self._traced_as(node))
