@@ -102,11 +102,11 @@ CACHE_FAULTS = {
         "saved.positions, tokens",
         "tokens, tokens",
     ),
-    "cases/refused-rollback": ("recurrent/cache.py", "0 < p0 <= state.pos < p1", "False"),
+    "cases/refused-rollback": ("recurrent/states.py", "0 < p0 <= self.pos < p1", "False"),
     "mamba/sequences-unified-f32": (
         "recurrent/states.py",
-        "sources += [old.row]",
-        "sources += [0]",
+        "sources += [old.row,",
+        "sources += [0,",
     ),
 }
 

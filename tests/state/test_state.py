@@ -46,6 +46,8 @@ def test_a_sequence_goes_on_under_another_id_in_a_fragmented_cache(each_kind, un
 @pytest.mark.parametrize("seq", [None, 0])
 def test_a_load_cut_at_any_byte_changes_nothing(each_kind, seq):
     small = {"ssm.state_size": 1} if "ssm.inner_size" in each_kind.all_metadata() else {}
+    if "full_attention_interval" in each_kind.all_metadata():  # DeltaNet's states are square
+        small["ssm.inner_size"] = each_kind.all_metadata()["ssm.time_step_rank"]
     ctx = Context(each_kind.model_copy(update={"metadata": each_kind.metadata | small}).load()[0])
     ctx.decode([1])
     state = ctx.save_state(seq)
