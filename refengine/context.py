@@ -20,7 +20,7 @@ from .memory.settings import Settings
 from .models.model import Model
 from .models.ops import Observer, Ops, UbatchOps
 from .models.ops.activation import Activation, numbers_of
-from .options import checked_path, checked_settings
+from .options import checked_path, checked_settings, suited_to
 from .quirks.applying import with_quirks
 from .quirks.names import parse_quirks
 from .state.transfer import Transfer
@@ -63,10 +63,11 @@ class Context:
             raise InvalidArgument(f"a context needs a Model, from Model.load, not {model!r}")
         sizes = n_ctx, n_batch, n_ubatch, n_seq_max, kv_unified, swa_full
         settings = checked_settings(model.n_ctx_train, *sizes, type_k, type_v, flash_attn)
+        settings = suited_to(model._network.layout, settings)
         self.model, self.n_batch, self.n_ubatch = model, int(n_batch), settings.n_ubatch
         self.n_seq_max = settings.n_seq_max
         self.n_ctx_seq = settings.n_ctx_seq  # the cells that one sequence can use
-        self.n_ctx = settings.n_ctx_seq * settings.n_streams
+        self.n_ctx = settings.n_ctx_seq * (1 if settings.kv_unified else settings.n_seq_max)
 
         self._kernels = kernel_set(kernels, n_threads)
         named = parse_quirks(quirks)  # without any, `with_quirks` returns what it is given

@@ -1,12 +1,14 @@
 """Checking a context's options, and sizing its memory from them."""
 
 import os
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from .errors import InvalidArgument
 from .kernels.formats import FORMATS, Format
+from .memory.protocol import Layout
 from .memory.saved import MAX_CELLS, MAX_SEQUENCES
 from .memory.settings import Settings, padded
 from .models.architectures import read_layout
@@ -27,7 +29,7 @@ def cache_bytes(source: Source, **options: Any) -> dict[str, int]:
         layout = read_layout(file)
         n_ctx_train = file.count(f"{file.get('general.architecture', str)}.context_length")
     parse_quirks(options.pop("quirks", ()))  # no quirk changes a size
-    settings = checked_settings(n_ctx_train, **options)
+    settings = suited_to(layout, checked_settings(n_ctx_train, **options))
     return {name: shape.n_bytes(settings) for name, shape in layout.items()}
 
 
@@ -60,6 +62,10 @@ def checked_settings(
         type_v=format_v,
         flash_attn=bool(flash_attn),
     )
+
+
+def suited_to(layout: Layout, settings: Settings) -> Settings:
+    return replace(settings, compressed=any(shape.compressed for shape in layout.values()))
 
 
 def whole(name: str, value: int, low: int, high: int) -> int:

@@ -33,7 +33,7 @@ def state(file: Path, model: str, quantize: str | None, as_json: bool) -> None:
         raise StateError(f"{file}: {error}") from None
 
     facts = _facts(saved)
-    facts["partial"] = len(saved.caches) < len(layout)
+    facts["partial"] = saved.partial
     if as_json:
         show(json.dumps(facts, indent=2) + "\n")
         return

@@ -10,6 +10,7 @@ batch.py      the tokens of one decode, the rules they obey, and how they are sp
 protocol.py   what every sub-cache offers
 attention/    the KV cache
 recurrent/    the state of layers that have no attention
+compressed/   a window that also sums up older tokens in blocks (DeepSeek V4)
 composite.py  the sub-caches as one, and how a change is made all at once
 planner.py    where the tokens of a decode will go
 memory.py     `ctx.memory`: the public calls, which check their arguments

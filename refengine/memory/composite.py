@@ -42,6 +42,7 @@ class Composite:
         self.attention = [name for name, shape in self.layout.items() if not shape.recurrent]
         self.windowed = [name for name in self.attention if self.layout[name].window]
         self.recurrent = [name for name, shape in self.layout.items() if shape.recurrent]
+        self.compressed = [name for name, shape in self.layout.items() if shape.compressed]
         # With M-RoPE a token has several positions, so they may skip, and cannot be moved.
         rows = [row for shape in self.layout.values() for row in shape.readers.values()]
         self.has_mrope = any(row.rope and row.rope.sections for row in rows)
@@ -106,10 +107,11 @@ class Composite:
         caches, names = self.caches, [*(self.windowed or self.attention[:1]), *self.recurrent]
         held = [caches[name].positions(seq) for name in names]
         first = max(int(each.min()) if len(each) else -1 for each in held)
-        return first, min(int(each.max(initial=-1)) for each in held)
+        last = min(int(each.max(initial=-1)) for each in held)
+        return last if self.compressed else first, last  # as for a state, there is no going back
 
     def can_shift(self) -> bool:
-        if self.has_mrope:
+        if self.has_mrope or self.compressed:
             return False
         return len({self.layout[name].n_cells(self.settings) for name in self.attention}) <= 1
 

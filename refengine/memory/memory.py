@@ -36,7 +36,8 @@ class Memory:
     def seq_rm(self, seq: int, p0: int = -1, p1: int = -1) -> bool:
         """Remove a range from a sequence, or from all if `seq` is negative.
 
-        Returns False, and changes nothing, if that would cut the tail off a recurrent state.
+        Returns False, and changes nothing, if that would cut the tail off a recurrent state, or
+        take only a part of a sequence out of a compressed cache.
         """
         arguments = None if _integer(seq, "seq") < 0 else self._seq(seq), *_range(p0, p1)
         with self._composite.lock:
@@ -95,7 +96,7 @@ class Memory:
         shift could bring their positions back into the window. As in llama.h this is only advice:
         `seq_add` still works, and `can_continue` tells whether anything was lost.
 
-        False too with M-RoPE, where `seq_add` and `seq_div` raise.
+        False too with M-RoPE or a compressed cache, where `seq_add` and `seq_div` raise.
         """
         return self._composite.can_shift()
 

@@ -66,6 +66,8 @@ class Planner:
     def splits(self) -> list[Split]:
         """Upstream's ways to cut a batch into micro-batches, in the order that it tries them."""
         memory = self.composite
+        if memory.compressed:
+            return [lambda tokens, n: split_equally(_unshared(tokens), n, consecutive=True)]
         if self.settings.n_streams > 1 or not memory.attention:
             return [partial(split_equally, consecutive=True)]
         equally = partial(split_equally, consecutive=False)
@@ -96,3 +98,12 @@ class Planner:
     ) -> tuple[SubCache, list[Placement]]:
         """A method of its own, so that a quirk can replace it."""
         return cache.place(ubatches)
+
+
+def _unshared(tokens: list[Token]) -> list[Token]:
+    """A token of several sequences as a token of each. The first of them gives the logits."""
+    return [
+        token._replace(seqs=(seq,), output=None if i else token.output)
+        for token in tokens
+        for i, seq in enumerate(token.seqs)
+    ]

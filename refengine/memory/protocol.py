@@ -38,7 +38,7 @@ Part = Literal["keys", "values", "conv state", "SSM state"]
 
 @dataclass(frozen=True)
 class Cell:
-    cache: str  # the sub-cache: base, swa, mla, indexer or recurrent
+    cache: str  # the sub-cache: base, swa, mla, indexer, recurrent, compressed, csa, hca or lid
     stream: int
     index: int
     pos: int
@@ -78,6 +78,10 @@ class Shape(Protocol):
     @property
     def recurrent(self) -> bool:
         """Whether a cell sums up a whole sequence, rather than holding one token."""
+
+    @property
+    def compressed(self) -> bool:
+        """Whether it also sums up tokens in blocks, which can be neither cut nor shifted."""
 
     def n_cells(self, settings: Settings) -> int:
         """In all streams together."""
@@ -150,7 +154,8 @@ class SubCache(Protocol):
 
     # --- Saved state. A `seq` of None is the whole sub-cache.
 
-    def save(self, seq: int | None) -> list[SavedStream]: ...
+    def save(self, seq: int | None, partial: bool = False) -> list[SavedStream]:
+        """With `partial`, it may leave out a part that later tokens never overwrite."""
 
     def load(
         self, name: str, streams: list[SavedStream], seq: int | None

@@ -64,6 +64,7 @@ class Cursor:
 
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self.data, self.at = np.frombuffer(data, np.uint8), 0
+        self.partial = False  # whether the state was saved with that flag
         # Set this to a list to collect the start, size, name and value of each field read.
         self.fields: list[tuple[int, int, str, Any]] | None = None
 
@@ -82,15 +83,20 @@ class Cursor:
     def tensor(self, label: str, n_cells: int, transposed: bool = False) -> SavedTensor:
         sizes = "type, value size, values in a row" if transposed else "type, bytes in a row"
         kind, *size = self.numbers("iII" if transposed else "iQ", f"{label}: {sizes}")
+        tensor = self.rows(label, kind, n_cells, math.prod(size))
+        if transposed:
+            agree(f"the size of one of {label}", size[0], tensor.format.block_bytes)
+            by_cell = tensor.data.reshape(size[1], n_cells, size[0]).swapaxes(0, 1)
+            tensor.data, tensor.transposed = by_cell.reshape(tensor.data.shape), True
+        return tensor
+
+    def rows(self, label: str, kind: int, n_rows: int, row_bytes: int) -> SavedTensor:
         if kind not in _FORMAT_OF_KIND:
             raise StateError(f"{label} have the unknown type {kind}")
-        if (row_bytes := math.prod(size)) >= 2**31:
+        if row_bytes >= 2**31:
             raise StateError(f"damaged: {label} claim {row_bytes} bytes for each cell")
-        format, data = _FORMAT_OF_KIND[kind], self._take(n_cells * row_bytes, label)
-        if transposed:
-            agree(f"the size of one of {label}", size[0], format.block_bytes)
-            data = data.reshape(size[1], n_cells, size[0]).swapaxes(0, 1)
-        return SavedTensor(label, format, data.reshape(n_cells, row_bytes), transposed)
+        data = self._take(n_rows * row_bytes, label).reshape(n_rows, row_bytes)
+        return SavedTensor(label, _FORMAT_OF_KIND[kind], data)
 
     def count(self, what: str, limit: int) -> int:
         (n,) = self.numbers("I", what)

@@ -17,10 +17,12 @@ class Settings:
     type_k: Format
     type_v: Format
     flash_attn: bool
+    # A model with a compressed cache gives each sequence a stream, whatever `kv_unified` says.
+    compressed: bool = False
 
     @property
     def n_streams(self) -> int:
-        return 1 if self.kv_unified else self.n_seq_max
+        return 1 if self.kv_unified and not self.compressed else self.n_seq_max
 
 
 def padded(n_cells: int) -> int:

@@ -1,6 +1,7 @@
 """Defects of the attention cache."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from refengine.kernels.jit import Ints
 from refengine.memory.attention.cache import AttentionCache
 from refengine.memory.attention.storage import LayerStorage
-from refengine.memory.composite import erase
 from refengine.memory.protocol import Write
 from refengine.memory.saved import SavedStream
 
@@ -33,6 +33,8 @@ class SeqDivReversed(AttentionCache):
 
 class SeqKeepOneStream(AttentionCache):
     def seq_keep(self, seq: int) -> Self:
+        if self.settings.compressed:  # there upstream goes through the other streams as well
+            return super().seq_keep(seq)
         return self.with_cells_of(seq, super().seq_keep(seq).cells_of(seq))
 
 
@@ -57,9 +59,10 @@ class YarnShiftGain(AttentionCache):
 
 
 class SaveBeforeUpdate(AttentionCache):
-    def save(self, seq: int | None) -> list[SavedStream]:
+    def save(self, seq: int | None, partial: bool = False) -> list[SavedStream]:
         streams = tuple(cells.without_shift() for cells in self.streams)
-        return super(SaveBeforeUpdate, replace(self, streams=streams, pending_copies=())).save(seq)
+        as_stored = replace(self, streams=streams, pending_copies=())
+        return super(SaveBeforeUpdate, as_stored).save(seq, partial)
 
 
 class EmptyLoadKeeps(AttentionCache):
@@ -79,5 +82,7 @@ class LoadBeforeUpdate(AttentionCache):
         without_copies = replace(self, pending_copies=())
         loaded, writes = super(LoadBeforeUpdate, without_copies).load(name, streams, seq)
         if seq is None:  # upstream erases the tensors first, so the late copy can bring zeros
-            writes = erase([self]) + writes
+            n_cells = self.shape.n_cells(self.settings)
+            arrays = [each.data[:, :n_cells] for layer in self.storage for each in layer.tensors]
+            writes = [*(partial(array.fill, 0) for array in arrays), *writes]
         return replace(loaded, pending_copies=self.pending_copies), writes

@@ -13,6 +13,7 @@ from refengine.memory.saved import MAX_CELLS, Cursor, SavedStream, agree, pack
 
 WHOLE_FILE, SEQUENCE_FILE, SEQUENCE_BUFFER = 0x6767736E, 0x67677371, 0xAF143CD8
 VERSIONS = {WHOLE_FILE: 11, SEQUENCE_FILE: 4}
+COMPRESSED = 0x34565344, 1  # the magic and version that open a memory with a compressed cache
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Saved:
     seq: int | None = None  # the sequence that it came from: -1 for all, None if it does not say
     tokens: list[int] | None = None  # only a file has these
     caches: dict[str, list[SavedStream]] = field(default_factory=dict)
+    partial: bool = False
 
     @property
     def is_whole(self) -> bool:
@@ -44,6 +46,8 @@ def encode(saved: Saved, layout: Layout) -> Iterator[bytes]:
         yield pack("I", len(saved.architecture)) + saved.architecture.encode()
     elif saved.tokens is None:
         yield pack("Ii", SEQUENCE_BUFFER, saved.seq)
+    if any(shape.compressed for shape in layout.values()):
+        yield pack("3I", *COMPRESSED, saved.partial)
     for name, streams in saved.caches.items():
         yield from layout[name].encode(streams)
 
@@ -54,7 +58,11 @@ class Reader(Cursor):
         self.saved = Saved()  # as far as it has been read
 
     def read(self, layout: Layout, architecture: str, partial: bool = False) -> Saved:
+        self.partial = self.saved.partial = partial
         self._container(architecture)
+        if any(shape.compressed for shape in layout.values()):
+            what = "the compressed cache's magic, version and partial flag"
+            agree(what, self.numbers("3I", what), (*COMPRESSED, int(partial)))
         for name, shape in saved_caches(layout, partial).items():
             self.saved.caches[name] = shape.parse(name, self)
         if self.at < len(self.data):

@@ -20,11 +20,11 @@ class Transfer:
         """With `tokens`, the bytes are those of a file."""
         memory = self.composite
         architecture = self.architecture if seq is None and not partial else None
-        saved = Saved(architecture, -1 if seq is None else seq, tokens)
+        saved = Saved(architecture, -1 if seq is None else seq, tokens, partial=bool(partial))
         with memory.lock:
             memory.finish_writes()
             for name in saved_caches(memory.layout, partial):
-                saved.caches[name] = memory.caches[name].save(seq)
+                saved.caches[name] = memory.caches[name].save(seq, partial)
         return encode(saved, memory.layout)
 
     def load(self, data: bytes | bytearray | memoryview, seq: int | None, partial: bool) -> Saved:

@@ -73,10 +73,13 @@ class Generator:
         if draft:
             draft._check(ctx)
 
-        if draft and ctx._composite.recurrent:
-            message = "recurrent state cannot take back a wrong draft, so none is used"
+        cannot_rewind = ctx._composite.recurrent or ctx._composite.compressed
+        if draft and cannot_rewind:
+            message = (
+                "recurrent or compressed state cannot take back a wrong draft, so none is used"
+            )
             warnings.warn(message, stacklevel=2)
-        self._draft = None if ctx._composite.recurrent else draft
+        self._draft = None if cannot_rewind else draft
 
         n_checkpoints = whole("n_checkpoints", n_checkpoints, 0, MOST)
         # The caller's own code can raise, and so can a warning. Both wait for the end of a step.

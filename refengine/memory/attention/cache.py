@@ -256,7 +256,7 @@ class AttentionCache:
 
     # --- Saved state
 
-    def save(self, seq: int | None) -> list[SavedStream]:
+    def save(self, seq: int | None, partial: bool = False) -> list[SavedStream]:
         return [saving.save(self, stream, seq) for stream in range(len(self.streams))]
 
     def load(
@@ -273,14 +273,15 @@ class AttentionCache:
         return self.cells_of(seq).positions(seq)
 
     def stored_at(self, stream: int, cells: Ints) -> Ints:
-        """Where the tensors hold these cells of a stream.
+        """Where the tensors hold these cells of a stream."""
+        return self.stored_in(stream) * self.size + cells
 
-        If a copy into the stream is still pending, the rows are in the stream that it copies from.
-        """
+    def stored_in(self, stream: int) -> int:
+        """If a copy into a stream is still pending, its rows are in the stream that it copies."""
         for copy in reversed(self.pending_copies):
             if copy.target == stream:
                 stream = copy.source
-        return stream * self.size + cells
+        return stream
 
     def read(self, part: Part, layer: int, seq: int) -> Floats:
         ordered = self.cells_of(seq).in_order(seq)

@@ -27,6 +27,7 @@ class AttentionShape:
     reuse: Mapping[int, int] = field(default_factory=dict)
 
     recurrent = False
+    compressed = False
 
     @cached_property
     def readers(self) -> Mapping[int, LayerShape]:

@@ -123,11 +123,11 @@ class LayerStorage:
 
     def take(self, cells: Ints) -> list[Bytes]:
         """A copy of these cells' keys and values, each [n_head_kv, len(cells), row_bytes]."""
-        return [array.take(cells, axis=1) for array in self.arrays]
+        return [tensor.data.take(cells, axis=1) for tensor in self.tensors]
 
     def put(self, cells: Ints, rows: list[Bytes]) -> None:
-        for array, its_rows in zip(self.arrays, rows, strict=True):
-            array[:, cells] = its_rows
+        for tensor, its_rows in zip(self.tensors, rows, strict=True):
+            tensor.data[:, cells] = its_rows
 
     # --- Inspection
 

@@ -112,7 +112,7 @@ class RecurrentCache:
 
     # --- Saved state
 
-    def save(self, seq: int | None) -> list[SavedStream]:
+    def save(self, seq: int | None, partial: bool = False) -> list[SavedStream]:
         return [saving.save(self, seq)]
 
     def load(

@@ -31,6 +31,7 @@ class RecurrentShape:
     ssm: tuple[int, int] = (0, 0)
 
     recurrent = True
+    compressed = False
     window = Window()
 
     @property
