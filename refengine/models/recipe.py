@@ -22,6 +22,8 @@ FeatureScript = Literal[
     "far",  # 12 tokens from position 3000, where RoPE's scaling shows
     "far-shifted",
     "crowded",  # two sequences share 100 cells, and two others then ask for 180
+    "long",  # 400 tokens in uneven pieces, past three multiples of 128
+    "long-copied",  # those of a copy, a loaded state and a checkpoint, with others in between
 ]
 
 

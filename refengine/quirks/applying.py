@@ -3,12 +3,14 @@
 from functools import cache
 from typing import TypeVar
 
-from . import attention, decoding, loading, names, recurrent
+from . import attention, compressed, decoding, loading, names, recurrent
 
 T = TypeVar("T")
 
 # Where two of these override one method, the earlier runs first.
 _DEFECTS: dict[str, type] = {
+    names.COMPRESSED_SHIFT: compressed.CompressedShift,
+    names.ERASE_BEFORE_UPDATE: compressed.EraseBeforeUpdate,
     names.SEQ_DIV_REVERSED: attention.SeqDivReversed,
     names.SEQ_KEEP_ONE_STREAM: attention.SeqKeepOneStream,
     names.MLA_SHIFT_HADAMARD: attention.MlaShiftHadamard,
@@ -38,5 +40,10 @@ def with_quirks(part: T, quirks: frozenset[str]) -> T:
 @cache
 def _defective_class(right: type, quirks: frozenset[str]) -> type:
     defects = [defect for name, defect in _DEFECTS.items() if name in quirks]
-    its_own = [defect for defect in (*defects, *_WITH_ANY_QUIRK) if issubclass(defect, right)]
+    its_own = [each for each in (*defects, *_WITH_ANY_QUIRK) if issubclass(right, _spoils(each))]
     return type(right.__name__, (*its_own, right), {})
+
+
+def _spoils(defect: type) -> type:
+    """The right code that a defect is a subclass of. Its other subclasses get the defect too."""
+    return next(each for each in defect.__mro__ if not each.__module__.startswith(__package__))

@@ -17,6 +17,8 @@ FAILED_LOAD_RESIDUE = "failed-load-residue"
 LOAD_BEFORE_UPDATE = "load-before-update"
 LOST_WINDOW = "lost-window"
 RECURRENT_NEGATIVE = "recurrent-negative-position"
+COMPRESSED_SHIFT = "compressed-shift"
+ERASE_BEFORE_UPDATE = "erase-before-update"
 
 QUIRKS = {
     SEQ_DIV_REVERSED: "`seq_div` rotates keys the wrong way",
@@ -32,6 +34,8 @@ QUIRKS = {
     LOAD_BEFORE_UPDATE: "a copy between streams that is still pending is made after a load",
     LOST_WINDOW: "a sequence goes on although its window or state is missing",
     RECURRENT_NEGATIVE: "a recurrent state shifted below position 0 stays, and cannot be removed",
+    COMPRESSED_SHIFT: "a compressed cache that cannot shift lets its window be shifted, wrongly",
+    ERASE_BEFORE_UPDATE: "a copy of a sequence loses its blocks if the original is removed",
 }
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from refengine.errors import InvalidArgument, ModelError
-from refengine.kernels.formats import FORMATS, Tensor
-from refengine.kernels.jit import Floats
+from refengine.kernels.formats import FORMATS, Format, Tensor
+from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
 
 from ._scan import scan
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "a Git LFS pointer, not the model itself; run `git lfs pull`"
+
+INDICES = Format("i32", 26, 1, 4, activation="")  # no kernel computes with it, so FORMATS lacks it
 
 _FORMAT_OF_KIND = {format.kind: format for format in FORMATS.values()}
 _REQUIRED: Any = object()
@@ -116,16 +118,19 @@ class GgufFile:
         return _squeezed(self._tensors[name].sizes[::-1])
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._map(name, shape, _FORMAT_OF_KIND)
+
+    def _map(self, name: str, shape: tuple[int, ...], formats: dict[int, Format]) -> Tensor:
         """Map a tensor, after checking that it has this shape and lies inside the file."""
         if self.shape(name) != _squeezed(shape):
             raise ModelError(f"{name} has shape {self.shape(name)}; the metadata implies {shape}")
         _, kind, data, start, file = self._tensors[name]
-        if kind not in _FORMAT_OF_KIND:
+        if kind not in formats:
             raise ModelError(
                 f"{name} has the tensor type {_type_name(kind)}, which is not implemented "
-                f"(these are: {', '.join(FORMATS)})"
+                f"(these are: {', '.join(format.name for format in formats.values())})"
             )
-        format = _FORMAT_OF_KIND[kind]
+        format = formats[kind]
         stored = (*shape[:-1], format.row_bytes(shape[-1]))
         if start + (size := math.prod(stored)) > len(data):
             raise ModelError(
@@ -145,11 +150,19 @@ class GgufFile:
     def tensor_names(self) -> list[str]:
         return list(self._tensors)
 
+    def indices(self, name: str, limit: int, *shape: int) -> Ints:
+        """A table of whole numbers, each from 0 to one less than `limit`."""
+        table = self._map(name, shape, {INDICES.kind: INDICES}).data.copy().view(np.int32)
+        if not 0 <= table.min() <= table.max() < limit:
+            raise ModelError(f"{name} must hold numbers from 0 to {limit - 1}")
+        return table
+
     def type_of(self, name: str) -> str:
         return _type_name(self._tensors[name].kind).lower()
 
     def types(self) -> set[str]:
-        return set(map(self.type_of, self._tensors))
+        """Of the weights, which tables of indices are not."""
+        return set(map(self.type_of, self._tensors)) - {INDICES.name}
 
     def ignore(self, prefix: str) -> None:
         self._used.update(name for name in self._tensors if name.startswith(prefix))

@@ -22,6 +22,8 @@ from refengine.kernels.formats import format_named
 from refengine.models.model import Model
 from refengine.oracle.formats.scenario import Answer, CellRun, Options, numbers
 
+_WINDOWS = {"swa", "compressed"}  # the sub-caches that drop old cells
+
 BOUNDS = {"f32": 1e-9, "f16": 1e-5, "bf16": 2e-4, "quantized": 2e-3}
 
 
@@ -92,7 +94,7 @@ class Comparison:
             for seq, (a, b) in enumerate(pairs):
                 if a != b:
                     return f"sequence {seq} has {field} {a}, expected {b}"
-        for name in (found.cells or {}).keys() & (expected.cells or {}).keys() - {"swa"}:
+        for name in (found.cells or {}).keys() & (expected.cells or {}).keys() - _WINDOWS:
             assert found.cells and expected.cells
             if found.cells[name] != expected.cells[name]:
                 held, wanted = _held(found.cells[name]), _held(expected.cells[name])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refengine.context import Context
-from refengine.errors import CacheFull, InvalidBatch, StateError
+from refengine.errors import CacheFull, InvalidArgument, InvalidBatch, StateError
 from refengine.kernels.api import kernel_set
 from refengine.kernels.jit import Ints
 from refengine.memory.batch import Batch, Token
@@ -76,7 +76,13 @@ class OurEngine:
                 self.refusal = str(error)
                 return Reply(returns=False)
             return Reply(returns=True)
-        return Reply(returns=getattr(self.ctx.memory, request.op)(*arguments(request)))
+        try:
+            return Reply(returns=getattr(self.ctx.memory, request.op)(*arguments(request)))
+        except InvalidArgument as error:
+            if request.op not in ("seq_add", "seq_div") or self.ctx.memory.can_shift():
+                raise
+            self.refusal = str(error)  # llama.h gives these two no result, so only `pos_max` tells
+            return Reply()
 
     def _decode(self, request: protocol.DecodeTokens) -> Reply:
         seen: dict[tuple[str, int], list[Any]] = defaultdict(list)

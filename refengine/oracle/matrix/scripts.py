@@ -140,6 +140,20 @@ def prompt(start: int) -> Steps:
     return [decode(run(0, 20, pos=start)), decode(run(0, 1))]
 
 
+_LONG = [decode(run(0, n)) for n in (1, 2, 1, 122, 1, 1, 1, 125, 5, 141)]
+_LONG_COPIED = [
+    decode(run(0, 141), run(1, 30), run(2, 200)),
+    seq_cp(0, 1),
+    {"op": "save", "name": "one", "seq": 0},
+    {"op": "save", "name": "part", "seq": 0, "partial": True},
+    decode(run(0, 119), run(1, 117)),
+    {"op": "load", "name": "one", "seq": 2},
+    {"op": "load", "name": "part", "seq": 0, "partial": True},
+    seq_rm(0, 141),
+    seq_rm(1),
+    # Sequence 1 starts late, so it would see any block that its removal had left behind.
+    decode(run(0, 116), run(1, 7, pos=250), run(2, 118)),
+]
 _ALL_LOGITS = decode(run(0, 6, logits="all"))
 _FAR = decode(run(0, 12, pos=3000, logits="all"))
 
@@ -150,5 +164,7 @@ FOR_FEATURES: dict[FeatureScript, Callable[[int], Steps]] = {
     "all-logits-shifted": lambda _: [_ALL_LOGITS, seq_add(0, 0, 2), decode(run(0, 1))],
     "far": lambda _: [_FAR],
     "far-shifted": lambda _: [_FAR, seq_rm(0, 0, 3004), seq_add(0, 0, -2900), decode(run(0, 2))],
+    "long": lambda _: _LONG,
+    "long-copied": lambda _: _LONG_COPIED,
     "crowded": lambda _: [decode(run(2, 100)), seq_cp(2, 3), decode(run(0, 60), run(1, 120))],
 }

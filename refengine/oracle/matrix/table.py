@@ -69,7 +69,7 @@ def goldens_of(architecture: str) -> dict[str, Scenario]:
 def _operations(variant: Variant) -> Named:
     model, start = TinyModel(**variant.recipe()), variant.start
     shapes, n_vocab = model.layout().values(), model.all_metadata()["vocab_size"]
-    recurrent = any(shape.recurrent for shape in shapes)
+    recurrent = any(shape.recurrent or shape.compressed for shape in shapes)
     small_window = any(0 < shape.window.size <= SMALL_WINDOW for shape in shapes)
     # Only attention rows are stored in the cache's type.
     types = ["f32", "q8_0"] if model.has_attention() else ["f32"]

@@ -13,13 +13,13 @@ from pydantic import Field, FiniteFloat, StrictBool
 
 from refengine.errors import ModelError
 from refengine.kernels.formats import FORMATS, Tensor, format_named
-from refengine.kernels.jit import Floats
+from refengine.kernels.jit import Floats, Ints
 from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 from refengine.models.architectures import read_layout
 from refengine.models.model import Model
 from refengine.oracle.formats.documents import Strict
-from refengine.weights.gguf_file import GgufFile
+from refengine.weights.gguf_file import INDICES, GgufFile
 from refengine.weights.writing import PlannedTensor, write_gguf
 
 from .seeded import seeded_floats, stored
@@ -64,6 +64,8 @@ class TinyModel(Strict):
         return bool(self.attention_rows())
 
     def can_move_positions(self) -> bool:
+        if any(shape.compressed for shape in self.layout().values()):
+            return False
         return not any(row.rope and row.rope.sections for row in self.attention_rows())
 
     def _file_metadata(self) -> dict[str, Any]:
@@ -146,6 +148,12 @@ class _InventedFile(GgufFile):
             values /= np.float32(math.sqrt(shape[-1]))
         self.invented[name] = shape, Tensor.of(values)
         return values.copy()
+
+    def indices(self, name: str, limit: int, *shape: int) -> Ints:
+        order = np.argsort(self._seeded(name, (*shape[:-1], limit)), kind="stable")
+        table = np.ascontiguousarray(order[..., : shape[-1]], np.int32)  # no row has a repeat
+        self.invented[name] = shape, Tensor(INDICES, table.view(np.uint8))
+        return table
 
     def _seeded(self, name: str, shape: tuple[int, ...]) -> Floats:
         self.n_weights += math.prod(shape)

@@ -1,0 +1,55 @@
+"""The operations of a compressed cache. memory/compressed/ explains csa, hca and lid."""
+
+import numpy as np
+
+from refengine.kernels.jit import Floats
+from refengine.kernels.spec import compressor
+from refengine.kernels.spec.rope import Rope
+
+from .activation import Activation
+from .ubatch import Selection, UbatchOps
+
+
+def compress(
+    ops: UbatchOps, layer: int, name: str, kv: Activation, scores: Activation, bias: Floats
+) -> Activation:
+    """Move the compressor's state on. [T, D] has a row for each token that ends a block."""
+    storage, place = ops._layer("attention", layer)
+    where = storage.compressors[name].states, place.streams, place.positions
+    return Activation(compressor.compress(ops._kernels, kv._array, scores._array, bias, *where))
+
+
+def store_blocks(ops: UbatchOps, layer: int, name: str, rows: Activation, rope: Rope) -> None:
+    """Rotate rows [T, 1, D] in place, by where their blocks start, and write them."""
+    storage, place = ops._layer("attention", layer)
+    blocks = getattr(place, name)
+    ops._kernels.rope(rows._array, ops._kernels.rope_table(rope, blocks.starts), rope)
+    storage.compressors[name].blocks.store(blocks.slots, rows._array)
+
+
+def window_and_all_blocks(ops: UbatchOps, layer: int) -> Selection:
+    """What hca attends to."""
+    storage, place = ops._layer("attention", layer)
+    window, blocks = (place.visible, place.spans), (place.hca.visible, place.hca.spans)
+    limits = place.hca.counts, len(place.hca.visible), storage.n_cells
+    joined = compressor.append_blocks(ops._kernels, window, blocks, *limits)
+    return Selection(*map(Activation, joined))
+
+
+def window_and_best_blocks(
+    ops: UbatchOps, layer: int, q: Activation, weights: Activation, top_k: int
+) -> Selection:
+    """What csa attends to. The arguments are those of `UbatchOps.select`."""
+    storage, place = ops._layer("attention", layer)
+    keys, blocks = storage.compressors["lid"].blocks, place.csa
+    picks = keys.select(q._array, weights._array, blocks.visible, blocks.spans, top_k)
+    limits = blocks.counts, min(top_k, len(blocks.visible)), storage.n_cells
+    joined = compressor.append_blocks(ops._kernels, (place.visible, place.spans), picks, *limits)
+    return Selection(*map(Activation, joined))
+
+
+def rope_back(ops: UbatchOps, x: Activation, rope: Rope) -> None:
+    """Undo `UbatchOps.rope`, in place."""
+    kernels, backwards = ops._kernels, ops._kernels._empty((len(x),), np.int32)
+    kernels._call(np.negative, ops._positions, backwards)
+    kernels.rope(x._array, kernels.rope_table(rope, backwards), rope)

@@ -1,0 +1,51 @@
+"""Break the compressed cache, and see that a golden of deepseek4 fails."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+WITH_FAULT = Path(__file__).parents[1] / "support" / "with_fault.py"
+
+# The fault -> (the golden that catches it, the text in compressed/cache.py, what replaces it).
+FAULTS = {
+    "a block is seen a token late": ("long", "(pos + 1) // shape.ratio", "pos // shape.ratio"),
+    "a block is rotated by its end": ("long", "pos - pos % shape.ratio", "pos"),
+    "streams share their blocks": (
+        "copied",
+        "lists.append(stream * n_rows + ",
+        "lists.append(",
+    ),
+    "a copy leaves the blocks out": (
+        "copied",
+        "a[target], a[source]",
+        "a[target], a[target]",
+    ),
+    "a removal leaves blocks behind": ("copied", "seqs if p0 == 0 else ()", "()"),
+    "cutting nothing erases": ("copied", "seqs if p0 == 0 else ()", "seqs"),
+    "a load leaves the blocks out": (
+        "copied",
+        "writes + saving.load(self, tables, seq)",
+        "writes + saving.load(self, tables[-3:], seq)",
+    ),
+    "a load leaves the state out": (
+        "copied",
+        "writes + saving.load(self, tables, seq)",
+        "writes + saving.load(self, tables[:-3], seq)",
+    ),
+    "a tail can be cut": ("sequences-streams-f32", "bool(is_past_the_end)", "True"),
+    "a copy is erased": ("sequences-streams-f32", "self.to_erase - {target}", "self.to_erase"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails_a_golden(fault):
+    golden, right, wrong = FAULTS[fault]
+    command = [sys.executable, "-P", WITH_FAULT, "memory/compressed/cache.py", right, wrong]
+    done = subprocess.run(
+        [*command, "check", "-k", f"deepseek4/{golden}"], capture_output=True, text=True
+    )
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert re.match(r"failed \S+: step \d+ ", done.stdout)
