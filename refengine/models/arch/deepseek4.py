@@ -31,6 +31,8 @@ CSA_RATIO, HCA_RATIO = 4, 128
 
 def count_layers(hp: Hyperparameters) -> None:
     """Some files announce a block for multi-token prediction, but neither hold nor count it."""
+    if hp.n_layer < hp.n_blocks:
+        hp.file.join_shards()  # that block would be in the last
     if f"blk.{hp.n_layer}.nextn.eh_proj.weight" not in hp.file:
         hp.n_layer, hp.layers = hp.n_blocks, range(hp.n_blocks)
 
@@ -145,6 +147,12 @@ class Deepseek4(Decoder):
                 {"hash_layer_count": 2, "expert_weights_norm": False, "swiglu_clamp_shexp": 0.5},
                 script="all-logits",
             ),
+            "heavy-first": Feature(
+                "No layer has the window alone.",
+                {"attention.compress_ratios": [128, 4, 128]},
+                script="prompt",
+                start=120,
+            ),
             "nextn": Feature(
                 "The file announces a block for multi-token prediction, and lacks it.",
                 {"nextn_predict_layers": 1, "attention.compress_ratios": [0, 4, 128, 0]},
@@ -176,8 +184,10 @@ class Deepseek4(Decoder):
             layers = tuple(i for i in hp.layers if ratios[i] == ratio)
             return CompressorShape(ratio, ratio == CSA_RATIO, row, layers)
 
+        # Upstream gives a window to the blocks for multi-token prediction too, and saves it.
+        rows = dict.fromkeys(range(hp.n_blocks), plain) | {i: row for i in hp.layers if ratios[i]}
         compressed = CompressedShape(
-            {i: row if ratios[i] else plain for i in hp.layers},
+            rows,
             Window("standard", hp.count("attention.sliding_window")),
             compressors={
                 "csa": compressor(CSA_RATIO, row),
