@@ -35,7 +35,7 @@ def private_names(folder):
 MEMORY_PRIVATE = private_names("memory/")
 KINDS = {
     node.name
-    for node in nodes("memory/attention/", "memory/recurrent/")
+    for node in nodes("memory/attention/", "memory/recurrent/", "memory/compressed/")
     if isinstance(node, ast.ClassDef)
 }
 

@@ -12,7 +12,7 @@ from refengine.memory.protocol import Layout
 from refengine.memory.settings import Settings
 from refengine.models.architectures import read_layout
 from refengine.models.model import Model
-from refengine.options import checked_settings
+from refengine.options import checked_settings, suited_to
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import find_gguf
 
@@ -24,6 +24,7 @@ _KINDS = {
     "swa": "sliding window",
     "mla": "latent attention (MLA)",
     "indexer": "indexer (DSA)",
+    "compressed": "compressed blocks beside a window",
     "recurrent": "recurrent state",
 }
 
@@ -65,7 +66,7 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "n_ctx_train": n_ctx_train,
         "chat_template": "tokenizer.chat_template" in file.metadata,
         "cannot_run": problem,
-        "memory": (caches := _caches(layout, settings)),
+        "memory": (caches := _caches(layout, suited_to(layout, settings))),
         "cache_bytes": sum(cache["bytes"] for cache in caches.values()) if caches else None,
     }
     if as_json:

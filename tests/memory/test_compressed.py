@@ -88,6 +88,15 @@ def test_blocks_that_do_not_fit_are_not_loaded(model):
     assert not ctx.memory.cells()
 
 
+def test_each_sequence_has_all_of_a_unified_context(model):
+    """The counts are those in upstream's log: cells, rows, and each state's depth and width."""
+    ctx = Context(model, n_ctx=4096, n_seq_max=3, kv_unified=True, swa_full=False)
+    halves = 3 * 768 * 32 + 1024 * 32 + 256 * 32 + 1024 * 64
+    floats = 2 * (8 * 64 + 128 * 32 + 8 * 128)
+    assert ctx.memory.nbytes() == {"base": 0, "compressed": 3 * (2 * halves + 4 * floats)}
+    assert ctx.n_ctx == ctx.n_ctx_seq == 4096
+
+
 def test_cells_list_the_blocks_that_have_ended(model):
     ctx = Context(model, n_seq_max=2)
     ctx.decode(TOKENS[:135], seq=1)

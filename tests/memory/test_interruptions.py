@@ -35,6 +35,18 @@ CALLS = {
 }
 
 
+def can_move_positions(kind):
+    return TinyModel(**VARIANTS[kind].recipe()).can_move_positions()
+
+
+SWEEPS = [
+    (kind, call)
+    for kind in _kinds_of_memory()
+    for call in CALLS
+    if call not in ("seq_add", "seq_div") or can_move_positions(kind)
+]
+
+
 def busy_context(kind, unified):
     """With a shift and a copy pending, and any window's cells all used, so that they are reused."""
     model = TinyModel(**VARIANTS[kind].recipe()).load()[0]
@@ -44,7 +56,8 @@ def busy_context(kind, unified):
     states = ctx.save_state(2), ctx.save_state()
     ctx.decode([token % 48 for token in range(260 if ctx._composite.windowed else 9)])
     ctx.decode([3, 4, 5, 6], seq=1)
-    ctx.memory.seq_add(0, 0, -1, 5)
+    if can_move_positions(kind):
+        ctx.memory.seq_add(0, 0, -1, 5)
     ctx.memory.seq_rm(2)
     ctx.memory.seq_cp(1, 2)
     return ctx, states
@@ -90,16 +103,14 @@ def sweep(kind, unified, call, most_visits):
     assert seen == {old, new}
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("kind", _kinds_of_memory())
+@pytest.mark.parametrize(("kind", "call"), SWEEPS)
 def test_an_exception_at_each_line(kind, call):
     sweep(kind, False, call, most_visits=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("unified", [False, True])
-@pytest.mark.parametrize("kind", _kinds_of_memory())
+@pytest.mark.parametrize(("kind", "call"), SWEEPS)
 def test_an_exception_at_later_passes_of_each_line_too(kind, unified, call):
     sweep(kind, unified, call, most_visits=4)
 

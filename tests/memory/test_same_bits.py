@@ -72,7 +72,8 @@ def test_on_every_architecture(each_kind):
             batch = Batch().add(TOKENS[200 : 200 + 7 * neighbour], seq=1, logits="none")
             rows.append(ctx.decode(batch.add(TOKENS[first:last], start + first, logits="all")))
             ctx.memory.seq_rm(1, 0, 3)
-        ctx.memory.seq_add(0, 0, -1, -5)
+        if each_kind.can_move_positions():
+            ctx.memory.seq_add(0, 0, -1, -5)
         return np.concatenate([*rows, ctx.decode([1, 2], logits="all")])
 
     expected = logits()

@@ -11,7 +11,11 @@ WITH_FAULT = Path(__file__).parents[1] / "support" / "with_fault.py"
 
 # The fault -> (the golden that catches it, the text in compressed/cache.py, what replaces it).
 FAULTS = {
-    "a block is seen a token late": ("long", "(pos + 1) // shape.ratio", "pos // shape.ratio"),
+    "a block is seen a token late": (
+        "long",
+        "ratio, counts, np",
+        "ratio, counts - ends_a_block, np",
+    ),
     "a block is rotated by its end": ("long", "pos - pos % shape.ratio", "pos"),
     "streams share their blocks": (
         "copied",

@@ -33,7 +33,8 @@ def test_states_of_every_released_version_open_whole(name, form, tmp_path):
 def test_a_sequence_goes_on_under_another_id_in_a_fragmented_cache(each_kind, unified):
     source, target = (Context(each_kind.load()[0], n_seq_max=3, kv_unified=unified) for _ in "ab")
     source.decode(range(40))
-    source.memory.seq_add(0, 0, -1, 3)  # still pending when it is saved
+    if each_kind.can_move_positions():
+        source.memory.seq_add(0, 0, -1, 3)  # still pending when it is saved
     for token in range(12):
         target.decode(Batch().add(token, seq=1).add(token, seq=2))
     before = snapshot(source)
@@ -50,7 +51,8 @@ def test_a_load_cut_at_any_byte_changes_nothing(each_kind, seq):
     state = ctx.save_state(seq)
     ctx.decode([2, 3])
     before = snapshot(ctx)
-    for length in range(len(state)):
+    # A compressed cache saves large tables even for one token, so try only some of their bytes.
+    for length in range(0, len(state), 37 if ctx._composite.compressed else 1):
         with pytest.raises(StateError):
             ctx.load_state(state[:length], seq)
     assert snapshot(ctx) == before

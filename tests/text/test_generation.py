@@ -52,7 +52,7 @@ def test_a_prefix_is_reused_where_the_memory_allows(each_kind, n_checkpoints):
         reused.append(completion.usage.n_reused)
 
     memory = generator.ctx._composite
-    if memory.recurrent:
+    if memory.recurrent or memory.compressed:
         assert reused == ([0, 599, 256, 0] if n_checkpoints else [0, 0, 0, 0])
     elif memory.windowed and model.architecture != "llama4":
         assert reused[:3] == [0, 599, 256 if n_checkpoints else 0]
@@ -132,7 +132,7 @@ class Cheat(Draft):
 @pytest.mark.parametrize("kind", ["lookup", "model", "lookahead", "one branch", "three branches"])
 def test_speculation_changes_nothing(each_kind, kind):
     model, prompt = each_kind.load()[0], text_of(12) * 20
-    if recurrent := "recurrent" in model._network.layout:
+    if recurrent := {"recurrent", "compressed"} & model._network.layout.keys():
         kind = "lookup"
     expected = plainly(model, prompt, 40)
     truth = prompt + [token for token, _ in expected]

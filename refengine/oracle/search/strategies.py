@@ -40,9 +40,14 @@ def scenarios(
     if not TinyModel(**model.recipe()).can_move_positions():
         operations = [op for op in operations if op not in ("seq_add", "seq_div")]
     weighted = [op for op in operations for _ in range(_ODDS.get(op, 1))]
-    step = st.sampled_from(weighted).flatmap(lambda op: _step(op, n_seq, unified, model.start))
+    compressed = any(shape.compressed for shape in TinyModel(**model.recipe()).layout().values())
+    shares = unified and not compressed  # there, each sequence has a stream regardless
+    step = st.sampled_from(weighted).flatmap(lambda op: _step(op, n_seq, shares, model.start))
     n_steps = draw(st.sampled_from([0, 6, 20]))  # lists left to themselves are short
     steps = _playable(draw(st.lists(step, min_size=n_steps, max_size=40)), context["n_ctx"])
+    if compressed:  # we refuse two tokens at one position, which only a later run could ask for
+        for run in (run for step in steps for run in step.get("batch", [])[1:]):
+            run.pop("pos", None)
     # Most faults show only in a later decode.
     last = {"op": "decode", "batch": [{"seq": seq, "count": 1} for seq in range(n_seq)]}
     fields = {"model": model.recipe(), "context": context, "steps": [*steps, last]}

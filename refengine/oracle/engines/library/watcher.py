@@ -6,11 +6,13 @@ callback is shown every node before it runs.
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from refengine.memory.protocol import Layout
+from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.compressed.shape import CompressedShape
+from refengine.memory.protocol import Layout, Shape
 
 from .binding import Binding
 
@@ -18,13 +20,20 @@ from .binding import Binding
 _TRACED = re.compile(r"(attn_norm|[QKV]cur|kqv_out|ffn_inp|l_out)(_pos|_normed)?-(\d+)")
 
 
+def _watchable(shape: Shape) -> dict[int, LayerShape]:
+    """In a layer with a compressor, the blocks have the window's name, and share its mask."""
+    compressors = cast(CompressedShape, shape).compressors.values() if shape.compressed else ()
+    with_blocks = {layer for each in compressors for layer in each.layers}
+    return {layer: row for layer, row in shape.readers.items() if layer not in with_blocks}
+
+
 class Watcher:
     def __init__(self, binding: Binding, layout: Layout) -> None:
         self.binding, self.c = binding, binding.c
         self._caches = {}  # by the name of the first layer's keys, and the width of their rows
         for name, shape in layout.items():
-            if shape.readers:
-                layer, row = min(shape.readers.items())
+            if readers := _watchable(shape):
+                layer, row = min(readers.items())
                 self._caches[f"cache_k_l{layer}", row.n_head_kv * row.key_dim] = name
         self._ops = {
             getattr(self.c, f"GGML_OP_{name}", None): name
