@@ -1,0 +1,69 @@
+"""Nemotron-H: a layer is one of Mamba-2, attention without RoPE, or a feed-forward network."""
+
+from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.protocol import Layout
+
+from ..decoder import Block, Decoder, Mixer
+from ..hyperparameters import Hyperparameters
+from ..layers.attention import Attention
+from ..layers.basic import UngatedFeedForward
+from ..layers.experts import SIGMOID, Experts, gating
+from ..ops import Ops
+from ..recipe import ALL_EXPERTS, EXPERTS, TRANSFORMER, WIDE_HEADS, Recipe
+from .mamba2 import TINY_MAMBA2, GroupedScan, mamba2_states
+
+
+def _n_ff(hp: Hyperparameters, layer: int) -> int:
+    return hp.of_layer("feed_forward_length", layer, least=0)
+
+
+class NemotronH(Decoder):
+    name = "nemotron_h"
+    tiny = Recipe(
+        TRANSFORMER
+        | WIDE_HEADS
+        | TINY_MAMBA2
+        | {
+            "block_count": 3,
+            "attention.head_count_kv": [0, 2, 0],
+            "feed_forward_length": [0, 0, 96],
+        }
+        | {"attention.layer_norm_epsilon": 1e-5},
+    )
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        mixing = [layer for layer in hp.layers if not _n_ff(hp, layer)]
+        recurrent = [layer for layer in hp.without_keys() if layer in mixing]
+        layers = {i: hp.heads(i, rope=None) for i in mixing if i not in recurrent}
+        return {"base": AttentionShape(layers), "recurrent": mamba2_states(hp, recurrent)}
+
+    def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
+        if f"{self.name}.{hp.rms_epsilon_key}" not in hp.file.metadata:  # as newer files have it
+            hp.rms_epsilon_key = "attention.layer_norm_epsilon"
+        super().__init__(hp, n_vocab)
+
+    def block(self, hp: Hyperparameters, layer: int) -> Block:
+        only: Mixer
+        if layer in self.layout["recurrent"].layers:
+            only = GroupedScan(hp, layer)
+        elif _n_ff(hp, layer) and hp.get("expert_count", int, 0):
+            routing = gating(hp, default=SIGMOID)
+            routing.update(softmax=False, sqrt_softplus=False)  # whatever the file says
+            routing.update(n_ff_shared=hp.count("expert_shared_feed_forward_length"))
+            only = Experts(hp, layer, activation=Ops.squared_relu, gated=False, **routing)
+        elif _n_ff(hp, layer):
+            only = UngatedFeedForward(hp, layer, Ops.squared_relu)
+        else:
+            only = Attention(hp, layer, self.shape_of(layer))
+        return Block(hp, layer, self.norm, only, feed_forward=None)
+
+
+class NemotronHMoe(NemotronH):
+    name = "nemotron_h_moe"
+    tiny = Recipe(
+        {**NemotronH.tiny.metadata, **EXPERTS, "expert_shared_feed_forward_length": 64}
+        | {"expert_weights_norm": True, "expert_weights_scale": 2.5},
+        tensors=("exp_probs_b.bias",),
+        for_a_rounded_cache=ALL_EXPERTS,
+    )
