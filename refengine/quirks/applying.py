@@ -3,12 +3,14 @@
 from functools import cache
 from typing import TypeVar
 
-from . import attention, decoding, loading, names, recurrent
+from . import attention, compressed, decoding, loading, names, recurrent
 
 T = TypeVar("T")
 
 # Where two of these override one method, the earlier runs first.
 _DEFECTS: dict[str, type] = {
+    names.COMPRESSED_SHIFT: compressed.CompressedShift,
+    names.ERASE_BEFORE_UPDATE: compressed.EraseBeforeUpdate,
     names.SEQ_DIV_REVERSED: attention.SeqDivReversed,
     names.SEQ_KEEP_ONE_STREAM: attention.SeqKeepOneStream,
     names.MLA_SHIFT_HADAMARD: attention.MlaShiftHadamard,

@@ -78,6 +78,10 @@ class Generator:
             advice = "; set n_rs_seq" if ctx.model._network.rolls_back else ""
             warnings.warn(message + advice, stacklevel=2)
             draft = None
+        if draft and ctx._composite.compressed:
+            message = "a compressed cache cannot take back a wrong draft, so none is used"
+            warnings.warn(message, stacklevel=2)
+            draft = None
         self._draft = draft
 
         n_checkpoints = whole("n_checkpoints", n_checkpoints, 0, MOST)

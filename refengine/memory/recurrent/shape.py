@@ -32,6 +32,7 @@ class RecurrentShape:
     ple: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # a third, in a few layers
 
     recurrent = True
+    compressed = False
     window = Window()
 
     @property

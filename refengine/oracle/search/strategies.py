@@ -41,7 +41,9 @@ def scenarios(
     if not TinyModel(**model.recipe()).can_move_positions():
         operations = [op for op in operations if op not in ("seq_add", "seq_div")]
     weighted = [op for op in operations for _ in range(_ODDS.get(op, 1))]
-    step = st.sampled_from(weighted).flatmap(lambda op: _step(op, n_seq, unified, model.start))
+    compressed = any(shape.compressed for shape in TinyModel(**model.recipe()).layout().values())
+    shares = unified and not compressed  # there, each sequence has a stream regardless
+    step = st.sampled_from(weighted).flatmap(lambda op: _step(op, n_seq, shares, model.start))
     n_steps = draw(st.sampled_from([0, 6, 20]))  # lists left to themselves are short
     steps = _playable(draw(st.lists(step, min_size=n_steps, max_size=40)), context["n_ctx"])
     can_roll_back = architectures()[model.architecture].rolls_back and "seq_rm" in operations
@@ -54,8 +56,11 @@ def scenarios(
             for step in steps
             for each in (draw(rollbacks) if step["op"] == "seq_rm" else [step])
         ]
-    if unified and "attention.compress_ratios" in TinyModel(**model.recipe()).all_metadata():
+    if shares and "attention.compress_ratios" in TinyModel(**model.recipe()).all_metadata():
         steps = [each for step in steps for each in _sharing_whole_blocks(step)]
+    if compressed:  # we refuse two tokens at one position, which only a later run could ask for
+        for run in (run for step in steps for run in step.get("batch", [])[1:]):
+            run.pop("pos", None)
     # Most faults show only in a later decode.
     last = {"op": "decode", "batch": [{"seq": seq, "count": 1} for seq in range(n_seq)]}
     fields = {"model": model.recipe(), "context": context, "steps": [*steps, last]}
