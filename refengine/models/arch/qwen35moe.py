@@ -3,7 +3,7 @@
 from ..decoder import PerToken
 from ..hyperparameters import Hyperparameters
 from ..layers.experts import Experts
-from ..recipe import EXPERTS, WIDE_EXPERTS, Feature, Recipe
+from ..recipe import EXPERTS, WIDE_EXPERTS, Recipe
 from .qwen35 import SECTIONS, TINY_HYBRID, Qwen35
 
 TINY_MOE = TINY_HYBRID | EXPERTS | {"expert_shared_feed_forward_length": 64}
@@ -17,13 +17,7 @@ class Qwen35Moe(Qwen35):
         TINY_MOE | SECTIONS,
         for_a_rounded_cache=EVERY_EXPERT,
         for_k_quants=WIDE_MOE,
-        features={
-            "joined-experts": Feature(
-                "The experts' gate and up matrices as one tensor.",
-                tensors=("ffn_gate_up_exps.weight",),
-                script="prompt",
-            )
-        },
+        tensors=("ffn_gate_up_exps.weight",),  # qwen3next's tiny model has them apart
     )
 
     def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
