@@ -80,6 +80,20 @@ def test_a_refusal_changes_nothing(model, call, error, message):
     assert snapshot(ctx) == before
 
 
+def test_a_failed_decode_takes_back_the_blocks_that_it_ended(model):
+    def fail_in_the_last_layer(name, layer, _):
+        if (name, layer) == ("l_out", 2):
+            raise KeyboardInterrupt
+
+    ctx = Context(model)
+    ctx.decode(TOKENS[:126])
+    before = ctx.save_state()
+    with pytest.raises(KeyboardInterrupt):
+        ctx._decode(Batch().add([7] * 140), fail_in_the_last_layer)
+    assert ctx.save_state() == before
+    assert_same_bits(ctx.decode(TOKENS[126:]), Context(model).decode(TOKENS))
+
+
 def test_blocks_that_do_not_fit_are_not_loaded(model):
     source, ctx = Context(model, n_ctx=2048), Context(model)
     source.decode([1], pos=1500)
