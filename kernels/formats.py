@@ -13,7 +13,8 @@ stands for the values `d * quant + m`. `d` and `m` are half-precision floats.
     iq4_nl   18      d, 32 nibbles                        IQ4_QUANTS[nibble]
 
 Byte i of the nibbles holds value i in its low half and value i + 16 in its high half.
-The K-quants and IQ4_XS have blocks of 256, which `spec/k_quants.py` lays out.
+The K-quants and IQ4_XS have blocks of 256, which `spec/k_quants.py` lays out. The I-quants are
+in `spec/i_quants.py`, and the binary, ternary and 4-bit float types in `spec/low_bit.py`.
 """
 
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ from .jit import Bytes, Floats
 # ggml's own numbers. Compiled code takes one of these as `kind`.
 F32, F16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, IQ4_NL, BF16 = 0, 1, 2, 3, 6, 7, 8, 9, 20, 30
 Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K, IQ4_XS = 10, 11, 12, 13, 14, 15, 23
+IQ2_XXS, IQ2_XS, IQ3_XXS, IQ1_S, IQ3_S, IQ2_S, IQ1_M = 16, 17, 18, 19, 21, 22, 29
+TQ1_0, TQ2_0, MXFP4, NVFP4, Q1_0, Q2_0, F8_E4M3 = 34, 35, 39, 40, 41, 42, 43
 
 BLOCK, K_BLOCK = 32, 256
 
@@ -38,6 +41,9 @@ IQ4_QUANTS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8
 )
 
+# The 4-bit floats (a sign, two bits of exponent and one of mantissa), doubled to make them whole.
+FP4_QUANTS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
+
 
 @dataclass(frozen=True, eq=False)
 class Format:
@@ -46,6 +52,7 @@ class Format:
     block_size: int  # values in a block
     block_bytes: int
     activation: str  # the type that x is rounded to in a matmul with such weights; "" if never
+    writable: bool = True  # we leave the others to `llama-quantize`; most need a search for scales
 
     @property
     def quantized(self) -> bool:
@@ -54,11 +61,6 @@ class Format:
     @property
     def is_k(self) -> bool:
         return self.block_size == K_BLOCK
-
-    @property
-    def writable(self) -> bool:
-        """Choosing a K-quant's scales is a search, which we leave to `llama-quantize`."""
-        return not self.is_k or self.kind == Q8_K
 
     def row_bytes(self, n_values: int) -> int:
         if n_values % self.block_size:
@@ -81,13 +83,27 @@ FORMATS = {
         Format("q8_0", Q8_0, BLOCK, 34, activation="q8_0"),
         Format("q8_1", Q8_1, BLOCK, 36, activation="q8_1"),
         Format("iq4_nl", IQ4_NL, BLOCK, 18, activation="q8_0"),
-        Format("q2_k", Q2_K, K_BLOCK, 84, activation="q8_k"),
-        Format("q3_k", Q3_K, K_BLOCK, 110, activation="q8_k"),
-        Format("q4_k", Q4_K, K_BLOCK, 144, activation="q8_k"),
-        Format("q5_k", Q5_K, K_BLOCK, 176, activation="q8_k"),
-        Format("q6_k", Q6_K, K_BLOCK, 210, activation="q8_k"),
+        Format("q2_k", Q2_K, K_BLOCK, 84, activation="q8_k", writable=False),
+        Format("q3_k", Q3_K, K_BLOCK, 110, activation="q8_k", writable=False),
+        Format("q4_k", Q4_K, K_BLOCK, 144, activation="q8_k", writable=False),
+        Format("q5_k", Q5_K, K_BLOCK, 176, activation="q8_k", writable=False),
+        Format("q6_k", Q6_K, K_BLOCK, 210, activation="q8_k", writable=False),
         Format("q8_k", Q8_K, K_BLOCK, 292, activation=""),
-        Format("iq4_xs", IQ4_XS, K_BLOCK, 136, activation="q8_k"),
+        Format("iq4_xs", IQ4_XS, K_BLOCK, 136, activation="q8_k", writable=False),
+        Format("iq1_s", IQ1_S, K_BLOCK, 50, activation="q8_k", writable=False),
+        Format("iq1_m", IQ1_M, K_BLOCK, 56, activation="q8_k", writable=False),
+        Format("iq2_xxs", IQ2_XXS, K_BLOCK, 66, activation="q8_k", writable=False),
+        Format("iq2_xs", IQ2_XS, K_BLOCK, 74, activation="q8_k", writable=False),
+        Format("iq2_s", IQ2_S, K_BLOCK, 82, activation="q8_k", writable=False),
+        Format("iq3_xxs", IQ3_XXS, K_BLOCK, 98, activation="q8_k", writable=False),
+        Format("iq3_s", IQ3_S, K_BLOCK, 110, activation="q8_k", writable=False),
+        Format("tq1_0", TQ1_0, K_BLOCK, 54, activation="q8_k", writable=False),
+        Format("tq2_0", TQ2_0, K_BLOCK, 66, activation="q8_k", writable=False),
+        Format("q1_0", Q1_0, 128, 18, activation="q8_0", writable=False),
+        Format("q2_0", Q2_0, 64, 18, activation="q8_0", writable=False),
+        Format("mxfp4", MXFP4, BLOCK, 17, activation="q8_0", writable=False),
+        Format("nvfp4", NVFP4, 64, 36, activation="q8_0", writable=False),
+        Format("f8_e4m3", F8_E4M3, 1, 1, activation="f32", writable=False),
     )
 }
 

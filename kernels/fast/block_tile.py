@@ -40,7 +40,7 @@ BITS = {Q4_0: 4, Q4_1: 4, Q5_0: 5, Q5_1: 5, Q8_0: 8, Q8_1: 8, IQ4_NL: 8}
 
 # A block of quantized activations, in 32-bit words: eight of quants, then the scale, the term that
 # cancels the weights' bias, and the sum of the block's values.
-_SCALE, _CORRECTION, _SUM, WORDS = 8, 9, 10, 11
+SCALE, _CORRECTION, _SUM, WORDS = 8, 9, 10, 11
 
 _NIBBLES, _FIFTH_BITS = 0x0F0F0F0F, 0x10101010
 
@@ -85,7 +85,7 @@ def block_tile(
             partial = dot_bytes(partial, high, splat(i32, x, (token, at + j), n_tokens), bits)
         dot = dot_end(dot, partial, bits)
 
-        scale = half_to_float(halves) * splat(f32, x, (token, at + _SCALE), n_tokens)
+        scale = half_to_float(halves) * splat(f32, x, (token, at + SCALE), n_tokens)
         total = fma(to_float(dot), scale, total)
         if has_minimum(kind):
             m = half_to_float(halves >> 16)
@@ -129,7 +129,7 @@ def quantize(thread: int, index: int, n_tasks: int, kind: int, x: Floats, out: I
             at, total = b * WORDS, sum_lanes(low + high)
             store(np.int8, out, (token, at), low)
             store(np.int8, out, (token, at + 4), high)
-            out[token, at + _SCALE] = scalar.bits_of(round_to_half(d))
+            out[token, at + SCALE] = scalar.bits_of(round_to_half(d))
             out[token, at + _CORRECTION] = -_bias(kind) * total
             if has_minimum(kind):
                 block_sum = round_to_half(d * f32(total))

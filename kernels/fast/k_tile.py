@@ -48,7 +48,7 @@ BITS = {Q2_K: 4, Q3_K: 4, Q4_K: 4, Q5_K: 5, Q6_K: 6, IQ4_XS: 8}
 # A block of quantized activations, in 32-bit words: 64 of quants, the scale, and 16 for the
 # groups' sums. A type with a bias gets each group's correction there. One with minimums gets
 # minus each sum as an int16, with every four groups in the order 0, 2, 1, 3.
-_SCALE, _SUMS, WORDS = 64, 65, 81
+SCALE, _SUMS, WORDS = 64, 65, 81
 
 
 @helper
@@ -72,7 +72,7 @@ def k_tile(
             if group_size(kind) == 16:
                 dot = _add_group(dot, kind, bits, panel, b, run, 4, x, token, n_tokens)
 
-        dx = splat(f32, x, (token, at + _SCALE), n_tokens)
+        dx = splat(f32, x, (token, at + SCALE), n_tokens)
         total = fma(to_float(dot), half_to_float(halves) * dx, total)
         if has_minimums(kind):
             dot = none
@@ -173,7 +173,7 @@ def quantize(
                 magnitudes = maximum(magnitudes, magnitudes_of(load(f32, values, (i,), 1, 1)))
             largest = scalar.from_bits(max_lane(magnitudes))
             per_step = f32(127) / largest if largest != 0 else f32(0)
-            words[_SCALE] = scalar.bits_of(f32(1) / per_step if largest != 0 else f32(0))
+            words[SCALE] = scalar.bits_of(f32(1) / per_step if largest != 0 else f32(0))
 
             short_sums, none = words[_SUMS:].view(np.int16), zeros(i32, 1, 1)
             for group in range(K_BLOCK // size):

@@ -4,7 +4,7 @@ Every one is exact, so the choice cannot change a bit of any result.
 
 `dot_bytes(partial, weights, x, bits)` treats each 32-bit lane as four bytes, multiplies the
 weights' by the activations' and adds all four products to that lane. Activations are signed.
-Weights of 4 to 6 bits are unsigned; weights of 8 bits are stored plus BYTE_BIAS. A run of such
+Weights of 4 to 7 bits are unsigned; weights of 8 bits are stored plus BYTE_BIAS. A run of such
 steps adds to an int32 `total` like this:
 
     partial = dot_start(total, bits)
@@ -12,8 +12,8 @@ steps adds to an int32 `total` like this:
     total = dot_end(total, partial, bits)
 
 Or start from zero, and end with `add_scaled`. The limits hold only if NARROW_SUMS: a lane of
-`partial` is then two sums of 16 bits, unless the weights have 8. Those sums wrap around, so it
-is enough that they fit at the end. Four steps of 6 bits do, once their bias is taken off.
+`partial` is then two sums of 16 bits, unless the weights have 7 or 8. Those sums wrap around, so
+it is enough that they fit at the end. Four steps of 6 bits do, once their bias is taken off.
 """
 
 import functools
@@ -134,7 +134,7 @@ class Avx2(Portable):
         return builder.add(total, self._x86(builder, "pmadd.wd", INTS, a, b))
 
     def is_narrow(self, bits: int) -> bool:
-        return bits < 8  # 8 * 2 * 15 * 127 fits, as do 4 * 2 * 31 * 127 and 4 * 2 * 32 * 127
+        return bits < 7  # 8 * 2 * 15 * 127 fits, as do 4 * 2 * 31 * 127 and 4 * 2 * 32 * 127
 
     def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
         codes = builder.bitcast(codes, BYTES)
@@ -233,11 +233,20 @@ def dot_shorts(_: Any, total: Any, a: Any, b: Any) -> Any:
     return result(total, a, b), generate
 
 
+def look_up(table: list[int], codes: Any) -> Any:
+    """As `lanewise`: the type and code that replace each byte by its entry, of up to 16."""
+    for shift in range(4):
+        if table == [code << shift for code in range(len(table))]:  # a shift costs less
+            return lanewise(lambda builder, vector, n=shift: builder.shl(vector, _ints(n)), codes)
+    padded = table + [0] * (16 - len(table))
+    return lanewise(lambda builder, vector: _CPU.look_up(builder, padded, vector), codes)
+
+
 @primitive
 def iq4_bytes(_: Any, codes: Any) -> Any:
     """Replace each byte, a code below 16, by its IQ4_NL quant plus BYTE_BIAS."""
     table = [(int(quant) + BYTE_BIAS + 128) % 256 - 128 for quant in IQ4_QUANTS]
-    result, generate = lanewise(lambda builder, vector: _CPU.look_up(builder, table, vector), codes)
+    result, generate = look_up(table, codes)
     return result(codes), generate
 
 

@@ -1,8 +1,8 @@
-"""The SIMD kernels for `spec/matmul.py` and `matmul_k`, over the panels of `panel.py`.
+"""The SIMD kernels for the matmuls of `spec/`, over the panels of `panel.py`.
 
 A tile of accumulators covers a few tokens (its rows) by one panel of outputs (its lanes), so
 that each weight is unpacked once for several tokens. This file shares the tiles out among
-threads. `block_tile.py` and `k_tile.py` work out a tile of quantized weights.
+threads. `block_tile.py`, `k_tile.py` and `code_tile.py` work out a tile of quantized weights.
 """
 
 from functools import cache
@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import BF16, BLOCK, F16, F32, K_BLOCK, Format
+from ..formats import BF16, BLOCK, F8_E4M3, F16, F32, FORMATS, K_BLOCK, Format
 from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec.checks import check_kind
 from ..spec.scalar import f32
-from . import block_tile, k_tile
+from . import block_tile, code_tile, k_tile
+from .code_layout import PACKED_AS
 from .lowerings import TILE_COLS, TILE_ROWS, half_to_float
-from .panel import CACHE_LINE, PANEL, halves_at, words_at
+from .panel import CACHE_LINE, PANEL, halves_at, signed_bytes_at, words_at
 from .pool import N_THREADS, JobQueue, parallel, share
 from .tiles import Tile, fma, from_bits, prefetch, splat, store, zeros
 
@@ -24,16 +25,18 @@ _TOKENS_PER_TASK = 64  # their activations stay in the second-level cache while 
 _BYTES_PER_TASK = 1 << 20
 _PREFETCH_BYTES = 2048
 
-# The kinds that `float_tile` handles. The other two tiles have such a table too. Tiles run in tasks
-# and cannot raise, so `matmul_for` refuses any kind that is in none of the three.
-_FLOAT_BITS = {F32: 32, F16: 16, BF16: 16}
+# The kinds that `float_tile` handles. The other tiles have such a table too. Tiles run in tasks
+# and cannot raise, so `matmul_for` refuses any kind that is in none of them.
+_FLOAT_BITS = {F32: 32, F16: 16, BF16: 16, F8_E4M3: 8}
 
 
 @cache
 def matmul_for(format: Format) -> Any:
     """The kernel for one weight type. A model compiles only the types that it has."""
-    all_bits = _FLOAT_BITS | block_tile.BITS | k_tile.BITS
+    all_bits = _FLOAT_BITS | block_tile.BITS | k_tile.BITS | code_tile.BITS
     check_kind(format, all_bits, "the SIMD matmul")
+    if format.kind in PACKED_AS:
+        return matmul_for(FORMATS[PACKED_AS[format.kind]])
     kind, bits = format.kind, all_bits[format.kind]
 
     def floats(queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
@@ -56,7 +59,15 @@ def matmul_for(format: Format) -> Any:
         n_ranges, n_tasks = _plan(queue, panels, len(x))
         parallel(queue, n_tasks, _k_task, n_ranges, kind, bits, panels, first_panels, q, out)
 
-    function = floats if kind in _FLOAT_BITS else blocks if kind in block_tile.BITS else k_blocks
+    def codes(queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
+        q = np.empty((len(x), code_tile.n_words(kind, x.shape[1])), np.int32)
+        n_tasks = min(queue[N_THREADS], (len(x) + 7) // 8)
+        parallel(queue, n_tasks, code_tile.quantize, n_tasks, kind, bits, x, q)
+        n_ranges, n_tasks = _plan(queue, panels, len(x))
+        parallel(queue, n_tasks, _code_task, n_ranges, kind, bits, panels, first_panels, q, out)
+
+    quantized = blocks if kind in block_tile.BITS else k_blocks if kind in k_tile.BITS else codes
+    function = floats if kind in _FLOAT_BITS else quantized
     function.__qualname__ = f"matmul_{format.name}"  # Numba names symbols and files after this
     return kernel(function)
 
@@ -133,8 +144,12 @@ def float_tile(
             weights = from_bits(words_at(panel, i, 0))
         elif kind == F16:
             weights = half_to_float(halves_at(panel, i, 0))
-        else:  # BF16, the last in _FLOAT_BITS
+        elif kind == BF16:
             weights = from_bits(halves_at(panel, i, 0) << 16)
+        else:  # F8_E4M3, the last in _FLOAT_BITS, by way of a half as in `scalar.e4m3_to_float`
+            halves = signed_bytes_at(panel, i, 0) << 7 & 0xBF80
+            nan_bit = halves + 0x80 & 0x4000  # only seven ones carry this far
+            weights = half_to_float(halves | nan_bit) * f32(256)
         total = fma(weights, splat(f32, x, (token, i), n_tokens), total)
     return total
 
@@ -142,3 +157,4 @@ def float_tile(
 _float_task = _task_of(float_tile, TILE_ROWS * TILE_COLS)  # it has no partial sums to hold
 _block_task = _task_of(block_tile.block_tile, TILE_ROWS)
 _k_task = _task_of(k_tile.k_tile, TILE_ROWS)
+_code_task = _task_of(code_tile.code_tile, TILE_ROWS)

@@ -1,8 +1,9 @@
-"""Weights rearranged into the panels of `panel.py`. Three things are changed on the way:
+"""Weights rearranged into the panels of `panel.py`. Four things are changed on the way:
 
 - 8-bit quants gain BYTE_BIAS.
 - The fifth bits of Q5_0 and Q5_1 are reordered: bit w of byte j belongs to value 4w + j.
 - K-quant blocks take the form of `k_layout.py`.
+- The types of `spec/low_bit.py` take that of `code_layout.py`.
 """
 
 import math
@@ -13,6 +14,7 @@ import numpy as np
 
 from ..formats import IQ4_XS, Q2_K, Q3_K, Q5_0, Q5_1, Q6_K, Q8_0, Q8_1, Format, Tensor
 from ..jit import Bytes, Ints, helper, kernel
+from .code_layout import LAYOUTS, recode
 from .k_layout import ONES, rearrange
 from .lowerings import BYTE_BIAS
 from .panel import CACHE_LINE, PANEL, put_words, words_at
@@ -60,7 +62,9 @@ def pack(queue: JobQueue, arena: Arena, matrices: list[Tensor]) -> Packed:
     format, row_length = matrices[0].format, matrices[0].row_length
     first_panels = np.cumsum([0] + [-(-len(matrix.data) // PANEL) for matrix in matrices])
     n_blocks = row_length // format.block_size
-    panels = arena.take(int(first_panels[-1]), n_blocks, PANEL * format.block_bytes)
+    layout = LAYOUTS.get(format.kind)
+    block_bytes = layout.n_bytes if layout else format.block_bytes
+    panels = arena.take(int(first_panels[-1]), n_blocks, PANEL * block_bytes)
     per_slab = max(1, _SLAB_BYTES // max(panels[0].size, 1))
 
     columns = []
@@ -68,7 +72,8 @@ def pack(queue: JobQueue, arena: Arena, matrices: list[Tensor]) -> Packed:
         for start in range(0, last - first, per_slab):
             rows = matrix.data[start * PANEL : (start + per_slab) * PANEL]
             rows.flags.writeable = False  # one signature, and so one compilation, for all
-            _interleave(queue, format.kind, rows, panels[first:last][start : start + per_slab])
+            blocks = recode(queue, format, rows) if layout else rows
+            _interleave(queue, format.kind, blocks, panels[first:last][start : start + per_slab])
             release(rows)
         columns.append((int(first) * PANEL, int(last) * PANEL, len(matrix.data)))
     return Packed(format, panels, first_panels.astype(np.int32), tuple(columns))
@@ -106,7 +111,11 @@ def _interleave_task(
         panel = panels[p]
         for lane in range(0, PANEL, LANES):
             for b in range(len(panel)):
-                if size % 4:
+                if size == 1:
+                    store(
+                        np.uint8, panel, (b, lane), load_column(np.uint8, rows, p * PANEL + lane, b)
+                    )
+                elif size % 4:
                     halves = load_column(np.uint16, rows, p * PANEL + lane, b * size + half)
                     store(np.uint16, panel, (b, half * PANEL + 2 * lane), halves)
                 for offset in range(first_word, size - 3, 4):

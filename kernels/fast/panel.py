@@ -5,7 +5,7 @@ summed across lanes.
 
 A block is cut into 32-bit words and, if two bytes are left over, one half. In a panel each of
 these is PANEL times as wide. So what lies at byte `n` of a block lies at `n * PANEL`, and the
-weights take no more room than in the file.
+weights take no more room than their blocks did.
 """
 
 import numpy as np
@@ -27,6 +27,11 @@ def words_at(panel: Bytes, block: int, offset: int) -> Tile:
 @helper
 def halves_at(panel: Bytes, block: int, offset: int) -> Tile:
     return load(np.uint16, panel, (block, offset * PANEL), 1, TILE_COLS)
+
+
+@helper
+def signed_bytes_at(panel: Bytes, block: int, offset: int) -> Tile:
+    return load(np.int8, panel, (block, offset * PANEL), 1, TILE_COLS)
 
 
 @helper

@@ -11,7 +11,7 @@ from refengine.errors import InvalidArgument
 
 from ..formats import Q8_K, Format, Tensor
 from ..jit import Floats
-from . import dequantize, k_quants, quantize
+from . import dequantize, quantize
 
 
 def check_kind(format: Format, kinds: Container[int], operation: str) -> None:
@@ -20,7 +20,7 @@ def check_kind(format: Format, kinds: Container[int], operation: str) -> None:
 
 
 def check_writable(format: Format) -> None:
-    if format.kind in k_quants.KINDS and not format.writable:
+    if not format.writable:
         raise InvalidArgument(f"{format.name} can be read but not written; use llama-quantize")
     check_kind(format, (*quantize.KINDS, Q8_K), "quantizing")
 

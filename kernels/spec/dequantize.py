@@ -7,6 +7,7 @@ from refengine.errors import InvalidArgument
 from ..formats import (
     BF16,
     BLOCK,
+    F8_E4M3,
     F16,
     F32,
     IQ4_NL,
@@ -20,9 +21,9 @@ from ..formats import (
     UNKNOWN_KIND,
 )
 from ..jit import Bytes, Floats, helper, kernel
-from .scalar import bfloat_to_float, f32, half_to_float
+from .scalar import bfloat_to_float, e4m3_to_float, f32, half_to_float
 
-FLOAT_KINDS = F32, F16, BF16
+FLOAT_KINDS = F32, F16, BF16, F8_E4M3
 BLOCK_KINDS = Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, IQ4_NL
 KINDS = FLOAT_KINDS + BLOCK_KINDS  # all that `dequantize_row` reads
 
@@ -30,6 +31,16 @@ KINDS = FLOAT_KINDS + BLOCK_KINDS  # all that `dequantize_row` reads
 @helper
 def half_at(block: Bytes, offset: int) -> f32:
     return half_to_float(np.int32(block[offset]) | np.int32(block[offset + 1]) << 8)
+
+
+@helper
+def bits_at(block: Bytes, offset: int, bit: int, width: int) -> int:
+    """A field of up to 9 bits, which starts `bit` bits after the byte at `offset`, lowest first."""
+    at, shift = offset + bit // 8, bit % 8
+    pair = np.int64(block[at])
+    if shift + width > 8:
+        pair |= np.int64(block[at + 1]) << 8
+    return int(pair >> shift & (1 << width) - 1)
 
 
 @helper
@@ -106,6 +117,9 @@ def dequantize_floats(kind: int, row: Bytes, out: Floats) -> None:
         bfloats = row.view(np.uint16)
         for i in range(len(out)):
             out[i] = bfloat_to_float(np.int32(bfloats[i]))
+    elif kind == F8_E4M3:
+        for i in range(len(out)):
+            out[i] = e4m3_to_float(row[i])
     else:
         raise InvalidArgument(UNKNOWN_KIND)
 

@@ -13,7 +13,7 @@ from refengine.errors import InvalidArgument
 
 from ..formats import F32, K_BLOCK, Q8_K, Format, Tensor, format_named
 from ..jit import Bytes, Floats, Ints
-from . import activations, dequantize, k_quants, matmul, recurrence
+from . import activations, dequantize, k_quants, low_bit, matmul, recurrence
 from .attention import attention
 from .checks import (
     check_hadamard,
@@ -26,6 +26,7 @@ from .checks import (
 )
 from .experts import Routing, route
 from .hadamard import hadamard_rows
+from .i_quants import grid_of
 from .indexer import select_cells
 from .quantize import quantize_rows, set_rows
 from .rope import Rope, cos_sin_table, rope
@@ -35,6 +36,7 @@ _MATMULS = {
     **dict.fromkeys(dequantize.FLOAT_KINDS, matmul.matmul_float),
     **dict.fromkeys(matmul.BLOCK_KINDS, matmul.matmul_quantized),
     **dict.fromkeys(k_quants.KINDS, k_quants.matmul_k),
+    **dict.fromkeys(low_bit.KINDS, low_bit.matmul_low_bit),
 }
 
 
@@ -75,11 +77,14 @@ class Kernels:
 
     def dequantize(self, tensor: Tensor) -> Floats:
         format, data = tensor.format, tensor.data
-        check_kind(format, dequantize.KINDS + k_quants.KINDS, "dequantizing")
+        check_kind(format, dequantize.KINDS + k_quants.KINDS + low_bit.KINDS, "dequantizing")
         out = self._empty((*data.shape[:-1], tensor.row_length))
         if out.size and format.kind in k_quants.KINDS:
             blocks = _rows(data, format.block_bytes)
             self._call(k_quants.dequantize_blocks, format.kind, blocks, _rows(out, K_BLOCK))
+        elif out.size and format.kind in low_bit.KINDS:
+            blocks, values = _rows(data, format.block_bytes), _rows(out, format.block_size)
+            self._call(low_bit.dequantize_blocks, format.kind, grid_of(format), blocks, values)
         elif out.size:
             self._call(dequantize.dequantize_rows, format.kind, _rows(data), _rows(out))
         return out
@@ -107,7 +112,8 @@ class Kernels:
             check_kind(format, _MATMULS, "matmul")
             if format.quantized:
                 quantized = self.quantize(x, format_named(format.activation), runtime=True)
-                _MATMULS[format.kind](format.kind, _blocks(matrix), _blocks(quantized), out)
+                grid = [grid_of(format)] if format.kind in low_bit.KINDS else []
+                _MATMULS[format.kind](format.kind, *grid, _blocks(matrix), _blocks(quantized), out)
             else:
                 _MATMULS[format.kind](format.kind, matrix.data, self.as_activation(x, format), out)
             results.append(out)

@@ -72,6 +72,15 @@ def float_to_bfloat(value: f32) -> int:
 
 
 @helper
+def e4m3_to_float(byte: int) -> f32:
+    """An 8-bit float: a sign, four bits of exponent and three of mantissa. It has no infinity."""
+    if byte & 0x7F == 0x7F:
+        return from_bits(0x7FC00000)  # NaN
+    # The same fields make a half, whose exponent's bias is larger by 8.
+    return half_to_float((np.int64(byte) & 0x80) << 8 | (np.int64(byte) & 0x7F) << 7) * f32(256)
+
+
+@helper
 def _drop_bits(bits: int, n: int) -> int:
     """bits / 2**n to the nearest integer, ties to even."""
     return (bits + (1 << (n - 1)) - 1 + (bits >> n & 1)) >> n

@@ -35,7 +35,9 @@ def test_whole_blocks_move_in_row_major_order(data, format, counts):
     np.testing.assert_array_equal(target.buffer, expected)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if not FORMATS[name].is_k])
+@pytest.mark.parametrize(
+    "name", [name for name in FORMATS if FORMATS[name].writable and name != "q8_k"]
+)
 def test_f32_converts_to_and_from_every_type(name):
     x = np.random.default_rng(0).normal(size=(64, 3)).astype(np.float32)
     stored, back = quantize(np.zeros(192), name), np.zeros(192, np.float32)

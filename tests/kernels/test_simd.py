@@ -3,18 +3,26 @@
 import numpy as np
 import pytest
 from support.checks import assert_same_bits
+from support.slow_types import SLOW_TYPES
 
 import refengine
 from refengine.kernels.api import kernel_set
 from refengine.kernels.formats import FORMATS, Tensor
+from refengine.kernels.spec import low_bit
 from refengine.kernels.spec.rope import Rope
 from refengine.oracle.tiny import seeded
 
 SPEC, FAST = kernel_set("spec"), kernel_set("fast", 3)
 WEIGHTS = [format for format in FORMATS.values() if format.activation]
 every_format = pytest.mark.parametrize(
-    "format", [format for format in WEIGHTS if not format.is_k], ids=lambda format: format.name
+    "format", [format for format in WEIGHTS if format.writable], ids=lambda format: format.name
 )
+
+
+def each_matmul(formats):
+    marks = dict.fromkeys(SLOW_TYPES, pytest.mark.slow)
+    cases = [pytest.param(f, id=f.name, marks=marks.get(f.name, ())) for f in formats]
+    return pytest.mark.parametrize("format", cases)
 
 
 def normal(*shape, seed=0):
@@ -25,9 +33,9 @@ def stored(format, *shape, seed=0):
     return seeded.stored(normal(*shape, seed=seed), format)
 
 
-@pytest.mark.parametrize("format", WEIGHTS, ids=lambda format: format.name)
+@each_matmul(WEIGHTS)
 def test_matmul(format):
-    width = {1: 77, 32: 160, 256: 768}[format.block_size]
+    width = {1: 77, 32: 160, 64: 192, 128: 384, 256: 768}[format.block_size]
     matrices = (
         stored(format, 70, width),
         stored(format, 32, width),
@@ -39,7 +47,7 @@ def test_matmul(format):
             assert_same_bits(fast, spec)
 
 
-@pytest.mark.parametrize("format", [f for f in WEIGHTS if f.quantized], ids=lambda f: f.name)
+@each_matmul(f for f in WEIGHTS if f.quantized and f.kind not in low_bit.KINDS)
 def test_matmul_of_blocks_that_could_saturate(format):
     weights = stored(format, 6, 256)
     blocks = weights.data.reshape(6, -1, format.block_bytes)
@@ -49,6 +57,27 @@ def test_matmul_of_blocks_that_could_saturate(format):
     blocks[..., d : d + 2 * n_halves] = np.float16([0.3, 0.7][:n_halves]).view(np.uint8)
     x = np.float32([[1] * 256, [-1] * 256, [1, -1] * 128, [0] * 256, [3000] * 256, [1e-39] * 256])
     assert_same_bits(FAST.matmul(x, (weights,))[0], SPEC.matmul(x, (weights,))[0])
+
+
+@each_matmul(format for format in WEIGHTS if format.kind in low_bit.KINDS)
+def test_matmul_of_low_bit_blocks_that_could_saturate(format):
+    """Blocks of one repeated byte reach every d, and each meets x with its own signs."""
+    data = np.repeat(np.arange(256, dtype=np.uint8)[:, None], format.row_bytes(256), axis=1)
+    weights = Tensor(format, np.concatenate([data, stored(format, 32, 256).data]))
+    signs = np.where(SPEC.dequantize(weights) < 0, -1, 1)
+    x = np.float32([*signs, *-signs[::8], [1] * 256, [-1] * 256, [0] * 256, [1e-39] * 256])
+    assert_same_but_for_nans(FAST.matmul(x, (weights,))[0], SPEC.matmul(x, (weights,))[0])
+
+
+def test_matmul_of_every_8_bit_float():
+    weights = (Tensor(FORMATS["f8_e4m3"], np.arange(256, dtype=np.uint8)[:, None]),)
+    x = np.float32([[1], [-3]])
+    assert_same_but_for_nans(FAST.matmul(x, weights)[0], SPEC.matmul(x, weights)[0])
+
+
+def assert_same_but_for_nans(a, b):
+    """A NaN must meet a NaN, but its sign and payload mean nothing."""
+    assert_same_bits(*(np.where(np.isnan(x), np.float32("nan"), x) for x in (a, b)))
 
 
 def spans_of(pattern, n_tokens, n_cells):

@@ -8,7 +8,7 @@ from refengine.kernels import View, copy, dequantize, matmul, quantize
 from refengine.kernels.api import kernel_set
 from refengine.kernels.fast import kernel_set as fast
 from refengine.kernels.formats import FORMATS, Format, Tensor
-from refengine.kernels.spec import attention, k_quants
+from refengine.kernels.spec import attention, k_quants, low_bit
 from refengine.kernels.spec.dequantize import dequantize_rows
 from refengine.kernels.spec.matmul import matmul_quantized
 from refengine.kernels.spec.quantize import quantize_rows
@@ -52,7 +52,10 @@ def test_every_operation_names_the_type(format, kernels):
 def test_the_compiled_definitions_refuse_it_themselves():
     row, out = np.zeros((1, 144), np.uint8), np.empty_like(X)
     blocks, activations = row.reshape(1, 8, 18), np.zeros((1, 8, 34), np.uint8)
+    grid = np.empty((0, 8), np.int32)
     for call in (
+        lambda: low_bit.dequantize_blocks(MADE_UP, grid, row, out),
+        lambda: low_bit.matmul_low_bit(MADE_UP, grid, blocks, activations, out),
         lambda: dequantize_rows(MADE_UP, row, out),
         lambda: quantize_rows(MADE_UP, X, row, True),
         lambda: k_quants.dequantize_blocks(MADE_UP, row, out),

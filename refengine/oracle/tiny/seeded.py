@@ -3,13 +3,14 @@
 import hashlib
 import math
 
+import ml_dtypes
 import numpy as np
 
 from refengine.kernels.formats import Format, Tensor
-from refengine.kernels.jit import Floats
+from refengine.kernels.jit import Bytes, Floats
 from refengine.kernels.spec.kernel_set import Kernels
 
-# For each type that we cannot write: where d lies, what d gives values about as large as
+# For each K-quant: where d lies, what d gives values about as large as
 # `seeded_floats` does, and what dmin centres them, as a multiple of d.
 _K_SCALES = {
     "q2_k": (80, 2.0**-5, 1.5),
@@ -18,6 +19,22 @@ _K_SCALES = {
     "q5_k": (0, 2.0**-10, 15.5),
     "q6_k": (208, 2.0**-11, 0),
     "iq4_xs": (0, 2.0**-11, 0),
+}
+# The same for the types of `spec/low_bit.py`, which have no dmin.
+_LOW_BIT_SCALES = {
+    "iq1_s": (0, 2.0**-4),
+    "iq1_m": (49, 2.0**-4),
+    "iq2_xxs": (0, 2.0**-7),
+    "iq2_xs": (0, 2.0**-7),
+    "iq2_s": (0, 2.0**-7),
+    "iq3_xxs": (0, 2.0**-8),
+    "iq3_s": (0, 2.0**-8),
+    "tq1_0": (52, 2.0**-1),
+    "tq2_0": (64, 2.0**-1),
+    "q1_0": (0, 2.0**-1),
+    "q2_0": (0, 2.0**-1),
+    "mxfp4": (0, 2.0**-3),
+    "nvfp4": (0, 2.0**-3),
 }
 
 
@@ -40,10 +57,15 @@ def stored(values: Floats, format: Format) -> Tensor:
 
 
 def seeded_blocks(seed: str, format: Format, scale: float, *shape: int) -> Tensor:
-    """K-quant blocks of arbitrary bytes, with d and dmin set for values of about `scale`."""
+    """Blocks of arbitrary bytes, with d and dmin set for values of about `scale`."""
     tensor = Tensor.zeros(format, *shape)
     blocks = tensor.data.reshape(-1, format.block_bytes)
+    if format.name == "f8_e4m3":
+        return Tensor(format, _e4m3(seeded_floats(seed, *shape) * np.float32(scale)))
     blocks.reshape(-1)[:] = np.frombuffer(seeded_bytes(seed, blocks.size), np.uint8)
+    if format.name in _LOW_BIT_SCALES:
+        _set_low_bit_ds(seed, format.name, scale, blocks)
+        return tensor
     at, d, centre = _K_SCALES[format.name]
     ds = (1 + seeded_floats(f"{seed} d", len(blocks), 1) / 2) * np.float32(scale * d)
     halves = (
@@ -51,3 +73,25 @@ def seeded_blocks(seed: str, format: Format, scale: float, *shape: int) -> Tenso
     )
     blocks[:, at : at + halves.shape[1]] = halves
     return tensor
+
+
+def _set_low_bit_ds(seed: str, type: str, scale: float, blocks: Bytes) -> None:
+    at, d = _LOW_BIT_SCALES[type]
+    draws = seeded_floats(f"{seed} d", len(blocks), 4)
+    ds = (1 + draws / 2).astype(np.float32) * np.float32(scale * d)
+    if type == "mxfp4":  # the exponent of the float32
+        blocks[:, at] = ds[:, 0].view(np.uint32) >> 23 & 255
+    elif type == "nvfp4":
+        blocks[:, at : at + 4] = _e4m3(ds)
+    else:  # either sign, since two bits of arbitrary quants do not centre on zero
+        halves = np.copysign(ds[:, :1], draws[:, 1:2]).astype("<f2")
+        if type == "iq1_m":  # d is the top nibbles of every other byte
+            nibbles = halves.view("<u2") >> np.arange(0, 16, 4) & 15
+            blocks[:, at::2] = blocks[:, at::2] & 15 | nibbles << 4
+        else:
+            blocks[:, at : at + 2] = halves.view(np.uint8)
+
+
+def _e4m3(values: Floats) -> Bytes:
+    """The nearest finite 8-bit floats, ties to even."""
+    return values.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
