@@ -196,7 +196,8 @@ def _weight_types(variant: Variant) -> Named:
     for type, format in FORMATS.items():
         if type in ("f32", "q8_1", "q8_k"):  # every other golden has F32; these two are activations
             continue
-        sizes = {"embedding_length": 256, "feed_forward_length": 256} if format.is_k else {}
+        wide = {"embedding_length": 256, "feed_forward_length": 256}  # whole blocks of any type
+        sizes = wide if format.block_size > 32 else {}
         fields = variant.with_metadata(sizes).recipe() | {"type": type}
         about = f"A model with {type} matrices."
         yield f"weights-{type}", _scenario(about, fields, scripts.SHORT_PROMPT)
