@@ -33,6 +33,8 @@ _SIZES = {
     "attention.layer_norm_rms_epsilon": 1e-5,
     "rope.freq_base": 500000.0,
 }
+# For each size: the layers and the vocabulary. The smaller is quick enough to time in every type.
+_SEEDED = {"1B": (_N_LAYER, _N_VOCAB), "250M": (4, 4096)}
 _DISTINCT_ROWS = 1024  # they repeat, which saves making them and changes no timing
 
 
@@ -42,7 +44,7 @@ def model_file(size: str, type: str, upstream: Upstream | None) -> Path | None:
         return find_gguf(REAL[size], type)
     name = f"models/bench-{size}-{type}.gguf"
     if size not in REAL:
-        return kept_file(name, lambda path: _write_1b(path, type))
+        return kept_file(name, lambda path: _write_seeded(path, size, type))
     if not upstream:
         return path if (path := cache_folder() / name).exists() else None
 
@@ -54,15 +56,16 @@ def model_file(size: str, type: str, upstream: Upstream | None) -> Path | None:
     return kept_file(name, quantize)
 
 
-def _write_1b(path: Path, type: str) -> None:
-    """Seeded weights, each tensor in the type that `llama-quantize` would give it."""
-    usual = FORMATS[type.removesuffix("_m")]
-    output = usual if type in ("f16", "q8_0") else FORMATS["q6_k"]
-    tensors = [_matrix("token_embd", _N_VOCAB, _N_EMBD, output), _norm("output_norm")]
-    for layer in range(_N_LAYER):
+def _write_seeded(path: Path, size: str, type: str) -> None:
+    """At 1B each tensor has the type that `llama-quantize` would give it. At 250M all are alike."""
+    (n_layer, n_vocab), is_mixed = _SEEDED[size], type not in FORMATS
+    usual = FORMATS[type.removesuffix("_m") if is_mixed else type]
+    output = usual if size == "250M" or type in ("f16", "q8_0") else FORMATS["q6_k"]
+    tensors = [_matrix("token_embd", n_vocab, _N_EMBD, output), _norm("output_norm")]
+    for layer in range(n_layer):
         eighth = _N_LAYER // 8
         is_sensitive = not eighth <= layer < 7 * eighth or (layer - eighth) % 3 == 2
-        finer = FORMATS["q6_k"] if type.endswith("_m") and is_sensitive else usual
+        finer = FORMATS["q6_k"] if is_mixed and is_sensitive else usual
         tensors += [_norm(f"blk.{layer}.{part}_norm") for part in ("attn", "ffn")]
         tensors += [
             _matrix(f"blk.{layer}.{name}", *shape)
@@ -76,8 +79,8 @@ def _write_1b(path: Path, type: str) -> None:
                 ("ffn_down", _N_EMBD, _N_FF, finer),
             )
         ]
-    sizes = {f"llama.{key}": value for key, value in _SIZES.items()}
-    write_gguf(path, {"general.architecture": "llama"} | sizes | _vocabulary(), tensors)
+    sizes = {f"llama.{key}": value for key, value in (_SIZES | {"block_count": n_layer}).items()}
+    write_gguf(path, {"general.architecture": "llama"} | sizes | _vocabulary(n_vocab), tensors)
 
 
 def _norm(name: str) -> PlannedTensor:
@@ -102,11 +105,11 @@ def _rows(seed: str, n_rows: int, row_length: int, format: Format) -> Bytes:
     return rows[np.arange(n_rows) % _DISTINCT_ROWS]
 
 
-def _vocabulary() -> dict[str, Any]:
-    """As many tokens as the real one, so that it takes as long to load."""
+def _vocabulary(n_vocab: int) -> dict[str, Any]:
+    """Made-up tokens, which take as long to load as real ones."""
     letters = "Ġabcdefghijklmnopqrstuvwxyz"
     longer = ("".join(word) for n in (2, 3, 4) for word in product(letters, repeat=n))
-    words = list(islice(longer, _N_VOCAB - len(BYTE_OF)))
+    words = list(islice(longer, n_vocab - len(BYTE_OF)))
     keys = {"model": "gpt2", "pre": "gpt-2", "tokens": [*BYTE_OF, *words]}
     keys["merges"] = [f"{word[:-1]} {word[-1]}" for word in words]
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}

@@ -25,6 +25,10 @@ from .roofline import best_rate
 from .throughput import measure_throughput
 
 SIZES, TYPES = ("135M", "360M", "1B"), ("q4_0", "q5_0", "q8_0", "q4_k_m")
+LOW_BIT_TYPES = (
+    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
+    *("tq1_0", "tq2_0", "q1_0", "q2_0", "mxfp4", "nvfp4", "f8_e4m3"),
+)
 _DEPTH, _MB = 4096, 1e6
 
 
@@ -70,6 +74,9 @@ class Bench:
             yield self._race(work, size, "f16", "f16", 1.0)
         for size, cache in product(SIZES, ("f16", "q8_0")):
             yield self._race(workloads.shift(_DEPTH), size, "q4_0", cache, 1.0)
+        for type in LOW_BIT_TYPES:
+            yield self._short_race(prompt(128), type, 1.0)
+            yield self._short_race(generation(16), type, 0.9)
         for size in REAL:
             yield self._on_file(f"parallel8 {size} q8_0", size, "q8_0", self._parallel)
             yield self._speculating("lookup", size, least=1.5)
@@ -112,6 +119,20 @@ class Bench:
 
         name = f"{work.name} {size} {type}" + f" cache {cache}" * bool(work.depth)
         return self._on_file(name, size, type, measure)
+
+    def _short_race(self, work: workloads.Workload, type: str, least: float) -> tuple[str, Measure]:
+        def measure(path: Path) -> Figure:
+            # A quantized cache needs flash attention, so upstream has only one setting to time.
+            options = Options(type_k="q8_0", type_v="q8_0", flash_attn=True)
+            row = measure_throughput(
+                Model.load(path), work, options, self.n_threads, self.n_rounds, self.upstream
+            )
+            met = None if row.ratio is None else row.ratio >= least
+            return Figure(
+                row.ours, "tokens/s", "upstream", row.upstream, row.ratio, f"{least}x", met
+            )
+
+        return self._on_file(f"{work.name} 250M {type}", "250M", type, measure)
 
     def _parallel(self, path: Path) -> Figure:
         model = Model.load(path)
