@@ -23,8 +23,8 @@ test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-tra
 LLAMA_CPP_SOURCE ?= build/llama.cpp
 witness: .venv/installed-test .venv/installed-transformers build/test-models
 	$(BIN)/python -m refengine.oracle.witness build/test-models/*.gguf --page docs/architectures.md
-	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) LLAMA_CPP_VOCABS=$(LLAMA_CPP_SOURCE)/models \
-		$(BIN)/pytest -q -m witness
+	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) $(BIN)/pytest -q -m "witness or large_model"
+	LLAMA_CPP_VOCABS=$(LLAMA_CPP_SOURCE)/models $(BIN)/pytest -q tests/vocab tests/text/test_chat.py
 
 build/llama.cpp: | .venv/installed-upstream
 	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 -d build

@@ -1,6 +1,5 @@
 """Choosing a kernel set, and the kernels that users call on plain arrays."""
 
-import os
 import reprlib
 from contextlib import suppress
 from numbers import Integral
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refengine.errors import InvalidArgument
+from refengine.system.cpus import usable_cores
 
 from .fast.copying import move_pieces_fast
 from .fast.kernel_set import FastKernels
@@ -21,8 +21,7 @@ MAX_THREADS = 512
 
 
 def default_threads() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, 8)  # more rarely helps: generation is bound by memory
+    return min(usable_cores(), 8)  # more rarely helps: generation is bound by memory
 
 
 def kernel_set(name: str = "fast", n_threads: int | None = None) -> Kernels:

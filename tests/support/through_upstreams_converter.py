@@ -51,6 +51,16 @@ CASES = {
     "qwen3next": ("qwen3_next", _HEAD | _EXPERTS | _LINEAR | _SHARED),
     "qwen35": ("qwen3_5_text", {"head_dim": 256} | _LINEAR),
     "qwen35moe": ("qwen3_5_moe_text", {"head_dim": 256} | _EXPERTS | _LINEAR | _SHARED),
+    "qwen4exp": (
+        "qwen4_exp_text",
+        {"head_dim": 256, "hc_lowrank": 8, "ple_layer_ids": [2], "ple_embed_dim": 128}
+        | {"heads_per_ngram": 2, "ngram_vocab_size_base": 200, "split_ngram_parts": 2}
+        | {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+        | {"indexer_budget": 12, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
+        | _EXPERTS
+        | _LINEAR
+        | _SHARED,
+    ),
     "gpt2": ("gpt2", {"n_ctx": 256, "num_key_value_heads": 2}),
     "phi3": ("phi3", {"original_max_position_embeddings": 256}),
     "gemma2": ("gemma2", _HEAD | {"query_pre_attn_scalar": 64, "sliding_window": 16}),
