@@ -9,7 +9,9 @@ import json
 import runpy
 import sys
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 TOKENS = [(7 * i * i + 3 * i) % 120 + 3 for i in range(40)]
 
@@ -55,6 +57,7 @@ CASES = {
         "qwen4_exp_text",
         {"head_dim": 256, "hc_lowrank": 8, "ple_layer_ids": [2], "ple_embed_dim": 128}
         | {"heads_per_ngram": 2, "ngram_vocab_size_base": 200, "split_ngram_parts": 2}
+        | {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25}}
         | {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 128}
         | {"indexer_budget": 12, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
         | _EXPERTS
@@ -138,6 +141,7 @@ CASES = {
 # differently.
 AS_PUBLISHED = {
     "granitehybrid": {"layer_types": ["mamba", "attention"]},
+    "qwen4exp": {"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
     "deepseek2": {"scoring_func": "sigmoid"},
     "deepseek32": {"scoring_func": "sigmoid"},
     "llama4": {"architectures": ["Llama4ForConditionalGeneration"]},
@@ -193,7 +197,11 @@ def convert(source, name, folder):
         each.set_vocab = _no_vocabulary  # a random checkpoint has no tokenizer
     sys.argv = ["", str(folder / name), "--outtype=f32", f"--outfile={folder / name}.gguf"]
     sys.argv += ["--no-mtp"] * (name in WITHOUT_PREDICTION_LAYERS)
-    runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+    # It reads config.json through transformers, which renames qwen4exp's layer types again.
+    as_saved = json.loads((folder / name / "config.json").read_text())
+    as_is = mock.patch.object(ModelBase, "load_hparams", return_value=as_saved)
+    with as_is if name == "qwen4exp" else nullcontext():
+        runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
 def _no_vocabulary(model):
