@@ -67,6 +67,8 @@ class Planner:
         """Upstream's ways to cut a batch into micro-batches, in the order that it tries them."""
         memory, n_rs_seq = self.composite, self.settings.n_rs_seq
         n_tail = n_rs_seq + 1 if n_rs_seq else 0
+        if memory.compressed:
+            return [lambda tokens, n: split_equally(_unshared(tokens), n, consecutive=True)]
         if self.settings.n_streams > 1 or not memory.attention:
             return [partial(split_equally, consecutive=True, n_tail=n_tail)]
         equally = partial(split_equally, consecutive=False, n_tail=n_tail)
@@ -97,3 +99,12 @@ class Planner:
     ) -> tuple[SubCache, list[Placement]]:
         """A method of its own, so that a quirk can replace it."""
         return cache.place(ubatches)
+
+
+def _unshared(tokens: list[Token]) -> list[Token]:
+    """A token of several sequences as a token of each. The first of them gives the logits."""
+    return [
+        token._replace(seqs=(seq,), output=None if i else token.output)
+        for token in tokens
+        for i, seq in enumerate(token.seqs)
+    ]

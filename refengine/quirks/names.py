@@ -18,6 +18,8 @@ LOAD_BEFORE_UPDATE = "load-before-update"
 MSA_DENSE_FALLBACK = "msa-dense-fallback"
 LOST_WINDOW = "lost-window"
 RECURRENT_NEGATIVE = "recurrent-negative-position"
+COMPRESSED_SHIFT = "compressed-shift"
+ERASE_BEFORE_UPDATE = "erase-before-update"
 
 QUIRKS = {
     SEQ_DIV_REVERSED: "`seq_div` rotates keys the wrong way",
@@ -34,6 +36,8 @@ QUIRKS = {
     MSA_DENSE_FALLBACK: "MSA reads every token without flash attention, or in a shared cache",
     LOST_WINDOW: "a sequence goes on although its window or state is missing",
     RECURRENT_NEGATIVE: "a recurrent state shifted below position 0 stays, and cannot be removed",
+    COMPRESSED_SHIFT: "a compressed cache that cannot shift lets its window be shifted, wrongly",
+    ERASE_BEFORE_UPDATE: "a copy of a sequence loses its blocks if the original is removed",
 }
 
 

@@ -23,7 +23,7 @@ from refengine.system.interrupts import uninterrupted
 
 from .completion import Completion, Job
 from .drafts import Draft
-from .sampling import MOST, Sampler
+from .sampling import MOST, Sampler, recommended_sampling
 from .self_extend import ExtendedSlot
 from .slot import Slot, common_prefix
 from .speculation import speculate
@@ -78,6 +78,10 @@ class Generator:
             advice = "; set n_rs_seq" if ctx.model._network.rolls_back else ""
             warnings.warn(message + advice, stacklevel=2)
             draft = None
+        if draft and ctx._composite.compressed:
+            message = "a compressed cache cannot take back a wrong draft, so none is used"
+            warnings.warn(message, stacklevel=2)
+            draft = None
         self._draft = draft
 
         n_checkpoints = whole("n_checkpoints", n_checkpoints, 0, MOST)
@@ -116,7 +120,8 @@ class Generator:
         parse_special: read <|im_end|> and the like in the prompt as special tokens.
         prompt_cache: a session file to reuse the prompt's state from, and to save it in.
         sampling: temp, top_k, top_p, min_p, repeat_penalty, repeat_last_n, presence_penalty,
-            frequency_penalty and seed, with llama.cpp's meanings and defaults.
+            frequency_penalty and seed, with llama.cpp's meanings. The defaults are those in the
+            model's file (general.sampling.*), or else llama.cpp's.
         """
         model, capacity = self.ctx.model, self._slots[0].capacity
         if isinstance(prompt, str | bytes):
@@ -159,7 +164,7 @@ class Generator:
             # Models park spare attention on the first token, and babble without it.
             keep=max(1, min(keep, len(tokens))),
             n_predict=whole("n_predict", n_predict, -1, MOST),
-            sampler=Sampler(**sampling),
+            sampler=Sampler(**recommended_sampling(model.metadata) | sampling),
             stream=TextStream(stop),
             tokenizer=model.tokenizer if model._has_vocabulary else None,
             ignore_eos=ignore_eos,
