@@ -16,7 +16,7 @@ from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
 from refengine.oracle.formats import goldens
 from refengine.oracle.formats.protocol import Engine, Reply, Unsupported
-from refengine.oracle.formats.scenario import Answer, Scenario
+from refengine.oracle.formats.scenario import Answer, Scenario, numbers
 from refengine.oracle.tiny.variants import VARIANTS
 from refengine.quirks.names import FAILED_LOAD_RESIDUE, LOST_WINDOW, QUIRKS
 
@@ -192,5 +192,11 @@ def _is_past_telling(request: Any, reply: Answer, ours: Answer, quirks: set[str]
     """Whether a known defect has left the engine reading whatever some cells last held."""
     if request.op == "load":
         return FAILED_LOAD_RESIDUE in quirks and ours.returns is reply.returns is False
+    cells = ours.cells or {}
+    if "indexer" in cells and "recurrent" in cells:
+        # With lost-window a position can be decoded twice, and blocks then follow the cells' order.
+        held = [(s, pos) for run in cells["indexer"] for s in run.seqs for pos in numbers(run.pos)]
+        if len(set(held)) < len(held):
+            return True
     slots = ours.slots or {}  # these two part only with the quirk failed-decode-head
     return "indexer" in slots and slots["indexer"] != next(iter(slots.values()))
