@@ -114,8 +114,8 @@ class Watcher:
         match = self._traced_as(node)
         assert match
         key, values = (match[1], int(match[3])), self._read(node).astype(np.float32).reshape(-1)
-        self._first = self._first or key
-        if key == self._first:  # the next micro-batch has begun
+        self._first = self._first or (match[0], node.op)
+        if (match[0], node.op) == self._first:  # the next micro-batch has begun
             self._seen.clear()
         if key in self._seen:
             self.tensors[key].pop()
