@@ -47,7 +47,7 @@ def write_gguf(
                     writer.add_key_value(key, value, kind, wide)
             for tensor in tensors:
                 n_bytes = math.prod(tensor.shape[:-1]) * tensor.format.row_bytes(tensor.shape[-1])
-                kind = gguf.GGMLQuantizationType(tensor.format.kind)
+                kind = tensor.format.kind  # a plain number, since `gguf` lacks the newest types
                 writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), n_bytes, kind)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from support.slow_types import SLOW_TYPES
 
 import refengine
 from refengine.oracle.compare import checking
@@ -14,8 +15,14 @@ FILES = goldens.find([goldens.BUILT_IN])
 SAMPLES = Path(__file__).parent / "samples"  # one of each released format version: never edit them
 
 
-def problems(path, kernels="fast"):
-    results = list(checking.run_all(checking.collect([path]), OurEngine(kernels), None))
+def is_slow(check, kernels):
+    names = [f"{use}-{type}" for use in ("matmul", "weights") for type in SLOW_TYPES]
+    return kernels == "fast" and any(name in check.name for name in names)
+
+
+def problems(path, kernels="fast", slow=False):
+    checks = [check for check in checking.collect([path]) if is_slow(check, kernels) == slow]
+    results = list(checking.run_all(checks, OurEngine(kernels), None))
     assert results
     return [result for result in results if result.status != "passed"]
 
@@ -28,6 +35,11 @@ def verdict(scenario):
 @pytest.mark.parametrize("folder", sorted({path.parent.name for path in FILES}))
 def test_we_answer_as_upstream_did(folder, kernels):
     assert problems(goldens.BUILT_IN / folder, kernels) == []
+
+
+@pytest.mark.slow
+def test_the_types_that_are_slow_to_compile_answer_so_too():
+    assert problems(goldens.BUILT_IN, slow=True) == []
 
 
 @pytest.mark.parametrize("name", ["scenario-v1.json", "kernels-v1.json"])

@@ -21,6 +21,8 @@ SPEC_FAULTS = {
     "kernels/copy/q4_0": ("copy.py", "in range(len(axes)):", "in range(len(axes) - 1, -1, -1):"),
     "k-quants/dequantize-q4_k": ("k_quants.py", "scale >> 6 << 4", "minimum >> 6 << 4"),
     "k-quants/matmul-q2_k": ("k_quants.py", "f32(-offset)", "f32(offset)"),
+    "low-bit/dequantize-iq2_xs": ("i_quants.py", "seven | last << 7", "seven"),
+    "low-bit/matmul-nvfp4": ("low_bit.py", "ds[start * len(ds) // size]", "ds[0]"),
     "kernels/matmul/q4_1": ("matmul.py", "fma(half_at(w_block, 2)", "fma(half_at(w_block, 0)"),
     "kernels/matmul/f16": ("matmul.py", "for i in range(len(a)):", "for i in range(1, len(a)):"),
     "kernels/rope/neox": ("rope.py", "if neox else", "if not neox else"),

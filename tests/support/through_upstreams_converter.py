@@ -6,10 +6,12 @@ copy of the gguf package.
 """
 
 import json
+import multiprocessing
 import runpy
 import sys
 import traceback
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -209,12 +211,20 @@ def _no_vocabulary(model):
     model.gguf_writer.add_vocab_size(_COMMON["vocab_size"])
 
 
+def run(source, name, folder):
+    try:
+        make_checkpoint(name, folder)
+        convert(source, name, folder)
+    except (Exception, SystemExit):
+        (folder / f"{name}.txt").write_text(traceback.format_exc())
+
+
 if __name__ == "__main__":
     source, folder = map(Path, sys.argv[1:3])
     sys.path[:0] = str(source), str(source / "gguf-py")
+    import_module("conversion.base")  # with torch, which is slow, so once for all
     for name in sys.argv[3:] or CASES:
-        try:
-            make_checkpoint(name, folder)
-            convert(source, name, folder)
-        except (Exception, SystemExit):
-            (folder / f"{name}.txt").write_text(traceback.format_exc())
+        # A process for each, since the converter keeps one model's names for the next.
+        child = multiprocessing.get_context("fork").Process(target=run, args=(source, name, folder))
+        child.start()
+        child.join()

@@ -11,7 +11,9 @@ from refengine import CacheFull, Context, DraftModel, Generator, Lookahead, Look
 from refengine.oracle.tiny.model import TinyModel
 from refengine.text.drafts import Draft
 
-pytestmark = pytest.mark.filterwarnings("ignore:this model's memory", "ignore:recurrent state")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:this model's memory", "ignore:.*take back a wrong draft"
+)
 
 SMALL_WINDOW = {"n_ctx": 2048, "n_ubatch": 64, "swa_full": False}
 

@@ -36,7 +36,7 @@ def test_the_scan_reads_what_the_gguf_package_reads(talking_model):
         (lambda d: patched(d, b"GGUF", 4, b"\xff" * 8), "tensors, and the limit is"),
         (lambda d: patched(d, b"general.architecture", 12, b"gecko"), "architecture 'gecko'"),
         (lambda d: patched(d, b"general.architecture", 0, u32(77)), "unknown type 77"),
-        (lambda d: patched(d, b"blk.0.attn_q.weight", 20, u32(16)), "tensor type IQ2_XXS"),
+        (lambda d: patched(d, b"blk.0.attn_q.weight", 20, u32(28)), "tensor type F64"),
         (lambda d: patched(d, b"blk.0.attn_q.weight", 20, u32(999)), "tensor type number 999"),
         (lambda d: patched(d, b"blk.0.attn_q.weight", 4, u32(32)), "has shape"),
         (

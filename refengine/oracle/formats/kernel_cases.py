@@ -51,7 +51,7 @@ class Quantize(_Case):
 
 
 class Dequantize(_Case):
-    """x, like any typed operand, is first quantized as for a file, or seeds K-quant blocks."""
+    """x, like any typed operand, is first quantized as for a file, or seeds read-only blocks."""
 
     kernel: Literal["dequantize"]
     type: str
