@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -106,3 +107,10 @@ def test_no_source(rule):
         if rule(node)
     ]
     assert not broken
+
+
+def test_the_wheel_would_have_every_package():
+    listed = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    folders = [name.removesuffix("__init__.py") for name in SOURCES if name.endswith("__init__.py")]
+    packages = {f"refengine/{folder}".rstrip("/").replace("/", ".") for folder in folders}
+    assert packages <= set(listed["tool"]["setuptools"]["packages"])

@@ -1,10 +1,16 @@
 """All that a model may compute with.
 
-activation.py  the values that pass between operations, and why they are no arrays
-plain.py       `Ops`: norms, matrices, and arithmetic value by value
-ubatch.py      `UbatchOps`: those, and positions, the KV cache and recurrent state
-delta_net.py   the gated delta rule
-pooled.py      a pooled indexer's picks, and embeddings of n-grams
+activation.py         the values that pass between operations, and why they are no arrays
+plain.py              `Ops`: norms, matrices, and arithmetic value by value
+ubatch.py             `UbatchOps`: those, and positions, the KV cache and recurrent state
+
+Operations that only one family needs are functions, which take `ops` first:
+
+delta_net.py          the gated delta rule
+pooled.py             a pooled indexer's picks, and embeddings of n-grams
+compressed.py         DeepSeek V4's compressors, and its attention
+hyper_connections.py  mixing its residual streams
+hash_routing.py       choosing its experts by the token's id
 
 An argument typed `Activation` depends on the tokens. One typed `Floats` or `Tensor` is a weight.
 An activation must be contiguous unless the operation says that it takes any view; `copy` makes it
