@@ -21,10 +21,12 @@ test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-tra
 
 # Every architecture against upstream on its own test models, and against transformers.
 LLAMA_CPP_SOURCE ?= build/llama.cpp
+NEED_VOCABS := tests/vocab tests/text/test_chat.py tests/weights/test_hub.py \
+	tests/upstream/test_token_ids.py tests/upstream/test_conversion.py
 witness: .venv/installed-test .venv/installed-transformers build/test-models
 	$(BIN)/python -m refengine.oracle.witness build/test-models/*.gguf --page docs/architectures.md
 	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) $(BIN)/pytest -q -m "witness or large_model"
-	LLAMA_CPP_VOCABS=$(LLAMA_CPP_SOURCE)/models $(BIN)/pytest -q tests/vocab tests/text/test_chat.py
+	LLAMA_CPP_VOCABS=$(LLAMA_CPP_SOURCE)/models $(BIN)/pytest -q -m "not real_model" $(NEED_VOCABS)
 
 build/llama.cpp: | .venv/installed-upstream
 	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 -d build

@@ -38,9 +38,9 @@ def load(path: str) -> Any:
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
     config = transformers.AutoConfig.for_model(name, **sizes, rope_parameters=rope)
     partial = keys.get("rope.dimension_count", config.head_dim) != config.head_dim
-    extras = ".bias", "freqs.weight", "qkv.weight"
+    extras = ".bias", "scale", "_exps.weight", "freqs.weight", "qkv.weight"
     if partial or any(".scaling" in k or k.endswith(extras) for k in keys | tensors):
-        raise NotImplementedError("biases, fused matrices, and RoPE other than the plain one")
+        raise NotImplementedError("biases, scales, experts, fused matrices, and all but plain RoPE")
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
     for ours, weight in model.named_parameters():

@@ -189,7 +189,6 @@ def test_the_pytest_plugin_under_xdist(tmp_path):
 
 
 @pytest.mark.upstream
-@pytest.mark.upstream
 @pytest.mark.skipif(not find_spec("transformers"), reason="it needs the transformers extra")
 def test_the_adapter_for_transformers(cli):
     command = shlex.join([sys.executable, "-P", "-m", "refengine.adapters.hf_transformers"])
