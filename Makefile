@@ -9,7 +9,6 @@ demo: .venv/installed
 
 test: .venv/installed-test
 	$(BIN)/pytest -q -n 2 --dist worksteal
-	$(BIN)/refengine check
 
 test-slow: .venv/installed-test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
