@@ -72,6 +72,8 @@ def test_experts_and_latent_attention_have_goldens_with_quantized_weights(archit
     """Wherever any golden has such a matrix, others have it quantized, and make no choices."""
     in_f32, quantized = set(), {"q8_0": set(), "q4_0": set()}
     for name, scenario in goldens_of(architecture).items():
+        if name.startswith("types/"):  # one dense model in every type
+            continue
         tiny, keys = scenario.model, scenario.model.all_metadata()
         file = tiny.load()[0]._file
         matrices = [
