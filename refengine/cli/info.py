@@ -12,7 +12,7 @@ from refengine.errors import ModelError
 from refengine.memory.protocol import Layout
 from refengine.memory.settings import Settings
 from refengine.models.architectures import read_layout
-from refengine.models.obstacles import obstacles
+from refengine.models.obstacles import obstacle_to_text, obstacles
 from refengine.options import checked_settings, suited_to
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import find_gguf
@@ -65,6 +65,7 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "chat_template": "tokenizer.chat_template" in file.metadata,
         "cannot_run": problems[0] if problems else None,
         "obstacles": problems,
+        "cannot_read_text": (no_text := obstacle_to_text(file)),
         "memory": (caches := _caches(layout, suited_to(layout, settings))),
         "cache_bytes": sum(cache["bytes"] for cache in caches.values()) if caches else None,
     }
@@ -77,7 +78,8 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "tensors": ", ".join(f"{n} {type}" for type, n in facts["tensor_types"].items()),
         "trained on": f"{n_ctx_train:,} tokens of context",
         "chat template": "yes" if facts["chat_template"] else "no",
-        "can run": "no" if problems else "yes",
+        "can run": "no" if problems else "on token ids only" if no_text else "yes",
+        "no text": no_text,
     }
     for name, cache in caches.items():
         window = f" of {cache['window']}" * bool(cache["window"])

@@ -26,7 +26,7 @@ class _Noting(Hyperparameters):
 
 
 def obstacles(file: GgufFile) -> list[str]:
-    """Empty if we can run it. A missing vocabulary is none, since ids can still be decoded."""
+    """Empty if we can decode token ids with it."""
     types = Counter(map(file.type_of, file.tensor_names()))
     found = [
         f"the tensor type {type.upper()} is not implemented ({n} tensors)"
@@ -39,12 +39,17 @@ def obstacles(file: GgufFile) -> list[str]:
     except ModelError as error:
         if "has the tensor type" not in str(error) or not found:  # that is listed already
             found.append(str(error))
+    return list(dict.fromkeys(each.removeprefix(f"{file.path}: ") for each in found))
+
+
+def obstacle_to_text(file: GgufFile) -> str | None:
+    """Why we cannot read its vocabulary, if it has one and we cannot."""
     if file.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"):
         try:
             Tokenizer(file)
         except ModelError as error:
-            found.append(f"{error}, so it can take token ids but no text")
-    return list(dict.fromkeys(each.removeprefix(f"{file.path}: ") for each in found))
+            return str(error).removeprefix(f"{file.path}: ")
+    return None
 
 
 def _read_network(file: GgufFile, found: list[str]) -> None:

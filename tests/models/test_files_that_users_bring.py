@@ -5,7 +5,7 @@ import pytest
 from support.checks import assert_same_bits
 
 from refengine import Context, Generator, InvalidArgument, InvalidBatch, Model, ModelError
-from refengine.models.obstacles import obstacles
+from refengine.models.obstacles import obstacle_to_text, obstacles
 from refengine.oracle.tiny.model import TinyModel
 from refengine.weights.gguf_file import GgufFile
 
@@ -38,7 +38,8 @@ def test_every_obstacle_is_listed_at_once():
         file._tensors[f"blk.{layer}.novel.weight"] = file._tensors["output_norm.weight"]._replace(
             kind=99
         )
-    words = "NUMBER 99", "prism.hadamard", "'novel'", "blk.N.novel.weight", "morse"
+    words = "NUMBER 99", "prism.hadamard", "'novel'", "blk.N.novel.weight"
+    assert "morse" in obstacle_to_text(file)
     found = obstacles(file)
     assert len(found) == len(words)
     assert all(word in line for word, line in zip(words, found, strict=True))
