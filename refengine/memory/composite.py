@@ -45,7 +45,7 @@ class Composite:
         self.compressed = [name for name, shape in self.layout.items() if shape.compressed]
         # With M-RoPE a token has several positions, so they may skip, and cannot be moved.
         rows = [row for shape in self.layout.values() for row in shape.readers.values()]
-        self.has_mrope = any(row.rope and row.rope.sections for row in rows)
+        self.has_mrope = any(row.has_mrope for row in rows)
         self.lock = fork_safe_lock()  # held by whoever changes the memory or reads its tensors
         self._version = _Version(caches, (), [])
 

@@ -2,13 +2,9 @@
 
 import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-
-WITH_FAULT = Path(__file__).parents[1] / "support" / "with_fault.py"
+from support.faults import failing_check
 
 # The goldens to run -> (file, its text, the fault).
 SPEC_FAULTS = {
@@ -131,8 +127,6 @@ def test_a_planted_fault_fails_a_golden(tmp_path, folder, keyword, fault):
     if folder.startswith("kernels"):  # compiled afresh, so quickly, and not among the user's own
         env |= {"REFENGINE_CACHE": str(tmp_path), "NUMBA_OPT": "0"}
     kernels = "spec" if folder == "kernels/spec" else "fast"
-    command = [sys.executable, "-P", WITH_FAULT, f"{folder}/{file}", right, wrong]
-    command += ["check", "-k", keyword, "--kernels", kernels]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 1, done.stdout + done.stderr
-    assert re.match(r"failed \S+: (step \d+ |.*(byte|value) \d+ is )", done.stdout)
+    planted = f"{folder}/{file}", right, wrong
+    out = failing_check(planted, "-k", keyword, "--kernels", kernels, env=env)
+    assert re.match(r"failed \S+: (step \d+ |.*(byte|value) \d+ is )", out)

@@ -1,13 +1,9 @@
 """Break the compressed cache, and see that a golden of deepseek4 fails."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-
-WITH_FAULT = Path(__file__).parents[1] / "support" / "with_fault.py"
+from support.faults import failing_check
 
 # The fault -> (the golden that catches it, the text in compressed/cache.py, what replaces it).
 FAULTS = {
@@ -47,9 +43,5 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_a_golden(fault):
     golden, right, wrong = FAULTS[fault]
-    command = [sys.executable, "-P", WITH_FAULT, "memory/compressed/cache.py", right, wrong]
-    done = subprocess.run(
-        [*command, "check", "-k", f"deepseek4/{golden}"], capture_output=True, text=True
-    )
-    assert done.returncode == 1, done.stdout + done.stderr
-    assert re.match(r"failed \S+: step \d+ ", done.stdout)
+    out = failing_check(("memory/compressed/cache.py", right, wrong), "-k", f"deepseek4/{golden}")
+    assert re.match(r"failed \S+: step \d+ ", out)

@@ -1,13 +1,9 @@
 """Faults in DeltaNet's state, in rollback and in the pooled indexer. A golden must see each."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-
-WITH_FAULT = Path(__file__).parents[1] / "support" / "with_fault.py"
+from support.faults import failing_check
 
 STATES, POOLED = "memory/recurrent/states.py", "memory/attention/pooled.py"
 
@@ -62,7 +58,5 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_fails_a_golden(name):
     keyword, *fault = FAULTS[name]
-    command = [sys.executable, "-P", WITH_FAULT, *fault, "check", "-k", keyword, "--exact-layout"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 1, done.stdout + done.stderr
-    assert re.match(r"failed \S+: step \d+ ", done.stdout)
+    out = failing_check(fault, "-k", keyword, "--exact-layout")
+    assert re.match(r"failed \S+: step \d+ ", out)

@@ -1,13 +1,9 @@
 """Faults in the stacked matrices of experts and latent attention that F32 weights would hide."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-
-WITH_FAULT = Path(__file__).parents[1] / "support" / "with_fault.py"
+from support.faults import failing_check
 
 # Each is (file, its text, the fault). A whole number of bytes for each value is right only for a
 # type without blocks.
@@ -36,9 +32,6 @@ UP_OFFSET_BY_VALUES = (
 )
 def test_only_quantized_weights_show_the_fault(architecture, prefix, fault):
     file, right, wrong = fault
-    command = [sys.executable, "-P", WITH_FAULT, f"models/layers/{file}", right, wrong]
-    command += ["check", "-k", f"{architecture}/", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 1, done.stdout + done.stderr
-    failed = {r["name"] for r in json.loads(done.stdout)["results"] if r["status"] == "failed"}
+    out = failing_check((f"models/layers/{file}", right, wrong), "-k", f"{architecture}/", "--json")
+    failed = {r["name"] for r in json.loads(out)["results"] if r["status"] == "failed"}
     assert failed == {f"{architecture}/{prefix}-{type}" for type in ("q8_0", "q4_0", "q4_k")}

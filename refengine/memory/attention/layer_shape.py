@@ -35,6 +35,10 @@ class LayerShape:
             raise InvalidArgument(f"there is no kind of attention layer called {self.kind!r}")
 
     @property
+    def has_mrope(self) -> bool:
+        return bool(self.rope and self.rope.sections)
+
+    @property
     def stores_values(self) -> bool:
         return self.kind in ("heads", "block indexer")
 

@@ -40,7 +40,7 @@ class AttentionShape:
     @property
     def saves_extras(self) -> bool:
         """Whether a saved cell also has M-RoPE's other two positions, and its token."""
-        return any(layer.rope and layer.rope.sections for layer in self.layers.values())
+        return any(layer.has_mrope for layer in self.layers.values())
 
     def stream_size(self, settings: Settings) -> int:
         """With a window, a stream needs only each sequence's window and one micro-batch."""

@@ -51,7 +51,8 @@ class FalconH1(Decoder):
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         hp.file.ignore("rope_freqs.")  # upstream loads these factors, and never uses them
-        layers = {layer: hp.heads(layer, hp.rope(neox=True)) for layer in hp.layers}
+        rope = hp.rope(neox=True)
+        layers = {layer: hp.heads(layer, rope) for layer in hp.layers}
         return {"base": AttentionShape(layers), "recurrent": mamba2_states(hp, hp.layers)}
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:

@@ -82,8 +82,9 @@ class Gemma3(Decoder):
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         sliding = hp.sliding_layers(period=6) if hp.window() else []
-        layers = {i: hp.heads(i, hp.rope(neox=True)) for i in hp.layers if i not in sliding}
-        layers |= {i: hp.heads(i, sliding_rope(hp), sliding=True) for i in sliding}
+        full, local = hp.rope(neox=True), sliding_rope(hp)
+        layers = {i: hp.heads(i, full) for i in hp.layers if i not in sliding}
+        layers |= {i: hp.heads(i, local, sliding=True) for i in sliding}
         return interleaved(layers, sliding, hp.window())
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:

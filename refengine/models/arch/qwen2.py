@@ -18,7 +18,8 @@ class Qwen2(Decoder):
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        return {"base": AttentionShape({i: hp.heads(i, hp.rope(neox=True)) for i in hp.layers})}
+        rope = hp.rope(neox=True)
+        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = Attention(hp, layer, self.shape_of(layer))

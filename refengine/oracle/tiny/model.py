@@ -66,7 +66,7 @@ class TinyModel(Strict):
     def can_move_positions(self) -> bool:
         if any(shape.compressed for shape in self.layout().values()):
             return False
-        return not any(row.rope and row.rope.sections for row in self.attention_rows())
+        return not any(row.has_mrope for row in self.attention_rows())
 
     def _file_metadata(self) -> dict[str, Any]:
         own = {f"{self.architecture}.{key}": value for key, value in self.all_metadata().items()}
