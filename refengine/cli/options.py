@@ -63,6 +63,16 @@ target = together(  # the fields of `oracle.targets.Target`
     kernels,
     click.option("-t", "--threads", type=click.IntRange(1, MAX_THREADS), default=1),
     click.option("--timeout", default=60.0, help="Seconds that the engine has for each request."),
+    click.option(
+        "--activations",
+        type=click.Choice(["exact", "rounded"]),
+        help="Whether the engine rounds them to suit quantized weights.  [default: as it says]",
+    ),
+    click.option(
+        "--sums",
+        type=click.Choice(["f32", "f16", "bf16"]),
+        help="The narrowest type that it computes in.  [default: as it says]",
+    ),
 )
 exact_layout = click.option(
     "--exact-layout", is_flag=True, help="Fail on other cells, state bytes or rounding of ties."

@@ -5,7 +5,7 @@ import numpy as np
 from refengine.drawing.panels import Story
 from refengine.errors import InvalidArgument
 from refengine.models.model import Model
-from refengine.oracle.compare.checking import bound_for
+from refengine.oracle.compare.scenario_verdicts import bound_for
 from refengine.oracle.compare.verdicts import Comparison
 from refengine.oracle.engines.play import play
 from refengine.oracle.formats.scenario import MAX_TRACED, Options, Scenario

@@ -14,7 +14,7 @@ import pytest
 
 from refengine import Model
 from refengine.kernels import quantize
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import results, scenario_verdicts
 from refengine.oracle.compare.kernel_verdicts import kernel_difference
 from refengine.oracle.compare.verdicts import Comparison
 from refengine.oracle.engines.ours import OurEngine
@@ -169,7 +169,7 @@ def test_fuzz_goes_no_further_once_known_defects_leave_a_token_nothing_to_see():
         format="refengine-scenario", version=1, model=recipe, context=context, steps=steps
     )
     model, quirks = scenario.model.load()[0], {"seq-keep-one-stream", "lost-window"}
-    played, _ = checking.transcript(scenario, OurEngine(), model)
+    played, _ = scenario_verdicts.transcript(scenario, OurEngine(), model)
     assert len(played) == 5 and len([*_while_it_can_be_told(scenario, model, played, quirks)]) == 4
 
 
@@ -198,4 +198,4 @@ def test_the_adapter_for_transformers(cli):
 
 def test_every_status_is_in_the_manual():
     page = (TESTS.parent / "docs/oracle.md").read_text()
-    assert [status for status in checking.STATUSES if f"| `{status}` |" not in page] == []
+    assert [status for status in results.STATUSES if f"| `{status}` |" not in page] == []

@@ -15,7 +15,7 @@ from refengine import Context, Model
 from refengine.cli import main
 from refengine.kernels.formats import FORMATS
 from refengine.options import CACHE_TYPES
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import checking, scenario_verdicts
 from refengine.oracle.compare.verdicts import BOUNDS, logit_bound, nmse
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import compute, play
@@ -36,7 +36,7 @@ HEADS = {"metadata": {"attention.key_length": 64, "attention.value_length": 64}}
 
 
 def bound_for(scenario):
-    return checking.bound_for(scenario, scenario.model.load()[0])
+    return scenario_verdicts.bound_for(scenario, scenario.model.load()[0])
 
 
 def logit_rows(scenario, engine, model):

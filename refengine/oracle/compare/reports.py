@@ -13,7 +13,8 @@ from xml.etree import ElementTree
 from refengine.oracle.formats import documents
 from refengine.quirks.names import QUIRKS
 
-from .checking import STATUSES, Check, Result, step_of
+from .checking import Check
+from .results import STATUSES, Result, step_of
 
 
 class Baseline(documents.Strict):

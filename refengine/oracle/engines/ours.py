@@ -15,6 +15,7 @@ from refengine.memory.batch import Batch, Token
 from refengine.memory.planner import Plan
 from refengine.models.model import Model
 from refengine.oracle.formats import protocol
+from refengine.oracle.formats.arithmetic import UPSTREAM
 from refengine.oracle.formats.protocol import Reply
 from refengine.oracle.formats.scenario import Load, Save, arguments, cell_runs, ranges
 
@@ -33,7 +34,7 @@ class OurEngine:
         self.refusal = ""  # why the latest step failed, if it did
 
     def capabilities(self) -> protocol.Capabilities:
-        return protocol.Capabilities(protocol=1, name="refengine")
+        return protocol.Capabilities(protocol=1, name="refengine", arithmetic=UPSTREAM)
 
     def ask(self, request: Any) -> Reply:
         if isinstance(request, protocol.Compute):

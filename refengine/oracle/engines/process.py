@@ -1,6 +1,5 @@
 """An engine in a child process. If it dies or hangs, the next request gets a new one."""
 
-import json
 import os
 import selectors
 import signal
@@ -10,7 +9,10 @@ import time
 from contextlib import suppress
 from typing import IO, Any
 
+from pydantic_core import from_json
+
 from refengine.errors import InvalidArgument
+from refengine.oracle.formats.arithmetic import Arithmetic
 from refengine.oracle.formats.protocol import Capabilities, EngineError, Hello, Reply, parse_reply
 
 MAX_REPLY_BYTES = 1 << 30
@@ -27,7 +29,10 @@ class ProcessEngine:
         timeout: float = 60,
         n_threads: int = 1,
         env: dict[str, str] | None = None,
+        arithmetic: Arithmetic | None = None,
     ) -> None:
+        """`arithmetic` is the user's word, which outranks the engine's own."""
+        self._arithmetic = arithmetic or Arithmetic()
         self.command, self.timeout, self.n_threads, self.env = command, timeout, n_threads, env
         self._child: subprocess.Popen[bytes] | None = None
         self._capabilities: Capabilities | None = None
@@ -67,6 +72,7 @@ class ProcessEngine:
             self._errors.close()
             raise InvalidArgument(f"cannot run {self.command[0]}: {error.strerror}") from None
         capabilities: Capabilities = parse_reply(self._exchange(Hello()), Capabilities)
+        capabilities.arithmetic = capabilities.arithmetic.overridden_by(self._arithmetic)
         self._capabilities = capabilities
         return capabilities
 
@@ -74,8 +80,8 @@ class ProcessEngine:
         try:
             line = self._round_trip(request.model_dump_json(exclude={"expect"}).encode() + b"\n")
             try:
-                return json.loads(line)
-            except (ValueError, RecursionError):
+                return from_json(line)  # ten times as quick as `json` on a real model's logits
+            except ValueError:
                 raise EngineError(
                     f"it printed {line[:80]!r}, which is not one line of JSON; logs go to stderr"
                 ) from None

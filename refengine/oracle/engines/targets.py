@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from refengine.errors import InvalidArgument
+from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 from refengine.oracle.formats.protocol import Engine
 
 from .library.finding import find_build
@@ -27,6 +29,8 @@ class Target:
     kernels: str = "fast"
     threads: int = 1
     timeout: float = 60
+    activations: Literal["exact", "rounded"] | None = None
+    sums: Literal["f32", "f16", "bf16"] | None = None
 
     def __post_init__(self) -> None:
         if (self.lib is not None) + (self.engine is not None) + self.upstream > 1:
@@ -42,19 +46,24 @@ class Target:
 
     @contextmanager
     def running(self) -> Iterator[Engine]:
+        declared = Arithmetic(activations=self.activations, sums=self.sums)
         if self.is_ours:
             yield OurEngine(self.kernels, n_threads=self.threads)
         elif self.upstream:
-            with pinned_engine(self.timeout, self.threads) as engine:
+            with pinned_engine(
+                self.timeout, self.threads, UPSTREAM.overridden_by(declared)
+            ) as engine:
                 yield engine
         else:
-            with ProcessEngine(self._command(), self.timeout, self.threads) as engine:
+            with ProcessEngine(
+                self._command(), self.timeout, self.threads, None, declared
+            ) as engine:
                 yield engine
 
     def flags(self) -> list[str]:
         """What names this target on the command line."""
         flags = ["--upstream"] * self.upstream
-        for name in "lib", "engine", "kernels", "threads", "timeout":
+        for name in "lib", "engine", "kernels", "threads", "timeout", "activations", "sums":
             if (value := getattr(self, name)) != getattr(Target, name):
                 flags += [f"--{name}", str(value)]
         return flags + [word for folder in self.include for word in ("--include", str(folder))]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from refengine.errors import Error
+from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 
 from .library.finding import Build, find_build
 from .process import ProcessEngine
@@ -47,9 +48,13 @@ def plain_environment() -> dict[str, str]:
     return {name: v for name, v in os.environ.items() if not name.startswith(("LLAMA_", "GGML_"))}
 
 
-def pinned_engine(timeout: float = 60, n_threads: int = 1) -> ProcessEngine:
+def pinned_engine(
+    timeout: float = 60, n_threads: int = 1, arithmetic: Arithmetic = UPSTREAM
+) -> ProcessEngine:
     """Upstream behind the protocol, to answer a golden's questions."""
-    return ProcessEngine(pinned_build().command(), timeout, n_threads, plain_environment())
+    return ProcessEngine(
+        pinned_build().command(), timeout, n_threads, plain_environment(), arithmetic
+    )
 
 
 class Upstream:

@@ -9,6 +9,7 @@ from pydantic import Field, RootModel, ValidationError
 from refengine.errors import Error
 from refengine.system.files import first_problem
 
+from .arithmetic import Arithmetic
 from .documents import Base64, Strict
 from .kernel_cases import Case
 from .scenario import Answer, Call, Options
@@ -63,6 +64,9 @@ class Capabilities(Strict):
     cache_types: list[str] | None = None
     weight_types: list[str] | None = None
     kernels: list[str] | None = None
+    arithmetic: Arithmetic = Arithmetic()
+    # It has one sequence, whose positions count up from 0, and gives the last token's logits.
+    basic: bool = False
     about: dict[str, str] = {}
 
 
@@ -78,6 +82,8 @@ class Reply(Answer):
     saved: Base64 | None = None  # the bytes of a `save`, if they are meant to be upstream's
     tensors: list[Intermediate] | None = None
     result: Base64 | None = None  # of a kernel
+    # In place of `logits`: for each token that asks, the likeliest ids' log-probabilities.
+    logprobs: list[dict[int, float]] | None = None
 
 
 class Unsupported(Error):

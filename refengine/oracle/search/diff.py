@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refengine.models.model import Model
-from refengine.oracle.compare.checking import bound_for
+from refengine.oracle.compare.scenario_verdicts import bound_for
 from refengine.oracle.compare.verdicts import Comparison, float_difference, nmse
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play

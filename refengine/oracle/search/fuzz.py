@@ -11,7 +11,8 @@ import hypothesis
 
 from refengine.errors import InvalidArgument
 from refengine.models.model import Model
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import checking, scenario_verdicts
+from refengine.oracle.compare.results import step_of
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
 from refengine.oracle.formats import goldens
@@ -156,18 +157,18 @@ class Fuzzer:
 
     def _compare(self, scenario: Scenario, quirks: set[str]) -> tuple[Finding | None, bool]:
         model, _ = scenario.model.load()
-        played, trouble = checking.transcript(scenario, self.engine, model)
+        played, trouble = scenario_verdicts.transcript(scenario, self.engine, model)
         self.n_scenarios, self.n_operations = self.n_scenarios + 1, self.n_operations + len(played)
         expected = list(_while_it_can_be_told(scenario, model, played, quirks))
         if len(expected) < len(played):
             played, trouble = played[: len(expected)], None
-        comparison = checking.compare(scenario, model, played, expected, quirks)
+        comparison = scenario_verdicts.compare(scenario, model, played, expected, quirks)
         detail = comparison.behaviour or (comparison.layout if self.exact_layout else None)
         if not detail and trouble and not isinstance(trouble, Unsupported):
             detail = str(trouble)
         if not detail:
             return None, False
-        steps = scenario.steps[: max(checking.step_of(detail), 0) + 1]
+        steps = scenario.steps[: max(step_of(detail), 0) + 1]
         return Finding(scenario.model_copy(update={"steps": steps}), detail), comparison.is_numeric
 
 
@@ -185,7 +186,7 @@ def _while_it_can_be_told(
         # With sub-caches that disagree, a token can evict itself from the window and see nothing.
         if LOST_WINDOW not in quirks:
             raise
-        checking.answers(scenario, model)  # if this raises too, the fault is our own
+        scenario_verdicts.answers(scenario, model)  # if this raises too, the fault is our own
 
 
 def _is_past_telling(request: Any, reply: Answer, ours: Answer, quirks: set[str]) -> bool:
