@@ -19,6 +19,17 @@ TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)
 TEXT_FILE = click.File(encoding="utf-8-sig")
 
 
+class _Layers(click.ParamType):
+    name = "N"
+    _ALL = 9999  # older builds do not take a negative number for all
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int:
+        if value in ("all", "auto"):
+            return self._ALL
+        n: int = click.IntRange(-2, 2**31 - 1).convert(value, param, ctx)
+        return self._ALL if n < 0 else n
+
+
 def together(*decorators: Decorator) -> Decorator:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
@@ -56,10 +67,18 @@ swa_full = click.option(
 )
 _EXISTING = click.Path(exists=True, path_type=Path)
 target = together(  # the fields of `oracle.targets.Target`
-    click.option("--lib", type=_EXISTING, help="A build tree, prefix or package of llama.cpp."),
+    click.option("--lib", type=_EXISTING, help="A build of llama.cpp: its folder, or libllama."),
     click.option("--include", type=_EXISTING, multiple=True, help="Its headers, if elsewhere."),
     click.option("--engine", metavar="COMMAND", help="A command that speaks the protocol."),
     click.option("--upstream", is_flag=True, help="The pinned upstream."),
+    click.option(
+        "-ngl",
+        "--n-gpu-layers",
+        "--gpu-layers",
+        type=_Layers(),
+        help="Layers that the library puts on its GPU: a number, or all.  [default: its own]",
+    ),
+    click.option("-dev", "--device", help="The library's devices, with commas between, or none."),
     kernels,
     click.option("-t", "--threads", type=click.IntRange(1, MAX_THREADS), default=1),
     click.option("--timeout", default=60.0, help="Seconds that the engine has for each request."),

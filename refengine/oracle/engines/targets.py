@@ -2,9 +2,10 @@
 
 import math
 import shlex
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
@@ -13,9 +14,12 @@ from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 from refengine.oracle.formats.protocol import Engine
 
 from .library.finding import find_build
+from .library.launch import Launch
 from .ours import OurEngine
 from .process import ProcessEngine
 from .upstream import pinned_engine
+
+_FLAGS_APART = {"upstream", "include"}  # these are not one name and one value
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,16 @@ class Target:
     timeout: float = 60
     activations: Literal["exact", "rounded"] | None = None
     sums: Literal["f32", "f16", "bf16"] | None = None
+    n_gpu_layers: int | None = None
+    device: str | None = None  # names with commas between, or "none"
 
     def __post_init__(self) -> None:
         if (self.lib is not None) + (self.engine is not None) + self.upstream > 1:
             raise InvalidArgument("give only one of --lib, --engine and --upstream")
         if self.include and self.lib is None:
             raise InvalidArgument("--include names the headers of a --lib")
+        if (self.n_gpu_layers, self.device) != (None, None) and not (self.lib or self.upstream):
+            raise InvalidArgument("-ngl and --device are for a --lib or --upstream")
         if not 0 < self.timeout < math.inf:
             raise InvalidArgument(f"the timeout must be some seconds, not {self.timeout}")
 
@@ -45,35 +53,51 @@ class Target:
         return self.lib is None and self.engine is None and not self.upstream
 
     @contextmanager
-    def running(self) -> Iterator[Engine]:
-        declared = Arithmetic(activations=self.activations, sums=self.sums)
+    def running(self, watch: bool = True) -> Iterator[Engine]:
+        """Without `watch`, a library runs as it does for its users, and shows only llama.h."""
         if self.is_ours:
             yield OurEngine(self.kernels, n_threads=self.threads)
-        elif self.upstream:
-            with pinned_engine(
-                self.timeout, self.threads, UPSTREAM.overridden_by(declared)
-            ) as engine:
-                yield engine
+            return
+        declared = Arithmetic(activations=self.activations, sums=self.sums)
+        launch = Launch(n_gpu_layers=self.n_gpu_layers, devices=self._devices(), watch=watch)
+        if self.upstream:
+            arithmetic = UPSTREAM.overridden_by(declared)
+            engine = pinned_engine(self.timeout, self.threads, arithmetic, launch)
         else:
-            with ProcessEngine(
-                self._command(), self.timeout, self.threads, None, declared
-            ) as engine:
-                yield engine
+            command = self._command(launch)
+            engine = ProcessEngine(command, self.timeout, self.threads, arithmetic=declared)
+        with engine:
+            if launch.devices or launch.n_gpu_layers:
+                _check_devices(launch, engine.capabilities().about["devices"].split(","))
+            yield engine
+
+    def _devices(self) -> list[str] | None:
+        if self.device is None:
+            return None
+        return [] if self.device == "none" else [name.strip() for name in self.device.split(",")]
 
     def flags(self) -> list[str]:
         """What names this target on the command line."""
         flags = ["--upstream"] * self.upstream
-        for name in "lib", "engine", "kernels", "threads", "timeout", "activations", "sums":
+        for name in (each.name for each in fields(self) if each.name not in _FLAGS_APART):
             if (value := getattr(self, name)) != getattr(Target, name):
-                flags += [f"--{name}", str(value)]
+                flags += [f"--{name.replace('_', '-')}", str(value)]
         return flags + [word for folder in self.include for word in ("--include", str(folder))]
 
-    def _command(self) -> list[str]:
+    def _command(self, launch: Launch) -> list[str]:
         if self.lib:
-            return find_build(self.lib, self.include).command()
+            return find_build(self.lib, self.include).command(launch)
         try:
             if words := shlex.split(self.engine or ""):
                 return words
         except ValueError as error:
             raise InvalidArgument(f"--engine: {error}") from None
         raise InvalidArgument("--engine needs a command")
+
+
+def _check_devices(launch: Launch, present: list[str]) -> None:
+    for name in launch.devices or ():
+        if name not in present:
+            raise InvalidArgument(f"--device {name}: this build has only {', '.join(present)}")
+    if launch.n_gpu_layers and set(present) <= {"CPU", "BLAS"}:
+        warnings.warn("-ngl has no effect: this build finds no GPU", stacklevel=2)

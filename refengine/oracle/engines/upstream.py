@@ -16,6 +16,7 @@ from refengine.errors import Error
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 
 from .library.finding import Build, find_build
+from .library.launch import Launch
 from .process import ProcessEngine
 
 PACKAGE, VERSION, COMMIT = "llama-cpp-python", "0.3.38", "f5e6915c2"
@@ -49,12 +50,14 @@ def plain_environment() -> dict[str, str]:
 
 
 def pinned_engine(
-    timeout: float = 60, n_threads: int = 1, arithmetic: Arithmetic = UPSTREAM
+    timeout: float = 60,
+    n_threads: int = 1,
+    arithmetic: Arithmetic = UPSTREAM,
+    launch: Launch | None = None,
 ) -> ProcessEngine:
     """Upstream behind the protocol, to answer a golden's questions."""
-    return ProcessEngine(
-        pinned_build().command(), timeout, n_threads, plain_environment(), arithmetic
-    )
+    command = pinned_build().command(launch)
+    return ProcessEngine(command, timeout, n_threads, plain_environment(), arithmetic)
 
 
 class Upstream:

@@ -61,7 +61,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parse(data: Any, shape: type[Document], path: Path) -> Document:
     try:
-        return shape.model_validate(data)
+        return shape.model_validate(data, context={"folder": path.parent})
     except ValidationError as error:
         raise InvalidArgument(f"{path}: {first_problem(error)}") from None
 

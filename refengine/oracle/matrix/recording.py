@@ -47,7 +47,7 @@ def fill(document: Scenario | KernelCases, pinned: ProcessEngine) -> None:
         library=f"{upstream.PACKAGE} {upstream.VERSION}",
         commit=upstream.COMMIT,
         cpu=pinned.capabilities().about["cpu"],
-        options="1 thread, LLAMA_KV_ROWS_DISABLE=1",
+        options="1 thread",
     )
 
 

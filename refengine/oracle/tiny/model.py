@@ -1,15 +1,17 @@
 """Tiny models made from a seed, so that a scenario needs no download."""
 
+import filecmp
 import hashlib
 import json
 import math
+import shutil
 import tempfile
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, FiniteFloat, StrictBool
+from pydantic import Field, FiniteFloat, StrictBool, ValidationInfo, model_validator
 
 from refengine.errors import ModelError
 from refengine.kernels.formats import FORMATS, Tensor, format_named
@@ -19,9 +21,11 @@ from refengine.memory.protocol import Layout
 from refengine.models.architectures import read_layout
 from refengine.models.model import Model
 from refengine.oracle.formats.documents import Strict
+from refengine.system.files import atomic_write
 from refengine.weights.gguf_file import INDICES, GgufFile
 from refengine.weights.writing import PlannedTensor, write_gguf
 
+from .own_file import load_own, own_metadata
 from .seeded import seeded_floats, stored
 from .variants import DEFAULT_ARCHITECTURE, recipe_of
 
@@ -39,11 +43,44 @@ class TinyModel(Strict):
     metadata: dict[str, bool | _Count | FiniteFloat | str | _List] = {}  # on top of the defaults
     optional_tensors: list[str] = []  # endings of names, such as "attn_q.bias"
     sha256: str | None = None
-    file: str | None = None  # where an export put it; we always make it afresh
+    file: str | None = None  # a GGUF file in place of the recipe, from the scenario's folder
+    _folder: Path = Path()
+
+    @model_validator(mode="after")
+    def _note_folder(self, info: ValidationInfo) -> "TinyModel":
+        if self.file and info.context:
+            self._folder = info.context["folder"]
+        return self
+
+    def own_file(self) -> Path | None:
+        """An exported scenario may be parted from its file, since its hash proves its recipe."""
+        if not self.file:
+            return None
+        path = self._folder / self.file
+        return None if not path.exists() and self._is_the_recipes_hash() else path
 
     def load(self) -> tuple[Model, str]:
         """The model, in a file that lasts as long as this process, and its hash."""
-        return _load(self.model_dump_json())
+        if not (path := self.own_file()):
+            return self._made()
+        model, sha256 = load_own(path)
+        if self.sha256 in (None, sha256):
+            return model, sha256
+        if self._is_the_recipes_hash() and filecmp.cmp(path, self._made()[0].path, shallow=False):
+            return model, self._made()[1]
+        raise ModelError(
+            f"{path} is not the model that the answers were recorded with: if you changed it, "
+            "delete its sha256 and record again"
+        )
+
+    def _made(self) -> tuple[Model, str]:
+        return _load(self.model_dump_json(exclude={"file"}))
+
+    def _is_the_recipes_hash(self) -> bool:
+        try:
+            return self.sha256 is not None and self._made()[1] == self.sha256
+        except ModelError:
+            return False
 
     def chooses(self) -> bool:
         """Whether it picks experts or cells. Noise can tip a choice, which no bound allows for."""
@@ -51,10 +88,14 @@ class TinyModel(Strict):
 
     def all_metadata(self) -> dict[str, Any]:
         """Its recipe's, with its own on top."""
+        if path := self.own_file():
+            return own_metadata(path)
         return {**recipe_of(self.architecture).metadata, **self.metadata}
 
     def layout(self) -> Layout:
         """Its sub-caches. This makes no weights."""
+        if path := self.own_file():
+            return read_layout(GgufFile(path))
         return read_layout(_InventedFile(self, self._file_metadata()))
 
     def attention_rows(self) -> list[LayerShape]:
@@ -74,6 +115,10 @@ class TinyModel(Strict):
 
     def write(self, path: Path) -> str:
         """Write the model as GGUF, and return the hash of its metadata and weights."""
+        if own := self.own_file():
+            with atomic_write(path) as copy:
+                shutil.copyfile(own, copy)
+            return self.load()[1]
         metadata = self._file_metadata()
         file = _InventedFile(self, metadata)
         Model(file)

@@ -19,22 +19,35 @@ class Binding:
     def __init__(self, build: Build) -> None:
         # By their paths and in order, or the loader might find another build's instead.
         for name in "ggml-base", "ggml-cpu", "ggml":
-            if (path := build.folder / f"lib{name}{SUFFIX}").exists():
+            for path in sorted(build.folder.glob(f"lib{name}{SUFFIX}*"))[:1]:
                 ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
         self.ffi = cffi.FFI()
         self.ffi.cdef(declarations(build), override=True)  # ggml repeats some typedefs
-        self.c: Any = self.ffi.dlopen(str(build.folder / f"libllama{SUFFIX}"))
+        self.c: Any = self.ffi.dlopen(str(build.library))
 
         self.errors: deque[str] = deque(maxlen=4)
         self._logger = self.ffi.callback("ggml_log_callback", self._log)
         self.c.llama_log_set(self._logger, self.ffi.NULL)
         if self.has("ggml_backend_reg_count") and not self.c.ggml_backend_reg_count():
-            self.c.ggml_backend_load_all_from_path(os.fsencode(build.folder))
+            self._load_backends(build)
         self.c.llama_backend_init()
 
         defaults = self.c.llama_context_default_params()
         if not defaults.type_k == defaults.type_v == self.c.GGML_TYPE_F16:
             raise OSError(f"the headers in {build.includes[0]} do not belong to this library")
+
+    def _load_backends(self, build: Build) -> None:
+        for folder in build.backend_folders():
+            self.c.ggml_backend_load_all_from_path(os.fsencode(folder))
+            if self.c.ggml_backend_reg_count():
+                return
+        self.c.ggml_backend_load_all()  # as its own tools do, which finds GGML_BACKEND_DIR
+        if not self.c.ggml_backend_reg_count():
+            raise OSError(f"no back end of this build was found beside {build.library}")
+
+    def devices(self) -> dict[str, Any]:
+        found = map(self.c.ggml_backend_dev_get, range(self.c.ggml_backend_dev_count()))
+        return {self.text(self.c.ggml_backend_dev_name(device)): device for device in found}
 
     def has(self, name: str) -> bool:
         return hasattr(self.c, name)

@@ -1,11 +1,13 @@
 """Answering the protocol's requests with the library."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
-from refengine.errors import Error, StateError
+from pydantic_core import to_json
+
+from refengine.errors import Error, ModelError, StateError
+from refengine.memory.protocol import Layout
 from refengine.models.architectures import read_layout
 from refengine.oracle.formats import protocol
 from refengine.oracle.formats.scenario import Load, Save, arguments, cell_runs, ranges
@@ -14,12 +16,13 @@ from refengine.weights.gguf_file import GgufFile
 
 from .binding import Binding
 from .kernels import compute
-from .session import Session
+from .launch import Launch
+from .session import Session, Weights
 from .watcher import Watcher
 
 
-def serve(binding: Binding, requests: TextIO, replies: TextIO) -> None:
-    engine = LibraryEngine(binding)
+def serve(binding: Binding, launch: Launch, requests: TextIO, replies: BinaryIO) -> None:
+    engine = LibraryEngine(binding, launch)
     for line in requests:
         try:
             reply = engine.answer(protocol.Request.model_validate_json(line).root)
@@ -27,21 +30,23 @@ def serve(binding: Binding, requests: TextIO, replies: TextIO) -> None:
             reply = {"unsupported": str(error)}
         except Error as error:
             reply = {"error": str(error)}
-        print(json.dumps(reply), file=replies, flush=True)
+        replies.write(to_json(reply) + b"\n")
+        replies.flush()
 
 
 class LibraryEngine:
-    def __init__(self, binding: Binding) -> None:
-        self.binding = binding
+    def __init__(self, binding: Binding, launch: Launch) -> None:
+        self.binding, self.launch = binding, launch
         self.session: Session | None = None
+        self._loaded: dict[tuple[str, int], Weights] = {}  # the last, by its path and its time
 
     def answer(self, request: Any) -> dict[str, Any]:
         if isinstance(request, protocol.Hello):
-            said = self.binding.text(self.binding.c.llama_print_system_info())
-            features = [part.split()[0] for part in said.split(":")[-1].split("|") if part.strip()]
-            return {"protocol": 1, "name": "llama.cpp", "about": {"cpu": " ".join(features)}}
+            return self._hello()
         if isinstance(request, protocol.Compute):
-            result = compute(self.binding, request.case, request.n_threads)
+            on_the_cpu = self.launch.n_gpu_layers == 0 or self.launch.devices == []
+            device = "CPU" if on_the_cpu else next(iter(self.launch.devices or ()), None)
+            result = compute(self.binding, request.case, request.n_threads, device)
             return {"result": protocol.to_base64(result)}
         if isinstance(request, protocol.Open):
             return self._open(request)
@@ -52,7 +57,7 @@ class LibraryEngine:
             reply = self._decode(session, request)
         elif isinstance(request, Save):
             self.states[request.name] = state = session.save(request.seq, request.partial)
-            reply = {"saved": protocol.to_base64(state)}
+            reply = {"saved": protocol.to_base64(state)} if self.launch.watch else {}
         elif isinstance(request, Load):
             state = request.shortened(self.states[request.name])
             reply = {"returns": session.load(state, request.seq, request.partial)}
@@ -60,19 +65,36 @@ class LibraryEngine:
             reply = {"returns": session.call(request.op, *arguments(request))}
         for end in "pos_min", "pos_max":
             reply[end] = [session.call(f"seq_{end}", seq) for seq in range(self.n_seq_max)]
-        return reply if "tensors" in reply else reply | self._cells(session)
+        return reply if "tensors" in reply or not self.layout else reply | self._cells(session)
+
+    def _hello(self) -> dict[str, Any]:
+        said = self.binding.text(self.binding.c.llama_print_system_info())
+        features = [part.split()[0] for part in said.split(":")[-1].split("|") if part.strip()]
+        about = {"cpu": " ".join(features), "devices": ",".join(self.binding.devices())}
+        return {"protocol": 1, "name": "llama.cpp", "about": about}
 
     def _open(self, request: protocol.Open) -> dict[str, Any]:
         if self.session:
             self.session.close()
         self.session, self.n_seq_max = None, request.context.n_seq_max
         self.states: dict[str, bytes] = {}
-        file = GgufFile(request.model)
-        self.architecture, self.layout = file.get("general.architecture", str), read_layout(file)
+        self.layout: Layout = {}
+        if self.launch.watch:
+            file = GgufFile(request.model)
+            self.architecture = file.get("general.architecture", str)
+            with suppress(ModelError):  # of an architecture that we lack, we see only tensors
+                self.layout = read_layout(file)
         self.watcher = Watcher(self.binding, self.layout)
-        settings = request.context, request.n_threads, self.watcher
-        self.session = Session(self.binding, Path(request.model), *settings)
+        settings = request.context, request.n_threads, self.watcher if self.launch.watch else None
+        self.session = Session(self.binding, self._weights(Path(request.model)), *settings)
         return {}
+
+    def _weights(self, path: Path) -> Weights:
+        if (key := (str(path), path.stat().st_mtime_ns)) not in self._loaded:
+            while self._loaded:
+                self._loaded.popitem()[1].close()
+            self._loaded[key] = Weights(self.binding, path, self.launch)
+        return self._loaded[key]
 
     def _decode(self, session: Session, request: protocol.DecodeTokens) -> dict[str, Any]:
         watcher = self.watcher

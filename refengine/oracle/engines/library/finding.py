@@ -7,30 +7,38 @@ from pathlib import Path
 
 from refengine.errors import InvalidArgument
 
+from .launch import Launch
+
 SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 HEADERS = "llama.h", "ggml.h"
 
 
 @dataclass(frozen=True)
 class Build:
-    folder: Path  # holds libllama and libggml
+    library: Path  # libllama, with libggml beside it
     includes: tuple[Path, ...]
 
-    def command(self) -> list[str]:
-        paths = map(str, (self.folder, *self.includes))
-        return [sys.executable, "-P", "-m", "refengine.oracle.engines.library", *paths]
+    @property
+    def folder(self) -> Path:
+        return self.library.parent
+
+    def backend_folders(self) -> list[Path]:
+        """With GGML_BACKEND_DL, back ends are plug-ins, which an install puts among its tools."""
+        places = self.folder, self.folder.parent / "bin", self.folder / "ggml"
+        return [place for place in dict.fromkeys(places) if any(place.glob("libggml-*.so"))]
+
+    def command(self, launch: Launch | None = None) -> list[str]:
+        paths = map(str, (self.library, *self.includes))
+        settings = (launch or Launch()).model_dump_json()
+        return [sys.executable, "-P", "-m", "refengine.oracle.engines.library", settings, *paths]
 
 
 def find_build(root: Path, includes: tuple[Path, ...] = ()) -> Build:
-    """`root` is a build tree, an install prefix, the llama_cpp package, or the library's folder."""
-    root = root.resolve().parent if root.is_file() else root.resolve()
-    places = [root / part for part in ("", "bin", "lib", "lib64", "src", "build/bin")]
-    folder = next((place for place in places if (place / f"libllama{SUFFIX}").is_file()), None)
-    if folder is None:
-        raise InvalidArgument(
-            f"{root}: there is no libllama{SUFFIX} here, or in bin, lib or build/bin; "
-            "a build needs -DBUILD_SHARED_LIBS=ON"
-        )
+    """`root` is a build tree, an install prefix, the llama_cpp package, or the library itself."""
+    library = root.absolute().parent.resolve() / root.name if root.is_file() else _library_in(root)
+    if not re.fullmatch(rf"lib.*llama.*{re.escape(SUFFIX)}[.\d]*", library.name):
+        raise InvalidArgument(f"{root}: this is not libllama{SUFFIX}, nor the folder of a build")
+    root, folder = library.parent if root.is_file() else root.resolve(), library.parent
     candidates = [
         (base.resolve() / part)
         for base in includes or _homes(root, folder)
@@ -43,7 +51,17 @@ def find_build(root: Path, includes: tuple[Path, ...] = ()) -> Build:
                 f"{root}: cannot find its {header}; name the folder with --include"
             )
         found.append(holders[0])
-    return Build(folder, tuple(dict.fromkeys(found)))
+    return Build(library, tuple(dict.fromkeys(found)))
+
+
+def _library_in(root: Path) -> Path:
+    for part in "", "bin", "lib", "lib64", "src", "build/bin":
+        if (library := root.resolve() / part / f"libllama{SUFFIX}").is_file():
+            return library
+    raise InvalidArgument(
+        f"{root}: there is no libllama{SUFFIX} here, or in bin, lib or build/bin; "
+        "a build needs -DBUILD_SHARED_LIBS=ON"
+    )
 
 
 def _homes(root: Path, folder: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Computing a kernel case with the build's own ggml, on the best device that it has."""
+"""Computing a kernel case with the build's own ggml, on a named device or its best."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -15,12 +15,12 @@ from .binding import Binding
 _NEOX = 2
 
 
-def compute(binding: Binding, case: cases.Case, n_threads: int) -> Bytes:
+def compute(binding: Binding, case: cases.Case, n_threads: int, device: str | None) -> Bytes:
     inputs = {name: from_base64(data) for name, data in (case.inputs or {}).items()}
     if isinstance(case, cases.Quantize) and not case.runtime:
         return _quantize_for_a_file(binding, inputs["x"], case.type)
     with ExitStack() as cleanup:
-        graph = _Graph(binding, inputs, n_threads, cleanup)
+        graph = _Graph(binding, inputs, n_threads, device, cleanup)
         return graph.run(*_build(case, graph))
 
 
@@ -101,11 +101,19 @@ def _kind(binding: Binding, type: str) -> int:
 
 class _Graph:
     def __init__(
-        self, binding: Binding, inputs: dict[str, Bytes], n_threads: int, cleanup: ExitStack
+        self,
+        binding: Binding,
+        inputs: dict[str, Bytes],
+        n_threads: int,
+        device: str | None,
+        cleanup: ExitStack,
     ) -> None:
         self.binding, self.c, self.ffi = binding, binding.c, binding.ffi
         self.inputs, self.cleanup = inputs, cleanup
-        self.backend = self.c.ggml_backend_init_best()
+        if device:
+            self.backend = self.c.ggml_backend_dev_init(binding.devices()[device], self.ffi.NULL)
+        else:
+            self.backend = self.c.ggml_backend_init_best()
         cleanup.callback(self.c.ggml_backend_free, self.backend)
         self.device = self.c.ggml_backend_get_device(self.backend)
         if set_threads := self._extension("ggml_backend_set_n_threads"):

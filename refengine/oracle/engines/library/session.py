@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from refengine.oracle.formats.protocol import EngineError, Unsupported
 from refengine.oracle.formats.scenario import Options
 
 from .binding import Binding
+from .launch import Launch
 
 # A token's id, its position, its sequences, and whether its logits are wanted.
 Entry = tuple[int, int, Sequence[int], bool]
@@ -19,26 +21,62 @@ Entry = tuple[int, int, Sequence[int], bool]
 _PARTIAL = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
-class Session:
-    def __init__(
-        self, binding: Binding, model: Path, options: Options, n_threads: int, watcher: Any = None
-    ) -> None:
-        self.binding, self.c, self.ffi = binding, binding.c, binding.ffi
+class Weights:
+    """A loaded model, which can serve one context after another."""
+
+    def __init__(self, binding: Binding, path: Path, launch: Launch) -> None:
+        self.c, params = binding.c, binding.c.llama_model_default_params()
         if not binding.has("llama_get_memory"):
             raise Unsupported("this build is older than the llama_memory_* calls")
+        if launch.n_gpu_layers is not None:
+            params.n_gpu_layers = launch.n_gpu_layers
+        if launch.devices is not None:  # the list is of devices to offload to, so not the CPU
+            chosen = [binding.devices()[name] for name in launch.devices if name != "CPU"]
+            self._devices = binding.ffi.new("ggml_backend_dev_t[]", [*chosen, binding.ffi.NULL])
+            params.devices = self._devices
         binding.errors.clear()
-        params = self._params(options, n_threads)
-        if watcher:
-            self._callback = self.ffi.callback("ggml_backend_sched_eval_callback", watcher)
-            params.cb_eval = self._callback
-        defaults = self.c.llama_model_default_params()
-        self.model = self.c.llama_model_load_from_file(os.fsencode(model), defaults)
+        self.model = self.c.llama_model_load_from_file(os.fsencode(path), params)
         if not self.model:
-            raise self._refusal("the model")
-        self.ctx = self.c.llama_init_from_model(self.model, params)
-        if not self.ctx:
-            self.c.llama_model_free(self.model)
-            raise self._refusal("the context's options")
+            raise _refusal(binding, "the model")
+
+    def close(self) -> None:
+        self.c.llama_model_free(self.model)
+
+
+def _refusal(binding: Binding, what: str) -> Exception:
+    said = "; ".join(binding.errors)
+    if "unknown model architecture" in said:
+        return Unsupported("this architecture")
+    return EngineError(f"the library refused {what}: {said}")
+
+
+class Session:
+    def __init__(
+        self,
+        binding: Binding,
+        model: Path | Weights,
+        options: Options,
+        n_threads: int,
+        watcher: Any = None,
+    ) -> None:
+        self.binding, self.c, self.ffi = binding, binding.c, binding.ffi
+        with ExitStack() as cleanup:
+            if not isinstance(model, Weights):
+                cleanup.callback((model := Weights(binding, model, Launch())).close)
+            self.model, params = model.model, self._params(options, n_threads)
+            if self.c.llama_model_has_encoder(self.model):
+                raise Unsupported("a model with an encoder")
+            if watcher:
+                self._callback = self.ffi.callback("ggml_backend_sched_eval_callback", watcher)
+                params.cb_eval = self._callback
+            binding.errors.clear()
+            self.ctx = self.c.llama_init_from_model(self.model, params)
+            if not self.ctx:
+                raise _refusal(binding, "the context's options")
+            cleanup.callback(self.c.llama_free, self.ctx)
+            if not self.c.llama_get_memory(self.ctx):
+                raise Unsupported("a model that keeps no cache")
+            self.close = cleanup.pop_all().close
         self.memory = self.c.llama_get_memory(self.ctx)
         self.n_vocab = self.c.llama_vocab_n_tokens(self.c.llama_model_get_vocab(self.model))
 
@@ -63,16 +101,6 @@ class Session:
         params.type_v = getattr(self.c, f"GGML_TYPE_{options.type_v.upper()}")
         params.n_threads = params.n_threads_batch = n_threads
         return params
-
-    def _refusal(self, what: str) -> Exception:
-        said = "; ".join(self.binding.errors)
-        if "unknown model architecture" in said:
-            return Unsupported("this architecture")
-        return EngineError(f"the library refused {what}: {said}")
-
-    def close(self) -> None:
-        self.c.llama_free(self.ctx)
-        self.c.llama_model_free(self.model)
 
     def call(self, operation: str, *arguments: int) -> Any:
         """One of the `llama_memory_*` functions."""

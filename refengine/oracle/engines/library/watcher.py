@@ -18,6 +18,7 @@ from .binding import Binding
 
 # Architectures add to these names. The last of each in a layer is what attention is given.
 _TRACED = re.compile(r"(attn_norm|[QKV]cur|kqv_out|ffn_inp|l_out)(_pos|_normed)?-(\d+)")
+_KV_ROWS = 5  # the input of flash attention that says which cell each column of its mask is
 
 
 def _watchable(shape: Shape) -> dict[int, LayerShape]:
@@ -81,7 +82,8 @@ class Watcher:
                 size = self._unmasked.pop(name)
                 is_computed = self._is_pooled or (self._is_sparse and name == "mla")  # not given
                 if not is_computed:
-                    self.masks[name] += self._rows(mask, name, size)
+                    cells = node.src[_KV_ROWS] if op == "FLASH_ATTN_EXT" else None
+                    self.masks[name] += self._rows(mask, name, size, cells)
         elif op == "TOP_K_MASK":
             if self._is_pooled:  # its indexer's mask is of blocks, so it was not noted
                 self._selecting = {"base": self._unmasked["base"]}
@@ -102,11 +104,15 @@ class Watcher:
             self.slots[name].append(self._read(node.src[1]).reshape(-1))
             self._unmasked[name] = cache.ne[1]
 
-    def _rows(self, mask: Any, cache: str, stream_size: int) -> list[np.ndarray]:
+    def _rows(self, mask: Any, cache: str, stream_size: int, cells: Any = None) -> list[np.ndarray]:
         if mask.op == self.c.GGML_OP_CPY:  # older builds cast it to F16, which is yet to happen
             mask = mask.src[0]
         slots, values = self.slots[cache][-1], self._read(mask)  # [n_streams, 1, rows, cells]
         rows = values[:, 0, : len(slots) // len(values)].reshape(len(slots), -1)
+        if cells:
+            lists = self._read(cells)[0, 0]  # [n_sequences, columns]
+            each = lists.repeat(len(rows) // len(lists), axis=0)
+            return [np.sort(its[row == 0]) for its, row in zip(each, rows, strict=True)]
         starts = slots - slots % stream_size
         return [start + np.flatnonzero(row == 0) for start, row in zip(starts, rows, strict=True)]
 
