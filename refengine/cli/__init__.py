@@ -34,6 +34,7 @@ _MODULES = {
     "record": "record",
     "fuzz": "fuzz",
     "diff": "diff",
+    "audit": "audit",
     "state": "state",
     "explain": "explain",
 }

@@ -22,6 +22,10 @@ class Hung(EngineError):
     pass
 
 
+class Died(EngineError):
+    pass
+
+
 class ProcessEngine:
     def __init__(
         self,
@@ -125,4 +129,4 @@ class ProcessEngine:
             how = "closed its output"
         self._errors.seek(max(0, os.fstat(self._errors.fileno()).st_size - 4096))
         lines = self._errors.read().decode(errors="replace").strip().splitlines()
-        return EngineError(f"it {how}" + (f", after printing: {lines[-1][-300:]}" if lines else ""))
+        return Died(f"it {how}" + (f", after printing: {lines[-1][-300:]}" if lines else ""))

@@ -1,0 +1,154 @@
+"""`refengine audit`"""
+
+import json
+import math
+import shlex
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from . import options
+from .terminal import progress, report, show
+
+if TYPE_CHECKING:
+    from refengine.oracle.search.audit.auditor import Auditor
+
+
+@click.command()
+@click.argument("subject", metavar="MODEL|SCENARIO", required=False)
+@click.option("-m", "--model", help="MODEL, given as an option.")
+@options.quantize
+@options.target
+@click.option("-s", "--seed", default=0, help="The same seed tries the same calls.")
+@click.option("--time", "seconds", type=click.IntRange(1), default=50, help="Seconds to search.")
+@click.option("--cases", type=click.IntRange(1), help="Stop after this many lists of calls.")
+@click.option("--strict", is_flag=True, help="Fail on upstream's known defects too.")
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="findings",
+    help="Where to save scenarios.",
+)
+@options.as_json
+def audit(
+    subject: str | None,
+    model: str | None,
+    quantize: str | None,
+    seed: int,
+    seconds: int,
+    cases: int | None,
+    strict: bool,
+    out: Path,
+    as_json: bool,
+    **target_options: Any,
+) -> int:
+    """Hold an engine, by default ours, to laws that any right cache obeys.
+
+    MODEL is a GGUF file of any architecture, or a Hugging Face id. Given a SCENARIO, such as a
+    saved finding, only its calls are tried.
+    """
+    from refengine.oracle.engines.targets import Target
+    from refengine.oracle.formats import documents, goldens
+    from refengine.oracle.search.audit import describing
+    from refengine.oracle.search.audit.auditor import Auditor
+    from refengine.oracle.search.audit.facts import Facts
+    from refengine.weights.hub import find_gguf
+
+    target, name = Target(**target_options), options.one_model(subject, model)
+    scenario = goldens.load_scenario(name) if name.lower().endswith(".json") else None
+    facts = Facts(describing.model_of(scenario) if scenario else find_gguf(name, quantize))
+    findings = []
+    with target.running(watch=False) as engine, progress(total=cases, unit="case") as bar:
+        auditor = Auditor(engine, facts)
+        if scenario:
+            search = auditor.replay(describing.case_of(scenario, facts))
+        else:
+            search = auditor.search(seed, seconds, cases or math.inf, bar.update)
+        for finding in chain(auditor.prepare(), search):
+            path = Path(name) if scenario else out / describing.file_name(finding, facts)
+            if not scenario:
+                out.mkdir(parents=True, exist_ok=True)
+                documents.save(describing.as_scenario(finding, facts), path)
+            flags = target.flags() + ["--strict"] * bool(finding.defect)
+            rerun = shlex.join(["refengine", "audit", str(path), *flags])
+            found = finding.violation
+            findings.append(
+                {"law": finding.law, "symptom": found.symptom, "detail": found.detail}
+                | {"defect": finding.defect, "fails": strict or not finding.defect}
+                | {"calls": [describing.call_text(call, facts.n_vocab) for call in found.made]}
+                | {"file": str(path), "rerun": rerun}
+            )
+            if not as_json:
+                report(describing.headline(finding))
+                for line in [*describing.lines(finding, facts.n_vocab), f"rerun: {rerun}"]:
+                    report(f"  {line}")
+
+    summary = _summary(auditor, findings)
+    if as_json:
+        show(json.dumps(summary | {"findings": findings}, indent=2) + "\n")
+    for line in () if as_json else _summary_lines(summary, facts.window):
+        report(line)
+    if any(finding["fails"] for finding in findings):
+        return 1
+    if not auditor.judge.n_held and not (scenario and findings):
+        can_tell = any(each.can_tell for each in auditor.measurements.values())
+        why = "no logits were compared" if can_tell else "the model hardly notices its context"
+        raise click.UsageError(f"cannot tell: {why}")
+    return 0
+
+
+def _summary(auditor: "Auditor", findings: list[dict[str, Any]]) -> dict[str, Any]:
+    from refengine.oracle.search.audit.laws import LAWS
+
+    def verdict(law: str) -> str:
+        its = [finding for finding in findings if finding["law"] == law]
+        if its:
+            return "known defect" if all(finding["defect"] for finding in its) else "broken"
+        if not any(each.can_tell for each in auditor.measurements.values()):
+            return "cannot tell"
+        return "held" if auditor.judge.n_held[law] else "not tried"
+
+    def finite(value: float) -> float | None:
+        return value if math.isfinite(value) else None
+
+    return {
+        "caches": [
+            {"type": type, "flash_attn": flash_attn, "can_tell": each.can_tell}
+            | {"noise": finite(each.noise), "signal": finite(each.signal), "bound": each.bound}
+            | {"translatable": each.is_translatable}
+            for (type, flash_attn), each in auditor.measurements.items()
+        ],
+        "laws": {
+            law: {"verdict": verdict(law), "comparisons": auditor.judge.n_held[law], "says": says}
+            for law, says in LAWS.items()
+        },
+        "unsupported": list(auditor.unsupported),
+        "cases": auditor.n_cases,
+        "put down to noise": auditor.n_noisy,
+        "longest sequence": auditor.judge.longest,
+    }
+
+
+def _summary_lines(summary: dict[str, Any], window: int) -> Iterator[str]:
+    for cache in summary["caches"]:
+        name = f"{cache['type']} cache" + " with flash attention" * cache["flash_attn"]
+        if cache["noise"] is None or cache["signal"] is None:
+            yield f"{name}: cannot tell, since the logits are not finite"
+            continue
+        figures = "noise {noise:.0e}, bound {bound:.0e}, other context {signal:.0e}".format(**cache)
+        yield f"{name}: {figures}" + ("" if cache["can_tell"] else ": cannot tell")
+    for what in summary["unsupported"]:
+        yield f"unsupported: {what}"
+    for law in summary["laws"].values():
+        yield f"{law['verdict']:<12} {law['comparisons']:>5}  {law['says']}"
+    longest = summary["longest sequence"]
+    if 0 < longest <= window:
+        yield f"no sequence outgrew the window of {window} tokens: give it more --time"
+    yield (
+        f"{summary['cases']} cases, with sequences of up to {longest} tokens; "
+        f"{summary['put down to noise']} put down to noise"
+    )

@@ -1,0 +1,205 @@
+"""The search as a whole: measure, generate, judge, shrink and name."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from random import Random
+from typing import Any
+
+from refengine.errors import InvalidArgument
+from refengine.oracle.formats.protocol import Engine, Unsupported, require
+from refengine.oracle.formats.scenario import Decode, Options, Step
+
+from . import known
+from .facts import Facts
+from .generating import Generator
+from .history import Plain
+from .judging import Case, Judge, Violation
+from .laws import law_broken
+from .ledger import Ledger, Traits, sequences_of
+from .measuring import Measurement, learn_traits, measure
+from .player import Crash, Player
+from .shrinking import shrink
+
+# llama.cpp has a path for each. The first has the least noise, and gets half of the cases.
+_CACHES = ("f32", False), ("f16", True), ("q8_0", True)
+_SECONDS_TO_SHRINK = 30
+_N_SEEDS = 7  # of other tokens, on which wrong logits must be wrong too
+
+
+@dataclass(frozen=True)
+class Finding:
+    violation: Violation
+    plain: Plain | None  # the recomputation that its logits should have equalled
+    defect: str | None  # the known defect that it is
+
+    @property
+    def law(self) -> str:
+        return law_broken(self.violation.laws)
+
+
+class Auditor:
+    def __init__(self, engine: Engine, facts: Facts) -> None:
+        self.player, self.facts = Player(engine, facts), facts
+        self.measurements: dict[tuple[str, bool], Measurement] = {}
+        self.unsupported: Counter[str] = Counter()
+        self.n_cases = self.n_noisy = 0
+        self.judge = Judge(self.player, Traits(), self._measured)
+        # What has been found is kept away from, so that it hides nothing behind it.
+        self._defects: set[str] = set()
+        self._avoided: list[frozenset[str]] = []
+
+    def prepare(self) -> Iterator[Finding]:
+        """Measure the engine with each type of cache that it has."""
+        offers = self.player.offers
+        try:
+            require(offers.architectures, self.facts.architecture, "architecture")
+            for type in self.facts.weight_types:
+                require(offers.weight_types, type, "weight type")
+        except Unsupported as error:
+            raise InvalidArgument(f"the engine does not support {error}") from None
+        caches = [each for each in _CACHES if each[0] in (offers.cache_types or [each[0]])]
+        if offers.basic:  # its cache is its own affair, so expect the noise of the usual one
+            caches = [("f16", False)]
+        n_aborts = 0
+        for type, flash_attn in caches or [((offers.cache_types or ["f16"])[0], True)]:
+            options = Options(**_cache(type, flash_attn))
+            try:
+                if not self.measurements:
+                    self.judge.traits = learn_traits(self.player, options)
+                self.measurements[type, flash_attn] = measure(
+                    self.player, self.judge.traits, options
+                )
+            except Unsupported as error:
+                self.unsupported[f"{type} cache: {error}"] += 1
+            except Crash as crash:
+                case = Case(crash.options, tuple(crash.calls))
+                unrepeated = Violation("abort", crash.detail, case, case.calls, (), frozenset())
+                n_aborts += 1
+                yield self._named(self.judge.again(case) or unrepeated)
+        if not self.measurements and not n_aborts:
+            raise InvalidArgument(f"the engine cannot run it: {next(iter(self.unsupported))}")
+
+    def search(
+        self, seed: int, seconds: float, most_cases: float, on_case: Callable[[], object]
+    ) -> Iterator[Finding]:
+        deadline = time.monotonic() + seconds
+        telling = [cache for cache, measured in self.measurements.items() if measured.can_tell]
+        caches = telling or list(self.measurements)[:1]  # positions and aborts still show
+        for index in count() if caches else ():
+            if time.monotonic() > deadline or index >= most_cases or frozenset() in self._avoided:
+                return
+            cache = _cache(*caches[0 if index % 2 == 0 else index // 2 % len(caches)])
+            generator = Generator(self.player, self.judge.traits, cache, seed, index)
+            if violation := self._try(generator):
+                yield from self._followed_up(violation)
+            on_case()
+
+    def replay(self, case: Case) -> Iterator[Finding]:
+        """One given list of calls, as it is."""
+        self.n_cases += 1
+        found = self.judge.search(case.options, lambda ledger: _all_allowed(case, ledger))
+        if found and self.judge.is_real(found, _N_SEEDS):
+            yield self._named(found)
+
+    def _measured(self, options: Options) -> Measurement:
+        if (cache := (options.type_k, options.flash_attn)) not in self.measurements:
+            plain = Options(**_cache(*cache))
+            self.measurements[cache] = measure(self.player, self.judge.traits, plain)
+        return self.measurements[cache]
+
+    def _try(self, generator: Generator) -> Violation | None:
+        seen, risks = set(_features_of(generator.options)), set[str]()
+        if any(features <= seen for features in self._avoided):
+            return None
+        # A case that could meet two known defects would say little about either.
+        most_risks = Random(generator.random.random()).choice([0, 1, 1])
+
+        def source(ledger: Ledger) -> Iterator[Step]:
+            def is_wanted(call: Step) -> bool:
+                all_risks = risks | known.risks_of(call, ledger)
+                features = seen | _features_of(call)
+                if len(all_risks) > most_risks or all_risks & self._defects:
+                    return False
+                if any(each <= features for each in self._avoided):
+                    return False
+                risks.update(all_risks)
+                seen.update(features)
+                return True
+
+            return generator.calls(ledger, is_wanted)
+
+        try:
+            violation = self.judge.search(generator.options, source)
+        except Unsupported as error:
+            self.unsupported[str(error)] += 1
+            return None
+        self.n_cases += 1
+        return violation
+
+    def _followed_up(self, found: Violation) -> Iterator[Finding]:
+        if not self.judge.is_real(found, 1):
+            self.n_noisy += 1
+            return
+        # On a large model every try is slow, and a known defect is not worth many.
+        is_familiar = not self.facts.is_small and self._known_defect(found)
+        tries, deadline = count(), time.monotonic() + _SECONDS_TO_SHRINK
+        most = 8 if is_familiar else math.inf
+        small = shrink(
+            self.judge, found, lambda: next(tries) >= most or time.monotonic() > deadline
+        )
+        finding = self._named(small)
+        if not self.judge.is_real(small, 2 if is_familiar and finding.defect else _N_SEEDS):
+            self.n_noisy += 1
+            return
+        if finding.defect:
+            self._defects.add(finding.defect)
+        else:
+            parts: list[Step | Options] = [small.case.options, *small.case.calls]
+            self._avoided.append(frozenset().union(*map(_features_of, parts)))
+        yield finding
+
+    def _named(self, violation: Violation) -> Finding:
+        history, options = violation.history, violation.case.options
+        plain = self.judge.plain(history, options) if history else None
+        return Finding(violation, plain, self._known_defect(violation))
+
+    def _known_defect(self, found: Violation) -> str | None:
+        for name, defect in known.DEFECTS.items():
+            if name in found.all_risks and found.symptom in defect.symptoms:
+                pairs = zip(found.case.calls, found.risks, strict=True)
+                others = tuple(call for call, risks in pairs if name not in risks)
+                with suppress(Crash):
+                    again = self.judge.again(Case(found.case.options, others))
+                    if not again or name in again.all_risks:
+                        return name
+        return None
+
+
+def _cache(type: str, flash_attn: bool) -> dict[str, Any]:
+    return {"type_k": type, "type_v": type, "flash_attn": flash_attn}
+
+
+def _features_of(part: Step | Options) -> frozenset[str]:
+    """A case that has every feature of an earlier finding would most likely find it again."""
+    if isinstance(part, Options):
+        unusual = part.model_dump(exclude_defaults=True, exclude={"n_ctx", "n_batch"})
+        return frozenset(unusual.keys() | {part.type_k} - {"f32"})
+    features = {"several sequences"} if sequences_of(part) - {0} else set()
+    if not isinstance(part, Decode):
+        return frozenset(features | {part.op})
+    features |= {"shared tokens" for run in part.batch if len(run.seqs) > 1}
+    features |= {"own positions" for run in part.batch if run.pos is not None}
+    features |= {"long runs" for run in part.batch if len(run.tokens or ()) > 64}
+    return frozenset(features)
+
+
+def _all_allowed(case: Case, ledger: Ledger) -> Iterator[Step]:
+    for i, call in enumerate(case.calls):
+        if not ledger.allows(call):
+            raise InvalidArgument(f"step {i}: no law says what this {call.op} must do")
+        yield call

@@ -1,0 +1,43 @@
+"""The little that an audit reads from the model's file. It knows no architecture."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from refengine.kernels.formats import FORMATS
+from refengine.weights.gguf_file import GgufFile
+
+_FLOATS = "f32", "f16", "bf16"
+PRECISIONS = *_FLOATS, "quantized"  # from the widest to the narrowest
+_SMALL = 30_000_000  # weights: below this, hundreds of tokens take no time
+
+
+def narrowest(*types: str) -> str:
+    return max((each if each in _FLOATS else "quantized" for each in types), key=PRECISIONS.index)
+
+
+class Facts:
+    def __init__(self, path: Path) -> None:
+        self.path, file = path.resolve(), GgufFile(path)
+        file.join_shards()
+        with file.blamed():
+            self.architecture = file.get("general.architecture", str)
+            self.n_vocab = file.shape("token_embd.weight")[0]
+            prefix = f"{self.architecture}."
+            self.keys = {key.removeprefix(prefix): value for key, value in file.metadata.items()}
+            # A table of learned positions ends, and llama.cpp aborts beyond it.
+            has_table = "position_embd.weight" in file
+            self.n_positions = file.shape("position_embd.weight")[0] if has_table else 2**31
+        self.is_small = sum(math.prod(file.shape(name)) for name in file.tensor_names()) < _SMALL
+        self.weights = narrowest(*file.types())
+        self.weight_types = sorted(file.types() & FORMATS.keys())
+        self.window = self.number("attention.sliding_window")
+
+    def number(self, key: str) -> int:
+        """0 if the file lacks it. Of a value for each layer, the largest."""
+        value = self.keys.get(key, 0)
+        return int(np.max(value, initial=0)) if isinstance(value, int | np.ndarray) else 0
+
+    def has_key(self, part: str) -> bool:
+        return any(part in key for key in self.keys if not key.startswith("tokenizer."))

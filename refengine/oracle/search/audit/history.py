@@ -1,0 +1,102 @@
+"""What a sequence has been through, and the plain way to recompute it.
+
+A token's keys and values depend only on the tokens that it saw and on where they then were. So a
+history keeps that for each token, and forgets the calls that led there.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+Positions = tuple[int | None, ...]  # for each token of a history; None once it is removed
+
+
+class Token(NamedTuple):
+    id: int
+    pos: int
+
+
+class Remove(NamedTuple):
+    p0: int
+    p1: int
+
+
+class Shift(NamedTuple):
+    p0: int
+    p1: int
+    delta: int
+
+
+Plain = tuple[Token | Remove | Shift, ...]  # what to do to the one sequence of a new context
+
+
+@dataclass(frozen=True)
+class History:
+    ids: tuple[int, ...] = ()
+    views: tuple[Positions, ...] = ()  # for each token, the positions when it was decoded
+    positions: Positions = ()  # now
+
+    @property
+    def held(self) -> list[int]:
+        return [pos for pos in self.positions if pos is not None]
+
+    @property
+    def last(self) -> int:
+        return max(self.held, default=-1)
+
+    def decoded(self, ids: list[int], start: int) -> "History":
+        positions = (*self.positions, *range(start, start + len(ids)))
+        return History((*self.ids, *ids), self.views + (positions,) * len(ids), positions)
+
+    def moved(self, move: Callable[[int], int]) -> "History":
+        """A token that moves below 0 is removed. A removed tail leaves no trace at all."""
+        positions = [None if pos is None or move(pos) < 0 else move(pos) for pos in self.positions]
+        while positions and positions[-1] is None:
+            positions.pop()
+        return History(self.ids[: len(positions)], self.views[: len(positions)], tuple(positions))
+
+    def plain(self, start: int | None = None) -> Plain:
+        """The same tokens in one prompt, broken only where earlier ones were removed or moved.
+
+        With a `start`, only distances are kept. Then a translation needs no call, and a context
+        shift becomes a shift of the head forwards, so neither is compared with itself.
+        """
+        steps: list[Token | Remove | Shift] = []
+        now: list[int | None] = []
+        offset = 0 if start is None else start - _given(self.views[0][0])
+        for i, (id, view) in enumerate(zip(self.ids, self.views, strict=True)):
+            if i and view is not self.views[i - 1]:
+                kept = [(a, b) for a, b in zip(now, view, strict=False) if b is not None]
+                if start is not None:
+                    offset = max(_given(a) - _given(b) for a, b in kept)
+                wanted = [None if pos is None else pos + offset for pos in view[:i]]
+                steps += _edits(now, wanted)
+                now = wanted
+            now.append(pos := _given(view[i]) + offset)
+            steps.append(Token(id, pos))
+        return tuple(steps)
+
+    def starts(self) -> set[int]:
+        """The starts that would put a token of `plain` where it really was decoded."""
+        tokens = [step for step in self.plain(0) if isinstance(step, Token)]
+        return {max(_given(self.views[i][i]) - token.pos, 0) for i, token in enumerate(tokens)}
+
+
+def _edits(now: list[int | None], wanted: list[int | None]) -> Iterator[Remove | Shift]:
+    """Each token is moved once, and never into a range that is still to be moved."""
+    pairs = [(a, b) for a, b in zip(now, wanted, strict=True) if a is not None]
+    shifts = []
+    for delta, run in groupby(pairs, lambda pair: None if pair[1] is None else pair[1] - pair[0]):
+        places = [pos for pos, _ in run]
+        if delta is None:
+            yield Remove(places[0], places[-1] + 1)
+        elif delta:
+            shifts.append(Shift(places[0], places[-1] + 1, delta))
+    yield from (shift for shift in shifts if shift.delta < 0)
+    yield from (shift for shift in reversed(shifts) if shift.delta > 0)
+
+
+def _given(pos: int | None) -> int:
+    assert pos is not None
+    return pos

@@ -1,0 +1,231 @@
+"""Whether a list of calls breaks a law."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from refengine.oracle.formats.protocol import Unsupported
+from refengine.oracle.formats.scenario import CanShift, Decode, Load, Options, Step
+
+from . import known
+from .history import History, Plain
+from .ledger import Ledger, Traits
+from .measuring import Measurement
+from .player import Crash, Player, Row, distance, is_refusal, rows_of
+
+Symptom = Literal["abort", "refusal", "positions", "logits"]
+Source = Callable[[Ledger], Iterable[Step]]  # it may look at the ledger between calls
+
+_ABOVE_OWN_NOISE = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    options: Options
+    calls: tuple[Step, ...]
+
+    def with_other_tokens(self, seed: int, n_vocab: int) -> "Case":
+        def changed(call: Step) -> Step:
+            call = call.model_copy(deep=True)
+            for run in call.batch if isinstance(call, Decode) else ():
+                ids = run.tokens or ()
+                run.tokens = [(id + seed * 7919) % n_vocab if id < n_vocab else id for id in ids]
+            return call
+
+        return Case(self.options, tuple(map(changed, self.calls)))
+
+
+@dataclass(frozen=True)
+class Violation:
+    symptom: Symptom
+    detail: str
+    case: Case  # it ends with the call that shows it
+    made: tuple[Step, ...]  # those calls as the engine got them, with every position
+    risks: tuple[frozenset[str], ...]  # for each call, the known defects that it could meet
+    laws: frozenset[str]  # those involved
+    history: History | None = None  # of the wrong logits
+    found: Row | None = field(default=None, compare=False)
+    error: float = 0.0
+
+    @property
+    def all_risks(self) -> frozenset[str]:
+        return frozenset().union(*self.risks)
+
+
+class _Output(NamedTuple):
+    index: int  # of its call
+    seq: int
+    history: History
+    laws: frozenset[str]
+    row: Row
+
+
+class Judge:
+    def __init__(
+        self, player: Player, traits: Traits, measured: Callable[[Options], Measurement]
+    ) -> None:
+        self.player, self.traits, self.measured = player, traits, measured
+        self.n_held: Counter[str] = Counter()  # by law, the comparisons that it passed
+        self.longest = 0  # of the histories compared
+
+    def search(self, options: Options, source: Source) -> Violation | None:
+        return self._judge(options, source, only_last=False)
+
+    def again(self, case: Case) -> Violation | None:
+        """Only the logits of its last call are compared. Calls not allowed are left out."""
+        try:
+            return self._judge(case.options, lambda _: case.calls, only_last=True)
+        except Unsupported:
+            return None
+
+    def is_real(self, violation: Violation, n_seeds: int) -> bool:
+        """Noise tips a rounding or a choice of experts for some tokens. A fault shows for any."""
+        if violation.symptom != "logits":
+            return True
+        errors, noise, n_spare = [], 0.0, n_seeds // 5
+        for seed in range(2, 2 + n_seeds):
+            found = self.again(violation.case.with_other_tokens(seed, self.player.facts.n_vocab))
+            errors.append(found.error if found else 0.0)
+            if found and found.history:
+                noise = max(noise, self._own_noise(found.history, found.case.options))
+            if sum(error <= _ABOVE_OWN_NOISE * noise for error in errors) > n_spare:
+                return False
+        return True
+
+    def plain(self, history: History, options: Options) -> Plain:
+        return history.plain(0 if self.measured(options).is_translatable else None)
+
+    def _own_noise(self, history: History, options: Options) -> float:
+        """How far these very logits move under a translation, which shows too if the model allows
+        one only on short prompts, as when it attends by blocks.
+        """
+        if not self.measured(options).is_translatable:
+            return 0.0
+        rows = []
+        for start in [0, *(sorted(history.starts() - {0})[-2:] or [1])]:
+            with suppress(Crash, Unsupported):
+                plain = history.plain(start)
+                rows.append(self.player.recompute(plain, options, [len(plain)])[len(plain)])
+        errors = (distance(row, rows[0]) for row in rows[1:])
+        return max((error for error in errors if math.isfinite(error)), default=0.0)
+
+    def _judge(self, options: Options, source: Source, only_last: bool) -> Violation | None:
+        trial = _Trial(self.player, self.traits, options)
+        violation = trial.run(source)
+        outputs = trial.outputs
+        if only_last:
+            outputs = [] if violation else [o for o in outputs if o.index == len(trial.calls) - 1]
+        try:
+            return self._compare(trial, outputs, counts=not only_last) or violation
+        except Crash as crash:  # in a plain recomputation, whose calls are then the case
+            case = Case(crash.options, tuple(crash.calls))
+            return _Trial(self.player, self.traits, case.options).run(lambda _: case.calls)
+
+    def _compare(self, trial: "_Trial", outputs: list[_Output], counts: bool) -> Violation | None:
+        if not outputs or not (measured := self.measured(trial.options)).can_tell:
+            return None
+        plains = [self.plain(output.history, trial.options) for output in outputs]
+        expected = self._recompute(plains, trial.options)
+        for output, plain in zip(outputs, plains, strict=True):
+            if plain not in expected:
+                continue
+            if (error := distance(output.row, expected[plain])) > measured.bound:
+                place = f"sequence {output.seq}, position {output.history.last}"
+                how = f"off by NMSE {error:.1e}" if math.isfinite(error) else "not finite"
+                detail = f"{place}: the logits are {how}, and the bound is {measured.bound:.1e}"
+                found = trial.violation("logits", detail, output.index + 1)
+                return replace(found, history=output.history, found=output.row, error=error)
+            if counts:
+                self.n_held.update(output.laws)
+                self.longest = max(self.longest, len(output.history.held))
+        return None
+
+    def _recompute(self, plains: list[Plain], options: Options) -> dict[Plain, Row]:
+        """One run serves every history that is a beginning of it."""
+        rows: dict[Plain, Row] = {}
+        offers = self.player.offers
+        gives_any_logits = not offers.basic and self.player.offers_call("seq_add")
+        for plain in sorted(plains, key=len, reverse=True):
+            if plain not in rows:
+                others = plains if gives_any_logits else [plain]
+                ends = {len(other) for other in others if plain[: len(other)] == other}
+                with suppress(Unsupported):
+                    found = self.player.recompute(plain, options, ends)
+                    rows = {plain[:end]: row for end, row in found.items()} | rows
+        return rows
+
+
+class _Trial:
+    """One context's calls. It checks all but the logits, which need the engine to itself."""
+
+    def __init__(self, player: Player, traits: Traits, options: Options) -> None:
+        self.player, self.options = player, options
+        self.ledger = Ledger(player.facts, traits, options)
+        self.calls: list[Step] = []
+        self.made: list[Step] = []
+        self.risks: list[frozenset[str]] = []
+        self.laws: list[frozenset[str]] = []  # for each call
+        self.outputs: list[_Output] = []
+
+    def run(self, source: Source) -> Violation | None:
+        try:
+            self.player.open(self.options)
+            self.ledger.can_shift = self._can_shift()
+            for call in source(self.ledger):
+                if self.ledger.allows(call) and (found := self._make(call)):
+                    return found
+        except Crash as crash:
+            return self.violation("abort", crash.detail, len(self.calls))
+        except _NoLawApplies:
+            pass
+        return None
+
+    def violation(self, symptom: Symptom, detail: str, n: int) -> Violation:
+        case, laws = Case(self.options, tuple(self.calls[:n])), frozenset().union(*self.laws[:n])
+        return Violation(symptom, detail, case, tuple(self.made[:n]), tuple(self.risks[:n]), laws)
+
+    def _can_shift(self) -> bool:
+        if not self.player.offers_call("can_shift"):
+            return self.player.offers_call("seq_add")
+        return bool(self.player.ask(CanShift(op="can_shift")).returns)
+
+    def _make(self, call: Step) -> Violation | None:
+        ledger, index, made = self.ledger, len(self.calls), call
+        if isinstance(call, Decode):
+            made = Decode(op="decode", batch=list(ledger.placed(call)))
+        self.calls.append(call)
+        self.made.append(made)
+        self.risks.append(known.risks_of(call, ledger))
+        self.laws.append(frozenset([ledger.law_of(call)]))
+        try:
+            reply = self.player.ask(made)
+        except Unsupported:
+            raise _NoLawApplies from None
+
+        if is_refusal(call, reply):
+            if not ledger.may_refuse(call, reply.returns):
+                return self.violation("refusal", f"{call.op} returns {reply.returns}", index + 1)
+            self.laws[-1] = frozenset(["failure"])
+            if ledger.owed:
+                raise _NoLawApplies
+            ledger.refused()
+        elif isinstance(call, Decode):
+            if not ledger.is_valid(call):
+                raise _NoLawApplies
+            after = zip(call.batch, ledger.decoded(call), strict=True)
+            asked = [(run.seqs[0], each) for run, each in after if run.logits == "last"]
+            for (seq, each), row in zip(asked, rows_of(reply), strict=True):
+                self.outputs.append(_Output(index, seq, each.history, each.laws, row))
+        elif isinstance(call, Load) and call.cut:
+            raise _NoLawApplies
+        else:
+            ledger.apply(call)
+        detail = ledger.check_positions(call, reply)
+        return self.violation("positions", detail, index + 1) if detail else None
+
+
+class _NoLawApplies(Exception):
+    """The engine lacks a call, or accepted one with no meaning. The earlier ones still count."""

@@ -1,0 +1,159 @@
+"""Telling upstream's known defects from new ones. docs/defects.md describes each.
+
+The search does not aim at them. A violation takes a defect's name only if it has that defect's
+symptom and cannot do without a call that meets the defect's conditions.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from refengine.oracle.formats.scenario import (
+    Decode,
+    Load,
+    Save,
+    SeqAdd,
+    SeqCp,
+    SeqDiv,
+    SeqKeep,
+    SeqRm,
+    Step,
+)
+from refengine.quirks import names
+
+from .ledger import Ledger, movement, n_tokens, sequences_of
+
+
+class Defect(NamedTuple):
+    meaning: str
+    symptoms: tuple[str, ...]
+    is_met: Callable[[Step, Ledger], object]  # by a call that is about to be made
+
+
+DEFECTS: dict[str, Defect] = {}
+Condition = Callable[[Step, Ledger], object]
+
+
+def risks_of(call: Step, ledger: Ledger) -> frozenset[str]:
+    return frozenset(name for name, defect in DEFECTS.items() if defect.is_met(call, ledger))
+
+
+def _defect(name: str, *symptoms: str, meaning: str = "") -> Callable[[Condition], Condition]:
+    def register(is_met: Condition) -> Condition:
+        DEFECTS[name] = Defect(meaning or names.QUIRKS[name], symptoms, is_met)
+        return is_met
+
+    return register
+
+
+def _moves(call: Step) -> bool:
+    return isinstance(call, SeqAdd | SeqDiv)
+
+
+def _is_compressed(ledger: Ledger) -> bool:
+    return ledger.facts.has_key("compress_ratios") and ledger.facts.window > 0
+
+
+def _has_streams(ledger: Ledger) -> bool:
+    return not ledger.options.kv_unified or _is_compressed(ledger)
+
+
+def _is_copying(ledger: Ledger) -> bool:
+    """Whether a copy between streams is waiting for the next decode."""
+    return _has_streams(ledger) and any(isinstance(call, SeqCp) for call in ledger.since_decode)
+
+
+@_defect(names.SEQ_DIV_REVERSED, "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    return isinstance(call, SeqDiv)
+
+
+@_defect(names.YARN_SHIFT_GAIN, "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    return _moves(call) and ledger.facts.keys.get("rope.scaling.type") == "yarn"
+
+
+@_defect(names.MLA_SHIFT_HADAMARD, "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    return _moves(call) and ledger.options.type_k == "q8_0" and ledger.facts.has_key("length_mla")
+
+
+@_defect(names.TRIAL_EVICTS, "logits", "positions")
+def _(call: Step, ledger: Ledger) -> object:
+    is_small = not ledger.options.swa_full and ledger.n_ctx_seq > 256 and ledger.facts.window
+    return is_small and isinstance(call, Decode) and n_tokens(call) > ledger.options.n_ubatch
+
+
+@_defect(names.FAILED_DECODE_HEAD, "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    is_too_long = isinstance(call, Decode) and ledger.n_cells_after(call) > ledger.n_ctx_seq
+    return is_too_long and _has_streams(ledger) and ledger.facts.has_key("indexer")
+
+
+@_defect(names.SAVE_BEFORE_UPDATE, "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    return isinstance(call, Save) and (_is_copying(ledger) or any(map(_moves, ledger.since_decode)))
+
+
+@_defect(names.LOAD_BEFORE_UPDATE, "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    return isinstance(call, Load) and _is_copying(ledger)
+
+
+@_defect(names.ERASE_BEFORE_UPDATE, "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    return isinstance(call, SeqRm | SeqKeep) and _is_compressed(ledger) and _is_copying(ledger)
+
+
+@_defect(names.SEQ_KEEP_ONE_STREAM, "positions", "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    if not isinstance(call, SeqKeep) or not _has_streams(ledger):
+        return False
+    return any(each.cells for seq, each in enumerate(ledger.seqs) if seq != call.seq)
+
+
+@_defect(names.RECURRENT_WILDCARD, "refusal")
+def _(call: Step, ledger: Ledger) -> object:
+    return isinstance(call, SeqRm) and call.seq < 0 and ledger.traits.is_recurrent
+
+
+@_defect(names.RECURRENT_NEGATIVE, "positions", "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    if not isinstance(call, SeqAdd) or not ledger.traits.is_recurrent:
+        return False
+    last = ledger.seqs[call.seq].history.last
+    return last >= 0 > movement(call)(last)
+
+
+@_defect(names.EMPTY_LOAD_KEEPS, "positions", "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    if not isinstance(call, Load):
+        return False
+    save, saved = ledger.saves[call.name]
+    if call.seq is None or save.seq is None:
+        pairs = list(zip(saved, ledger.seqs, strict=True))
+    else:
+        pairs = [(saved[save.seq], ledger.seqs[call.seq])]
+    return any(now.cells and not then.cells for then, now in pairs)
+
+
+@_defect(names.FAILED_LOAD_RESIDUE, "positions", "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    return isinstance(call, Load) and call.cut > 0
+
+
+@_defect(names.MSA_DENSE_FALLBACK, "logits")
+def _(call: Step, ledger: Ledger) -> object:
+    is_shared = ledger.options.flash_attn and ledger.options.kv_unified
+    return isinstance(call, Decode) and is_shared and ledger.facts.has_key("indexer.local_blocks")
+
+
+@_defect(names.LOST_WINDOW, "logits", "positions")
+def _(call: Step, ledger: Ledger) -> object:
+    if not isinstance(call, Decode) or not (window := ledger.facts.window):
+        return False
+    for sequence in (ledger.seqs[seq] for seq in sequences_of(call)):
+        dropped = sequence.history.positions[: sequence.n_dropped]
+        first_seen = sequence.history.last + 2 - window
+        if sequence.may_need_dropped and any(p is not None and p >= first_seen for p in dropped):
+            return True
+    return False

@@ -1,0 +1,309 @@
+"""What each call must do to the sequences, according to llama.h."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count, pairwise
+
+from refengine.oracle.formats.protocol import Reply
+from refengine.oracle.formats.scenario import (
+    Clear,
+    Decode,
+    Load,
+    Options,
+    Run,
+    Save,
+    SeqAdd,
+    SeqCp,
+    SeqDiv,
+    SeqKeep,
+    SeqRm,
+    Step,
+)
+
+from .facts import Facts
+from .history import History
+
+_LAW_OF = {"seq_rm": "removal", "seq_add": "shift", "seq_div": "shift", "seq_cp": "copy"}
+_LAW_OF |= {"save": "state", "load": "state", "seq_keep": "clear", "clear": "clear"}
+
+
+@dataclass(frozen=True)
+class Sequence:
+    history: History = field(default_factory=History)
+    cells: tuple[int, ...] = ()  # a name for each token's cell, to tell which are shared
+    laws: frozenset[str] = frozenset()  # those that its next logits put to the test
+    # A window or a recurrent state lets its first tokens go, and says so through `pos_min`.
+    n_dropped: int = 0
+    may_need_dropped: bool = False  # whether it has since been cut or pushed together
+
+    def held_cells(self, chosen: Callable[[int], bool] = lambda _: True) -> set[int]:
+        pairs = zip(self.cells, self.history.positions, strict=False)
+        return {cell for cell, pos in pairs if pos is not None and chosen(pos)}
+
+    def not_dropped(self) -> list[int]:
+        return [pos for pos in self.history.positions[self.n_dropped :] if pos is not None]
+
+    def testing(self, law: str) -> "Sequence":
+        return replace(self, laws=self.laws | {law})
+
+    def moved(self, move: Callable[[int], int], law: str) -> "Sequence":
+        history = self.history.moved(move)
+        if not history.ids:
+            return Sequence(laws=frozenset([law if law != "removal" else "clear"]))
+        is_translation = len({move(pos) - pos for pos in self.history.held}) == 1
+        return Sequence(
+            history,
+            self.cells[: len(history.ids)],
+            self.laws | {law},
+            min(self.n_dropped, len(history.ids)),
+            self.may_need_dropped or (self.n_dropped > 0 and not is_translation),
+        )
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What was learnt of the model by trying it."""
+
+    is_recurrent: bool = False  # or otherwise unable to lose a tail
+    starts_anywhere: bool = True
+    fills_up: bool = False  # whether it refuses more tokens than n_ctx
+
+
+class Ledger:
+    def __init__(self, facts: Facts, traits: Traits, options: Options) -> None:
+        self.facts, self.traits, self.options = facts, traits, options
+        self.seqs = [Sequence()] * options.n_seq_max
+        self.saves: dict[str, tuple[Save, list[Sequence]]] = {}
+        self.can_shift = False
+        self.since_decode: list[Step] = []  # llama.cpp puts off shifts and copies until a decode
+        self.owed: SeqRm | None = None  # a partial load is whole only after this call
+        self.n_ctx_seq = options.n_ctx // (1 if options.kv_unified else options.n_seq_max)
+        self._new_cells = count()
+
+    # --- Before a call
+
+    def allows(self, call: Step) -> bool:
+        """Whether llama.h says what this call does now. An audit makes no other."""
+        if self.owed:
+            return call == self.owed
+        if any(seq >= len(self.seqs) for seq in sequences_of(call)):
+            return False
+        match call:
+            case Decode():
+                return self._allows_decode(call)
+            case SeqCp():  # onto a sequence with tokens, one engine adds and another replaces
+                is_whole = call.p0 < 0 and call.p1 < 0
+                can_split = self.options.kv_unified and not self.traits.is_recurrent
+                is_free = call.seq_src != call.seq_dst and not self.seqs[call.seq_dst].cells
+                return is_free and (is_whole or can_split)
+            case SeqAdd() | SeqDiv():
+                return self.can_shift and self._allows_move(call)
+            case Load():
+                return self._allows_load(call)
+        return True
+
+    def _allows_decode(self, call: Decode) -> bool:
+        runs = list(self.placed(call))
+        for run in runs:
+            assert run.pos is not None and run.tokens
+            first, *others = (self.seqs[seq] for seq in run.seqs)
+            if others and not (self.options.kv_unified and len(runs) == 1):
+                return False
+            if any((each.history, each.cells) != (first.history, first.cells) for each in others):
+                return False
+            if run.pos + len(run.tokens) > self.facts.n_positions:
+                return False
+            if not first.cells and run.pos and not self.traits.starts_anywhere:
+                return False
+        return n_tokens(call) <= min(self.options.n_batch, self.n_ctx_seq)
+
+    def _allows_move(self, call: SeqAdd | SeqDiv) -> bool:
+        sequence, move = self.seqs[call.seq], movement(call)
+        # A position belongs to its cell, so moving a shared cell moves it for every sequence.
+        others = (each for seq, each in enumerate(self.seqs) if seq != call.seq)
+        chosen = sequence.held_cells(lambda pos: in_range(call, pos))
+        if any(chosen & each.held_cells() for each in others):
+            return False
+        held = sorted(set(sequence.history.held))
+        least_gap = 1 if isinstance(call, SeqAdd) else 0
+        keeps_order = all(move(b) - move(a) >= least_gap for a, b in pairwise(held))
+        return keeps_order and all(move(pos) < self.facts.n_positions for pos in held)
+
+    def _allows_load(self, call: Load) -> bool:
+        if call.name not in self.saves:
+            return False
+        save, saved = self.saves[call.name]
+        if (save.seq is None, save.partial) != (call.seq is None, call.partial):
+            return False
+        if not call.partial:
+            return True
+        # A checkpoint holds only part of the memory. The rest must still be there.
+        if call.seq is None or call.seq != save.seq or call.cut:
+            return False
+        then, now = saved[call.seq], self.seqs[call.seq]
+        n = len(then.cells)
+        is_prefix = (then.cells, then.history.positions) == (
+            now.cells[:n],
+            now.history.positions[:n],
+        )
+        later = [pos for pos in now.history.positions[n:] if pos is not None]
+        return n > 0 and is_prefix and all(pos > then.history.last for pos in later)
+
+    def placed(self, call: Decode) -> Iterator[Run]:
+        """Its runs, each with its position."""
+        following = {seq: each.history.last + 1 for seq, each in enumerate(self.seqs)}
+        for run in call.batch:
+            pos = following[run.seqs[0]] if run.pos is None else run.pos
+            following |= dict.fromkeys(run.seqs, pos + len(run.tokens or ()))
+            yield run.model_copy(update={"pos": pos})
+
+    def is_valid(self, call: Decode) -> bool:
+        last = {seq: each.history.last for seq, each in enumerate(self.seqs)}
+        for run in self.placed(call):
+            assert run.pos is not None and run.tokens
+            if max(run.tokens) >= self.facts.n_vocab or last[run.seqs[0]] not in (-1, run.pos - 1):
+                return False
+            last |= dict.fromkeys(run.seqs, run.pos + len(run.tokens) - 1)
+        return True
+
+    def n_cells_after(self, call: Decode) -> int:
+        """In the fullest stream."""
+        if self.options.kv_unified:
+            return len(set().union(*(each.held_cells() for each in self.seqs))) + n_tokens(call)
+        return max(
+            len(each.held_cells()) + sum(len(r.tokens or ()) for r in call.batch if seq in r.seqs)
+            for seq, each in enumerate(self.seqs)
+        )
+
+    def law_of(self, call: Step) -> str:
+        """The law that this call puts to the test, if it is accepted."""
+        if isinstance(call, Decode):
+            others = (each for seq, each in enumerate(self.seqs) if seq not in sequences_of(call))
+            is_alone = len(sequences_of(call)) == 1 and not any(each.cells for each in others)
+            return "split" if is_alone else "neighbours"
+        if isinstance(call, SeqRm) and call.p0 <= 0 and call.p1 < 0:
+            return "clear"
+        return _LAW_OF[call.op]
+
+    def may_refuse(self, call: Step, returns: int | None) -> bool:
+        match call:
+            case Decode() if self.is_valid(call):
+                if any(self.seqs[seq].may_need_dropped for seq in sequences_of(call)):
+                    return True
+                # Free cells may be scattered, and a window's cache may be smaller than n_ctx.
+                is_roomy = self.options.swa_full and 2 * self.n_cells_after(call) <= self.n_ctx_seq
+                return returns == 1 and not is_roomy
+            case SeqRm():  # "removing a whole sequence never fails"
+                return not (call.p0 < 0 and call.p1 < 0) and call != self.owed
+            case Load():
+                held = len(set().union(*(each.held_cells() for each in self.seqs)))
+                saved = max(len(each.cells) for each in self.saves[call.name][1])
+                is_roomy = self.options.swa_full and 2 * (held + saved) <= self.n_ctx_seq
+                return call.cut > 0 or not is_roomy
+        return True
+
+    # --- After it
+
+    def refused(self) -> None:
+        self.seqs = [each.testing("failure") for each in self.seqs]
+
+    def decoded(self, call: Decode) -> list[Sequence]:
+        """Return each run's sequence as it is after that run."""
+        after = []
+        for run in self.placed(call):
+            assert run.pos is not None and run.tokens
+            old = self.seqs[run.seqs[0]]
+            new = replace(
+                old.testing("split"),
+                history=old.history.decoded(run.tokens, run.pos),
+                cells=(*old.cells, *(next(self._new_cells) for _ in run.tokens)),
+            )
+            for seq in run.seqs:
+                self.seqs[seq] = new
+            after.append(new)
+        self.since_decode = []
+        has_neighbours = sum(bool(each.cells) for each in self.seqs) > 1
+        return [each.testing("neighbours") if has_neighbours else each for each in after]
+
+    def apply(self, call: Step) -> None:
+        """Any accepted call but a decode."""
+        seqs, self.owed = self.seqs, None
+        self.since_decode.append(call)
+        match call:
+            case SeqRm():
+                for seq in range(len(seqs)) if call.seq < 0 else [call.seq]:
+                    seqs[seq] = seqs[seq].moved(movement(call), "removal")
+            case SeqAdd() | SeqDiv():
+                seqs[call.seq] = seqs[call.seq].moved(movement(call), "shift")
+            case SeqCp():
+                seqs[call.seq_src] = source = seqs[call.seq_src].testing("copy")
+                copy = source.moved(lambda pos: pos if in_range(call, pos) else -1, "copy")
+                seqs[call.seq_dst] = copy if self.options.kv_unified else self._apart(copy)
+            case SeqKeep() | Clear():
+                kept = call.seq if isinstance(call, SeqKeep) else None
+                fresh = Sequence(laws=frozenset(["clear"]))
+                self.seqs = [each if seq == kept else fresh for seq, each in enumerate(seqs)]
+            case Save():
+                self.saves[call.name] = call, list(seqs)
+            case Load():
+                self._load(call)
+
+    def _load(self, call: Load) -> None:
+        save, saved = self.saves[call.name]
+        if call.seq is None or save.seq is None:
+            self.seqs = [each.testing("state") for each in saved]
+        elif call.partial:
+            self.seqs[call.seq] = saved[save.seq].testing("state")
+            self.owed = SeqRm(op="seq_rm", seq=call.seq, p0=saved[save.seq].history.last + 1)
+        else:
+            self.seqs[call.seq] = self._apart(saved[save.seq].testing("state"))
+
+    def _apart(self, sequence: Sequence) -> Sequence:
+        return replace(sequence, cells=tuple(next(self._new_cells) for _ in sequence.cells))
+
+    def check_positions(self, call: Step, reply: Reply) -> str | None:
+        """What is wrong with the positions that the engine reports. It notes what was dropped."""
+        for seq, sequence in enumerate(self.seqs if not self.owed else ()):
+            history, remaining = sequence.history, sequence.not_dropped()
+            # With its whole window gone, llama.cpp calls a sequence empty.
+            right = [history.last] + [-1] * (not remaining and bool(self.facts.window))
+            if reply.pos_max and reply.pos_max[seq] not in right:
+                return f"sequence {seq} has pos_max {reply.pos_max[seq]}, not {history.last}"
+            if not reply.pos_min:
+                continue
+            found, first = reply.pos_min[seq], min(remaining, default=-1)
+            may_drop = isinstance(call, Decode | Load) or (history.ids and not remaining)
+            if may_drop and found in history.positions:
+                self.seqs[seq] = replace(sequence, n_dropped=history.positions.index(found))
+            elif found != first:
+                return f"sequence {seq} has pos_min {found}, not {first}"
+        return None
+
+
+def in_range(call: SeqRm | SeqCp | SeqAdd | SeqDiv, pos: int) -> bool:
+    return call.p0 <= pos and (call.p1 < 0 or pos < call.p1)
+
+
+def movement(call: SeqRm | SeqAdd | SeqDiv) -> Callable[[int], int]:
+    """Where a position goes. Below 0 is nowhere."""
+
+    def move(pos: int) -> int:
+        if not in_range(call, pos):
+            return pos
+        if isinstance(call, SeqRm):
+            return -1
+        return pos + call.delta if isinstance(call, SeqAdd) else pos // call.d
+
+    return move
+
+
+def n_tokens(call: Decode) -> int:
+    return sum(len(run.tokens or ()) for run in call.batch)
+
+
+def sequences_of(call: Step) -> set[int]:
+    """Those that it names."""
+    if isinstance(call, Decode):
+        return {seq for run in call.batch for seq in run.seqs}
+    named = (getattr(call, name, None) for name in ("seq", "seq_src", "seq_dst"))
+    return {seq for seq in named if seq is not None and seq >= 0}

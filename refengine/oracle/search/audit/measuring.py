@@ -1,0 +1,95 @@
+"""The engine's own noise, and whether the model notices its context at all."""
+
+import math
+from dataclasses import dataclass
+from random import Random
+from statistics import median
+
+from refengine.oracle.formats.protocol import Unsupported
+from refengine.oracle.formats.scenario import Decode, Options, Run, SeqRm
+
+from .facts import narrowest
+from .history import Token
+from .ledger import Traits
+from .player import Player, Row, distance, is_refusal, rows_of
+
+# By the narrowest type in play. A few prompts may show no noise where others would, so no bound
+# is below the floor. And what exceeds the ceiling is not noise, however often it is measured.
+_FLOORS = {"f32": 1e-6, "f16": 1e-4, "bf16": 1e-3, "quantized": 3e-3}
+_CEILINGS = {"f32": 1e-4, "f16": 3e-3, "bf16": 3e-2, "quantized": 1e-1}
+_ABOVE_NOISE = 8
+_ABOVE_BOUND = 4  # how far a change of context must exceed the bound, for a fault to show
+
+_N_TOKENS, _N_SINGLY, _N_CHANGED, _START = 24, 4, 6, 37
+
+
+@dataclass(frozen=True)
+class Measurement:
+    noise: float  # how far the engine is from itself
+    signal: float  # how far the logits move when some earlier tokens change
+    bound: float
+    is_translatable: bool  # whether the model sees only distances between positions
+
+    @property
+    def can_tell(self) -> bool:
+        return math.isfinite(self.signal) and self.signal > _ABOVE_BOUND * self.bound
+
+
+def learn_traits(player: Player, options: Options) -> Traits:
+    starts_anywhere = not player.offers.basic and player.offers_call("seq_add")
+    player.open(options)
+    reply = player.ask(_decode([0, 1 % player.facts.n_vocab] * 4, 0))
+    if reply.returns:
+        raise Unsupported(f"a plain decode returns {reply.returns}")
+    is_recurrent = reply.pos_min == [7]
+    if player.offers_call("seq_rm"):
+        cut = SeqRm(op="seq_rm", seq=0, p0=5)
+        is_recurrent |= is_refusal(cut, player.ask(cut))
+    # Only a memory with cells has a limit, and going past it with none would be slow.
+    has_cells = player.facts.number("attention.head_count") > 0
+    return Traits(is_recurrent, starts_anywhere, fills_up=has_cells)
+
+
+def measure(player: Player, traits: Traits, options: Options) -> Measurement:
+    facts, random = player.facts, Random(0)
+    splits, translations, signals = [], [], []
+    for _ in range(5 if facts.is_small else 3):
+        ids = [random.randrange(facts.n_vocab) for _ in range(_N_TOKENS)]
+        changed = list(ids)
+        for i in random.sample(range(1, _N_TOKENS - 1), _N_CHANGED):
+            changed[i] = (ids[i] + random.randrange(1, facts.n_vocab)) % facts.n_vocab
+        plain = _at_once(player, options, ids, 0)
+        splits.append(distance(_in_pieces(player, options, ids), plain))
+        signals.append(distance(_at_once(player, options, changed, 0), plain))
+        if traits.starts_anywhere and facts.n_positions > _START + _N_TOKENS:
+            translations.append(distance(_at_once(player, options, ids, _START), plain))
+
+    stored = narrowest(facts.weights, options.type_k, "f16" if options.flash_attn else "f32")
+    floor = _FLOORS[stored]
+    ceiling = _CEILINGS[narrowest(stored, player.offers.arithmetic.sums or "bf16")]
+    noise, signal = median(splits), median(signals)
+    translated = median(translations) if translations else math.inf
+    if is_translatable := translated < min(ceiling, signal / 10):
+        if translated:  # other angles round every key otherwise, which is all that noise can do
+            ceiling = min(ceiling, max(100 * floor, 1000 * translated))
+        noise = max(noise, translated)
+    bound = min(max(_ABOVE_NOISE * noise, floor), ceiling)
+    return Measurement(noise, signal, bound, is_translatable)
+
+
+def _at_once(player: Player, options: Options, ids: list[int], start: int) -> Row:
+    plain = tuple(Token(id, pos) for pos, id in enumerate(ids, start))
+    return player.recompute(plain, options, [len(ids)])[len(ids)]
+
+
+def _in_pieces(player: Player, options: Options, ids: list[int]) -> Row:
+    player.open(options)
+    half, singly = _N_TOKENS // 2 - 1, range(_N_TOKENS - _N_SINGLY, _N_TOKENS + 1)
+    for start, stop in zip([0, half, *singly], [half, *singly], strict=False):
+        if (reply := player.ask(_decode(ids[start:stop], start))).returns:
+            raise Unsupported(f"a plain decode returns {reply.returns}")
+    return rows_of(reply)[0]
+
+
+def _decode(ids: list[int], pos: int) -> Decode:
+    return Decode(op="decode", batch=[Run(tokens=ids, pos=pos)])

@@ -1,0 +1,145 @@
+"""Making calls on the engine under audit."""
+
+import math
+from collections.abc import Collection
+from itertools import groupby
+
+import numpy as np
+
+from refengine.errors import Error
+from refengine.oracle.engines.process import Died, Hung
+from refengine.oracle.formats import protocol
+from refengine.oracle.formats.protocol import Engine, EngineError, Reply, Unsupported
+from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqRm, Step
+
+from .facts import Facts
+from .history import Plain, Remove, Token
+
+Row = np.ndarray | dict[int, float]  # logits, or the log-probabilities of the likeliest ids
+
+
+class Crash(Exception):
+    """The engine aborted, hung, or answered the last of these calls with an error."""
+
+    def __init__(self, detail: str, options: Options, calls: list[Step]) -> None:
+        self.detail, self.options, self.calls = detail, options, calls
+
+
+class Player:
+    def __init__(self, engine: Engine, facts: Facts) -> None:
+        self.engine, self.facts, self.offers = engine, facts, engine.capabilities()
+        self.calls: list[Step] = []  # since the context was opened
+
+    def offers_call(self, op: str) -> bool:
+        listed = self.offers.operations
+        return op == "decode" if listed is None and self.offers.basic else op in (listed or [op])
+
+    def open(self, options: Options) -> None:
+        self.options, self.calls = options, []
+        path, n_threads = str(self.facts.path), self.engine.n_threads
+        try:
+            self.engine.ask(protocol.Open(model=path, context=options, n_threads=n_threads))
+        except (Died, Hung) as error:
+            raise Crash(f"opening the context: {error}", options, []) from None
+        except EngineError as error:  # an engine may refuse options, such as a type of cache
+            raise Unsupported(str(error).removeprefix("the engine reports: ")) from None
+
+    def ask(self, call: Step) -> Reply:
+        """A decode's runs must have their tokens and positions."""
+        self.calls.append(call)
+        try:
+            reply = self.engine.ask(_request(call) if isinstance(call, Decode) else call)
+            for name, ends in ("pos_min", reply.pos_min), ("pos_max", reply.pos_max):
+                if ends and len(ends) != self.options.n_seq_max:
+                    raise EngineError(f"its {name} must have {self.options.n_seq_max} positions")
+            if isinstance(call, Decode) and not reply.returns:
+                n_rows = len(reply.logits or reply.logprobs or ())
+                if n_rows != (n_asked := sum(run.logits == "last" for run in call.batch)):
+                    raise EngineError(f"it gave {n_rows} rows of logits, not {n_asked}")
+        except Unsupported:
+            raise
+        except Error as error:  # our own engine raises its errors as they are
+            raise Crash(str(error), self.options, self.calls) from None
+        return reply
+
+    def recompute(self, plain: Plain, like: Options, ends: Collection[int]) -> dict[int, Row]:
+        """In a new context: the logits after the first so many steps, for each of `ends`."""
+        self.open(plain_options(like))
+        rows: list[Row] = []
+        for call in plain_calls(plain, ends):
+            if is_refusal(call, reply := self.ask(call)):
+                raise Unsupported(f"it refuses a {call.op} of the plain recomputation")
+            rows += rows_of(reply)
+        return dict(zip(sorted(ends), rows, strict=True))
+
+
+def plain_options(like: Options) -> Options:
+    """One sequence with as many cells, since LongRoPE goes by their number."""
+    n_ctx = like.n_ctx // (1 if like.kv_unified else like.n_seq_max)
+    same = like.model_dump(include={"n_batch", "type_k", "type_v", "flash_attn"})
+    return Options(n_ctx=n_ctx, **same)
+
+
+def plain_calls(plain: Plain, ends: Collection[int]) -> list[Step]:
+    calls: list[Step] = []
+    for are_tokens, steps in groupby(enumerate(plain, 1), lambda step: isinstance(step[1], Token)):
+        runs: list[Run] = []
+        for n, step in steps:
+            if isinstance(step, Token):
+                if not runs or runs[-1].logits == "last":
+                    runs.append(Run(tokens=[], pos=step.pos, logits="none"))
+                assert runs[-1].tokens is not None
+                runs[-1].tokens.append(step.id)
+                runs[-1].logits = "last" if n in ends else "none"
+            elif isinstance(step, Remove):
+                calls.append(SeqRm(op="seq_rm", seq=0, **step._asdict()))
+            else:
+                calls.append(SeqAdd(op="seq_add", seq=0, **step._asdict()))
+        if are_tokens:
+            calls.append(Decode(op="decode", batch=runs))
+    return calls
+
+
+def _request(call: Decode) -> protocol.DecodeTokens:
+    tokens = [
+        protocol.BatchToken(
+            id=id,
+            pos=(run.pos or 0) + i,
+            seqs=run.seqs,
+            logits=run.logits == "last" and i == len(run.tokens or ()) - 1,
+        )
+        for run in call.batch
+        for i, id in enumerate(run.tokens or ())
+    ]
+    return protocol.DecodeTokens(tokens=tokens)
+
+
+def is_refusal(call: Step, reply: Reply) -> bool:
+    if isinstance(call, Decode):
+        return bool(reply.returns)
+    return call.op in ("seq_rm", "load") and reply.returns is not None and not reply.returns
+
+
+def rows_of(reply: Reply) -> list[Row]:
+    return [*map(np.array, reply.logits or ()), *(reply.logprobs or ())]
+
+
+def distance(found: Row, expected: Row) -> float:
+    """The NMSE, after taking away each row's mean, which has no effect on any probability."""
+    if isinstance(found, dict) and isinstance(expected, dict):
+        shared = sorted(found.keys() & expected.keys())
+        if 2 * len(shared) < len(expected):
+            return 1.0
+        a, b = (np.array([row[id] for id in shared]) for row in (found, expected))
+        spread = max(float(b.var()), 1.0)  # the likeliest may lie far closer than a whole row
+    else:
+        a, b = np.asarray(found), np.asarray(expected)
+        if a.shape != b.shape:
+            return math.inf
+        counts = ~(np.isneginf(a) & np.isneginf(b))  # some models rule tokens out
+        a, b = a[counts], b[counts]
+        spread = float(b.var())
+    if not (np.isfinite(a).all() and np.isfinite(b).all()):
+        return math.inf
+    error = float((a - b).var())
+    return error and (error / spread if spread else math.inf)
