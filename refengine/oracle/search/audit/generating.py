@@ -20,7 +20,7 @@ from refengine.oracle.formats.scenario import (
     Step,
 )
 
-from .ledger import Ledger, Traits
+from .ledger import Ledger, Traits, sequences_of
 from .player import Player
 
 _ODDS = {"seq_rm": 4, "seq_add": 3, "seq_cp": 4, "save": 3, "load": 5, "failing": 2}
@@ -47,7 +47,8 @@ class Generator:
         # A few kinds of call at a time meet each other more often than all at once would.
         offered = [op for op in _ODDS if op == "failing" or player.offers_call(op)]
         chosen = {op for op in offered if random.random() < 0.55}
-        chosen |= {"save", "load"} if "load" in chosen and "save" in offered else set()
+        if chosen & {"save", "load"}:
+            chosen |= {"save", "load"}
         self.ops = [
             op for op in offered if op in chosen and not (self.is_plain and op == "failing")
         ]
@@ -74,10 +75,12 @@ class Generator:
     def calls(self, ledger: Ledger, is_wanted: Callable[[Step], bool]) -> Iterator[Step]:
         """Decodes, with up to four other calls between them."""
         self.ledger = ledger
+        self.touched: list[int] = []  # the sequences of the latest call
 
         def drawn(draw: Callable[[], Step]) -> Iterator[Step]:
             for call in (draw() for _ in range(_TRIES)):
                 if ledger.allows(call) and is_wanted(call):
+                    self.touched = sorted(sequences_of(call))
                     yield call
                     break
             if ledger.owed:
@@ -95,7 +98,7 @@ class Generator:
         random, seqs = self.random, list(range(self.options.n_seq_max))
         if self.options.kv_unified and random.random() < 0.1:
             return _batch(self._run(random.sample(seqs, 2), self._length(seqs[0])))
-        n_runs = random.randint(1, len(seqs))
+        n_runs = random.choice([1, random.randint(1, len(seqs))])
         interleaves = not self.is_plain and random.random() < 0.2
         chosen = random.choices(seqs, k=n_runs + 1) if interleaves else random.sample(seqs, n_runs)
         runs = [self._run(seq, self._length(seq) // n_runs + 1) for seq in chosen]
@@ -145,7 +148,11 @@ class Generator:
         op = random.choices(self.ops, [_ODDS[op] for op in self.ops])[0]
         seqs = range(len(ledger.seqs))
         filled = [seq for seq in seqs if ledger.seqs[seq].cells]
-        seq = random.choice(filled if filled and random.random() < 0.9 else seqs)
+        # Faults hide where one call follows another on the same sequence.
+        near = self.touched if self.touched and random.random() < 0.6 else list(seqs)
+        seq = random.choice(
+            [each for each in near if each in filled or random.random() < 0.1] or near
+        )
         held = ledger.seqs[seq].history.held or [0]
         a, b = sorted(random.choices(held, k=2))
         match op:
@@ -177,7 +184,7 @@ class Generator:
                 return Clear(op="clear", data=random.random() < 0.5)
             case "load" if ledger.saves:
                 save, _ = ledger.saves[random.choice(sorted(ledger.saves))]
-                target = save.seq if save.seq is None or save.partial else random.choice(seqs)
+                target = save.seq if save.seq is None or save.partial else random.choice(near)
                 cut = 0 if self.is_plain or random.random() < 0.85 else random.choice([1, 200])
                 return Load(op="load", name=save.name, seq=target, partial=save.partial, cut=cut)
             case "save" | "load":

@@ -79,8 +79,14 @@ def _(call: Step, ledger: Ledger) -> object:
 
 @_defect(names.TRIAL_EVICTS, "logits", "positions")
 def _(call: Step, ledger: Ledger) -> object:
-    is_small = not ledger.options.swa_full and ledger.n_ctx_seq > 256 and ledger.facts.window
-    return is_small and isinstance(call, Decode) and n_tokens(call) > ledger.options.n_ubatch
+    if not isinstance(call, Decode) or n_tokens(call) <= ledger.options.n_ubatch:
+        return False
+    outgrows = any(
+        len(ledger.seqs[seq].cells) + n_tokens(call) > ledger.facts.window > 0
+        for seq in sequences_of(call)
+    )
+    # The search for cells must come round to used ones. The smallest cache has 256.
+    return outgrows and (ledger.has_freed or ledger.n_decoded + n_tokens(call) > 256)
 
 
 @_defect(names.FAILED_DECODE_HEAD, "logits")
@@ -138,7 +144,7 @@ def _(call: Step, ledger: Ledger) -> object:
 
 @_defect(names.FAILED_LOAD_RESIDUE, "positions", "logits")
 def _(call: Step, ledger: Ledger) -> object:
-    return isinstance(call, Load) and call.cut > 0
+    return isinstance(call, Load) and (call.cut or ledger.n_cells_after(call) > ledger.n_ctx_seq)
 
 
 @_defect(names.MSA_DENSE_FALLBACK, "logits")

@@ -76,6 +76,8 @@ class Ledger:
         self.saves: dict[str, tuple[Save, list[Sequence]]] = {}
         self.can_shift = False
         self.since_decode: list[Step] = []  # llama.cpp puts off shifts and copies until a decode
+        self.n_decoded = 0  # tokens, in all
+        self.has_freed = False  # whether cells may be free behind others that are used
         self.owed: SeqRm | None = None  # a partial load is whole only after this call
         self.n_ctx_seq = options.n_ctx // (1 if options.kv_unified else options.n_seq_max)
         self._new_cells = count()
@@ -166,14 +168,28 @@ class Ledger:
             last |= dict.fromkeys(run.seqs, run.pos + len(run.tokens) - 1)
         return True
 
-    def n_cells_after(self, call: Decode) -> int:
-        """In the fullest stream."""
+    def n_cells_after(self, call: Decode | Load) -> int:
+        """At most, in the fullest stream."""
+        held = [each.held_cells() for each in self.seqs]
+        if isinstance(call, Decode):
+            added = [
+                sum(len(r.tokens or ()) for r in call.batch if seq == r.seqs[0])
+                for seq in range(len(held))
+            ]
+        else:
+            save, saved = self.saves[call.name]
+            if call.seq is None or save.seq is None:
+                held, added = [each.held_cells() for each in saved], [0] * len(held)
+            else:
+                held[call.seq] = set()
+                added = [len(saved[save.seq].cells) * (seq == call.seq) for seq in range(len(held))]
         if self.options.kv_unified:
-            return len(set().union(*(each.held_cells() for each in self.seqs))) + n_tokens(call)
-        return max(
-            len(each.held_cells()) + sum(len(r.tokens or ()) for r in call.batch if seq in r.seqs)
-            for seq, each in enumerate(self.seqs)
-        )
+            return len(set().union(*held)) + sum(added)
+        return max(len(cells) + n for cells, n in zip(held, added, strict=True))
+
+    def _has_room(self, call: Decode | Load) -> bool:
+        """Beyond doubt: free cells may be scattered, and a window's cache smaller than n_ctx."""
+        return self.options.swa_full and 2 * self.n_cells_after(call) <= self.n_ctx_seq
 
     def law_of(self, call: Step) -> str:
         """The law that this call puts to the test, if it is accepted."""
@@ -190,16 +206,13 @@ class Ledger:
             case Decode() if self.is_valid(call):
                 if any(self.seqs[seq].may_need_dropped for seq in sequences_of(call)):
                     return True
-                # Free cells may be scattered, and a window's cache may be smaller than n_ctx.
-                is_roomy = self.options.swa_full and 2 * self.n_cells_after(call) <= self.n_ctx_seq
-                return returns == 1 and not is_roomy
+                if self.traits.is_recurrent and any(len(run.seqs) > 1 for run in call.batch):
+                    return True  # llama.cpp does not let recurrent states share a token
+                return returns == 1 and not self._has_room(call)
             case SeqRm():  # "removing a whole sequence never fails"
                 return not (call.p0 < 0 and call.p1 < 0) and call != self.owed
             case Load():
-                held = len(set().union(*(each.held_cells() for each in self.seqs)))
-                saved = max(len(each.cells) for each in self.saves[call.name][1])
-                is_roomy = self.options.swa_full and 2 * (held + saved) <= self.n_ctx_seq
-                return call.cut > 0 or not is_roomy
+                return call.cut > 0 or not self._has_room(call)
         return True
 
     # --- After it
@@ -221,7 +234,7 @@ class Ledger:
             for seq in run.seqs:
                 self.seqs[seq] = new
             after.append(new)
-        self.since_decode = []
+        self.since_decode, self.n_decoded = [], self.n_decoded + n_tokens(call)
         has_neighbours = sum(bool(each.cells) for each in self.seqs) > 1
         return [each.testing("neighbours") if has_neighbours else each for each in after]
 
@@ -229,6 +242,7 @@ class Ledger:
         """Any accepted call but a decode."""
         seqs, self.owed = self.seqs, None
         self.since_decode.append(call)
+        self.has_freed |= not isinstance(call, Save | SeqCp)
         match call:
             case SeqRm():
                 for seq in range(len(seqs)) if call.seq < 0 else [call.seq]:
@@ -263,6 +277,8 @@ class Ledger:
 
     def check_positions(self, call: Step, reply: Reply) -> str | None:
         """What is wrong with the positions that the engine reports. It notes what was dropped."""
+        before = self.since_decode[-2:-1]
+        ends_a_load = any(isinstance(each, Load) and each.partial for each in before)
         for seq, sequence in enumerate(self.seqs if not self.owed else ()):
             history, remaining = sequence.history, sequence.not_dropped()
             # With its whole window gone, llama.cpp calls a sequence empty.
@@ -272,7 +288,9 @@ class Ledger:
             if not reply.pos_min:
                 continue
             found, first = reply.pos_min[seq], min(remaining, default=-1)
-            may_drop = isinstance(call, Decode | Load) or (history.ids and not remaining)
+            may_drop = (
+                isinstance(call, Decode | Load) or ends_a_load or (history.ids and not remaining)
+            )
             if may_drop and found in history.positions:
                 self.seqs[seq] = replace(sequence, n_dropped=history.positions.index(found))
             elif found != first:

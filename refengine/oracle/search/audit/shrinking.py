@@ -28,7 +28,14 @@ def shrink(judge: Judge, found: Violation, is_spent: Callable[[], bool]) -> Viol
 
     while True:
         start = found
-        for simpler in _without_calls, _without_runs, _joined, _fewer_tokens, _plainer_options:
+        for simpler in (
+            _without_calls,
+            _without_runs,
+            _joined,
+            _fewer_tokens,
+            _renumbered,
+            _plainer_options,
+        ):
             while better := _first(simpler(found.case), still_fails, is_spent):
                 found = better
         if found is start:
@@ -96,6 +103,24 @@ def _fewer_tokens(case: Case) -> Iterator[Case]:
                 yield _with_batch(
                     case, i, [*runs[:j], run.model_copy(update=change), *runs[j + 1 :]]
                 )
+
+
+def _renumbered(case: Case) -> Iterator[Case]:
+    """Sequences from 0, in the order in which they first appear."""
+    order = dict.fromkeys(seq for call in case.calls for seq in sorted(sequences_of(call)))
+    new = {seq: i for i, seq in enumerate(order)}
+
+    def changed(call: Step) -> Step:
+        call = call.model_copy(deep=True)
+        for part in call.batch if isinstance(call, Decode) else [call]:
+            for name in {"seq", "seq_src", "seq_dst"} & vars(part).keys():
+                old = getattr(part, name)
+                ids = [new[seq] for seq in old] if isinstance(old, list) else new.get(old, old)
+                setattr(part, name, ids)
+        return call
+
+    if any(seq != i for seq, i in new.items()):
+        yield Case(case.options, tuple(map(changed, case.calls)))
 
 
 def _plainer_options(case: Case) -> Iterator[Case]:
