@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 @click.option("--time", "seconds", type=click.IntRange(1), default=50, help="Seconds to search.")
 @click.option("--cases", type=click.IntRange(1), help="Stop after this many lists of calls.")
 @click.option("--strict", is_flag=True, help="Fail on upstream's known defects too.")
+@click.option("-x", "--exitfirst", is_flag=True, help="Stop at the first finding that fails.")
 @click.option(
     "-o",
     "--out",
@@ -42,6 +43,7 @@ def audit(
     seconds: int,
     cases: int | None,
     strict: bool,
+    exitfirst: bool,
     out: Path,
     as_json: bool,
     **target_options: Any,
@@ -86,6 +88,8 @@ def audit(
                 report(describing.headline(finding))
                 for line in [*describing.lines(finding, facts.n_vocab), f"rerun: {rerun}"]:
                     report(f"  {line}")
+            if exitfirst and findings[-1]["fails"]:
+                break
 
     summary = _summary(auditor, findings)
     if as_json:

@@ -21,6 +21,7 @@ _DEFECTS: dict[str, type] = {
     names.LOAD_BEFORE_UPDATE: attention.LoadBeforeUpdate,
     names.RECURRENT_WILDCARD: recurrent.RecurrentWildcard,
     names.RECURRENT_NEGATIVE: recurrent.RecurrentNegative,
+    names.SHARED_STATE_SHIFT: recurrent.SharedStateShift,
     names.TRIAL_EVICTS: decoding.TrialEvicts,
     names.FAILED_DECODE_HEAD: decoding.FailedDecodeHead,
     names.LOST_WINDOW: decoding.LostWindow,

@@ -20,6 +20,7 @@ LOST_WINDOW = "lost-window"
 RECURRENT_NEGATIVE = "recurrent-negative-position"
 COMPRESSED_SHIFT = "compressed-shift"
 ERASE_BEFORE_UPDATE = "erase-before-update"
+SHARED_STATE_SHIFT = "shared-state-shift"
 
 QUIRKS = {
     SEQ_DIV_REVERSED: "`seq_div` rotates keys the wrong way",
@@ -38,6 +39,7 @@ QUIRKS = {
     RECURRENT_NEGATIVE: "a recurrent state shifted below position 0 stays, and cannot be removed",
     COMPRESSED_SHIFT: "a compressed cache that cannot shift lets its window be shifted, wrongly",
     ERASE_BEFORE_UPDATE: "a copy of a sequence loses its blocks if the original is removed",
+    SHARED_STATE_SHIFT: "shifting a copy moves the recurrent state of its source in another stream",
 }
 
 

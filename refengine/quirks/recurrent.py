@@ -6,12 +6,18 @@ from typing import Self
 from refengine.memory.protocol import Write
 from refengine.memory.recurrent import saving
 from refengine.memory.recurrent.cache import RecurrentCache
+from refengine.memory.recurrent.states import States
 from refengine.memory.saved import SavedStream
 
 
 class RecurrentWildcard(RecurrentCache):
     def can_remove(self, seq: int | None, p0: int, p1: int) -> bool:
         return seq is not None and super().can_remove(seq, p0, p1)
+
+
+class SharedStateShift(RecurrentCache):
+    def ready_to_move(self, seq: int) -> States:
+        return self.states.copy()
 
 
 class RecurrentNegative(RecurrentCache):

@@ -30,13 +30,23 @@ class RecurrentCache:
     shape: "RecurrentShape"
     layers: Mapping[int, StateStorage]
     states: States
+    kv_unified: bool
 
     @property
     def n_seq_max(self) -> int:
         return len(self.states.cells)
 
-    def with_state_of(self, seq: int, **fields: Any) -> Self:
+    def ready_to_move(self, seq: int) -> States:
+        """A copy of the states. A position belongs to its cell, so sequences that share a state
+        move together. With a stream each, they must not: their attention cells would stay behind.
+        """
         states = self.states.copy()
+        if not self.kv_unified:
+            states.separate(seq)
+        return states
+
+    def with_state_of(self, seq: int, **fields: Any) -> Self:
+        states = self.ready_to_move(seq)
         states.change(seq, **fields)
         return replace(self, states=states)
 
@@ -81,11 +91,11 @@ class RecurrentCache:
         state = self.states.of(seq)
         if not delta or not p0 <= state.pos < p1:
             return self
-        states = self.states.copy()
+        states = self.ready_to_move(seq)
         if state.pos + delta >= 0:
-            states.put(seq, state.moved(p0, delta))
+            states.put(seq, states.of(seq).moved(p0, delta))
         else:
-            for sharer in state.seqs:
+            for sharer in states.of(seq).seqs:
                 states.remove(sharer)
         return replace(self, states=states)
 

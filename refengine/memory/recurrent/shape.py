@@ -58,7 +58,7 @@ class RecurrentShape:
             )
             for layer in self.layers
         }
-        return RecurrentCache(self, layers, states)
+        return RecurrentCache(self, layers, states, settings.kv_unified)
 
     def encode(self, streams: list[SavedStream]) -> Iterator[bytes]:
         return saving.encode(self, *streams)

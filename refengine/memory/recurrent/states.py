@@ -101,6 +101,13 @@ class States:
         self.cells[i] = replace(self.cells[i], seqs=others) if others else State()
         return None if others else i
 
+    def separate(self, seq: int) -> None:
+        """Give a sequence a cell of its own. Two cells can name one row, as no decode writes it."""
+        if len((state := self.of(seq)).seqs) > 1:
+            self.detach(seq)
+            free = next(i for i, each in enumerate(self.cells) if not each.seqs)
+            self.cells[free] = replace(state, seqs=frozenset([seq]), snapshots=())
+
     def remove(self, seq: int) -> None:
         """As `detach`, and the next search will find the cell that was freed."""
         if (freed := self.detach(seq)) is not None:
@@ -151,6 +158,8 @@ class States:
         used = [state for state in self.cells if state.seqs]
         seqs = [seq for state in used for seq in state.seqs]
         assert len(seqs) == len(set(seqs)), "a sequence has two states"
-        rows = [row for state in used for row in state.rows]
-        assert len(set(rows) - {ZEROS}) == len(rows), "a row has two owners"
+        for rows in (state.rows for state in used):
+            assert len(set(rows) - {ZEROS}) == len(rows), (
+                "a state has a row twice, or that of zeros"
+            )
         assert all(len(state.snapshots) <= self.n_snapshots for state in used), "too many snapshots"

@@ -38,6 +38,3 @@ class Facts:
         """0 if the file lacks it. Of a value for each layer, the largest."""
         value = self.keys.get(key, 0)
         return int(np.max(value, initial=0)) if isinstance(value, int | np.ndarray) else 0
-
-    def has_key(self, part: str) -> bool:
-        return any(part in key for key in self.keys if not key.startswith("tokenizer."))

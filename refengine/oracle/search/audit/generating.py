@@ -37,8 +37,7 @@ class Generator:
     ) -> None:
         self.random = random = Random(f"{seed} {index}")
         self.player, self.facts = player, player.facts
-        # An engine without seq_add, such as a server, takes one plain prompt for each sequence.
-        self.is_plain = not traits.starts_anywhere
+        self.is_plain = player.is_plain
         self.n_rounds = random.randint(1, 2 if index < 20 else 5)
         odds = 0.15 if self.facts.is_small else 0.02
         self.is_long = index >= 20 and random.random() < odds
@@ -104,7 +103,7 @@ class Generator:
         runs = [self._run(seq, self._length(seq) // n_runs + 1) for seq in chosen]
         for i, run in enumerate(runs):
             is_first = not self.ledger.seqs[run.seqs[0]].cells and run.seq not in chosen[:i]
-            if is_first and not self.is_plain and random.random() < 0.2:
+            if is_first and self.ledger.traits.starts_anywhere and random.random() < 0.2:
                 run.pos = random.randint(1, 40)
             if not self.is_plain and random.random() < 0.15:
                 run.logits = "none"

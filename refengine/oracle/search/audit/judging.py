@@ -146,11 +146,9 @@ class Judge:
     def _recompute(self, plains: list[Plain], options: Options) -> dict[Plain, Row]:
         """One run serves every history that is a beginning of it."""
         rows: dict[Plain, Row] = {}
-        offers = self.player.offers
-        gives_any_logits = not offers.basic and self.player.offers_call("seq_add")
         for plain in sorted(plains, key=len, reverse=True):
             if plain not in rows:
-                others = plains if gives_any_logits else [plain]
+                others = [plain] if self.player.is_plain else plains
                 ends = {len(other) for other in others if plain[: len(other)] == other}
                 with suppress(Unsupported):
                     found = self.player.recompute(plain, options, ends)

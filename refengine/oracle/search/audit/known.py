@@ -50,7 +50,7 @@ def _moves(call: Step) -> bool:
 
 
 def _is_compressed(ledger: Ledger) -> bool:
-    return ledger.facts.has_key("compress_ratios") and ledger.facts.window > 0
+    return ledger.facts.number("attention.compress_ratios") > 0 and ledger.facts.window > 0
 
 
 def _has_streams(ledger: Ledger) -> bool:
@@ -74,7 +74,11 @@ def _(call: Step, ledger: Ledger) -> object:
 
 @_defect(names.MLA_SHIFT_HADAMARD, "logits")
 def _(call: Step, ledger: Ledger) -> object:
-    return _moves(call) and ledger.options.type_k == "q8_0" and ledger.facts.has_key("length_mla")
+    return (
+        _moves(call)
+        and ledger.options.type_k == "q8_0"
+        and ledger.facts.number("attention.key_length_mla")
+    )
 
 
 @_defect(names.TRIAL_EVICTS, "logits", "positions")
@@ -92,7 +96,7 @@ def _(call: Step, ledger: Ledger) -> object:
 @_defect(names.FAILED_DECODE_HEAD, "logits")
 def _(call: Step, ledger: Ledger) -> object:
     is_too_long = isinstance(call, Decode) and ledger.n_cells_after(call) > ledger.n_ctx_seq
-    return is_too_long and _has_streams(ledger) and ledger.facts.has_key("indexer")
+    return is_too_long and _has_streams(ledger) and ledger.facts.number("attention.indexer.top_k")
 
 
 @_defect(names.SAVE_BEFORE_UPDATE, "logits")
@@ -130,6 +134,13 @@ def _(call: Step, ledger: Ledger) -> object:
     return last >= 0 > movement(call)(last)
 
 
+@_defect(names.SHARED_STATE_SHIFT, "positions", "refusal")
+def _(call: Step, ledger: Ledger) -> object:
+    if not isinstance(call, SeqAdd | SeqDiv) or not ledger.traits.is_recurrent:
+        return False
+    return ledger.shares_its_state(call.seq)
+
+
 @_defect(names.EMPTY_LOAD_KEEPS, "positions", "logits")
 def _(call: Step, ledger: Ledger) -> object:
     if not isinstance(call, Load):
@@ -150,7 +161,11 @@ def _(call: Step, ledger: Ledger) -> object:
 @_defect(names.MSA_DENSE_FALLBACK, "logits")
 def _(call: Step, ledger: Ledger) -> object:
     is_shared = ledger.options.flash_attn and ledger.options.kv_unified
-    return isinstance(call, Decode) and is_shared and ledger.facts.has_key("indexer.local_blocks")
+    return (
+        isinstance(call, Decode)
+        and is_shared
+        and ledger.facts.number("attention.indexer.block_size")
+    )
 
 
 @_defect(names.LOST_WINDOW, "logits", "positions")

@@ -65,7 +65,7 @@ class Traits:
     """What was learnt of the model by trying it."""
 
     is_recurrent: bool = False  # or otherwise unable to lose a tail
-    starts_anywhere: bool = True
+    starts_anywhere: bool = False  # and not only at position 0
     fills_up: bool = False  # whether it refuses more tokens than n_ctx
 
 
@@ -150,6 +150,12 @@ class Ledger:
         )
         later = [pos for pos in now.history.positions[n:] if pos is not None]
         return n > 0 and is_prefix and all(pos > then.history.last for pos in later)
+
+    def shares_its_state(self, seq: int) -> bool:
+        """Whether another sequence is a copy of it, and neither has decoded since."""
+        lasts = [each.history.views[-1] for each in self.seqs if each.cells]
+        views = self.seqs[seq].history.views
+        return bool(views) and sum(last is views[-1] for last in lasts) > 1
 
     def placed(self, call: Decode) -> Iterator[Run]:
         """Its runs, each with its position."""

@@ -36,7 +36,8 @@ class Measurement:
 
 
 def learn_traits(player: Player, options: Options) -> Traits:
-    starts_anywhere = not player.offers.basic and player.offers_call("seq_add")
+    player.open(options)
+    starts_anywhere = not player.is_plain and not player.ask(_decode([0], _START)).returns
     player.open(options)
     reply = player.ask(_decode([0, 1 % player.facts.n_vocab] * 4, 0))
     if reply.returns:

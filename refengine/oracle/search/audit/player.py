@@ -28,6 +28,9 @@ class Crash(Exception):
 class Player:
     def __init__(self, engine: Engine, facts: Facts) -> None:
         self.engine, self.facts, self.offers = engine, facts, engine.capabilities()
+        # An engine that cannot shift, such as a server, may take no more than one plain prompt
+        # for each sequence: from position 0, with the logits of its last token.
+        self.is_plain = self.offers.basic or not self.offers_call("seq_add")
         self.calls: list[Step] = []  # since the context was opened
 
     def offers_call(self, op: str) -> bool:
