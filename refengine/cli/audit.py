@@ -123,7 +123,7 @@ def _summary(auditor: "Auditor", findings: list[dict[str, Any]]) -> dict[str, An
         "caches": [
             {"type": type, "flash_attn": flash_attn, "can_tell": each.can_tell}
             | {"noise": finite(each.noise), "signal": finite(each.signal), "bound": each.bound}
-            | {"translatable": each.is_translatable}
+            | {"translatable": each.period > 0}
             for (type, flash_attn), each in auditor.measurements.items()
         ],
         "laws": {

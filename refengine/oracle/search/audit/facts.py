@@ -33,6 +33,7 @@ class Facts:
         self.weights = narrowest(*file.types())
         self.weight_types = sorted(file.types() & FORMATS.keys())
         self.window = self.number("attention.sliding_window")
+        self.block_size = self.number("attention.indexer.block_size")
 
     def number(self, key: str) -> int:
         """0 if the file lacks it. Of a value for each layer, the largest."""

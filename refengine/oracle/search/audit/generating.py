@@ -202,6 +202,8 @@ class Generator:
             [(-1, random.randint(1, 12))] * 3
             + [(-1, -random.randint(1, 12)), (-1, -held[0]), (split, random.randint(1, 6))]
         )
+        if self.facts.block_size and random.random() < 0.5:
+            delta = self.facts.block_size * random.randint(1, 8)
         return SeqAdd(op="seq_add", seq=seq, p0=p0, delta=delta)
 
 

@@ -56,20 +56,24 @@ class History:
             positions.pop()
         return History(self.ids[: len(positions)], self.views[: len(positions)], tuple(positions))
 
-    def plain(self, start: int | None = None) -> Plain:
+    def plain(self, period: int = 0, lift: int = 0) -> Plain:
         """The same tokens in one prompt, broken only where earlier ones were removed or moved.
 
-        With a `start`, only distances are kept. Then a translation needs no call, and a context
-        shift becomes a shift of the head forwards, so neither is compared with itself.
+        With a `period`, the model allows translations by its multiples, and they are taken out.
+        Then a translation needs no call, and a context shift becomes a shift of the head forwards,
+        so neither is compared with itself. Last, everything is translated by `lift`.
         """
         steps: list[Token | Remove | Shift] = []
         now: list[int | None] = []
-        offset = 0 if start is None else start - _given(self.views[0][0])
+
+        def rounded_up(offset: int) -> int:
+            return offset + (lift - offset) % period if period else lift
+
+        offset = rounded_up(lift - _given(self.views[0][0]))
         for i, (id, view) in enumerate(zip(self.ids, self.views, strict=True)):
             if i and view is not self.views[i - 1]:
                 kept = [(a, b) for a, b in zip(now, view, strict=False) if b is not None]
-                if start is not None:
-                    offset = max(_given(a) - _given(b) for a, b in kept)
+                offset = rounded_up(max(_given(a) - _given(b) for a, b in kept))
                 wanted = [None if pos is None else pos + offset for pos in view[:i]]
                 steps += _edits(now, wanted)
                 now = wanted
@@ -77,9 +81,9 @@ class History:
             steps.append(Token(id, pos))
         return tuple(steps)
 
-    def starts(self) -> set[int]:
-        """The starts that would put a token of `plain` where it really was decoded."""
-        tokens = [step for step in self.plain(0) if isinstance(step, Token)]
+    def lifts(self, period: int) -> set[int]:
+        """Those that would put a token of `plain` back where it really was decoded."""
+        tokens = [step for step in self.plain(period) if isinstance(step, Token)]
         return {max(_given(self.views[i][i]) - token.pos, 0) for i, token in enumerate(tokens)}
 
 

@@ -96,18 +96,18 @@ class Judge:
         return True
 
     def plain(self, history: History, options: Options) -> Plain:
-        return history.plain(0 if self.measured(options).is_translatable else None)
+        return history.plain(self.measured(options).period)
 
     def _own_noise(self, history: History, options: Options) -> float:
         """How far these very logits move under a translation, which shows too if the model allows
         one only on short prompts, as when it attends by blocks.
         """
-        if not self.measured(options).is_translatable:
+        if not (period := self.measured(options).period):
             return 0.0
         rows = []
-        for start in [0, *(sorted(history.starts() - {0})[-2:] or [1])]:
+        for lift in [0, *(sorted(history.lifts(period) - {0})[-2:] or [period])]:
             with suppress(Crash, Unsupported):
-                plain = history.plain(start)
+                plain = history.plain(period, lift)
                 rows.append(self.player.recompute(plain, options, [len(plain)])[len(plain)])
         errors = (distance(row, rows[0]) for row in rows[1:])
         return max((error for error in errors if math.isfinite(error)), default=0.0)

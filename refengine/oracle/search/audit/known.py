@@ -161,11 +161,7 @@ def _(call: Step, ledger: Ledger) -> object:
 @_defect(names.MSA_DENSE_FALLBACK, "logits")
 def _(call: Step, ledger: Ledger) -> object:
     is_shared = ledger.options.flash_attn and ledger.options.kv_unified
-    return (
-        isinstance(call, Decode)
-        and is_shared
-        and ledger.facts.number("attention.indexer.block_size")
-    )
+    return isinstance(call, Decode) and is_shared and ledger.facts.block_size
 
 
 @_defect(names.LOST_WINDOW, "logits", "positions")

@@ -28,7 +28,9 @@ class Measurement:
     noise: float  # how far the engine is from itself
     signal: float  # how far the logits move when some earlier tokens change
     bound: float
-    is_translatable: bool  # whether the model sees only distances between positions
+    # The model allows translations by multiples of this: 1 for most, more if it attends by blocks,
+    # and 0 if it sees positions themselves.
+    period: int
 
     @property
     def can_tell(self) -> bool:
@@ -53,29 +55,30 @@ def learn_traits(player: Player, options: Options) -> Traits:
 
 def measure(player: Player, traits: Traits, options: Options) -> Measurement:
     facts, random = player.facts, Random(0)
-    splits, translations, signals = [], [], []
+    prompts, splits, signals = [], [], []
     for _ in range(5 if facts.is_small else 3):
         ids = [random.randrange(facts.n_vocab) for _ in range(_N_TOKENS)]
         changed = list(ids)
         for i in random.sample(range(1, _N_TOKENS - 1), _N_CHANGED):
             changed[i] = (ids[i] + random.randrange(1, facts.n_vocab)) % facts.n_vocab
-        plain = _at_once(player, options, ids, 0)
+        prompts.append((ids, plain := _at_once(player, options, ids, 0)))
         splits.append(distance(_in_pieces(player, options, ids), plain))
         signals.append(distance(_at_once(player, options, changed, 0), plain))
-        if traits.starts_anywhere and facts.n_positions > _START + _N_TOKENS:
-            translations.append(distance(_at_once(player, options, ids, _START), plain))
 
     stored = narrowest(facts.weights, options.type_k, "f16" if options.flash_attn else "f32")
     floor = _FLOORS[stored]
     ceiling = _CEILINGS[narrowest(stored, player.offers.arithmetic.sums or "bf16")]
-    noise, signal = median(splits), median(signals)
-    translated = median(translations) if translations else math.inf
-    if is_translatable := translated < min(ceiling, signal / 10):
-        if translated:  # other angles round every key otherwise, which is all that noise can do
-            ceiling = min(ceiling, max(100 * floor, 1000 * translated))
-        noise = max(noise, translated)
-    bound = min(max(_ABOVE_NOISE * noise, floor), ceiling)
-    return Measurement(noise, signal, bound, is_translatable)
+    noise, signal, period = median(splits), median(signals), 0
+    for size in dict.fromkeys([1, facts.block_size or 1] if traits.starts_anywhere else []):
+        if (start := _START + -_START % size) + _N_TOKENS > facts.n_positions:
+            break
+        moved = median(distance(_at_once(player, options, ids, start), row) for ids, row in prompts)
+        if moved < min(ceiling, signal / 10):
+            noise, period = max(noise, moved), size
+            if moved:  # other angles round every key otherwise, which is all that noise can do
+                ceiling = min(ceiling, max(100 * floor, 1000 * moved))
+            break
+    return Measurement(noise, signal, min(max(_ABOVE_NOISE * noise, floor), ceiling), period)
 
 
 def _at_once(player: Player, options: Options, ids: list[int], start: int) -> Row:

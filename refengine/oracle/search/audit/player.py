@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from refengine.errors import Error
+from refengine.errors import Error, InvalidArgument
 from refengine.oracle.engines.process import Died, Hung
 from refengine.oracle.formats import protocol
 from refengine.oracle.formats.protocol import Engine, EngineError, Reply, Unsupported
@@ -44,7 +44,7 @@ class Player:
             self.engine.ask(protocol.Open(model=path, context=options, n_threads=n_threads))
         except (Died, Hung) as error:
             raise Crash(f"opening the context: {error}", options, []) from None
-        except EngineError as error:  # an engine may refuse options, such as a type of cache
+        except (EngineError, InvalidArgument) as error:  # it may refuse options, such as a type
             raise Unsupported(str(error).removeprefix("the engine reports: ")) from None
 
     def ask(self, call: Step) -> Reply:
