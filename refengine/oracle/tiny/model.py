@@ -56,8 +56,10 @@ class TinyModel(Strict):
         """An exported scenario may be parted from its file, since its hash proves its recipe."""
         if not self.file:
             return None
-        path = self._folder / self.file
-        return None if not path.exists() and self._is_the_recipes_hash() else path
+        # An export keeps its models beside the scenario's folder.
+        paths = [folder / self.file for folder in (self._folder, self._folder.absolute().parent)]
+        found = next((path for path in paths if path.exists()), None)
+        return found or (None if self._is_the_recipes_hash() else paths[0])
 
     def load(self) -> tuple[Model, str]:
         """The model, in a file that lasts as long as this process, and its hash."""

@@ -283,8 +283,6 @@ class Ledger:
 
     def check_positions(self, call: Step, reply: Reply) -> str | None:
         """What is wrong with the positions that the engine reports. It notes what was dropped."""
-        before = self.since_decode[-2:-1]
-        ends_a_load = any(isinstance(each, Load) and each.partial for each in before)
         for seq, sequence in enumerate(self.seqs if not self.owed else ()):
             history, remaining = sequence.history, sequence.not_dropped()
             # With its whole window gone, llama.cpp calls a sequence empty.
@@ -294,14 +292,21 @@ class Ledger:
             if not reply.pos_min:
                 continue
             found, first = reply.pos_min[seq], min(remaining, default=-1)
-            may_drop = (
-                isinstance(call, Decode | Load) or ends_a_load or (history.ids and not remaining)
-            )
-            if may_drop and found in history.positions:
+            if found in history.positions and self._may_drop(sequence, call):
                 self.seqs[seq] = replace(sequence, n_dropped=history.positions.index(found))
             elif found != first:
                 return f"sequence {seq} has pos_min {found}, not {first}"
         return None
+
+    def _may_drop(self, sequence: Sequence, call: Step) -> bool:
+        if not sequence.not_dropped():  # it was cut back into what it had let go
+            return True
+        if isinstance(call, Decode):
+            # Some architectures have a window that their files do not name, but none this short.
+            outgrew = sequence.history.last >= (self.facts.window or 64)
+            return self.traits.is_recurrent or outgrew
+        before = self.since_decode[-2:-1]
+        return isinstance(call, Load) or any(isinstance(c, Load) and c.partial for c in before)
 
 
 def in_range(call: SeqRm | SeqCp | SeqAdd | SeqDiv, pos: int) -> bool:

@@ -47,7 +47,7 @@ def learn_traits(player: Player, options: Options) -> Traits:
     is_recurrent = reply.pos_min == [7]
     if player.offers_call("seq_rm"):
         cut = SeqRm(op="seq_rm", seq=0, p0=5)
-        is_recurrent |= is_refusal(cut, player.ask(cut))
+        is_recurrent = is_refusal(cut, player.ask(cut))
     # Only a memory with cells has a limit, and going past it with none would be slow.
     has_cells = player.facts.number("attention.head_count") > 0
     return Traits(is_recurrent, starts_anywhere, fills_up=has_cells)

@@ -1,0 +1,125 @@
+"""`refengine audit`, as the author of an engine meets it."""
+
+import json
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.search.audit.auditor import Auditor
+from refengine.oracle.search.audit.facts import Facts
+from refengine.oracle.search.audit.history import History, Remove, Shift, Token
+from refengine.oracle.search.audit.laws import LAWS
+from refengine.oracle.search.audit.player import distance
+from refengine.weights.gguf_file import GgufFile
+
+PORT = Path(__file__).parents[1] / "support" / "port.py"
+
+
+def port(flaw):
+    return "--engine", shlex.join([sys.executable, "-P", str(PORT), flaw])
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_right_engine_is_held_to_every_law(cli, model):
+    code, out, _ = cli("audit", model.path, "--cases", 40, "--json")
+    report = json.loads(out)
+    assert (code, report["findings"]) == (0, [])
+    assert {law: its["verdict"] for law, its in report["laws"].items()} == dict.fromkeys(
+        LAWS, "held"
+    )
+    assert not Path("findings").exists()
+
+
+@pytest.mark.slow
+def test_it_is_quiet_on_our_engine(each_architecture):
+    auditor = Auditor(OurEngine(), Facts(each_architecture.load()[0].path))
+    assert [*auditor.prepare(), *auditor.search(0, 600, 30, lambda: None)] == []
+    assert auditor.judge.n_held.total() > 100
+
+
+def test_a_violation_is_shrunk_printed_saved_and_repeated(cli, model):
+    code, out, _ = cli("audit", model.path, *port("reversed-shift"), "-x", "--json")
+    (finding,) = json.loads(out)["findings"]
+    assert (code, finding["law"], finding["defect"]) == (1, "shift", None)
+    assert [call.split()[0].split("(")[0] for call in finding["calls"]] == [
+        "decode",
+        "seq_add",
+        "decode",
+    ]
+    code, out, _ = cli(*shlex.split(finding["rerun"])[1:])
+    assert code == 1 and out.startswith(f"broken: {LAWS['shift']}")
+    assert cli("audit", finding["file"])[0] == 0  # our own engine
+    assert cli("diff", finding["file"], *port("reversed-shift"))[0] == 1
+
+
+def test_a_known_defect_is_named_and_fails_only_on_request(cli, model):
+    code, out, _ = cli("audit", model.path, *port("seq-keep-one-stream"), "--cases", 60, "--json")
+    (finding,) = json.loads(out)["findings"]
+    assert (code, finding["defect"]) == (0, "seq-keep-one-stream")
+    assert "--strict" in finding["rerun"] and cli(*shlex.split(finding["rerun"])[1:])[0] == 1
+
+
+def test_an_abort_is_a_finding(cli, model):
+    code, out, _ = cli("audit", model.path, *port("crash"), "-x")
+    assert code == 1 and "the engine aborted" in out and "out of luck" in out
+
+
+def test_a_model_that_ignores_its_context_cannot_pass(cli, model):
+    shutil.copy(model.path, "deaf.gguf")
+    file, data = GgufFile("deaf.gguf"), np.memmap("deaf.gguf", np.uint8)
+    for name in filter(lambda name: "attn_output" in name, file.tensor_names()):
+        data[file.offset_of(name) :][: 4 * np.prod(file.shape(name))] = 0
+    data.flush()
+    code, out, err = cli("audit", "deaf.gguf", "--cases", 5)
+    assert code == 2 and "cannot tell" in err and "held" not in out
+
+
+def test_what_the_engine_cannot_run_is_bad_input(cli, model):
+    code, _, err = cli("audit", model.path, *port("idle"))
+    assert code == 2 and "does not support the architecture llama" in err
+
+
+def test_a_scenario_with_a_call_that_no_law_covers_is_refused(cli):
+    steps = [
+        {"op": "decode", "batch": [{"count": 3}]},
+        {"op": "seq_cp", "seq_src": 0, "seq_dst": 0},
+    ]
+    Path("mine.json").write_text(
+        json.dumps({"format": "refengine-scenario", "version": 1, "steps": steps})
+    )
+    code, _, err = cli("audit", "mine.json")
+    assert code == 2 and "step 1: no law says" in err
+
+
+def tokens(*positions):
+    return tuple(Token(7, pos) for pos in positions)
+
+
+def test_a_cut_tail_and_a_translation_leave_no_trace():
+    history = History().decoded([7, 7, 9], 10).moved(lambda pos: -1 if pos == 12 else pos + 5)
+    history = history.decoded([7], 17)
+    assert history.plain(period=1) == tokens(0, 1, 2)
+    assert history.plain(period=4) == (*tokens(2, 3), Shift(2, 4, 1), *tokens(5))
+    assert history.plain(period=0) == (*tokens(10, 11), Shift(10, 12, 5), *tokens(17))
+
+
+def test_a_context_shift_is_recomputed_by_moving_the_head():
+    history = History().decoded([7] * 4, 0).moved({0: 0, 1: -1, 2: -1, 3: 1}.get).decoded([7], 2)
+    expected = *tokens(0, 1, 2, 3), Remove(1, 3), Shift(0, 1, 2), *tokens(4)
+    assert history.plain(period=1) == expected
+
+
+def test_distances_ignore_an_offset_and_never_pass_nan():
+    row = np.array([1.0, 2.0, 4.0])
+    assert distance(row + 3, row) < 1e-30
+    assert distance(np.array([1.0, np.nan, 4.0]), row) == np.inf
+    assert distance({1: -1.0, 2: -2.0}, {3: -1.0, 4: -2.0}) == 1
