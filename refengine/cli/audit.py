@@ -122,7 +122,11 @@ def _summary(auditor: "Auditor", findings: list[dict[str, Any]]) -> dict[str, An
     return {
         "caches": [
             {"type": type, "flash_attn": flash_attn, "can_tell": each.can_tell}
-            | {"noise": finite(each.noise), "signal": finite(each.signal), "bound": each.bound}
+            | {
+                "noise": finite(each.noise),
+                "signal": finite(each.signal),
+                "bound": finite(each.bound),
+            }
             | {"translatable": each.period > 0}
             for (type, flash_attn), each in auditor.measurements.items()
         ],
@@ -140,7 +144,7 @@ def _summary(auditor: "Auditor", findings: list[dict[str, Any]]) -> dict[str, An
 def _summary_lines(summary: dict[str, Any], window: int) -> Iterator[str]:
     for cache in summary["caches"]:
         name = f"{cache['type']} cache" + " with flash attention" * cache["flash_attn"]
-        if cache["noise"] is None or cache["signal"] is None:
+        if None in cache.values():
             yield f"{name}: cannot tell, since the logits are not finite"
             continue
         figures = "noise {noise:.0e}, bound {bound:.0e}, other context {signal:.0e}".format(**cache)

@@ -21,7 +21,7 @@ from .history import Plain
 from .judging import Case, Judge, Violation
 from .laws import law_broken
 from .ledger import Ledger, Traits, sequences_of
-from .measuring import Measurement, learn_traits, measure
+from .measuring import Measurement, in_pieces, learn_traits, measure, prompt
 from .player import Crash, Player
 from .shrinking import shrink
 
@@ -71,9 +71,7 @@ class Auditor:
             try:
                 if not self.measurements:
                     self.judge.traits = learn_traits(self.player, options)
-                self.measurements[type, flash_attn] = measure(
-                    self.player, self.judge.traits, options
-                )
+                measured = self._measured(options)
             except Unsupported as error:
                 self.unsupported[f"{type} cache: {error}"] += 1
             except Crash as crash:
@@ -81,6 +79,13 @@ class Auditor:
                 unrepeated = Violation("abort", crash.detail, case, case.calls, (), frozenset())
                 n_aborts += 1
                 yield self._named(self.judge.again(case) or unrepeated)
+            else:
+                if measured.noise > measured.bound:  # more than noise can be, so it is a fault
+                    calls = in_pieces(prompt(Random(0), self.facts.n_vocab))
+                    if found := self.judge.again(Case(options, (*calls,))):
+                        yield from self._followed_up(found)
+            if frozenset() in self._avoided:
+                return
         if not self.measurements and not n_aborts:
             raise InvalidArgument(f"the engine cannot run it: {next(iter(self.unsupported))}")
 
@@ -89,7 +94,7 @@ class Auditor:
     ) -> Iterator[Finding]:
         deadline = time.monotonic() + seconds
         telling = [cache for cache, measured in self.measurements.items() if measured.can_tell]
-        caches = telling or list(self.measurements)[:1]  # positions and aborts still show
+        caches = telling or list(self.measurements)[:1]  # a violation can show all the same
         for index in count() if caches else ():
             if time.monotonic() > deadline or index >= most_cases or frozenset() in self._avoided:
                 return
@@ -108,8 +113,10 @@ class Auditor:
 
     def _measured(self, options: Options) -> Measurement:
         if (cache := (options.type_k, options.flash_attn)) not in self.measurements:
-            plain = Options(**_cache(*cache))
-            self.measurements[cache] = measure(self.player, self.judge.traits, plain)
+            # Flash attention may compute another function, as it does for MSA.
+            alike = (each for (_, fa), each in self.measurements.items() if fa == cache[1])
+            period, plain = next((each.period for each in alike), None), Options(**_cache(*cache))
+            self.measurements[cache] = measure(self.player, self.judge.traits, plain, period)
         return self.measurements[cache]
 
     def _try(self, generator: Generator) -> Violation | None:
@@ -156,11 +163,13 @@ class Auditor:
         if not self.judge.is_real(small, 2 if is_familiar and finding.defect else _N_SEEDS):
             self.n_noisy += 1
             return
+        parts: list[Step | Options] = [small.case.options, *small.case.calls]
+        features = frozenset[str]().union(*map(_features_of, parts))
         if finding.defect:
             self._defects.add(finding.defect)
-        else:
-            parts: list[Step | Options] = [small.case.options, *small.case.calls]
-            self._avoided.append(frozenset().union(*map(_features_of, parts)))
+        # With no feature at all even a plain recomputation is in doubt, and the search ends.
+        if not finding.defect or not features or not small.case.calls:
+            self._avoided.append(features)
         yield finding
 
     def _named(self, violation: Violation) -> Finding:
@@ -169,6 +178,8 @@ class Auditor:
         return Finding(violation, plain, self._known_defect(violation))
 
     def _known_defect(self, found: Violation) -> str | None:
+        if not found.case.calls:
+            return known.on_opening(self.facts, found.case.options)
         for name, defect in known.DEFECTS.items():
             if name in found.all_risks and found.symptom in defect.symptoms:
                 pairs = zip(found.case.calls, found.risks, strict=True)
@@ -188,7 +199,8 @@ def _features_of(part: Step | Options) -> frozenset[str]:
     """A case that has every feature of an earlier finding would most likely find it again."""
     if isinstance(part, Options):
         unusual = part.model_dump(exclude_defaults=True, exclude={"n_ctx", "n_batch"})
-        return frozenset(unusual.keys() | {part.type_k} - {"f32"})
+        counts = {f"at least {n} sequences" for n in range(2, part.n_seq_max + 1)}
+        return frozenset(unusual.keys() | counts | {part.type_k} - {"f32"})
     features = {"several sequences"} if sequences_of(part) - {0} else set()
     if not isinstance(part, Decode):
         return frozenset(features | {part.op})

@@ -24,6 +24,7 @@ class Facts:
         with file.blamed():
             self.architecture = file.get("general.architecture", str)
             self.n_vocab = file.shape("token_embd.weight")[0]
+            self.n_vocab = len(file.metadata.get("tokenizer.ggml.tokens", ())) or self.n_vocab
             prefix = f"{self.architecture}."
             self.keys = {key.removeprefix(prefix): value for key, value in file.metadata.items()}
             # A table of learned positions ends, and llama.cpp aborts beyond it.

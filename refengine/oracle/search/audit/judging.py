@@ -90,7 +90,7 @@ class Judge:
             found = self.again(violation.case.with_other_tokens(seed, self.player.facts.n_vocab))
             errors.append(found.error if found else 0.0)
             if found and found.history:
-                noise = max(noise, self._own_noise(found.history, found.case.options))
+                noise = max(noise, self._own_noise(found.history, found))
             if sum(error <= _ABOVE_OWN_NOISE * noise for error in errors) > n_spare:
                 return False
         return True
@@ -98,17 +98,20 @@ class Judge:
     def plain(self, history: History, options: Options) -> Plain:
         return history.plain(self.measured(options).period)
 
-    def _own_noise(self, history: History, options: Options) -> float:
-        """How far these very logits move under a translation, which shows too if the model allows
-        one only on short prompts, as when it attends by blocks.
+    def _own_noise(self, history: History, found: Violation) -> float:
+        """How far these very logits move when they are recomputed in other ways.
+
+        That shows too if the model allows a translation only of short prompts.
         """
-        if not (period := self.measured(options).period):
-            return 0.0
-        rows = []
-        for lift in [0, *(sorted(history.lifts(period) - {0})[-2:] or [period])]:
+        options, rows = found.case.options, []
+        period = self.measured(options).period
+        lifts = (sorted(history.lifts(period) - {0})[-2:] or [period]) if period else []
+        ways = [(lift, 512) for lift in (0, *lifts)]
+        ways += [(0, 3)] if found.laws != {"split"} else []  # unless splitting is what is accused
+        for lift, n_ubatch in ways:
             with suppress(Crash, Unsupported):
-                plain = history.plain(period, lift)
-                rows.append(self.player.recompute(plain, options, [len(plain)])[len(plain)])
+                n = len(plain := history.plain(period, lift))
+                rows.append(self.player.recompute(plain, options, [n], n_ubatch)[n])
         errors = (distance(row, rows[0]) for row in rows[1:])
         return max((error for error in errors if math.isfinite(error)), default=0.0)
 
@@ -125,8 +128,7 @@ class Judge:
             return _Trial(self.player, self.traits, case.options).run(lambda _: case.calls)
 
     def _compare(self, trial: "_Trial", outputs: list[_Output], counts: bool) -> Violation | None:
-        if not outputs or not (measured := self.measured(trial.options)).can_tell:
-            return None
+        measured = self.measured(trial.options)
         plains = [self.plain(output.history, trial.options) for output in outputs]
         expected = self._recompute(plains, trial.options)
         for output, plain in zip(outputs, plains, strict=True):
@@ -138,7 +140,7 @@ class Judge:
                 detail = f"{place}: the logits are {how}, and the bound is {measured.bound:.1e}"
                 found = trial.violation("logits", detail, output.index + 1)
                 return replace(found, history=output.history, found=output.row, error=error)
-            if counts:
+            if counts and measured.can_tell:
                 self.n_held.update(output.laws)
                 self.longest = max(self.longest, len(output.history.held))
         return None

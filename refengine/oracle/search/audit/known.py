@@ -10,6 +10,7 @@ from typing import NamedTuple
 from refengine.oracle.formats.scenario import (
     Decode,
     Load,
+    Options,
     Save,
     SeqAdd,
     SeqCp,
@@ -20,6 +21,7 @@ from refengine.oracle.formats.scenario import (
 )
 from refengine.quirks import names
 
+from .facts import Facts
 from .ledger import Ledger, movement, n_tokens, sequences_of
 
 
@@ -174,3 +176,36 @@ def _(call: Step, ledger: Ledger) -> object:
         if sequence.may_need_dropped and any(p is not None and p >= first_seen for p in dropped):
             return True
     return False
+
+
+# --- Those that no quirk of ours reproduces
+
+
+@_defect("shared-token-aborts", "abort", meaning="a token that several sequences share aborts")
+def _(call: Step, ledger: Ledger) -> object:
+    is_shared = isinstance(call, Decode) and any(len(run.seqs) > 1 for run in call.batch)
+    return is_shared and ledger.facts.number("attention.compress_ratios")
+
+
+@_defect("first-token-logits", "logits", meaning="cogvlm gives the logits of the wrong token")
+def _(call: Step, ledger: Ledger) -> object:
+    return ledger.facts.architecture == "cogvlm" and isinstance(call, Decode)
+
+
+@_defect("scan-mixes-sequences", "logits", meaning="plamo2 mixes up the sequences of a batch")
+def _(call: Step, ledger: Ledger) -> object:
+    is_mixed = isinstance(call, Decode) and len(sequences_of(call)) > 1
+    return ledger.facts.architecture == "plamo2" and is_mixed
+
+
+@_defect(
+    "uneven-reserve-aborts", "abort", meaning="kimi-linear aborts for some values of n_seq_max"
+)
+def _(call: Step, ledger: Ledger) -> object:
+    return False  # it comes before any call
+
+
+def on_opening(facts: Facts, options: Options) -> str | None:
+    """The known defect that would abort the making of this context."""
+    is_uneven = not options.kv_unified and min(options.n_ubatch, options.n_ctx) % options.n_seq_max
+    return "uneven-reserve-aborts" if facts.architecture == "kimi-linear" and is_uneven else None

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from random import Random
 from statistics import median
 
@@ -44,6 +46,8 @@ def learn_traits(player: Player, options: Options) -> Traits:
     reply = player.ask(_decode([0, 1 % player.facts.n_vocab] * 4, 0))
     if reply.returns:
         raise Unsupported(f"a plain decode returns {reply.returns}")
+    if reply.logits:  # the file's embeddings may be padded beyond the vocabulary
+        player.facts.n_vocab = min(player.facts.n_vocab, len(reply.logits[0]))
     is_recurrent = reply.pos_min == [7]
     if player.offers_call("seq_rm"):
         cut = SeqRm(op="seq_rm", seq=0, p0=5)
@@ -53,11 +57,12 @@ def learn_traits(player: Player, options: Options) -> Traits:
     return Traits(is_recurrent, starts_anywhere, fills_up=has_cells)
 
 
-def measure(player: Player, traits: Traits, options: Options) -> Measurement:
+def measure(player: Player, traits: Traits, options: Options, period: int | None) -> Measurement:
+    """`period` is the model's, if a more exact cache has shown it."""
     facts, random = player.facts, Random(0)
     prompts, splits, signals = [], [], []
     for _ in range(5 if facts.is_small else 3):
-        ids = [random.randrange(facts.n_vocab) for _ in range(_N_TOKENS)]
+        ids = prompt(random, facts.n_vocab)
         changed = list(ids)
         for i in random.sample(range(1, _N_TOKENS - 1), _N_CHANGED):
             changed[i] = (ids[i] + random.randrange(1, facts.n_vocab)) % facts.n_vocab
@@ -68,16 +73,24 @@ def measure(player: Player, traits: Traits, options: Options) -> Measurement:
     stored = narrowest(facts.weights, options.type_k, "f16" if options.flash_attn else "f32")
     floor = _FLOORS[stored]
     ceiling = _CEILINGS[narrowest(stored, player.offers.arithmetic.sums or "bf16")]
-    noise, signal, period = median(splits), median(signals), 0
-    for size in dict.fromkeys([1, facts.block_size or 1] if traits.starts_anywhere else []):
-        if (start := _START + -_START % size) + _N_TOKENS > facts.n_positions:
-            break
-        moved = median(distance(_at_once(player, options, ids, start), row) for ids, row in prompts)
-        if moved < min(ceiling, signal / 10):
-            noise, period = max(noise, moved), size
-            if moved:  # other angles round every key otherwise, which is all that noise can do
-                ceiling = min(ceiling, max(100 * floor, 1000 * moved))
-            break
+    noise, signal = median(splits), median(signals)
+
+    @cache
+    def translated(size: int) -> float:
+        start = _START + -_START % size
+        if not traits.starts_anywhere or start + _N_TOKENS > facts.n_positions:
+            return math.inf
+        return median(distance(_at_once(player, options, ids, start), row) for ids, row in prompts)
+
+    if period is None:
+        sizes = 1, facts.block_size or 1
+        period = next((n for n in sizes if translated(n) < min(ceiling, signal / 10)), 0)
+    if period and (moved := translated(period)):
+        # Other angles round every key otherwise, and that is all that noise can do.
+        noise = max(noise, moved)
+        ceiling = max(min(ceiling, max(100 * floor, 1000 * moved)), _ABOVE_NOISE * moved)
+    elif stored == "quantized" and not period:
+        ceiling = math.inf  # it may be so noisy that its translations only seemed to fail
     return Measurement(noise, signal, min(max(_ABOVE_NOISE * noise, floor), ceiling), period)
 
 
@@ -86,13 +99,23 @@ def _at_once(player: Player, options: Options, ids: list[int], start: int) -> Ro
     return player.recompute(plain, options, [len(ids)])[len(ids)]
 
 
+def in_pieces(ids: list[int]) -> list[Decode]:
+    """Two short prompts, and then one token at a time."""
+    ends = [_N_TOKENS // 2 - 1, *range(_N_TOKENS - _N_SINGLY, _N_TOKENS + 1)]
+    runs = (Run(tokens=ids[start:stop], pos=start) for start, stop in pairwise([0, *ends]))
+    return [Decode(op="decode", batch=[run]) for run in runs]
+
+
 def _in_pieces(player: Player, options: Options, ids: list[int]) -> Row:
     player.open(options)
-    half, singly = _N_TOKENS // 2 - 1, range(_N_TOKENS - _N_SINGLY, _N_TOKENS + 1)
-    for start, stop in zip([0, half, *singly], [half, *singly], strict=False):
-        if (reply := player.ask(_decode(ids[start:stop], start))).returns:
+    for call in in_pieces(ids):
+        if (reply := player.ask(call)).returns:
             raise Unsupported(f"a plain decode returns {reply.returns}")
     return rows_of(reply)[0]
+
+
+def prompt(random: Random, n_vocab: int) -> list[int]:
+    return [random.randrange(n_vocab) for _ in range(_N_TOKENS)]
 
 
 def _decode(ids: list[int], pos: int) -> Decode:

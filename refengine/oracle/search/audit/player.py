@@ -65,9 +65,11 @@ class Player:
             raise Crash(str(error), self.options, self.calls) from None
         return reply
 
-    def recompute(self, plain: Plain, like: Options, ends: Collection[int]) -> dict[int, Row]:
+    def recompute(
+        self, plain: Plain, like: Options, ends: Collection[int], n_ubatch: int = 512
+    ) -> dict[int, Row]:
         """In a new context: the logits after the first so many steps, for each of `ends`."""
-        self.open(plain_options(like))
+        self.open(_plain_options(like, n_ubatch))
         rows: list[Row] = []
         for call in plain_calls(plain, ends):
             if is_refusal(call, reply := self.ask(call)):
@@ -76,11 +78,11 @@ class Player:
         return dict(zip(sorted(ends), rows, strict=True))
 
 
-def plain_options(like: Options) -> Options:
+def _plain_options(like: Options, n_ubatch: int) -> Options:
     """One sequence with as many cells, since LongRoPE goes by their number."""
     n_ctx = like.n_ctx // (1 if like.kv_unified else like.n_seq_max)
     same = like.model_dump(include={"n_batch", "type_k", "type_v", "flash_attn"})
-    return Options(n_ctx=n_ctx, **same)
+    return Options(n_ctx=n_ctx, n_ubatch=n_ubatch, **same)
 
 
 def plain_calls(plain: Plain, ends: Collection[int]) -> list[Step]:

@@ -129,6 +129,7 @@ def _plainer_options(case: Case) -> Iterator[Case]:
     n_used = 1 + max((seq for call in case.calls for seq in sequences_of(call)), default=0)
     changes: list[dict[str, Any]] = [
         {"n_seq_max": n_used},
+        {"n_seq_max": max(n_used, options.n_seq_max - 1)},
         {"kv_unified": False},
         {"type_k": "f32", "type_v": "f32", "flash_attn": False},
         {"type_k": "f16", "type_v": "f16"} if options.type_k != "f32" else {},
