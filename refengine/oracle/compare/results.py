@@ -22,6 +22,7 @@ class Result:
     detail: str = ""
     defects: tuple[str, ...] = ()
     hung: bool = False
+    error: float | None = None  # the size of a numeric failure, as an NMSE
 
 
 def step_of(detail: str) -> int:

@@ -1,12 +1,15 @@
 """An engine in a child process. If it dies or hangs, the next request gets a new one."""
 
+import math
 import os
 import selectors
 import signal
 import subprocess
 import tempfile
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from pydantic_core import from_json
@@ -17,9 +20,52 @@ from refengine.oracle.formats.protocol import Capabilities, EngineError, Hello, 
 
 MAX_REPLY_BYTES = 1 << 30
 
+_ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
+_running: set[int] = set()  # the process groups of all engines
+
+
+def _kill(group: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)  # the engine, and whatever a wrapper script started
+    _running.discard(group)
+
+
+def _end_with_children(number: int, _: object) -> None:
+    for group in list(_running):
+        _kill(group)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
 
 class Hung(EngineError):
     pass
+
+
+class OutOfTime(BaseException):
+    """The deadline of `time_limit` has passed.
+
+    That is no fault of the engine's, so it is no `Exception`, which a caller might report as one.
+    """
+
+
+@contextmanager
+def time_limit(engine: object, seconds: float) -> Iterator[None]:
+    """Leave the block quietly, with the engine stopped, if it is waiting for it after `seconds`.
+
+    Limits nest, and the earliest holds. An engine that is not a process is never interrupted.
+    """
+    if not isinstance(engine, ProcessEngine):
+        yield
+        return
+    outer, own = engine.deadline, time.monotonic() + seconds
+    engine.deadline = min(outer, own)
+    try:
+        yield
+    except OutOfTime:
+        if outer < own:
+            raise
+    finally:
+        engine.deadline = outer
 
 
 class ProcessEngine:
@@ -37,12 +83,21 @@ class ProcessEngine:
         self._child: subprocess.Popen[bytes] | None = None
         self._capabilities: Capabilities | None = None
         self._errors: IO[bytes]
+        self._caught: list[int] = []
+        self.deadline = math.inf  # by time.monotonic; see `time_limit`
 
     def __enter__(self) -> "ProcessEngine":
+        """The child has a session of its own, so a signal that ends us would not reach it."""
+        if threading.current_thread() is threading.main_thread():
+            self._caught = [n for n in _ENDING_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
+            for number in self._caught:
+                signal.signal(number, _end_with_children)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+        while self._caught:
+            signal.signal(self._caught.pop(), signal.SIG_DFL)
 
     def capabilities(self) -> Capabilities:
         return self._capabilities or self._start()
@@ -56,8 +111,7 @@ class ProcessEngine:
     def close(self) -> None:
         if child := self._child:
             self._child = None
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # and whatever a wrapper script started
+            _kill(child.pid)
             with child, self._errors:
                 pass
 
@@ -71,6 +125,7 @@ class ProcessEngine:
         except OSError as error:
             self._errors.close()
             raise InvalidArgument(f"cannot run {self.command[0]}: {error.strerror}") from None
+        _running.add(self._child.pid)
         capabilities: Capabilities = parse_reply(self._exchange(Hello()), Capabilities)
         capabilities.arithmetic = capabilities.arithmetic.overridden_by(self._arithmetic)
         self._capabilities = capabilities
@@ -93,7 +148,8 @@ class ProcessEngine:
         assert self._child and self._child.stdin and self._child.stdout
         to_child, from_child = self._child.stdin.fileno(), self._child.stdout.fileno()
         os.set_blocking(to_child, False)
-        unsent, received, deadline = memoryview(line), bytearray(), time.monotonic() + self.timeout
+        unsent, received = memoryview(line), bytearray()
+        deadline = min(time.monotonic() + self.timeout, self.deadline)
         with selectors.DefaultSelector() as selector:
             selector.register(to_child, selectors.EVENT_WRITE)
             selector.register(from_child, selectors.EVENT_READ)
@@ -114,6 +170,8 @@ class ProcessEngine:
                         return bytes(received)
                     if len(received) > MAX_REPLY_BYTES:
                         raise EngineError(f"its reply is over {MAX_REPLY_BYTES >> 20} MB")
+        if deadline == self.deadline:
+            raise OutOfTime
         raise Hung(f"it did not answer within {self.timeout:g} s (does it flush its output?)")
 
     def _died(self) -> EngineError:
