@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from refengine.errors import InvalidArgument
+
 from . import options
 from .terminal import progress, report, say, show
 
@@ -21,6 +23,15 @@ def _shard(_: Any, __: Any, text: str) -> slice:
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise click.BadParameter(f"{text!r} is not I/N with I from 1 to N")
     return slice(int(match[1]) - 1, None, int(match[2]))
+
+
+def _percent(_: Any, __: Any, text: str) -> float:
+    from refengine.oracle.compare.coverage import parse_percent
+
+    try:
+        return parse_percent(text)
+    except InvalidArgument as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command()
@@ -36,6 +47,13 @@ def _shard(_: Any, __: Any, text: str) -> slice:
 @click.option("--shard", default="1/1", metavar="I/N", callback=_shard, help="Only this share.")
 @click.option("--strict", is_flag=True, help="Fail on upstream's known defects too.")
 @options.exact_layout
+@click.option(
+    "--min-coverage",
+    default="0",
+    metavar="PERCENT",
+    callback=_percent,
+    help="Exit with 2 if a smaller share of the goldens was checked.",
+)
 @click.option("--baseline", type=_PATHS, help="Accept the failures listed in this file.")
 @click.option("--write-baseline", type=_OUTPUT, help="List this run's failures, and accept them.")
 @click.option("--junit", type=_OUTPUT, help="Write a JUnit XML report too.")
@@ -53,6 +71,7 @@ def check(
     shard: slice,
     strict: bool,
     exact_layout: bool,
+    min_coverage: float,
     baseline: Path | None,
     write_baseline: Path | None,
     junit: Path | None,
@@ -66,6 +85,8 @@ def check(
     PATHS are golden files, or folders of them. Without any, the built-in goldens are used.
     """
     from refengine.oracle.compare import checking, reports
+    from refengine.oracle.compare.baseline import Baseline
+    from refengine.oracle.compare.junit import as_junit
     from refengine.oracle.engines.targets import Target
     from refengine.oracle.export import export as write_export
     from refengine.oracle.formats import documents
@@ -80,32 +101,43 @@ def check(
         if not path.parent.is_dir():
             raise click.UsageError(f"{path}: there is no such folder")
 
-    policy = reports.Policy(
-        strict, exact_layout, reports.Baseline.load(baseline) if baseline else None
-    )
+    accepted = Baseline.load(baseline) if baseline else None
+    policy = reports.Policy(strict, exact_layout, accepted, min_coverage)
     flags = target.flags() + ["--strict"] * strict + ["--exact-layout"] * exact_layout
     flags += ["-fa", flash_attn] if flash_attn else []
     reruns = {each.name: reports.rerun_command(each, bool(paths), flags) for each in checks}
     results = []
     with target.running() as engine:
         setting = None if flash_attn is None else flash_attn == "on"
-        for result in checking.run_all(progress(checks, unit="golden"), engine, setting):
-            results.append(result := policy.judge(result))
-            if not as_json and (verbose or policy.fails(result) or result.status == "skipped"):
-                report(reports.describe(result))
-                if policy.fails(result) and result.name in reruns:
-                    report(f"  rerun: {reruns[result.name]}")
+        try:
+            for result in checking.run_all(progress(checks, unit="golden"), engine, setting):
+                results.append(result := policy.judge(result))
+                if not as_json and (verbose or result.status == "skipped"):
+                    report(reports.describe(result))
+                    if policy.fails(result) and result.name in reruns:
+                        report(f"  rerun: {reruns[result.name]}")
+        except (KeyboardInterrupt, InvalidArgument):  # the failures so far are worth having
+            for line in () if as_json else reports.Report(results, checks, policy, reruns).failures():
+                report(line)
+            raise
 
+    outcome = reports.Report(results, checks, policy, reruns)
     if as_json:
-        show(reports.as_json(results, policy, reruns) + "\n")
-    for line in () if as_json else reports.summary(results, policy):
-        report(line)
+        show(outcome.as_json() + "\n")
+    else:
+        if verbose and outcome.causes:
+            report("")
+        for line in *outcome.failures(), *outcome.summary():
+            report(line)
     if junit:
-        documents.write(reports.as_junit(results, policy, reruns), junit)
-    if not reports.checked_anything(results):
-        raise click.UsageError("nothing was checked: every golden was unsupported or skipped")
-    if write_baseline and results[0].name != "hello":
+        documents.write(as_junit(outcome), junit)
+    has_failed = bool(outcome.causes)
+    if write_baseline and outcome.coverage.checked and results[0].name != "hello":
         documents.save(accepted := policy.baseline_for(results), write_baseline)
         say(f"{write_baseline} accepts {len(accepted.accepted)} failures")
-        return 0
-    return int(any(map(policy.fails, results)))
+        has_failed = False
+    if shortfall := outcome.coverage.shortfall():
+        if not has_failed:
+            raise click.UsageError(shortfall)
+        say(shortfall)
+    return int(has_failed)

@@ -3,15 +3,16 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
+from .compare.baseline import Baseline
 from .compare.checking import Check
-from .compare.reports import Baseline
 from .engines.play import with_inputs
 from .formats import documents, goldens, protocol
 from .formats.kernel_cases import KernelCases
-from .formats.scenario import Decode, Scenario
+from .formats.scenario import Answer, Decode, Scenario
 
 SCHEMAS: dict[str, type[BaseModel]] = {
     "scenario": Scenario,
@@ -38,7 +39,7 @@ def export(checks: Iterable[Check], folder: Path) -> int:
         else:
             chosen = [check.golden for check in its_checks]
             document.cases = [with_inputs(case) for case in document.cases if case in chosen]
-        documents.save(document, target)
+        documents.save(_with_defaults(document), target)
     write_schemas(folder)
     return len(by_file)
 
@@ -54,11 +55,17 @@ def _spell_out(scenario: Scenario, folder: Path) -> None:
     model, sha256 = scenario.model.load()
     file = f"models/{model.architecture}-{sha256[:16]}.gguf"
     scenario.model.write(folder / file)
-    scenario.model = scenario.model.model_copy(update={"file": file})
-    scenario.context = scenario.context.model_validate(scenario.context.model_dump())
+    spelt = {"file": file, "metadata": scenario.model.all_metadata()}
+    scenario.model = scenario.model.model_copy(update=spelt)
     for index, step in enumerate(scenario.steps):
-        fields = step.model_dump(exclude={"expect"})  # with the defaults
         for i, run in enumerate(step.batch if isinstance(step, Decode) else ()):
-            fields["batch"][i] |= {"tokens": run.ids(index, i, model.n_vocab)}
-            del fields["batch"][i]["count"]
-        scenario.steps[index] = step.model_validate(fields | {"expect": step.expect})
+            run.tokens, run.count = run.ids(index, i, model.n_vocab), None
+
+
+def _with_defaults(value: Any) -> Any:
+    """A copy in which every field counts as given. An answer keeps only what is to be checked."""
+    if isinstance(value, list):
+        return list(map(_with_defaults, value))
+    if not isinstance(value, BaseModel) or isinstance(value, Answer):
+        return value
+    return value.model_copy(update={name: _with_defaults(field) for name, field in value})

@@ -3,8 +3,9 @@
 Every run of pytest loads this, so it imports the rest only when it is asked for.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--refengine-goldens", type=Path, action="append", default=[], help="Not the built-in.")
     add("--refengine-baseline", type=Path, metavar="FILE", help="The failures to accept.")
     add("--refengine-strict", action="store_true", help="Fail on known defects too.")
+    add("--refengine-min-coverage", default="0", metavar="PERCENT", help="The share to check.")
+    add("--refengine-only", action="store_true", help="Collect no other tests.")
     add("--refengine-timeout", type=float, default=60, help="Seconds for each request.")
 
 
@@ -32,10 +35,18 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(f"refengine: {error}") from None
 
 
+def _would_collect_llama_cpp(config: pytest.Config) -> bool:
+    """Its Python files are scripts and tests of its server, which pytest cannot even import."""
+    names_no_tests = config.args_source == pytest.Config.ArgsSource.INVOCATION_DIR
+    return names_no_tests and (config.invocation_params.dir / "include/llama.h").exists()
+
+
 class _Run:
     def __init__(self, config: pytest.Config) -> None:
+        from .compare.baseline import Baseline
         from .compare.checking import collect
-        from .compare.reports import Baseline, Policy
+        from .compare.coverage import parse_percent
+        from .compare.reports import Policy, rerun_command
         from .engines.targets import Target
 
         option, self.cleanup = config.option, ExitStack()
@@ -44,23 +55,56 @@ class _Run:
         self.target = Target(*named, timeout=option.refengine_timeout)
         self.paths = option.refengine_goldens
         baseline = option.refengine_baseline and Baseline.load(option.refengine_baseline)
-        self.policy = Policy(option.refengine_strict, baseline=baseline)
+        minimum = parse_percent(option.refengine_min_coverage)
+        self.policy = Policy(option.refengine_strict, baseline=baseline, min_coverage=minimum)
         self.engine = self.cleanup.enter_context(self.target.running())  # it starts when asked
-        self.checks, self.outcomes = collect(self.paths), set[bool]()
+        self.checks = collect(self.paths)
+        flags = self.target.flags() + ["--strict"] * self.policy.strict
+        self.reruns = {c.name: rerun_command(c, bool(self.paths), flags) for c in self.checks}
+        self.results: list[Any] = []
+        self.report: Any = None
+        if option.refengine_only or _would_collect_llama_cpp(config):
+            config.args.clear()
 
     @pytest.hookimpl(tryfirst=True)  # before -k and --deselect are applied
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[Any]) -> None:
         parent = _Goldens.from_parent(session, name="refengine", nodeid="refengine", run=self)
         items += session.genitems(parent)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if isinstance(item, _Golden) and item.result and report.when == "call":
+            report.refengine = asdict(item.result)  # with xdist, this reaches the main process
+        return report
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" and report.nodeid.startswith("refengine::"):
-            self.outcomes.add(not report.skipped or hasattr(report, "wasxfail"))
+        from .compare.results import Result
+
+        if fields := getattr(report, "refengine", None):
+            self.results.append(Result(**fields | {"defects": tuple(fields["defects"])}))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.outcomes == {False} and not hasattr(session.config, "workerinput"):
-            print("\nrefengine: nothing was checked, because every golden was skipped")
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        from .compare.reports import Report
+
+        if self.results and not hasattr(session.config, "workerinput"):
+            results = sorted(self.results, key=lambda result: result.name)
+            self.report = Report(results, self.checks, self.policy, self.reruns)
+            if self.report.coverage.shortfall():
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if report := self.report:
+            terminalreporter.section("refengine")
+            for line in *report.failures(), *report.summary():
+                terminalreporter.line(_inert(line))
+            if shortfall := report.coverage.shortfall():
+                terminalreporter.line(f"refengine: {shortfall}", red=True)
+
+
+def _inert(text: str) -> str:
+    """An engine's words must not act as control sequences."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class _Goldens(pytest.Collector):
@@ -77,6 +121,7 @@ class _Golden(pytest.Item):
     def __init__(self, check: Any, run: _Run, **node: Any) -> None:
         super().__init__(**node)
         self.check, self.run = check, run
+        self.result: Any = None
 
     def runtest(self) -> None:
         from .compare import checking, reports
@@ -85,11 +130,9 @@ class _Golden(pytest.Item):
             result = self.run.policy.judge(checking.run(self.check, self.run.engine))
         except Error as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        message = reports.describe(result)
+        self.result, message = result, _inert(reports.describe(result))
         if self.run.policy.fails(result):
-            flags = self.run.target.flags() + ["--strict"] * self.run.policy.strict
-            rerun = reports.rerun_command(self.check, bool(self.run.paths), flags)
-            pytest.fail(f"{message}\nrerun: {rerun}", pytrace=False)
+            pytest.fail(f"{message}\nrerun: {self.run.reruns[result.name]}", pytrace=False)
         if result.status in ("defect", "accepted"):
             pytest.xfail(message)
         if result.status in ("unsupported", "skipped"):

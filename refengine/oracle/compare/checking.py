@@ -1,5 +1,6 @@
 """One verdict for each scenario and each kernel case."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,7 +53,8 @@ def run_all(checks: Iterable[Check], engine: Engine, flash_attn: bool | None) ->
         if n_hangs == _MOST_HANGS:
             yield Result(check.name, "skipped", f"the engine hung {n_hangs} times in a row")
             continue
-        yield (result := run(check, engine, flash_attn))
+        start, result = time.monotonic(), run(check, engine, flash_attn)
+        yield replace(result, seconds=time.monotonic() - start)
         if result.status not in ("skipped", "unsupported"):
             n_hangs = n_hangs + 1 if result.hung else 0
 

@@ -1,32 +1,21 @@
-"""What a run's results come to: which of them count against it, and its reports."""
+"""What a run's results come to: which of them count against it, and why."""
 
 import json
-import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Literal
-from xml.etree import ElementTree
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 
-from refengine.oracle.formats import documents
 from refengine.quirks.names import QUIRKS
 
+from .baseline import Baseline
+from .causes import Cause, causes_of
 from .checking import Check
-from .results import STATUSES, Result, step_of
+from .coverage import Coverage
+from .results import STATUSES, Result
+from .symptoms import size_of, symptom_of, without_place
 
-
-class Baseline(documents.Strict):
-    """The failures that a project accepts, each with the step at which it goes wrong."""
-
-    format: Literal["refengine-baseline"]
-    version: Literal[1]
-    accepted: dict[str, int]
-
-    @classmethod
-    def load(cls, path: Path) -> "Baseline":
-        return documents.parse(documents.read_json(path), cls, path)
+_MOST_NAMED = 3  # of a cause's other goldens
 
 
 @dataclass(frozen=True)
@@ -34,6 +23,7 @@ class Policy:
     strict: bool = False  # known defects fail
     exact_layout: bool = False  # other cells, state bytes and ties fail
     baseline: Baseline | None = None
+    min_coverage: float = 0  # percent
 
     def fails(self, result: Result) -> bool:
         if result.status in ("layout", "tie"):
@@ -41,18 +31,12 @@ class Policy:
         return result.status == "failed" or (result.status == "defect" and self.strict)
 
     def judge(self, result: Result) -> Result:
-        """A failure that has moved to an earlier step is a new one."""
-        accepted = self.baseline.accepted if self.baseline else {}
-        if self.fails(result) and result.name in accepted:
-            if step_of(result.detail) >= accepted[result.name]:
-                return replace(result, status="accepted")
+        if self.baseline and self.fails(result) and self.baseline.accepts(result):
+            return replace(result, status="accepted")
         return result
 
     def baseline_for(self, results: list[Result]) -> Baseline:
-        failing = {
-            r.name: step_of(r.detail) for r in results if self.fails(r) or r.status == "accepted"
-        }
-        return Baseline(format="refengine-baseline", version=1, accepted=failing)
+        return Baseline.of(r for r in results if self.fails(r) or r.status == "accepted")
 
 
 def rerun_command(check: Check, is_own_file: bool, flags: list[str]) -> str:
@@ -60,72 +44,100 @@ def rerun_command(check: Check, is_own_file: bool, flags: list[str]) -> str:
     return shlex.join(["refengine", "check", *paths, "-k", check.name, *flags])
 
 
-def checked_anything(results: list[Result]) -> bool:
-    return any(result.status not in ("unsupported", "skipped") for result in results)
-
-
-def counts(results: list[Result]) -> dict[str, int]:
-    tally = Counter(result.status for result in results)
-    return {status: tally[status] for status in STATUSES}
-
-
-def summary(results: list[Result], policy: Policy) -> Iterator[str]:
-    """What is common is said once, with its count."""
-    for defect, meaning in QUIRKS.items():
-        if names := [result.name for result in results if defect in result.defects]:
-            yield f"known defect {defect}: {meaning} ({_some(names)})"
-    for status in "layout", "tie":
-        if alike := [result for result in results if result.status == status]:
-            yield f"{status}, as in {_some([r.name for r in alike])}: {alike[0].detail}"
-    lacking = [r.detail.rpartition("): ")[2] for r in results if r.status == "unsupported"]
-    for what, n in Counter(lacking).most_common():
-        yield f"unsupported: {what.removeprefix('opening the model: ')} ({n})"
-    accepted = policy.baseline.accepted if policy.baseline else {}
-    if mended := [r.name for r in results if r.status == "passed" and r.name in accepted]:
-        yield f"the baseline can lose {_some(mended)}, now passing"
-    always = "passed", "failed"
-    yield ", ".join(
-        f"{n} {status}" for status, n in counts(results).items() if n or status in always
-    )
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-
-def as_json(results: list[Result], policy: Policy, reruns: dict[str, str]) -> str:
-    rows = [
-        {"name": r.name, "status": r.status, "detail": r.detail, "defects": r.defects}
-        | {"fails": policy.fails(r), "rerun": reruns.get(r.name)}
-        for r in results
-    ]
-    return json.dumps(counts(results) | {"results": rows}, indent=2)
-
-
-def as_junit(results: list[Result], policy: Policy, reruns: dict[str, str]) -> str:
-    suite = ElementTree.Element("testsuite", name="refengine", tests=str(len(results)))
-    for result in results:
-        group, _, name = _for_xml(result.name).rpartition("/")
-        case = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
-        message = _for_xml(describe(result))
-        if policy.fails(result):
-            failure = ElementTree.SubElement(case, "failure", message=message)
-            failure.text = _for_xml(reruns.get(result.name, ""))
-        elif result.status in ("layout", "tie"):
-            ElementTree.SubElement(case, "system-out").text = message
-        elif result.status != "passed":
-            ElementTree.SubElement(case, "skipped", message=message)
-    suite.set("failures", str(len(suite.findall("*/failure"))))
-    suite.set("skipped", str(len(suite.findall("*/skipped"))))
-    ElementTree.indent(suite)
-    return ElementTree.tostring(suite, "unicode")
-
-
 def describe(result: Result) -> str:
     defects = f" ({', '.join(result.defects)})" if result.defects else ""
     return f"{result.status} {result.name}{defects}: {result.detail}".removesuffix(": ")
 
 
-def _for_xml(text: str) -> str:
-    """XML cannot hold these characters, even escaped."""
-    return re.sub("[\0-\b\v\f\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+class Report:
+    def __init__(
+        self, results: list[Result], checks: Sequence[Check], policy: Policy, reruns: dict[str, str]
+    ) -> None:
+        self.results, self.policy, self.reruns = results, policy, reruns
+        self.coverage = Coverage.of(results, policy.min_coverage)
+        self.causes = causes_of(results, checks, policy.fails)
+        self.cause_of = {result.name: cause for cause in self.causes for result in cause.results}
+
+    def counts(self) -> dict[str, int]:
+        tally = Counter(result.status for result in self.results)
+        return {status: tally[status] for status in STATUSES}
+
+    def failures(self) -> Iterator[str]:
+        """A paragraph for each cause, which starts with its smallest case."""
+        for cause in self.causes:
+            smallest, *others = cause.results
+            yield describe(smallest)
+            yield f"  likely cause: {cause.title}{_evidence(cause)}"
+            if others:
+                yield f"  also fails: {_some([result.name for result in others], _MOST_NAMED)}"
+            yield from (f"  {note}" for note in self.notes_on(smallest))
+            yield ""
+
+    def notes_on(self, failure: Result) -> Iterator[str]:
+        if self.policy.baseline and (accepted := self.policy.baseline.says_of(failure.name)):
+            yield f"the baseline accepts only {accepted}"
+        if failure.name in self.reruns:
+            yield f"rerun: {self.reruns[failure.name]}"
+
+    def summary(self) -> Iterator[str]:
+        """What is common is said once, with its count."""
+        results = self.results
+        for defect, meaning in QUIRKS.items():
+            if names := [result.name for result in results if defect in result.defects]:
+                yield f"known defect {defect}: {meaning} ({_some(names)})"
+        for status in "layout", "tie":
+            if alike := [result for result in results if result.status == status]:
+                yield f"{status}, as in {_some([r.name for r in alike])}: {alike[0].detail}"
+        lacking = [without_place(r.detail) for r in results if r.status == "unsupported"]
+        for what, n in Counter(lacking).most_common():
+            yield f"unsupported: {what} ({n})"
+        accepted = self.policy.baseline.accepted if self.policy.baseline else {}
+        if mended := [r.name for r in results if r.status == "passed" and r.name in accepted]:
+            yield f"the baseline can lose {_some(mended)}, now passing"
+        if len(self.cause_of) > 1:
+            yield _tally(self.causes)
+        yield str(self.coverage)
+        always = "passed", "failed"
+        yield ", ".join(
+            f"{n} {status}" for status, n in self.counts().items() if n or status in always
+        )
+
+    def as_json(self) -> str:
+        causes = [
+            {"title": cause.title, "kind": cause.kind, "name": cause.name}
+            | {"passing_steps": cause.n_passing, "goldens": [r.name for r in cause.results]}
+            | {"rerun": self.reruns.get(cause.results[0].name)}
+            for cause in self.causes
+        ]
+        coverage = asdict(self.coverage) | {"percent": self.coverage.percent}
+        rows = list(map(self._row, self.results))
+        more = {"coverage": coverage, "causes": causes, "results": rows}
+        return json.dumps(self.counts() | more, indent=2)
+
+    def _row(self, r: Result) -> dict[str, object]:
+        cause = self.cause_of.get(r.name)
+        return (
+            {"name": r.name, "status": r.status, "detail": r.detail, "defects": r.defects}
+            | {"fails": self.policy.fails(r), "rerun": self.reruns.get(r.name)}
+            | {"cause": cause and cause.title, "symptom": cause and symptom_of(r)}
+            | {"error": cause and size_of(r)}
+        )
+
+
+def _evidence(cause: Cause) -> str:
+    n_failing = len(cause.results)
+    if cause.n_passing is None:
+        return f" ({n_failing} {'fails' if n_failing == 1 else 'fail'})"
+    return f" ({n_failing} of {n_failing + cause.n_passing} such steps)"
+
+
+def _tally(causes: list[Cause]) -> str:
+    n_failures = sum(len(cause.results) for cause in causes)
+    line = f"{n_failures} failures have {len(causes)} likely cause{'s' * (len(causes) > 1)}"
+    if n_older := sum(cause.kind == "older" for cause in causes):
+        line += f", {n_older} of them as in older llama.cpp"
+    return line
+
+
+def _some(names: list[str], most: int = 1) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

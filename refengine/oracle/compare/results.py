@@ -1,7 +1,7 @@
 """The verdict on one golden."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 STATUSES = {
     "passed": "it answered as expected",
@@ -23,6 +23,8 @@ class Result:
     defects: tuple[str, ...] = ()
     hung: bool = False
     error: float | None = None  # the size of a numeric failure, as an NMSE
+    seconds: float = field(default=0.0, compare=False)
+    beyond_tier: bool = False  # it is unsupported because the engine is of the basic tier
 
 
 def step_of(detail: str) -> int:

@@ -116,6 +116,8 @@ class ProcessEngine:
                 pass
 
     def _start(self) -> Capabilities:
+        if time.monotonic() >= self.deadline:
+            raise OutOfTime
         self._errors = tempfile.TemporaryFile()
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
         try:

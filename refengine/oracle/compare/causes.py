@@ -1,0 +1,186 @@
+"""Grouping failures by their likely cause.
+
+Known defects and the differences of older llama.cpp have names. For the rest, a cause is a few
+traits that the failing steps share and that steps which passed mostly lack. The best such set
+takes its failures, and the search is repeated on those that remain.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from refengine.oracle.formats.scenario import Decode, Scenario
+from refengine.quirks.names import QUIRKS
+
+from .checking import Check
+from .older import Difference, difference_of
+from .results import Result, step_of
+from .symptoms import complaint_of, in_words, symptom_of
+from .traits import Kind, Trait, traits_by_step
+
+_MOST_TRAITS = 4
+_BEAM = 12  # sets of traits that the search keeps at each length
+_COST = 0.95  # of each trait, so that one which explains little is left out
+
+Rule = frozenset[Trait]
+
+
+@dataclass(frozen=True)
+class Cause:
+    title: str
+    kind: Literal["inferred", "older", "defect"]
+    results: list[Result]  # the smallest golden first
+    name: str | None = None  # of a known defect, or of a difference of older llama.cpp
+    n_passing: int | None = None  # steps that have the same traits and passed
+
+
+@dataclass(frozen=True, eq=False)
+class _Failure:
+    result: Result
+    golden: Any
+    traits: frozenset[Trait]  # of the step that failed
+
+
+def causes_of(
+    results: Sequence[Result], checks: Iterable[Check], fails: Callable[[Result], bool]
+) -> list[Cause]:
+    """Of the results that fail the run. Those with no name come first, then the commonest."""
+    if not any(map(fails, results)):
+        return []
+    goldens = {check.name: check.golden for check in checks}
+    failures, passed = [], []
+    for result in results:
+        if result.status in ("unsupported", "skipped"):
+            continue
+        golden = goldens.get(result.name)  # there is none if `hello` failed
+        steps = traits_by_step(golden) if golden else [frozenset()]
+        if result.status in ("passed", "layout", "tie") and not fails(result):
+            passed += steps
+            continue
+        at = min(step_of(result.detail) + 1, len(steps) - 1)
+        passed += steps[:at]
+        if fails(result):
+            failures.append(_Failure(result, golden, steps[at]))
+    causes = _grouped(sorted(failures, key=_size), _Index(passed))
+    return sorted(causes, key=lambda cause: (cause.kind != "inferred", -len(cause.results)))
+
+
+def _size(failure: _Failure) -> tuple[int, ...]:
+    """A kernel case, or else the fewest steps to the failure, plainest model and fewest tokens."""
+    if not isinstance(failure.golden, Scenario):
+        return (0,)
+    steps = failure.golden.steps[: step_of(failure.result.detail) + 1]
+    runs = [run for step in steps if isinstance(step, Decode) for run in step.batch]
+    n_tokens = sum(run.count or len(run.tokens or ()) for run in runs)
+    return 1, len(steps), len(failure.traits), n_tokens, len(failure.golden.steps)
+
+
+class _Index:
+    """Steps by their traits. A set of steps is an integer with a bit for each."""
+
+    def __init__(self, steps: Sequence[frozenset[Trait]]) -> None:
+        self.all = (1 << len(steps)) - 1
+        self.having: dict[Trait, int] = defaultdict(int)
+        for i, traits in enumerate(steps):
+            bit = 1 << i
+            for trait in traits:
+                self.having[trait] |= bit
+
+    def count(self, rule: Rule) -> int:
+        steps = self.all
+        for trait in rule:
+            steps &= self.having.get(trait, 0)
+        return steps.bit_count()
+
+
+def _grouped(failures: list[_Failure], passed: _Index) -> Iterator[Cause]:
+    defects: dict[tuple[str, ...], list[Result]] = defaultdict(list)
+    older: dict[Difference, list[_Failure]] = defaultdict(list)
+    unnamed = []
+    for failure in failures:
+        if failure.result.defects:
+            defects[failure.result.defects].append(failure.result)
+        elif difference := difference_of(failure.result, failure.golden):
+            older[difference].append(failure)
+        else:
+            unnamed.append(failure)
+
+    # A new fault in every shift also fails the shifts that older builds get wrong.
+    groups = list(_inferred(unnamed, passed))
+    for difference, alike in older.items():
+        for rule, group in groups:
+            if _accounts_for(rule, group, alike, passed):
+                group[:] = sorted(group + alike, key=_size)
+                break
+        else:
+            yield Cause(difference.title, "older", [f.result for f in alike], difference.name)
+    for names, results in defects.items():
+        title = "; ".join(f"the known defect {name}: {QUIRKS[name]}" for name in names)
+        yield Cause(title, "defect", results, ", ".join(names))
+    for rule, group in groups:
+        rule = rule | {t for t in _shared(group) if t.kind == Kind.CALL}
+        results = [failure.result for failure in group]
+        yield Cause(_title(rule, group), "inferred", results, n_passing=passed.count(rule))
+
+
+def _accounts_for(rule: Rule, group: list[_Failure], others: list[_Failure], passed: _Index) -> bool:
+    """Whether most steps with these traits fail, and the others are more of the same."""
+    return (
+        len(group) > max(1, passed.count(rule))
+        and rule <= _shared(others)
+        and set(map(_manner, others)) <= set(map(_manner, group))
+    )
+
+
+def _manner(failure: _Failure) -> str:
+    return complaint_of(failure.result) or symptom_of(failure.result)
+
+
+def _shared(failures: list[_Failure]) -> Rule:
+    return frozenset.intersection(*(failure.traits for failure in failures))
+
+
+def _inferred(failures: list[_Failure], passed: _Index) -> Iterator[tuple[Rule, list[_Failure]]]:
+    """One fault gives wrong answers of several kinds, but one complaint is taken for one fault."""
+    families: dict[tuple[bool, str | None], list[_Failure]] = defaultdict(list)
+    for failure in failures:
+        families[failure.result.status == "failed", complaint_of(failure.result)].append(failure)
+    for (_, complaint), rest in families.items():
+        if complaint and ": " in complaint:  # the engine's own words follow
+            yield _best_rule(rest, _shared(rest), passed), rest
+            continue
+        while rest:
+            rule = _best_rule(rest, frozenset().union(*(f.traits for f in rest)), passed)
+            group = [failure for failure in rest if rule <= failure.traits]
+            if not rule:  # nothing tells them from what passed, so go by the symptom
+                group = [failure for failure in group if _manner(failure) == _manner(rest[0])]
+            yield rule, group
+            rest = [failure for failure in rest if failure not in group]
+
+
+def _best_rule(failures: list[_Failure], traits: Rule, passed: _Index) -> Rule:
+    failed, candidates = _Index([failure.traits for failure in failures]), sorted(traits)
+
+    def merit(rule: Rule) -> tuple[float, int]:
+        """Covering failures counts for more than excluding passes: a fault often goes unseen."""
+        n_failed, n_passed = failed.count(rule), passed.count(rule)
+        share = n_failed / (n_failed + n_passed) if n_failed else 0
+        return n_failed * math.sqrt(share) * _COST ** len(rule), -sum(t.kind for t in rule)
+
+    best: Rule = frozenset()
+    beam = [best]
+    for _ in range(_MOST_TRAITS):
+        longer = dict.fromkeys(rule | {t} for rule in beam for t in candidates if t not in rule)
+        beam = sorted(longer, key=merit, reverse=True)[:_BEAM]
+        best = max([best, *beam[:1]], key=merit)
+    return best
+
+
+def _title(rule: Rule, failures: list[_Failure]) -> str:
+    symptoms = Counter(symptom_of(failure.result) for failure in failures).most_common()
+    what = " or ".join(in_words(symptom) for symptom, _ in symptoms)
+    call = [t.words for t in sorted(rule) if t.kind <= Kind.JUST_BEFORE]
+    circumstances = [t.words for t in sorted(rule) if t.kind > Kind.JUST_BEFORE]
+    return ", ".join([" ".join([what, *call]), *circumstances])

@@ -1,0 +1,157 @@
+"""What can be said of each step of a golden, so that failures can be told from passes."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from functools import cache
+from typing import Any, NamedTuple
+
+from refengine.errors import Error
+from refengine.kernels.formats import FORMATS
+from refengine.oracle.formats.scenario import Decode, Load, Options, Scenario, Step
+from refengine.oracle.tiny.model import TinyModel
+
+
+class Kind(IntEnum):
+    """Of traits that fit the evidence equally well, a report names the earliest kind."""
+
+    CALL = 0
+    ARGUMENT = 1
+    JUST_BEFORE = 2
+    ARCHITECTURE = 3
+    TYPE = 4
+    MEMORY = 5
+    OPTION = 6
+    EARLIER = 7
+    METADATA = 8
+
+
+class Trait(NamedTuple):
+    kind: Kind
+    words: str  # they follow a symptom, as in "wrong logits" "in decode"
+
+
+def traits_by_step(golden: Any) -> list[frozenset[Trait]]:
+    """For a scenario, opening the model comes first. Any other golden is one step."""
+    if not isinstance(golden, Scenario):
+        return [frozenset(_of_case(golden))]
+    always = _of_model(golden.model.model_dump_json()) | set(_of_options(golden.context))
+    traits = [always | {Trait(Kind.CALL, "on opening the model")}]
+    earlier: set[Trait] = set()
+    since_decode: set[Trait] = set()
+    for step in golden.steps:
+        own = {Trait(Kind.ARGUMENT, words) for words in _of_arguments(step, golden.context)}
+        traits.append(always | earlier | since_decode | own | {Trait(Kind.CALL, f"in {step.op}")})
+        earlier.add(Trait(Kind.EARLIER, f"some time after {step.op}"))
+        since_decode.add(Trait(Kind.JUST_BEFORE, f"after {step.op}"))
+        if isinstance(step, Decode):
+            since_decode.clear()
+    return traits
+
+
+def _of_arguments(step: Step, options: Options) -> Iterator[str]:
+    returns = step.expect.returns if step.expect else None
+    if isinstance(step, Decode):
+        n_tokens = sum(run.count or len(run.tokens or ()) for run in step.batch)
+        holds = {
+            f"where upstream returns {returns}": bool(returns),
+            "of one token": n_tokens == 1,
+            "of several tokens": n_tokens > 1,
+            "of several sequences": len({seq for run in step.batch for seq in run.seqs}) > 1,
+            "of tokens that sequences share": any(len(run.seqs) > 1 for run in step.batch),
+            "of several micro-batches": n_tokens > (options.n_ubatch or options.n_batch),
+            "at a given position": any(run.pos for run in step.batch),
+        }
+    else:
+        seq = getattr(step, "seq", 0)
+        holds = {
+            f"where upstream returns {str(returns).lower()}": returns is False,
+            "of a range with a start": getattr(step, "p0", -1) > 0,
+            "of a range with an end": getattr(step, "p1", -1) >= 0,
+            "of all sequences": seq is None or seq < 0,
+            "by a negative delta": getattr(step, "delta", 0) < 0,
+            "of a partial state": getattr(step, "partial", False),
+            "of a state that is cut short": isinstance(step, Load) and step.cut > 0,
+        }
+    return (words for words, is_so in holds.items() if is_so)
+
+
+def _of_options(options: Options) -> Iterator[Trait]:
+    for type in options.type_k, options.type_v:
+        yield from _of_type(type, "cache")
+    if options.n_seq_max > 1:
+        yield Trait(Kind.OPTION, "with n_seq_max above 1")
+        cache = "a unified cache" if options.kv_unified else "a stream for each sequence"
+        yield Trait(Kind.OPTION, f"with {cache}")
+    yield Trait(Kind.OPTION, f"{'with' if options.flash_attn else 'without'} flash attention")
+    if not options.swa_full:
+        yield Trait(Kind.OPTION, "without swa_full")
+    if options.n_rs_seq:
+        yield Trait(Kind.OPTION, "with n_rs_seq")
+
+
+def _of_type(type: str, use: str = "") -> Iterator[Trait]:
+    """The trait that names no use is one that scenarios and kernel cases share."""
+    if type == "f32" or type not in FORMATS:
+        return
+    if use:
+        for name in [type, "quantized"] if FORMATS[type].quantized else [type]:
+            yield Trait(Kind.TYPE, f"with {name} {use}")
+    yield Trait(Kind.TYPE, f"with the type {type}")
+
+
+@cache
+def _of_model(recipe: str) -> frozenset[Trait]:
+    model = TinyModel.model_validate_json(recipe)
+    traits = {Trait(Kind.ARCHITECTURE, f"for {model.architecture}")}
+    traits |= set(_of_type(model.type, "weights"))
+    traits |= {Trait(Kind.METADATA, f"with the tensor {name}") for name in model.optional_tensors}
+    try:
+        traits |= {Trait(Kind.METADATA, f"with the key {key}") for key in model.all_metadata()}
+        traits |= {Trait(Kind.MEMORY, words) for words in _of_memory(model)}
+    except Error:  # a model that we cannot read still has a name
+        pass
+    for key, value in model.metadata.items():
+        traits.add(Trait(Kind.METADATA, f"with {key} set to {value}"))
+    return frozenset(traits)
+
+
+def _of_memory(model: TinyModel) -> Iterator[str]:
+    layout = model.layout()
+    if len(layout) > 1:
+        yield "with several sub-caches"
+    for name, shape in layout.items():
+        yield f"with the {name} cache"
+        if shape.window:
+            yield f"with a {shape.window.kind} window"
+        for row in shape.readers.values():
+            yield "with attention"
+            yield f"with heads of {row.key_dim}"
+            if not (rope := row.rope):
+                yield "with layers that have no RoPE"
+                continue
+            yield from _of_rope(rope, row.key_dim)
+            if rope.sections:
+                yield "with M-RoPE"
+
+
+def _of_rope(rope: Any, head_size: int) -> Iterator[str]:
+    """Of a layer, or of a kernel case."""
+    yield "with RoPE"
+    yield f"with {'NeoX' if rope.neox else 'normal'} RoPE"
+    if rope.n_rot < head_size:
+        yield "with RoPE on part of a head"
+    if rope.yarn_context:
+        yield "with YaRN"
+    if rope.freq_factors:
+        yield "with RoPE's frequency factors"
+
+
+def _of_case(case: Any) -> Iterator[Trait]:
+    fields = dict(case)
+    if kernel := fields.get("kernel"):
+        yield Trait(Kind.CALL, f"in the kernel {kernel}")
+    for holder in case, fields.get("source"), fields.get("target"):
+        yield from _of_type(getattr(holder, "type", ""))
+    if kernel == "rope":
+        yield from (Trait(Kind.MEMORY, words) for words in _of_rope(case, case.x.shape[-1]))
+    yield from (Trait(Kind.OPTION, f"with {name}") for name, v in fields.items() if v is True)
