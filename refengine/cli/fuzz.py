@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from .terminal import progress, report, say, show
 @click.command()
 @options.target
 @click.option("-s", "--seed", default=0, help="The same seed tries the same scenarios.")
-@click.option("--time", "seconds", type=click.IntRange(1), default=60, help="Seconds to search.")
+@click.option("--time", "seconds", type=click.IntRange(1), default=60, help="Seconds in all.")
 @click.option("--operations", type=click.IntRange(1), help="Stop after this many steps.")
 @click.option("--arch", "kinds", multiple=True, help="Only this architecture; can be repeated.")
 @click.option("--known/--no-known", default=True, help="Recognise upstream's known defects.")
@@ -42,19 +43,26 @@ def fuzz(
     **target_options: Any,
 ) -> int:
     """Compare an engine with ours on random scenarios. Shrink and save any that diverges."""
+    from refengine.oracle.engines.process import time_limit
     from refengine.oracle.formats import documents
-    from refengine.oracle.search.fuzz import Fuzzer, defects_of
+    from refengine.oracle.search.fuzz import Fuzzer, defects_of, warm_up
     from refengine.oracle.tiny.variants import VARIANTS
 
     target, findings = options.other_engine(target_options), []
     for kind in set(kinds) - VARIANTS.keys():
         raise click.UsageError(f"--arch {kind}: there are {', '.join(VARIANTS)}")
-    with target.running() as engine, progress(total=operations, unit="step") as bar:
-        defects = sorted(defects_of(engine)) if known else []
+    warm_up()
+    fuzzer, end = None, time.monotonic() + seconds
+    with (
+        target.running() as engine,
+        time_limit(engine, seconds),
+        progress(total=operations, unit="step") as bar,
+    ):
+        defects, untried = defects_of(engine, seconds / 2) if known else (set(), set())
         if defects:
-            say(f"setting aside its known defects: {', '.join(defects)}")
-        fuzzer = Fuzzer(engine, defects, kinds, exact_layout)
-        limits = seconds, operations or math.inf
+            say(f"setting aside its known defects: {', '.join(sorted(defects))}")
+        fuzzer = Fuzzer(engine, defects, kinds, exact_layout, untried)
+        limits = end - time.monotonic(), operations or math.inf
         for found in fuzzer.search(seed, *limits, lambda: bar.update(fuzzer.n_operations - bar.n)):
             needed = [word for name in fuzzer.needed_by(found) for word in ("--quirk", name)]
             found.scenario.about = f"Found by fuzzing with seed {seed}: {found.detail}"
@@ -73,12 +81,17 @@ def fuzz(
                 report(f"found {what} in {n_steps} steps: {found.detail}")
                 report(f"  rerun: {rerun}")
 
+    too_slow = f"nothing was checked: the engine finished no scenario within {seconds} s"
+    if not fuzzer:
+        raise click.UsageError(too_slow)
+    set_aside = sorted(fuzzer.known - {finding["defect"] for finding in findings})
     totals = {"operations": fuzzer.n_operations, "scenarios": fuzzer.n_scenarios}
     totals["put down to noise"] = fuzzer.n_noisy
     if as_json:
-        show(json.dumps(totals | {"known": defects, "findings": findings}, indent=2) + "\n")
+        show(json.dumps(totals | {"known": set_aside, "findings": findings}, indent=2) + "\n")
     else:
         report(", ".join(f"{n} {what}" for what, n in (totals | {"found": len(findings)}).items()))
     if not fuzzer.n_operations and not findings:
-        raise click.UsageError("nothing was checked: the engine supported no scenario")
+        idle = "nothing was checked: the engine supported no scenario"
+        raise click.UsageError(idle if fuzzer.n_scenarios else too_slow)
     return int(bool(findings))

@@ -15,13 +15,15 @@ from refengine.oracle.formats.scenario import Decode, Scenario
 from refengine.quirks.names import QUIRKS
 
 from .checking import Check
-from .older import Difference, difference_of
+from .older import Difference, differences_among
 from .results import Result, step_of
 from .symptoms import complaint_of, in_words, symptom_of
 from .traits import Kind, Trait, traits_by_step
 
 _MOST_TRAITS = 4
 _BEAM = 12  # sets of traits that the search keeps at each length
+_WEAK = 0.25  # if a smaller share of such steps fail, the traits may be lumping faults together
+_JOINS = 0.4  # two groups are one if this share of the steps like both of them fail
 _COST = 0.95  # of each trait, so that one which explains little is left out
 
 Rule = frozenset[Trait]
@@ -98,11 +100,11 @@ class _Index:
 def _grouped(failures: list[_Failure], passed: _Index) -> Iterator[Cause]:
     defects: dict[tuple[str, ...], list[Result]] = defaultdict(list)
     older: dict[Difference, list[_Failure]] = defaultdict(list)
-    unnamed = []
+    unnamed, differences = [], differences_among([(f.result, f.golden) for f in failures])
     for failure in failures:
         if failure.result.defects:
             defects[failure.result.defects].append(failure.result)
-        elif difference := difference_of(failure.result, failure.golden):
+        elif difference := differences.get(failure.result.name):
             older[difference].append(failure)
         else:
             unnamed.append(failure)
@@ -144,20 +146,37 @@ def _shared(failures: list[_Failure]) -> Rule:
 
 def _inferred(failures: list[_Failure], passed: _Index) -> Iterator[tuple[Rule, list[_Failure]]]:
     """One fault gives wrong answers of several kinds, but one complaint is taken for one fault."""
-    families: dict[tuple[bool, str | None], list[_Failure]] = defaultdict(list)
+    families: dict[str, list[_Failure]] = defaultdict(list)
     for failure in failures:
-        families[failure.result.status == "failed", complaint_of(failure.result)].append(failure)
-    for (_, complaint), rest in families.items():
-        if complaint and ": " in complaint:  # the engine's own words follow
+        is_layout = symptom_of(failure.result) == "layout"
+        families["layout" if is_layout else complaint_of(failure.result) or ""].append(failure)
+    for family, rest in families.items():
+        if family == "layout" or ": " in family:  # the engine's own words follow the colon
             yield _best_rule(rest, _shared(rest), passed), rest
             continue
+        groups: list[tuple[Rule, list[_Failure]]] = []
         while rest:
             rule = _best_rule(rest, frozenset().union(*(f.traits for f in rest)), passed)
             group = [failure for failure in rest if rule <= failure.traits]
             if not rule:  # nothing tells them from what passed, so go by the symptom
                 group = [failure for failure in group if _manner(failure) == _manner(rest[0])]
-            yield rule, group
             rest = [failure for failure in rest if failure not in group]
+            _add_or_join(groups, rule, group, passed)
+        yield from groups
+
+
+def _add_or_join(
+    groups: list[tuple[Rule, list[_Failure]]], rule: Rule, group: list[_Failure], passed: _Index
+) -> None:
+    """The traits that best fit most cases of a fault can miss a few, which then join them."""
+    for i, (_, earlier) in enumerate(groups):
+        if set(map(_manner, group)) <= set(map(_manner, earlier)):
+            both = sorted(earlier + group, key=_size)
+            wider = _best_rule(both, _shared(both), passed)
+            if wider and len(both) >= _JOINS * (len(both) + passed.count(wider)):
+                groups[i] = wider, both
+                return
+    groups.append((rule, group))
 
 
 def _best_rule(failures: list[_Failure], traits: Rule, passed: _Index) -> Rule:
@@ -167,7 +186,8 @@ def _best_rule(failures: list[_Failure], traits: Rule, passed: _Index) -> Rule:
         """Covering failures counts for more than excluding passes: a fault often goes unseen."""
         n_failed, n_passed = failed.count(rule), passed.count(rule)
         share = n_failed / (n_failed + n_passed) if n_failed else 0
-        return n_failed * math.sqrt(share) * _COST ** len(rule), -sum(t.kind for t in rule)
+        weight = math.sqrt(share) * min(1, share / _WEAK) * _COST ** len(rule)
+        return n_failed * weight, -sum(t.kind for t in rule)
 
     best: Rule = frozenset()
     beam = [best]

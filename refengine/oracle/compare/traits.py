@@ -41,10 +41,12 @@ def traits_by_step(golden: Any) -> list[frozenset[Trait]]:
     for step in golden.steps:
         own = {Trait(Kind.ARGUMENT, words) for words in _of_arguments(step, golden.context)}
         traits.append(always | earlier | since_decode | own | {Trait(Kind.CALL, f"in {step.op}")})
+        if step.op == "can_shift":  # which changes nothing
+            continue
         earlier.add(Trait(Kind.EARLIER, f"some time after {step.op}"))
-        since_decode.add(Trait(Kind.JUST_BEFORE, f"after {step.op}"))
-        if isinstance(step, Decode):
-            since_decode.clear()
+        if (once := Trait(Kind.JUST_BEFORE, f"after {step.op}")) in since_decode:
+            since_decode.add(Trait(Kind.JUST_BEFORE, f"after {step.op} twice"))
+        since_decode = set() if isinstance(step, Decode) else since_decode | {once}
     return traits
 
 
@@ -59,7 +61,6 @@ def _of_arguments(step: Step, options: Options) -> Iterator[str]:
             "of several sequences": len({seq for run in step.batch for seq in run.seqs}) > 1,
             "of tokens that sequences share": any(len(run.seqs) > 1 for run in step.batch),
             "of several micro-batches": n_tokens > (options.n_ubatch or options.n_batch),
-            "at a given position": any(run.pos for run in step.batch),
         }
     else:
         seq = getattr(step, "seq", 0)
@@ -77,7 +78,7 @@ def _of_arguments(step: Step, options: Options) -> Iterator[str]:
 
 def _of_options(options: Options) -> Iterator[Trait]:
     for type in options.type_k, options.type_v:
-        yield from _of_type(type, "cache")
+        yield from _of_type(type, "{} keys or values")
     if options.n_seq_max > 1:
         yield Trait(Kind.OPTION, "with n_seq_max above 1")
         cache = "a unified cache" if options.kv_unified else "a stream for each sequence"
@@ -94,8 +95,11 @@ def _of_type(type: str, use: str = "") -> Iterator[Trait]:
     if type == "f32" or type not in FORMATS:
         return
     if use:
-        for name in [type, "quantized"] if FORMATS[type].quantized else [type]:
-            yield Trait(Kind.TYPE, f"with {name} {use}")
+        yield Trait(Kind.TYPE, "with " + use.format(type))
+    if use and (format := FORMATS[type]).quantized:
+        yield Trait(Kind.TYPE, "with " + use.format("quantized"))
+        if format.block_bytes < format.block_size:
+            yield Trait(Kind.TYPE, "with " + use.format("quantized") + " of under 8 bits")
     yield Trait(Kind.TYPE, f"with the type {type}")
 
 
@@ -103,7 +107,7 @@ def _of_type(type: str, use: str = "") -> Iterator[Trait]:
 def _of_model(recipe: str) -> frozenset[Trait]:
     model = TinyModel.model_validate_json(recipe)
     traits = {Trait(Kind.ARCHITECTURE, f"for {model.architecture}")}
-    traits |= set(_of_type(model.type, "weights"))
+    traits |= set(_of_type(model.type, "{} weights"))
     traits |= {Trait(Kind.METADATA, f"with the tensor {name}") for name in model.optional_tensors}
     try:
         traits |= {Trait(Kind.METADATA, f"with the key {key}") for key in model.all_metadata()}
@@ -122,6 +126,7 @@ def _of_memory(model: TinyModel) -> Iterator[str]:
     for name, shape in layout.items():
         yield f"with the {name} cache"
         if shape.window:
+            yield "with a window"
             yield f"with a {shape.window.kind} window"
         for row in shape.readers.values():
             yield "with attention"

@@ -1,20 +1,23 @@
 """Looking for new divergences between an engine and ours, and shrinking them."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 import hypothesis
 
-from refengine.errors import InvalidArgument
+from refengine.errors import Error, InvalidArgument
 from refengine.models.model import Model
 from refengine.oracle.compare import checking, scenario_verdicts
 from refengine.oracle.compare.results import step_of
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
+from refengine.oracle.engines.process import OutOfTime
 from refengine.oracle.formats import goldens
 from refengine.oracle.formats.protocol import Engine, Reply, Unsupported
 from refengine.oracle.formats.scenario import Answer, Scenario, numbers
@@ -25,12 +28,16 @@ from .strategies import OPERATIONS, scenarios
 
 _SECONDS_TO_SHRINK = 25
 
+Transcript = tuple[list[tuple[Any, Reply]], Error | None]
+
 
 @dataclass(frozen=True)
 class Finding:
     scenario: Scenario  # it ends with the step that diverges
     detail: str
     defect: str | None = None  # the known defect that explains it
+    # What the engine answered, so that a finding can be explained after the time is up.
+    transcript: Transcript | None = field(default=None, compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -38,9 +45,19 @@ class Finding:
         return f"{self.defect or 'divergence'}-{digest.hexdigest()[:8]}"
 
 
-def defects_of(engine: Engine) -> set[str]:
-    checks = checking.collect([goldens.BUILT_IN / "defects"])
-    return {name for result in checking.run_all(checks, engine, None) for name in result.defects}
+def warm_up() -> None:
+    """Compile our own kernels, which on a first run could take all of the time for the search."""
+    list(checking.run_all(checking.collect([goldens.BUILT_IN / "defects"]), OurEngine(), None))
+
+
+def defects_of(engine: Engine, seconds: float = math.inf) -> tuple[set[str], set[str]]:
+    """The known defects that it has, and those that there was no time to ask about."""
+    checks, end = checking.collect([goldens.BUILT_IN / "defects"]), time.monotonic() + seconds
+    in_time = takewhile(lambda _: time.monotonic() < end, checks)
+    results = list(checking.run_all(in_time, engine, None))
+    found = {name for result in results for name in result.defects}
+    untried = {name for c in checks[len(results) :] for name in getattr(c.golden, "quirks", ())}
+    return found, untried - found
 
 
 class _Stop(BaseException):
@@ -53,9 +70,18 @@ class _Diverged(Exception):
 
 class Fuzzer:
     def __init__(
-        self, engine: Engine, known: Iterable[str], kinds: Sequence[str], exact_layout: bool
+        self,
+        engine: Engine,
+        known: Iterable[str],
+        kinds: Sequence[str],
+        exact_layout: bool,
+        untried: Iterable[str] = (),
     ) -> None:
-        """`known` defects are reproduced by our engine, so that they hide nothing behind them."""
+        """`known` defects are reproduced by our engine, so that they hide nothing behind them.
+
+        `untried` ones join them if the search meets them.
+        """
+        self.untried, self._deadline = set(untried), math.inf
         self.engine, self.known, self.exact_layout = engine, set(known), exact_layout
         self.n_operations = self.n_scenarios = self.n_noisy = 0
         offers = engine.capabilities()
@@ -76,7 +102,7 @@ class Fuzzer:
         self, seed: int, seconds: float, most_operations: float, on_progress: Callable[[], object]
     ) -> Iterator[Finding]:
         """A known defect is set aside once found. Anything else would only be found again."""
-        deadline = time.monotonic() + seconds
+        deadline = self._deadline = time.monotonic() + seconds
 
         def is_spent() -> bool:
             on_progress()
@@ -86,8 +112,11 @@ class Fuzzer:
         while not is_spent():
             round += 1
             if found := self._round(f"{seed} {round}", is_spent):
-                defect = self._explain(found.scenario)
-                yield Finding(found.scenario, found.detail, defect)
+                defect = self._explain(found)
+                if met := self._untried_behind(found, defect):
+                    self.known, self.untried = self.known | met, self.untried - met
+                    continue
+                yield replace(found, defect=defect)
                 if defect is None:
                     return
                 self.known.add(defect)
@@ -96,7 +125,7 @@ class Fuzzer:
         """The known defects that a finding passes through on its way."""
 
         def detail(quirks: set[str]) -> str | None:
-            again = self._compare(found.scenario, quirks)[0]
+            again = self._compare(found.scenario, quirks, found.transcript)[0]
             return again.detail if again else None
 
         return [name for name in sorted(self.known) if detail(self.known - {name}) != found.detail]
@@ -117,13 +146,15 @@ class Fuzzer:
         )
         @hypothesis.given(self._scenarios)
         def agree(scenario: Scenario) -> None:
-            if time.monotonic() > findings[0][0] + _SECONDS_TO_SHRINK if findings else is_spent():
+            end = min(findings[0][0] + _SECONDS_TO_SHRINK, self._deadline) if findings else None
+            if time.monotonic() > end if end else is_spent():
                 raise _Stop
             if found := self.divergence(scenario, self.known):
                 findings.append((time.monotonic(), found))
                 raise _Diverged
 
-        with suppress(_Stop, _Diverged, hypothesis.errors.Flaky):  # flaky: the engine varies
+        # Flaky means that the engine varies.
+        with suppress(_Stop, _Diverged, OutOfTime, hypothesis.errors.Flaky):
             agree()
         shortest = min(reversed(findings), key=lambda f: len(f[1].scenario.steps), default=None)
         return shortest and self._without_spare_steps(shortest[1])
@@ -132,19 +163,34 @@ class Fuzzer:
         """Hypothesis may have run out of time, and it keeps the least length that it drew."""
         for i in reversed(range(len(found.scenario.steps) - 1)):
             fields = found.scenario.model_dump(exclude_unset=True)
-            with suppress(ValueError, IndexError):  # a load has lost its save, or i is gone
+            # The errors mean that a load has lost its save, or that step i is gone.
+            with suppress(ValueError, IndexError, OutOfTime):
                 del fields["steps"][i]
                 found = self.divergence(Scenario.model_validate(fields), self.known) or found
         return found
 
-    def _explain(self, scenario: Scenario) -> str | None:
+    def _explain(self, found: Finding) -> str | None:
         candidates = (name for name in QUIRKS if name not in self.known)
-        return next(
-            (c for c in candidates if not self.divergence(scenario, self.known | {c})), None
-        )
+        return next((name for name in candidates if self._is_due_to({name}, found)), None)
 
-    def divergence(self, scenario: Scenario, quirks: set[str]) -> Finding | None:
-        found, is_numeric = self._compare(scenario, quirks)
+    def _untried_behind(self, found: Finding, defect: str | None) -> set[str]:
+        if defect or not self.untried or not self._is_due_to(self.untried, found):
+            return self.untried & {defect}
+        needed = set(self.untried)
+        for name in sorted(needed):
+            if self._is_due_to(needed - {name}, found):
+                needed.remove(name)
+        return needed
+
+    def _is_due_to(self, defects: set[str], found: Finding) -> bool:
+        with suppress(OutOfTime):
+            return not self.divergence(found.scenario, self.known | defects, found.transcript)
+        return False
+
+    def divergence(
+        self, scenario: Scenario, quirks: set[str], transcript: Transcript | None = None
+    ) -> Finding | None:
+        found, is_numeric = self._compare(scenario, quirks, transcript)
         if found and is_numeric and scenario.is_sensitive():
             # Noise can tip a rounding or a choice, and a tie can go either way. A fault shows
             # with other weights too.
@@ -155,10 +201,14 @@ class Fuzzer:
                     return None
         return found
 
-    def _compare(self, scenario: Scenario, quirks: set[str]) -> tuple[Finding | None, bool]:
+    def _compare(
+        self, scenario: Scenario, quirks: set[str], transcript: Transcript | None = None
+    ) -> tuple[Finding | None, bool]:
         model, _ = scenario.model.load()
-        played, trouble = scenario_verdicts.transcript(scenario, self.engine, model)
-        self.n_scenarios, self.n_operations = self.n_scenarios + 1, self.n_operations + len(played)
+        played, trouble = transcript or scenario_verdicts.transcript(scenario, self.engine, model)
+        if not transcript:
+            self.n_scenarios += 1
+            self.n_operations += len(played)
         expected = list(_while_it_can_be_told(scenario, model, played, quirks))
         if len(expected) < len(played):
             played, trouble = played[: len(expected)], None
@@ -169,7 +219,9 @@ class Fuzzer:
         if not detail:
             return None, False
         steps = scenario.steps[: max(step_of(detail), 0) + 1]
-        return Finding(scenario.model_copy(update={"steps": steps}), detail), comparison.is_numeric
+        answers = played[: len(steps)], trouble if len(played) < len(steps) else None
+        shorter = scenario.model_copy(update={"steps": steps})
+        return Finding(shorter, detail, transcript=answers), comparison.is_numeric
 
 
 def _while_it_can_be_told(
