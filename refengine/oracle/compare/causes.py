@@ -45,6 +45,9 @@ class _Failure:
     traits: frozenset[Trait]  # of the step that failed
 
 
+_Group = tuple[Rule, list[_Failure]]
+
+
 def causes_of(
     results: Sequence[Result], checks: Iterable[Check], fails: Callable[[Result], bool]
 ) -> list[Cause]:
@@ -112,11 +115,7 @@ def _grouped(failures: list[_Failure], passed: _Index) -> Iterator[Cause]:
     # A new fault in every shift also fails the shifts that older builds get wrong.
     groups = list(_inferred(unnamed, passed))
     for difference, alike in older.items():
-        for rule, group in groups:
-            if _accounts_for(rule, group, alike, passed):
-                group[:] = sorted(group + alike, key=_size)
-                break
-        else:
+        if not _join(alike, groups, passed, least=2):
             yield Cause(difference.title, "older", [f.result for f in alike], difference.name)
     for names, results in defects.items():
         title = "; ".join(f"the known defect {name}: {QUIRKS[name]}" for name in names)
@@ -127,15 +126,6 @@ def _grouped(failures: list[_Failure], passed: _Index) -> Iterator[Cause]:
         yield Cause(_title(rule, group), "inferred", results, n_passing=passed.count(rule))
 
 
-def _accounts_for(rule: Rule, group: list[_Failure], others: list[_Failure], passed: _Index) -> bool:
-    """Whether most steps with these traits fail, and the others are more of the same."""
-    return (
-        len(group) > max(1, passed.count(rule))
-        and rule <= _shared(others)
-        and set(map(_manner, others)) <= set(map(_manner, group))
-    )
-
-
 def _manner(failure: _Failure) -> str:
     return complaint_of(failure.result) or symptom_of(failure.result)
 
@@ -144,7 +134,7 @@ def _shared(failures: list[_Failure]) -> Rule:
     return frozenset.intersection(*(failure.traits for failure in failures))
 
 
-def _inferred(failures: list[_Failure], passed: _Index) -> Iterator[tuple[Rule, list[_Failure]]]:
+def _inferred(failures: list[_Failure], passed: _Index) -> Iterator[_Group]:
     """One fault gives wrong answers of several kinds, but one complaint is taken for one fault."""
     families: dict[str, list[_Failure]] = defaultdict(list)
     for failure in failures:
@@ -154,29 +144,29 @@ def _inferred(failures: list[_Failure], passed: _Index) -> Iterator[tuple[Rule, 
         if family == "layout" or ": " in family:  # the engine's own words follow the colon
             yield _best_rule(rest, _shared(rest), passed), rest
             continue
-        groups: list[tuple[Rule, list[_Failure]]] = []
+        groups: list[_Group] = []
         while rest:
             rule = _best_rule(rest, frozenset().union(*(f.traits for f in rest)), passed)
             group = [failure for failure in rest if rule <= failure.traits]
             if not rule:  # nothing tells them from what passed, so go by the symptom
                 group = [failure for failure in group if _manner(failure) == _manner(rest[0])]
             rest = [failure for failure in rest if failure not in group]
-            _add_or_join(groups, rule, group, passed)
+            # The traits that best fit most cases of a fault can miss a few.
+            if not _join(group, groups, passed):
+                groups.append((rule, group))
         yield from groups
 
 
-def _add_or_join(
-    groups: list[tuple[Rule, list[_Failure]]], rule: Rule, group: list[_Failure], passed: _Index
-) -> None:
-    """The traits that best fit most cases of a fault can miss a few, which then join them."""
-    for i, (_, earlier) in enumerate(groups):
-        if set(map(_manner, group)) <= set(map(_manner, earlier)):
-            both = sorted(earlier + group, key=_size)
+def _join(more: list[_Failure], groups: list[_Group], passed: _Index, least: int = 1) -> bool:
+    """Add them to a group of at least that size, if it has their symptoms and traits fit both."""
+    for i, (_, group) in enumerate(groups):
+        if len(group) >= least and set(map(_manner, more)) <= set(map(_manner, group)):
+            both = sorted(group + more, key=_size)
             wider = _best_rule(both, _shared(both), passed)
-            if wider and len(both) >= _JOINS * (len(both) + passed.count(wider)):
+            if len(both) >= _JOINS * (len(both) + passed.count(wider)):
                 groups[i] = wider, both
-                return
-    groups.append((rule, group))
+                return True
+    return False
 
 
 def _best_rule(failures: list[_Failure], traits: Rule, passed: _Index) -> Rule:

@@ -233,10 +233,6 @@ DIFFERENCES = [
          "falcon-h1/failures-unified-f32": 0.13, "granitehybrid/failures-unified-f32": 8.1e-2},
     ),
     Difference(
-        "window-ignored", _BEFORE_9222, "lfm2 and olmo2 have no sliding window",
-        lambda s: s.is_of("lfm2", "olmo2") and s.sees_all_before_it,
-    ),
-    Difference(
         "lfm2-streams", "6191", "lfm2 aborts with a stream for each sequence",
         lambda s: s.is_of("lfm2") and not s.is_one_stream and s.crashed("ubatch.seq_id"),
     ),

@@ -36,10 +36,13 @@ def traits_by_step(golden: Any) -> list[frozenset[Trait]]:
         return [frozenset(_of_case(golden))]
     always = _of_model(golden.model.model_dump_json()) | set(_of_options(golden.context))
     traits = [always | {Trait(Kind.CALL, "on opening the model")}]
+    window = golden.model.all_metadata().get("attention.sliding_window")
     earlier: set[Trait] = set()
     since_decode: set[Trait] = set()
     for step in golden.steps:
         own = {Trait(Kind.ARGUMENT, words) for words in _of_arguments(step, golden.context)}
+        if window and step.op == "decode" and max(_last_positions(step)) >= window:
+            own.add(Trait(Kind.ARGUMENT, "past the window"))
         traits.append(always | earlier | since_decode | own | {Trait(Kind.CALL, f"in {step.op}")})
         if step.op == "can_shift":  # which changes nothing
             continue
@@ -48,6 +51,10 @@ def traits_by_step(golden: Any) -> list[frozenset[Trait]]:
             since_decode.add(Trait(Kind.JUST_BEFORE, f"after {step.op} twice"))
         since_decode = set() if isinstance(step, Decode) else since_decode | {once}
     return traits
+
+
+def _last_positions(step: Step) -> list[int]:
+    return (step.expect and step.expect.pos_max) or [-1]
 
 
 def _of_arguments(step: Step, options: Options) -> Iterator[str]:

@@ -101,12 +101,6 @@ class WrongStep:
         found = re.match(r"sequence (\d+) has pos_max (-?\d+), expected (-?\d+)", self.said)
         return (int(found[1]), int(found[2]), int(found[3])) if found else None
 
-    @property
-    def sees_all_before_it(self) -> bool:
-        """Whether the first token that a window should limit is not limited."""
-        size = self.key("attention.sliding_window")
-        return f" sees {size + 1} cells of the swa cache" in self.said
-
     def crashed(self, *words: str) -> bool:
         return self.symptom == "crash" and all(each in self.said for each in words)
 
