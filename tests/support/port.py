@@ -1,9 +1,14 @@
-"""A port to test the oracle on: our engine behind the protocol, with a flaw. port.py FLAW"""
+"""A port to test the oracle on: our engine behind the protocol, with a flaw. port.py FLAW
+
+exact-f32, exact-f16 and exact-bf16 are no flaws, but other arithmetic. With those, and with
+`undeclared`, it does not say what its arithmetic is.
+"""
 
 import json
 import os
 import sys
 from functools import partialmethod
+from pathlib import Path
 
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.protocol import Request, from_base64, to_base64
@@ -12,6 +17,15 @@ from refengine.quirks.names import QUIRKS
 flaw = sys.argv[1]
 engine = OurEngine(quirks=[flaw] if flaw in QUIRKS else [])
 
+if flaw.startswith("exact-"):
+    import runpy
+
+    import refengine.context
+    import refengine.oracle.engines.ours
+
+    other = runpy.run_path(str(Path(__file__).with_name("other_arithmetic.py")))
+    kernel_set = other["kernel_sets"](flaw.removeprefix("exact-"))
+    refengine.context.kernel_set = refengine.oracle.engines.ours.kernel_set = kernel_set
 if flaw == "other-pairing":
     from refengine.models.hyperparameters import Hyperparameters
 
@@ -29,6 +43,8 @@ for line in sys.stdin:
     request = Request.model_validate_json(line).root
     if request.op == "hello":
         hello = {"protocol": 1, "name": "a port"}
+        if not flaw.startswith(("exact-", "undeclared")):
+            hello["arithmetic"] = engine.capabilities().arithmetic.model_dump()
         print(json.dumps(hello | {"architectures": [], "kernels": []} if flaw == "idle" else hello))
         sys.stdout.flush()
         continue

@@ -1,5 +1,7 @@
 """When two results of a kernel count as the same."""
 
+from functools import partial
+
 import numpy as np
 
 from refengine.kernels import View, copy, dequantize, quantize
@@ -7,23 +9,30 @@ from refengine.kernels.formats import format_named
 from refengine.kernels.jit import Bytes, Floats
 from refengine.oracle.engines import our_kernels
 from refengine.oracle.formats import kernel_cases as cases
+from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 from refengine.oracle.formats.protocol import from_base64
 
-from .verdicts import BOUNDS, float_difference
+from .bounds import kernel_bound, with_need
+from .results import Result
+from .verdicts import float_difference, nmse
 
 _NUDGE = 2.0**-20  # of a block's largest value: a few roundings of float32
 
 
-def kernel_bound(case: cases.Case) -> float | None:
-    """None means the same bytes."""
-    if isinstance(case, cases.Quantize | cases.Dequantize | cases.Copy):
-        return None
-    if isinstance(case, cases.Attend) and format_named(case.type).activation == "q8_1":
-        return BOUNDS["f16"]  # upstream rounds the query's block sums to F16, and we do not
-    return BOUNDS["f32"]
+def kernel_result(name: str, case: cases.Case, found: Bytes, arithmetic: Arithmetic) -> Result:
+    status, detail = kernel_difference(case, found, arithmetic)
+    expected = from_base64(case.expect or "")
+    if kernel_bound(case) is None or len(found) != len(expected):
+        return Result(name, status, detail)
+    error = nmse(found.view("<f4"), expected.view("<f4"))
+    if status == "failed":
+        return Result(name, status, detail, error=error)
+    return Result(name, status, with_need(detail, error, partial(kernel_bound, case)))
 
 
-def kernel_difference(case: cases.Case, found: Bytes) -> tuple[str, str]:
+def kernel_difference(
+    case: cases.Case, found: Bytes, arithmetic: Arithmetic = UPSTREAM
+) -> tuple[str, str]:
     """A status, and what differs."""
     expected = from_base64(case.expect or "")
     if len(found) != len(expected):
@@ -32,7 +41,7 @@ def kernel_difference(case: cases.Case, found: Bytes) -> tuple[str, str]:
         return "passed", ""
     i = int(np.flatnonzero(found != expected)[0])
     first = f"byte {i} is {found[i]:#04x}, expected {expected[i]:#04x}"
-    if (bound := kernel_bound(case)) is None:
+    if (bound := kernel_bound(case, arithmetic)) is None:
         if n_ties := _count_ties(case, found, expected):
             return "tie", f"{n_ties} values on a rounding tie went the other way; {first}"
         return "failed", first

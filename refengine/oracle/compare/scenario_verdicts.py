@@ -1,7 +1,9 @@
 """Playing a scenario on an engine, and judging all of its answers."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, islice
 from typing import Any
 
@@ -10,11 +12,16 @@ from refengine.kernels.formats import format_named
 from refengine.models.model import Model
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
+from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 from refengine.oracle.formats.protocol import Engine, EngineError, Reply, Unsupported
 from refengine.oracle.formats.scenario import Answer, Scenario
 
+from .bounds import BOUNDS, logit_bound, with_need
+from .other_weights import N_TRIALS, nudged
 from .results import Result
-from .verdicts import Comparison, logit_bound
+from .verdicts import Comparison, logit_errors
+
+_NUDGE = 0.5  # enough to make every choice of experts or cells a new one
 
 
 def overridden(scenario: Scenario, flash_attn: bool | None) -> Scenario:
@@ -43,11 +50,11 @@ def run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
         return Result(name, "skipped", "it has no recorded answers; `refengine record` adds them")
 
     played, trouble = transcript(scenario, engine, model)
-    comparison = compare(scenario, model, played, recorded)
+    comparison = judge(scenario, engine, model, played, recorded, scenario.quirks)
     if scenario.quirks and not isinstance(engine, OurEngine):
         # The recording has all of its defects. An engine may have mended any of them.
         closest = {
-            some: compare(scenario, model, played, answers(scenario, model, some))
+            some: judge(scenario, engine, model, played, answers(scenario, model, some), some)
             for n in range(len(scenario.quirks))
             for some in combinations(scenario.quirks, n)
         } | {tuple(scenario.quirks): comparison}
@@ -55,11 +62,13 @@ def run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
         if (defects := min(closest, key=lambda some: _distance(closest[some]))) and not trouble:
             return Result(name, "defect", comparison.behaviour or comparison.layout or "", defects)
     if comparison.behaviour:
-        return Result(name, "failed", comparison.behaviour)
+        return Result(name, "failed", comparison.behaviour, error=comparison.error)
     if trouble:
         answers(scenario, model, scenario.quirks)  # was it the scenario's fault?
         raise trouble
-    return Result(name, "layout" if comparison.layout else "passed", comparison.layout or "")
+    bound = partial(bound_for, scenario, model)
+    detail = with_need(comparison.layout or "", comparison.worst, bound)
+    return Result(name, "layout" if comparison.layout else "passed", detail)
 
 
 def _distance(comparison: Comparison) -> int:
@@ -84,9 +93,83 @@ def answers(scenario: Scenario, model: Model, quirks: Iterable[str] = ()) -> lis
     return [reply for _, reply in play(scenario, OurEngine(quirks=quirks), model)]
 
 
-def bound_for(scenario: Scenario, model: Model) -> float:
+def bound_for(scenario: Scenario, model: Model, arithmetic: Arithmetic = UPSTREAM) -> float:
     options = [scenario.context, scenario._recorded_with or scenario.context]
-    return max(logit_bound(model, each) for each in options)
+    return max(logit_bound(model, each, arithmetic) for each in options)
+
+
+def judge(
+    scenario: Scenario,
+    engine: Engine,
+    model: Model,
+    played: list[tuple[Any, Reply]],
+    expected: Sequence[Answer],
+    quirks: Collection[str] = (),
+) -> Comparison:
+    """As `compare`, by the engine's own arithmetic, and with no alarm at logits that chance moved.
+
+    `quirks` are those with which our engine gives the answers expected.
+    """
+    arithmetic = engine.capabilities().arithmetic
+    comparison = compare(scenario, model, played, expected, quirks, arithmetic)
+    # In F32 there is next to no noise, and our own engine has the same bits everywhere.
+    is_steady = comparison.bound <= BOUNDS["f32"] or isinstance(engine, OurEngine)
+    if is_steady or comparison.error is None:
+        return comparison
+    errors = _errors(played, expected)
+    suspects = {place for place, error in errors.items() if comparison.bound < error < math.inf}
+    noisy = _moved_by_chance(scenario, engine, model, expected, quirks, suspects)
+    return compare(scenario, model, played, expected, quirks, arithmetic, noisy)
+
+
+def _errors(
+    played: Iterable[tuple[Any, Reply]], expected: Iterable[Answer]
+) -> dict[tuple[int, int], float]:
+    """By step and row."""
+    return {
+        (step, row): error
+        for step, ((_, found), wanted) in enumerate(zip(played, expected, strict=False))
+        for row, error in enumerate(logit_errors(found, wanted))
+    }
+
+
+def _moved_by_chance(
+    scenario: Scenario,
+    engine: Engine,
+    model: Model,
+    expected: Sequence[Answer],
+    quirks: Collection[str],
+    suspects: set[tuple[int, int]],
+) -> set[tuple[int, int]]:
+    """Those of the suspect rows at which the engine agrees with ours on some other weights."""
+    if not suspects:
+        return set()
+    bound = bound_for(scenario, model, engine.capabilities().arithmetic)
+    # Roundings to quants tip now and then even between engines that otherwise have the same bits.
+    is_quantized = bound_for(scenario, model) >= BOUNDS["quantized"]
+
+    def through(places: set[tuple[int, int]]) -> Scenario:
+        return scenario.model_copy(update={"steps": scenario.steps[: max(places)[0] + 1]})
+
+    # Our engine can stand in for a recording only where the two agree.
+    ours = _errors(play(through(suspects), OurEngine(quirks=quirks), model), expected)
+    unsettled = {place for place in suspects if ours.get(place, math.inf) <= bound}
+    noisy, repeated = set(), set()
+    for seed in range(N_TRIALS):
+        if not unsettled:
+            break
+        with nudged(model, _NUDGE, seed) as other:
+            played, _ = transcript(through(unsettled), engine, other)
+            errors = _errors(played, answers(through(unsettled), other, quirks))
+        for place in list(unsettled):
+            if not (error := errors.get(place, math.inf)) <= bound:
+                repeated.add(place)
+            elif is_quantized or error > BOUNDS["f32"]:
+                noisy.add(place)
+                unsettled.remove(place)
+            # Otherwise it is as precise as F32 here, and has too little noise to tip a choice
+            # twice. A fault in choosing may well pick right by luck, so the trials go on.
+    return noisy | (unsettled - repeated)
 
 
 def compare(
@@ -95,8 +178,11 @@ def compare(
     played: list[tuple[Any, Reply]],
     expected: Sequence[Answer],
     quirks: Iterable[str] = (),
+    arithmetic: Arithmetic = UPSTREAM,
+    noisy: Collection[tuple[int, int]] = (),
 ) -> Comparison:
-    comparison = Comparison(bound_for(scenario, model), "swa" in model._network.layout)
+    bound, has_window = bound_for(scenario, model, arithmetic), "swa" in model._network.layout
+    comparison = Comparison(bound, has_window, arithmetic.sums == "f32", noisy)
     for index, ((request, found), wanted) in enumerate(zip(played, expected, strict=False)):
         before = replace(comparison)
         comparison.add(index, request, found, wanted)

@@ -6,25 +6,23 @@ choose otherwise.
 
 Floats are compared by their normalized mean squared error (NMSE), because upstream's own depend
 on the CPU and the batch size: a difference in the last bit sometimes tips a rounding to a
-narrower type, and that then spreads. So the bound follows the narrowest type in play. Each is at
-least ten times the furthest that upstream was seen from itself (docs/goldens.md has the
-figures), and far below what a planted fault causes.
+narrower type, and that then spreads. `bounds.py` says how far they may differ.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from refengine.kernels.formats import format_named
-from refengine.models.model import Model
-from refengine.oracle.formats.scenario import Answer, CellRun, Options, numbers
+from refengine.oracle.formats.scenario import Answer, CellRun, numbers
+
+from .bounds import BOUNDS, logit_bound
+
+__all__ = ["BOUNDS", "Comparison", "float_difference", "logit_bound", "logit_errors", "nmse"]
 
 _WINDOWS = {"swa", "compressed"}  # the sub-caches that drop old cells
-
-BOUNDS = {"f32": 1e-9, "f16": 1e-5, "bf16": 2e-4, "quantized": 2e-3}
 
 
 def nmse(found: np.ndarray, expected: np.ndarray) -> float:
@@ -35,24 +33,21 @@ def nmse(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def float_difference(found: np.ndarray, expected: np.ndarray, bound: float) -> str | None:
-    if (error := nmse(found, expected)) <= bound:
-        return None
+    error = nmse(found, expected)
+    return None if error <= bound else _described(error, bound, found, expected)
+
+
+def _described(error: float, bound: float, found: np.ndarray, expected: np.ndarray) -> str:
     with np.errstate(all="ignore"):
         i = int(np.argmax(np.abs(found.ravel() - expected.ravel())))  # a NaN counts as largest
     values = f"value {i} is {found.flat[i]:.7g}, expected {expected.flat[i]:.7g}"
     return f"off by NMSE {error:.1e}, and the bound is {bound:.0e}; {values}"
 
 
-def logit_bound(model: Model, options: Options) -> float:
-    # What gets rounded while running: activations to suit the weights, and the cache's rows.
-    rounded_to = [format_named(type).activation for type in model._file.types()]
-    rounded_to += model._network.rounds_to
-    if any(shape.readers for shape in model._network.layout.values()):
-        rounded_to += [options.type_k, options.type_v]
-        if options.flash_attn:  # upstream's then reads even an F32 cache as F16
-            rounded_to.append("f16")
-    formats = map(format_named, rounded_to)
-    return max(BOUNDS["quantized" if format.quantized else format.name] for format in formats)
+def logit_errors(found: Answer, expected: Answer) -> list[float]:
+    """For each row of a decode. There are none if the shapes differ."""
+    rows = _logit_rows(found, expected)
+    return [] if isinstance(rows, str) else [row.error for row in rows]
 
 
 @dataclass
@@ -61,10 +56,14 @@ class Comparison:
 
     bound: float
     has_window: bool
+    compares_picks: bool = True  # narrow sums tip an indexer's picks too often
+    noisy: Collection[tuple[int, int]] = ()  # (step, row) of logits shown to differ by chance
     behaviour: str | None = None
     layout: str | None = None
     step: int | None = None  # of the first difference of either sort
     is_numeric: bool = False  # whether only the logits or an indexer's picks show it
+    error: float | None = None  # the NMSE, if `behaviour` is a difference in logits
+    worst: float = 0.0  # the largest NMSE of the rows that passed
 
     def add(
         self, index: int, request: Any, found: Answer, expected: Answer, order: Sequence[Any] = ()
@@ -76,14 +75,30 @@ class Comparison:
         same_cells = not (self.layout or layout) and bool(found.slots and expected.slots)
         behaviour = behaviour or _attention(found, expected, same_cells, order)
         if not behaviour:
-            picks = _first_of(found, expected, "selected") if same_cells else None
-            if behaviour := picks or _logits(request, found, expected, self.bound):
+            if same_cells and self.compares_picks:
+                behaviour = _first_of(found, expected, "selected")
+            if behaviour := behaviour or self._logits(index, request, found, expected):
                 self.is_numeric = not self.behaviour
         place = f"step {index} ({request.op}): "
         self.behaviour = self.behaviour or (behaviour and place + behaviour)
         self.layout = self.layout or (layout and place + layout)
         if self.step is None and (behaviour or layout):
             self.step = index
+
+    def _logits(self, index: int, request: Any, found: Answer, expected: Answer) -> str | None:
+        if isinstance(rows := _logit_rows(found, expected), str):
+            return rows
+        outputs = [token for token in getattr(request, "tokens", ()) if token.logits]
+        for i, (token, row) in enumerate(zip(outputs, rows, strict=False)):
+            if row.error <= self.bound:
+                self.worst = max(self.worst, row.error)
+            elif (index, i) not in self.noisy:
+                self.error = self.error if self.behaviour else row.error
+                difference = _described(row.error, self.bound, row.found, row.wanted)
+                return (
+                    f"sequence {token.seqs[0]}, position {token.pos}: the logits are {difference}"
+                )
+        return None
 
     def _bookkeeping(self, found: Answer, expected: Answer) -> str | None:
         if expected.returns is not None and found.returns != expected.returns:
@@ -135,16 +150,38 @@ def _attention(
     return None
 
 
-def _logits(request: Any, found: Answer, expected: Answer, bound: float) -> str | None:
+class _Row(NamedTuple):
+    found: np.ndarray
+    wanted: np.ndarray
+    error: float
+
+
+def _logit_rows(found: Answer, expected: Answer) -> list[_Row] | str:
+    """Or what is wrong with their shape."""
     if expected.logits is None:
-        return None
-    rows, outputs = found.logits or [], [t for t in getattr(request, "tokens", ()) if t.logits]
-    if list(map(len, rows)) != list(map(len, expected.logits)):
+        return []
+    wanted = [np.array(row) for row in expected.logits]
+    if found.logits is None and (likeliest := getattr(found, "logprobs", None)) is not None:
+        if len(likeliest) != len(wanted):
+            return f"it has log-probabilities for {len(likeliest)} tokens, expected {len(wanted)}"
+        for given, row in zip(likeliest, wanted, strict=True):
+            if not given or not 0 <= min(given) <= max(given) < len(row):
+                return f"its log-probabilities must be of ids from 0 to {len(row) - 1}"
+        return list(map(_from_logprobs, likeliest, wanted))
+    rows = found.logits or []
+    if list(map(len, rows)) != list(map(len, wanted)):
         return f"the logits are shaped {_shape(rows)}, expected {_shape(expected.logits)}"
-    for token, row, wanted in zip(outputs, rows, expected.logits, strict=False):
-        if difference := float_difference(np.array(row), np.array(wanted), bound):
-            return f"sequence {token.seqs[0]}, position {token.pos}: the logits are {difference}"
-    return None
+    return [_Row(a, b, nmse(a, b)) for a, b in zip(map(np.array, rows), wanted, strict=True)]
+
+
+def _from_logprobs(given: dict[int, float], wanted: np.ndarray) -> _Row:
+    """Log-probabilities are logits less a common offset. Ids that are left out count as right."""
+    ids, values, found = list(given), np.array(list(given.values())), wanted.copy()
+    with np.errstate(all="ignore"):
+        # A fitted offset would make a lone value right whatever it was, so that gets softmax's own.
+        offset = np.mean(wanted[ids] - values) if len(ids) > 1 else np.logaddexp.reduce(wanted)
+        found[ids] = values + offset
+    return _Row(found, wanted, nmse(found, wanted) * len(wanted) / len(ids))  # as if all were given
 
 
 def _shape(rows: list[list[float]]) -> str:

@@ -1,0 +1,118 @@
+"""How far a right engine's floats may be from ours, or from a golden's.
+
+A bound is a normalized mean squared error (NMSE). It follows the narrowest type that the question
+rounds to, and the arithmetic that the engine declares. docs/goldens.md has the measurements.
+"""
+
+from collections.abc import Callable, Iterable
+
+from refengine.kernels.formats import FORMATS
+from refengine.models.model import Model
+from refengine.oracle.formats import kernel_cases as cases
+from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
+from refengine.oracle.formats.scenario import Options
+
+from .results import Result
+
+# The columns of the tables below, tightest first. Narrow sums make as much noise as any rounding
+# of activations, so those two serve either choice.
+COLUMNS = (
+    UPSTREAM,
+    Arithmetic(activations="exact", sums="f32"),
+    Arithmetic(sums="f16"),
+    Arithmetic(sums="bf16"),
+)
+LOGIT_BOUNDS = {
+    "f32": (1e-9, 1e-9, 1e-4, 2e-3),
+    "f16": (1e-5, 1e-5, 1e-4, 2e-3),
+    "bf16": (2e-4, 2e-4, 2e-4, 2e-3),
+    "q8_0 cache": (2e-3, 2e-3, 2e-3, 5e-3),
+    "quantized": (2e-3, 1e-2, 1e-2, 1e-2),
+    "coarse cache": (2e-3, 1e-2, 3e-2, 1e-1),  # of four or five bits
+}
+KERNEL_BOUNDS = {
+    "f32": (1e-9, 1e-9, 1e-5, 1e-4),
+    "f16": (1e-5, 1e-5, 1e-5, 1e-4),
+    "bf16": (1e-9, 1e-4, 1e-4, 1e-4),
+    "quantized": (1e-9, 5e-4, 5e-4, 5e-4),
+}
+BOUNDS = {type: row[0] for type, row in LOGIT_BOUNDS.items()}  # for upstream's own arithmetic
+
+
+def _column(arithmetic: Arithmetic) -> int:
+    """What is not declared is taken to be the noisiest choice."""
+    if arithmetic.sums == "f32":
+        return 0 if arithmetic.activations == "rounded" else 1
+    return 2 if arithmetic.sums == "f16" else 3
+
+
+def _row_of_weights(type: str) -> str:
+    if type in ("f32", "f16", "bf16"):
+        return type
+    # A build may know types that we do not.
+    return "f32" if type in FORMATS and not FORMATS[type].quantized else "quantized"
+
+
+def _row_of_cache(type: str) -> str:
+    if not FORMATS[type].quantized:
+        return type
+    return "q8_0 cache" if type == "q8_0" else "coarse cache"
+
+
+def types_in_play(model: Model, options: Options) -> set[str]:
+    """The rows of `LOGIT_BOUNDS` for all that gets rounded while running."""
+    rows = {*map(_row_of_weights, model._file.types()), *model._network.rounds_to}
+    if any(shape.readers for shape in model._network.layout.values()):
+        rows |= {_row_of_cache(options.type_k), _row_of_cache(options.type_v)}
+        if options.flash_attn:  # upstream's then reads even an F32 cache as F16
+            rows.add("f16")
+    return rows
+
+
+def logit_bound(model: Model, options: Options, arithmetic: Arithmetic = UPSTREAM) -> float:
+    return max(LOGIT_BOUNDS[row][_column(arithmetic)] for row in types_in_play(model, options))
+
+
+def kernel_bound(case: cases.Case, arithmetic: Arithmetic = UPSTREAM) -> float | None:
+    """None means the same bytes, which no arithmetic excuses."""
+    if isinstance(case, cases.Quantize | cases.Dequantize | cases.Copy):
+        return None
+    type = case.type.lower() if isinstance(case, cases.Matmul | cases.Attend) else "f32"
+    rows = [_row_of_weights(type)]
+    if isinstance(case, cases.Attend) and FORMATS[type].activation == "q8_1":
+        rows.append("f16")  # upstream rounds the query's block sums to F16, and we do not
+    return max(KERNEL_BOUNDS[row][_column(arithmetic)] for row in rows)
+
+
+# --- Telling the author of an engine what to declare
+
+
+def _flags(arithmetic: Arithmetic) -> str:
+    return " ".join(f"--{name} {value}" for name, value in arithmetic if value)
+
+
+def _note(arithmetic: Arithmetic) -> str:
+    return f"its floats need the bounds of {_flags(arithmetic)}"
+
+
+def with_need(detail: str, error: float, bound: Callable[[Arithmetic], float | None]) -> str:
+    """The detail of a pass, with the tightest arithmetic that allows it, unless upstream's does."""
+    needed = next((each for each in COLUMNS if error <= (bound(each) or 0)), UPSTREAM)
+    return detail if needed == UPSTREAM else "; ".join(filter(None, (detail, _note(needed))))
+
+
+def advice(declared: Arithmetic, results: Iterable[Result]) -> str | None:
+    """A sentence for the end of a report, if a declaration would have made the bounds tighter."""
+    if declared.sums and (declared.activations or declared.sums != "f32"):
+        return None
+    passes = [result.detail for result in results if result.status in ("passed", "layout")]
+    if not passes:
+        return None
+    needs = [i for text in passes for i, each in enumerate(COLUMNS) if text.endswith(_note(each))]
+    lead = "The engine has not declared its arithmetic, so the bounds allowed for any."
+    if not needs:
+        return f"{lead} Every pass is also within the tightest: add {_flags(UPSTREAM)}."
+    return (
+        f"{lead} {len(needs)} of the passes needed that, and all fit {_flags(COLUMNS[max(needs)])}."
+        " If its arithmetic is more precise, declare it, and those passes may prove to be faults."
+    )

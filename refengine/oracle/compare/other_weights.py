@@ -1,0 +1,58 @@
+"""A copy of a model with slightly other weights, on which any engine can be asked again.
+
+Noise is a matter of chance: with other weights, other roundings and choices tip. A fault stays.
+"""
+
+import copy
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from refengine.errors import ModelError
+from refengine.models.model import Model
+from refengine.oracle.tiny.seeded import seeded_floats
+from refengine.weights.gguf_file import GgufFile
+
+N_TRIALS = 8  # so that even a row which tips one time in four is hardly ever taken for a fault
+
+
+@contextmanager
+def nudged(model: Model, amount: float, seed: int) -> Iterator[Model]:
+    """Each weight of a norm changes by up to `amount` of itself. Quantized files keep them in F32.
+
+    Only the result's `path` leads to the new weights: it is for `play`.
+    """
+    with tempfile.TemporaryDirectory(prefix="refengine-") as folder:
+        for source in _shards(model):
+            try:
+                _nudge(shutil.copyfile(source, Path(folder) / source.name), amount, seed)
+            except OSError as error:
+                raise ModelError(
+                    f"telling noise from a fault needs a copy of the model in {Path(folder).parent}"
+                    f": {error.strerror}; TMPDIR names another folder"
+                ) from None
+        other = copy.copy(model)
+        other.path = Path(folder) / model.path.name
+        yield other
+
+
+def _shards(model: Model) -> list[Path]:
+    if (count := model._file.get("split.count", int, 1)) <= 1:
+        return [model.path]
+    stem = model.path.name.removesuffix(f"-00001-of-{count:05}.gguf")
+    return [model.path.with_name(f"{stem}-{i + 1:05}-of-{count:05}.gguf") for i in range(count)]
+
+
+def _nudge(path: Path, amount: float, seed: int) -> None:
+    file = GgufFile(path)
+    with path.open("r+b") as out:
+        for name in file.tensor_names():
+            if "norm" in name and file.type_of(name) == "f32":
+                values = file.tensor(name, *(file.shape(name) or (1,))).data.view("<f4")
+                factors = 1 + np.float32(amount) * seeded_floats(f"{seed} {name}", *values.shape)
+                out.seek(file.offset_of(name))
+                out.write((values * factors).astype("<f4").tobytes())
