@@ -6,7 +6,7 @@ import math
 import tempfile
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from pydantic import Field, FiniteFloat, StrictBool
@@ -24,10 +24,24 @@ from refengine.weights.writing import PlannedTensor, write_gguf
 
 from .seeded import seeded_floats, stored
 from .variants import DEFAULT_ARCHITECTURE, recipe_of
+from .vocabulary import vocabulary_keys
 
 MAX_WEIGHTS = 2**25
 MAX_TENSORS = 2048
 
+# Upstream has defaults for these keys. Converted files state them, so other loaders have none.
+_USUALLY_STATED = (
+    "attention.head_count_kv",
+    "attention.key_length",
+    "attention.value_length",
+    "rope.dimension_count",
+    "rope.freq_base",
+    "final_logit_softcapping",
+)
+# What a converted file says if its model has no attention.
+_WITHOUT_ATTENTION = {"attention.head_count": 0, "feed_forward_length": 0}
+
+_T = TypeVar("_T")
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _List = Annotated[list[StrictBool] | list[_Count], Field(min_length=1)]  # one for each layer
 
@@ -38,12 +52,21 @@ class TinyModel(Strict):
     type: str = "f32"  # of the matrices
     metadata: dict[str, bool | _Count | FiniteFloat | str | _List] = {}  # on top of the defaults
     optional_tensors: list[str] = []  # endings of names, such as "attn_q.bias"
+    # The file also has a tokenizer, and the keys that a converted file has. No logit changes.
+    vocabulary: Annotated[bool, Field(exclude_if=lambda wanted: not wanted)] = False
     sha256: str | None = None
     file: str | None = None  # where an export put it; we always make it afresh
 
     def load(self) -> tuple[Model, str]:
         """The model, in a file that lasts as long as this process, and its hash."""
         return _load(self.model_dump_json())
+
+    def with_vocabulary(self) -> "TinyModel":
+        """The same weights and logits, in a file for loaders that refuse `no_vocab`."""
+        if self.vocabulary or self.file:
+            return self
+        self.load()  # which checks the hash, before it is dropped
+        return self.model_copy(update={"vocabulary": True, "sha256": None})
 
     def chooses(self) -> bool:
         """Whether it picks experts or cells. Noise can tip a choice, which no bound allows for."""
@@ -72,11 +95,27 @@ class TinyModel(Strict):
         own = {f"{self.architecture}.{key}": value for key, value in self.all_metadata().items()}
         return {"general.architecture": self.architecture, "tokenizer.ggml.model": "no_vocab"} | own
 
+    def _converted_metadata(self, defaults: dict[str, Any], n_vocab: int) -> dict[str, Any]:
+        """What `vocabulary` adds. `defaults` are those that reading the model fell back on."""
+        prefix = f"{self.architecture}."
+        stated = {key: defaults.get(prefix + key) for key in _USUALLY_STATED}
+        stated = {key: value for key, value in stated.items() if value}
+        if not self.has_attention():
+            stated = {k: v for k, v in _WITHOUT_ATTENTION.items() if k not in self.all_metadata()}
+        general = {
+            "general.type": "model",
+            "general.name": "tiny",  # upstream treats some names specially, such as "phi3"
+            "general.quantization_version": 2,
+        }
+        return general | {prefix + k: v for k, v in stated.items()} | vocabulary_keys(n_vocab)
+
     def write(self, path: Path) -> str:
         """Write the model as GGUF, and return the hash of its metadata and weights."""
         metadata = self._file_metadata()
         file = _InventedFile(self, metadata)
-        Model(file)
+        n_vocab = Model(file).n_vocab
+        if self.vocabulary:
+            metadata |= self._converted_metadata(file.defaults, n_vocab)
 
         digest, planned = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode()), []
         for name, (shape, tensor) in sorted(file.invented.items()):
@@ -114,6 +153,13 @@ class _InventedFile(GgufFile):
         self.metadata = {k: np.array(v) if isinstance(v, list) else v for k, v in metadata.items()}
         self.invented: dict[str, tuple[tuple[int, ...], Tensor]] = {}
         self.n_weights = 0
+        self.defaults: dict[str, Any] = {}  # what was used for each key that it lacks
+
+    def get(self, key: str, kind: type[_T], *default: _T) -> _T:  # type: ignore[override]
+        value = super().get(key, kind, *default)
+        if key not in self.metadata:
+            self.defaults.setdefault(key, value)
+        return value
 
     def __contains__(self, name: str) -> bool:
         endings = *self.model.optional_tensors, *self.recipe.tensors
