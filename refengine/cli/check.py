@@ -90,6 +90,7 @@ def check(
     from refengine.oracle.engines.targets import Target
     from refengine.oracle.export import export as write_export
     from refengine.oracle.formats import documents
+    from refengine.oracle.formats.arithmetic import UPSTREAM
 
     target, checks = Target(**target_options), checking.collect(paths, keyword)[shard]
     if not checks:
@@ -117,11 +118,14 @@ def check(
                     if policy.fails(result) and result.name in reruns:
                         report(f"  rerun: {reruns[result.name]}")
         except (KeyboardInterrupt, InvalidArgument):  # the failures so far are worth having
-            for line in () if as_json else reports.Report(results, checks, policy, reruns).failures():
+            so_far = reports.Report(results, checks, policy, reruns)
+            for line in () if as_json else so_far.failures():
                 report(line)
             raise
+        has_said_hello = results[0].name != "hello"
+        declared = engine.capabilities().arithmetic if has_said_hello else UPSTREAM
 
-    outcome = reports.Report(results, checks, policy, reruns)
+    outcome = reports.Report(results, checks, policy, reruns, declared)
     if as_json:
         show(outcome.as_json() + "\n")
     else:
@@ -132,7 +136,7 @@ def check(
     if junit:
         documents.write(as_junit(outcome), junit)
     has_failed = bool(outcome.causes)
-    if write_baseline and outcome.coverage.checked and results[0].name != "hello":
+    if write_baseline and outcome.coverage.checked and has_said_hello:
         documents.save(accepted := policy.baseline_for(results), write_baseline)
         say(f"{write_baseline} accepts {len(accepted.accepted)} failures")
         has_failed = False

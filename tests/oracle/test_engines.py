@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -54,7 +55,8 @@ def test_a_hang_is_a_failure_and_the_run_goes_on(cli):
     hello = 'print(\'{"protocol": 1, "name": "slow"}\', flush=True); import time; time.sleep(600)'
     command = shlex.join([sys.executable, "-S", "-c", hello])
     code, out, _ = cli("check", "--engine", command, "-k", "cache/clear", "--timeout", 2)
-    assert code == 1 and out.count("opening the model: it did not answer within 2 s") == 2
+    assert code == 1 and "opening the model: it did not answer within 2 s" in out
+    assert out.endswith("0 passed, 2 failed\n")
 
 
 @pytest.mark.parametrize(
@@ -84,12 +86,14 @@ def test_a_run_that_checks_nothing_fails(cli, tmp_path):
 
 
 def test_a_baseline_accepts_old_failures_and_no_new_one(cli, tmp_path):
-    sample, written = TESTS / "oracle/samples/baseline-v1.json", tmp_path / "baseline.json"
+    sample, written = TESTS / "oracle/samples/baseline-v2.json", tmp_path / "baseline.json"
     shifting = "check", "-k", SHIFT, "--engine", port("reversed-shift")
     assert cli(*shifting, "--write-baseline", written)[0] == 0
     assert json.loads(written.read_text()) == json.loads(sample.read_text())
-    assert cli(*shifting, "--baseline", sample)[:2] == (0, "0 passed, 0 failed, 1 accepted\n")
-    assert cli("check", "-k", SHIFT, "--engine", port("nan"), "--baseline", sample)[0] == 1
+    code, out, _ = cli(*shifting, "--baseline", sample.with_name("baseline-v1.json"))
+    assert code == 0 and out.endswith("0 passed, 0 failed, 1 accepted\n")
+    code, out, _ = cli("check", "-k", SHIFT, "--engine", port("nan"), "--baseline", sample)
+    assert code == 1 and "the baseline accepts only wrong logits of NMSE" in out
 
 
 def test_reports(cli, tmp_path):
@@ -120,9 +124,13 @@ def test_an_export_stands_alone(cli, tmp_path):
     scenario = json.loads((tmp_path / "gemma3/no-window.json").read_text())
     assert Model.load(tmp_path / scenario["model"]["file"]).architecture == "gemma3"
     assert scenario["steps"][0]["batch"][0]["tokens"]
+    assert (scenario["model"]["seed"], scenario["model"]["type"]) == (0, "f32")
+    assert scenario["model"]["metadata"]["block_count"] and scenario["quirks"] == []
+    assert scenario["context"]["n_batch"] == 2048
     assert cli("check", "-k", "kernels/matmul/q4_1", "--export", tmp_path)[0] == 0
     cases = json.loads((tmp_path / "kernels/matmul.json").read_text())["cases"]
-    assert cases[0]["inputs"].keys() == {"weights", "x"}
+    assert cases[0]["inputs"].keys() == {"weights", "x"} and cases[0]["repacked"] is False
+    assert cases[0]["x"].keys() == {"shape", "seed", "scale", "values"}
     assert cli("check", tmp_path)[0] == 0
 
 
@@ -181,11 +189,28 @@ def test_an_indexers_other_pick_is_a_failure_that_other_weights_must_confirm():
 
 
 def test_the_pytest_plugin_under_xdist(tmp_path):
+    for name in "include/llama.h", "scripts/test_of_its_own.py":  # as in a checkout of llama.cpp
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("import something_that_is_not_installed")
     command = [sys.executable, "-m", "pytest", "-n", "2", "-k", "context-shift or invalid-unified"]
     command += ["--refengine-engine", port("reversed-shift")]
     command += ["--refengine-goldens", goldens.BUILT_IN / "cache"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "1 failed, 1 passed" in done.stdout and "rerun: refengine check" in done.stdout
+    assert "likely cause: wrong logits in decode" in done.stdout and "error" not in done.stdout
+
+
+def test_the_pytest_plugin_fails_a_run_that_checks_too_little(tmp_path):
+    (tmp_path / "test_of_its_own.py").write_text("def test_it(): pass")
+    (tmp_path / "goldens").mkdir()
+    shutil.copy(goldens.BUILT_IN / f"{SHIFT}.json", tmp_path / "goldens")
+    blank = {"format": "refengine-scenario", "version": 1, "steps": [{"op": "can_shift"}]}
+    (tmp_path / "goldens/blank.json").write_text(json.dumps(blank))
+    command = [sys.executable, "-m", "pytest", "--refengine-engine", port("none")]
+    command += ["--refengine-goldens=goldens", "--refengine-min-coverage=60"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "2 passed, 1 skipped" in done.stdout
+    assert "too little was checked: 50%, not 60%" in done.stdout
 
 
 @pytest.mark.upstream

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from refengine.oracle.formats import documents
 
 from .results import Result, step_of
-from .symptoms import in_words, size_of, symptom_of, values_of
+from .symptoms import in_words, symptom_of, values_of, worst_of
 
 _GROWTH = 4  # of an NMSE, so twice the error. Rounding noise moves with the CPU and the threads.
 
@@ -19,12 +19,12 @@ class Accepted(documents.Strict):
 
     step: int  # -1 if it is before any, or the golden has none
     symptom: str
-    error: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None  # the NMSE
+    error: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None  # the largest NMSE
     values: str | None = None  # the numbers in a verdict on something exact
 
     @classmethod
     def of(cls, result: Result) -> "Accepted":
-        size = size_of(result)
+        size = worst_of(result)
         fields = {"step": step_of(result.detail), "symptom": symptom_of(result)}
         fields |= {"error": size and float(f"{size:.1e}"), "values": values_of(result)}
         return cls.model_validate({name: v for name, v in fields.items() if v is not None})

@@ -17,7 +17,7 @@ from refengine.quirks.names import QUIRKS
 from .checking import Check
 from .older import Difference, differences_among
 from .results import Result, step_of
-from .symptoms import complaint_of, in_words, symptom_of
+from .symptoms import complaint_of, in_words, symptom_of, without_place
 from .traits import Kind, Trait, traits_by_step
 
 _MOST_TRAITS = 4
@@ -115,7 +115,7 @@ def _grouped(failures: list[_Failure], passed: _Index) -> Iterator[Cause]:
     # A new fault in every shift also fails the shifts that older builds get wrong.
     groups = list(_inferred(unnamed, passed))
     for difference, alike in older.items():
-        if not _join(alike, groups, passed, least=2):
+        if not _join(alike, groups, passed, least=max(2, len(alike) // 2)):
             yield Cause(difference.title, "older", [f.result for f in alike], difference.name)
     for names, results in defects.items():
         title = "; ".join(f"the known defect {name}: {QUIRKS[name]}" for name in names)
@@ -127,7 +127,9 @@ def _grouped(failures: list[_Failure], passed: _Index) -> Iterator[Cause]:
 
 
 def _manner(failure: _Failure) -> str:
-    return complaint_of(failure.result) or symptom_of(failure.result)
+    if (symptom := symptom_of(failure.result)) == "returns":
+        return without_place(failure.result.detail)
+    return complaint_of(failure.result) or symptom
 
 
 def _shared(failures: list[_Failure]) -> Rule:

@@ -14,7 +14,7 @@ from refengine.oracle.formats.kernel_cases import Case
 from refengine.oracle.formats.protocol import Engine, EngineError, Unsupported
 from refengine.oracle.formats.scenario import Scenario
 
-from .kernel_verdicts import kernel_difference
+from .kernel_verdicts import kernel_result
 from .results import Result
 from .scenario_verdicts import overridden, run_scenario
 
@@ -68,9 +68,8 @@ def run(check: Check, engine: Engine, flash_attn: bool | None = None) -> Result:
         else:
             if not isinstance(engine, OurEngine):  # for its checks: ggml would read out of bounds
                 compute(check.golden, OurEngine("spec"))
-            result = Result(
-                check.name, *kernel_difference(check.golden, compute(check.golden, engine))
-            )
+            found, arithmetic = compute(check.golden, engine), engine.capabilities().arithmetic
+            result = kernel_result(check.name, check.golden, found, arithmetic)
     except Unsupported as error:
         return Result(check.name, "unsupported", str(error))
     except EngineError as error:

@@ -5,7 +5,6 @@ them, so a difference is known by its symptom, its step and the values that came
 all look alike, so those also need an example golden to be off by just what the old builds gave.
 """
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,7 +33,7 @@ class Difference:
 
 def differences_among(failures: Sequence[tuple[Result, Any]]) -> dict[str, Difference]:
     """By the name of each golden that shows one. A failure comes with its golden."""
-    sizes = {result.name: _first_size(result) for result, _ in failures}
+    sizes = {result.name: size_of(result) for result, _ in failures}
 
     def is_confirmed(difference: Difference) -> bool:
         ratios = [(sizes[n] or 0) / size for n, size in difference.examples.items() if n in sizes]
@@ -52,11 +51,6 @@ def differences_among(failures: Sequence[tuple[Result, Any]]) -> dict[str, Diffe
         if difference:
             found[result.name] = difference
     return found
-
-
-def _first_size(result: Result) -> float | None:
-    found = re.search(r"NMSE (\d\.\de[-+]\d+)", result.detail)
-    return float(found[1]) if found else None
 
 
 def _of_kernel(result: Result, case: Any) -> Difference | None:

@@ -6,14 +6,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
+from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 from refengine.quirks.names import QUIRKS
 
 from .baseline import Baseline
+from .bounds import advice
 from .causes import Cause, causes_of
 from .checking import Check
 from .coverage import Coverage
 from .results import STATUSES, Result
-from .symptoms import size_of, symptom_of, without_place
+from .symptoms import symptom_of, without_place, worst_of
 
 _MOST_NAMED = 3  # of a cause's other goldens
 
@@ -51,8 +53,14 @@ def describe(result: Result) -> str:
 
 class Report:
     def __init__(
-        self, results: list[Result], checks: Sequence[Check], policy: Policy, reruns: dict[str, str]
+        self,
+        results: list[Result],
+        checks: Sequence[Check],
+        policy: Policy,
+        reruns: dict[str, str],
+        declared: Arithmetic = UPSTREAM,
     ) -> None:
+        self.advice = advice(declared, results)
         self.results, self.policy, self.reruns = results, policy, reruns
         self.coverage = Coverage.of(results, policy.min_coverage)
         self.causes = causes_of(results, checks, policy.fails)
@@ -94,6 +102,8 @@ class Report:
         accepted = self.policy.baseline.accepted if self.policy.baseline else {}
         if mended := [r.name for r in results if r.status == "passed" and r.name in accepted]:
             yield f"the baseline can lose {_some(mended)}, now passing"
+        if self.advice:
+            yield self.advice
         if len(self.cause_of) > 1:
             yield _tally(self.causes)
         yield str(self.coverage)
@@ -111,7 +121,7 @@ class Report:
         ]
         coverage = asdict(self.coverage) | {"percent": self.coverage.percent}
         rows = list(map(self._row, self.results))
-        more = {"coverage": coverage, "causes": causes, "results": rows}
+        more = {"coverage": coverage, "advice": self.advice, "causes": causes, "results": rows}
         return json.dumps(self.counts() | more, indent=2)
 
     def _row(self, r: Result) -> dict[str, object]:
@@ -120,7 +130,7 @@ class Report:
             {"name": r.name, "status": r.status, "detail": r.detail, "defects": r.defects}
             | {"fails": self.policy.fails(r), "rerun": self.reruns.get(r.name)}
             | {"cause": cause and cause.title, "symptom": cause and symptom_of(r)}
-            | {"error": cause and size_of(r)}
+            | {"error": cause and worst_of(r)}
         )
 
 

@@ -17,16 +17,21 @@ _SYMPTOMS = {
     "mask": ("a wrong mask", r".*( sees \d+ cells|cache has masks)"),
     "picks": ("wrong picks of the indexer", r"selected is"),
     "layout": ("another layout", r"(slots|cells|pos_min|state)\b|it sums in|\d+ values on a"),
-    "shape": ("a result of the wrong size", r".*(are shaped|the result has \d+ bytes)"),
+    "shape": (
+        "a result of the wrong size",
+        r".*(are shaped|result has \d+ bytes|log-probabilities)",
+    ),
     "not-finite": ("NaN or infinity", r".*NMSE (nan|inf)"),
     "zeros": ("zeros", r".*NMSE 1\.0e\+00.* is -?0, expected"),
-    "logits": ("wrong logits", r".*the (logits|log-probabilities) are"),
+    "logits": ("wrong logits", r".*the logits are"),
     "values": ("wrong values", r".*NMSE"),
     "bytes": ("wrong bytes", r"byte \d+ is"),
     "other": ("a wrong answer", r""),
 }
 _WITHOUT_AN_ANSWER = "hang", "crash", "error", "protocol"
 _EXACT = "returns", "positions", "cells", "shape", "bytes"
+
+_LARGEST = 1e30
 
 _PLACE = re.compile(r"(step \d+ \(\w+\)|opening the model): ")
 _NUMBER = re.compile(r"(?<![\w.])(-?\d+|0x[0-9a-f]+|True|False|None)(?![\w.])")
@@ -46,13 +51,16 @@ def without_place(detail: str) -> str:
 
 
 def size_of(result: Result) -> float | None:
-    """The NMSE of wrong floats."""
-    if symptom_of(result) not in ("logits", "values"):
-        return None
-    if result.error is not None:
-        return result.error
+    """The NMSE of the first floats that are wrong."""
     found = re.search(r"NMSE (\d\.\de[-+]\d+)", result.detail)
-    return float(found[1]) if found else None
+    return float(found[1]) if found and symptom_of(result) in ("logits", "values") else None
+
+
+def worst_of(result: Result) -> float | None:
+    """The largest NMSE in the golden, as a number that JSON can hold."""
+    if (first := size_of(result)) is None or result.error is None:
+        return first
+    return result.error if result.error < _LARGEST else _LARGEST  # which a NaN is not below
 
 
 def values_of(result: Result) -> str | None:

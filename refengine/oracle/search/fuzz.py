@@ -125,8 +125,10 @@ class Fuzzer:
         """The known defects that a finding passes through on its way."""
 
         def detail(quirks: set[str]) -> str | None:
-            again = self._compare(found.scenario, quirks, found.transcript)[0]
-            return again.detail if again else None
+            with suppress(OutOfTime):
+                again = self._compare(found.scenario, quirks, found.transcript)[0]
+                return again.detail if again else None
+            return None  # it may be needed, and naming it does no harm
 
         return [name for name in sorted(self.known) if detail(self.known - {name}) != found.detail]
 
@@ -212,7 +214,7 @@ class Fuzzer:
         expected = list(_while_it_can_be_told(scenario, model, played, quirks))
         if len(expected) < len(played):
             played, trouble = played[: len(expected)], None
-        comparison = scenario_verdicts.compare(scenario, model, played, expected, quirks)
+        comparison = scenario_verdicts.judge(scenario, self.engine, model, played, expected, quirks)
         detail = comparison.behaviour or (comparison.layout if self.exact_layout else None)
         if not detail and trouble and not isinstance(trouble, Unsupported):
             detail = str(trouble)

@@ -1,0 +1,257 @@
+"""What a maintainer reads: causes, coverage, baselines and JUnit."""
+
+import json
+import re
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from refengine import Error
+from refengine.oracle.compare import checking
+from refengine.oracle.compare.baseline import Baseline
+from refengine.oracle.compare.coverage import Coverage
+from refengine.oracle.compare.junit import as_junit
+from refengine.oracle.compare.older import DIFFERENCES
+from refengine.oracle.compare.reports import Policy, Report
+from refengine.oracle.compare.results import Result
+from refengine.oracle.compare.symptoms import symptom_of
+from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.formats import goldens
+from refengine.oracle.formats.protocol import EngineError, Unsupported
+
+SHIFT = "cache/context-shift"
+
+
+class Port:
+    """Our engine, with faults that change a request or its reply."""
+
+    n_threads = 1
+
+    def __init__(self, *faults, basic=False):
+        self.ours, self.faults, self.basic = OurEngine(), faults, basic
+
+    def capabilities(self):
+        return self.ours.capabilities().model_copy(update={"basic": self.basic})
+
+    def ask(self, request):
+        if request.op == "open":
+            self.options, self.ops = request.context, []
+        reply = self.ours.ask(request)
+        for fault in self.faults:
+            fault(self, request, reply)
+        self.ops.append(request.op)
+        return reply
+
+
+def scaled(factor, rows=slice(None), when=lambda port: True):
+    def fault(port, request, reply):
+        for row in (reply.logits or [])[rows] if when(port) else ():
+            row[:] = [factor * value for value in row]
+
+    return fault
+
+
+wrong_shift = scaled(1.1, when=lambda port: "seq_add" in port.ops[-3:] and port.ops[-1] != "decode")
+wrong_qwen3 = scaled(1.1, when=lambda port: port.ours.ctx.model.architecture == "qwen3")
+
+
+def no_clear(port, request, reply):
+    if request.op == "clear":
+        raise EngineError(f"the engine reports: no \x1b[2Jclear after {len(port.ops)} calls <&>")
+
+
+def forgets_stream_0(port, request, reply):
+    if request.op == "load" and request.seq is None and not port.options.kv_unified:
+        reply.pos_max[0] = -1
+
+
+def loads_one_too_few(port, request, reply):
+    if request.op == "load" and request.seq is None:
+        reply.pos_max[0] -= 1
+
+
+def no_streams(port, request, reply):
+    if request.op == "open" and not request.context.kv_unified:
+        raise Unsupported("streams")
+
+
+@cache
+def checks_of(*patterns):
+    paths = [path for pattern in patterns for path in sorted(goldens.BUILT_IN.glob(pattern))]
+    return checking.collect(paths)
+
+
+SAMPLE = "cache/[cs]*.json", "llama/s*-f32.json", "llama4/s*-f32.json", "qwen3/s*-f32.json"
+
+
+def report_on(port, checks, **policy):
+    policy = Policy(**policy)
+    results = [policy.judge(result) for result in checking.run_all(checks, port, None)]
+    return Report(results, checks, policy, {check.name: f"run {check.name}" for check in checks})
+
+
+@cache
+def three_faults():
+    return report_on(Port(wrong_shift, wrong_qwen3, no_clear), checks_of(*SAMPLE))
+
+
+def test_three_faults_read_as_three_causes():
+    report = three_faults()
+    assert len(report.cause_of) >= 15 and sorted(cause.title for cause in report.causes) == [
+        "an error in clear",
+        "wrong logits in decode after seq_add",
+        "wrong logits in decode, for qwen3",
+    ]
+    assert report.cause_of["llama/sequences-unified-f32"].results[0].name.startswith("cache/clear")
+
+
+def test_every_form_of_report_has_the_cause():
+    report = three_faults()
+    text, data = "\n".join(report.failures()), json.loads(report.as_json())
+    assert text.count("failed ") == text.count("likely cause") == text.count("rerun: run ") == 3
+    assert f"{data['failed']} failures have 3 likely causes" in report.summary()
+    for cause in data["causes"]:
+        rows = [row for row in data["results"] if row["cause"] == cause["title"]]
+        assert sorted(row["name"] for row in rows) == sorted(cause["goldens"])
+        assert f"failed {cause['goldens'][0]}: " in text and cause["rerun"] in text
+    failures = ElementTree.fromstring(as_junit(report)).findall("testcase/failure")
+    titles = {each.get("message").partition("likely cause: ")[2] for each in failures}
+    assert titles == {cause["title"] for cause in data["causes"]}
+
+
+def test_junit_has_what_consumers_need():
+    report = three_faults()
+    suite = ElementTree.fromstring(as_junit(report))
+    counts = [int(suite.get(name)) for name in ("tests", "failures", "errors", "skipped")]
+    assert counts == [len(report.results), len(report.cause_of), 0, 0]
+    times = [float(case.get("time")) for case in suite.findall("testcase")]
+    assert float(suite.get("time")) == pytest.approx(sum(times), abs=0.05) and sum(times) > 0
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", suite.get("timestamp"))
+
+
+def test_an_old_difference_is_named_and_fails_but_a_fault_beside_it_is_not_named():
+    checks = checks_of("llama4/state*-f32.json", "cache/state*.json")
+    (old,) = report_on(Port(forgets_stream_0), checks).causes
+    assert (old.kind, old.name, len(old.results)) == ("older", "last-stream-only", 2)
+    (new,) = report_on(Port(loads_one_too_few), checks).causes
+    assert new.kind == "inferred"
+
+
+@pytest.mark.parametrize(("size", "kind"), [("1.2e-02", "older"), ("2.0e-02", "inferred")])
+def test_wrong_logits_are_an_old_difference_only_at_its_size(size, kind):
+    (check,) = checks = checks_of("llama4/shifts-unified-f32.json")
+    detail = f"step 4 (decode): sequence 0, position 19: the logits are off by NMSE {size}, and"
+    report = Report([Result(check.name, "failed", detail)], checks, Policy(), {})
+    assert [cause.kind for cause in report.causes] == [kind]
+
+
+def test_the_examples_of_old_differences_exist():
+    names = {name for difference in DIFFERENCES for name in difference.examples}
+    assert names and all((goldens.BUILT_IN / f"{name}.json").exists() for name in names)
+
+
+def test_a_known_defect_is_its_own_cause_with_strict():
+    port = Port()
+    port.ours = OurEngine(quirks=["seq-div-reversed"])
+    (cause,) = report_on(port, checks_of("defects/seq-div*.json"), strict=True).causes
+    assert (cause.kind, cause.name) == ("defect", "seq-div-reversed")
+
+
+# --- Baselines
+
+
+def changed(field, change):
+    def fault(port, request, reply):
+        if request.op == "decode":
+            setattr(reply, field, change(getattr(reply, field)))
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [
+        (scaled(1.1), "logits"),
+        (scaled(0), "zeros"),
+        (scaled(float("nan")), "not-finite"),
+        (changed("returns", lambda _: 1), "returns"),
+        (changed("pos_max", lambda last: [last[0] + 1]), "positions"),
+        (changed("pos_max", lambda _: None), "protocol"),
+        (changed("logits", lambda _: []), "shape"),
+        (changed("cells", lambda _: {"base": []}), "cells"),
+        (changed("masks", lambda masks: {"base": ["0"] * len(masks["base"])}), "mask"),
+    ],
+)
+def test_a_baseline_accepts_one_way_of_failing(fault, symptom):
+    (check,) = checks_of(f"{SHIFT}.json")
+    slight, other = (checking.run(check, Port(each)) for each in (scaled(1.02), fault))
+    assert symptom_of(other) == symptom and other.detail.startswith("step 0")
+    assert Baseline.of([slight]).accepts(slight) and Baseline.of([other]).accepts(other)
+    assert not Baseline.of([slight]).accepts(other)
+
+
+@pytest.mark.parametrize("factor", [0, float("nan")])
+def test_an_accepted_error_does_not_hide_a_larger_one_later(factor):
+    (check,) = checks_of(f"{SHIFT}.json")
+    baseline = Baseline.of([checking.run(check, Port(scaled(1.02)))])
+    later = scaled(factor, when=lambda port: "seq_add" in port.ops)
+    assert baseline.accepts(checking.run(check, Port(scaled(1.021))))
+    assert not baseline.accepts(checking.run(check, Port(scaled(1.02), later)))
+
+
+def test_a_baseline_holds_the_values_of_an_exact_failure():
+    result = Result(SHIFT, "failed", "step 2 (seq_rm): sequence 0 has pos_max 7, expected 5")
+    assert not Baseline.of([result]).accepts(
+        replace(result, detail=result.detail.replace("7", "6"))
+    )
+
+
+def test_version_1_accepts_any_failure_from_its_step_on():
+    baseline = Baseline.load(Path(__file__).with_name("samples") / "baseline-v1.json")
+    results = [Result(SHIFT, "failed", f"step {step} (decode): anything") for step in (3, 4, 5)]
+    assert list(map(baseline.accepts, results)) == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("version", "entry", "said"),
+    [(2, 4, "version 2 has a step and a symptom"), (2, {"step": 4}, "symptom"), (3, 4, "version")],
+)
+def test_a_bad_baseline_is_refused(tmp_path, version, entry, said):
+    fields = {"format": "refengine-baseline", "version": version, "accepted": {SHIFT: entry}}
+    (tmp_path / "b.json").write_text(json.dumps(fields))
+    with pytest.raises(Error, match=said):
+        Baseline.load(tmp_path / "b.json")
+
+
+# --- Coverage
+
+
+def test_too_little_coverage_is_an_error_in_junit_too():
+    checks = checks_of("cache/clear*.json")
+    enough, short = (report_on(Port(no_streams), checks, min_coverage=n) for n in (50, 51))
+    assert "checked 1 of 2 goldens (50%)" in enough.summary()
+    assert [ElementTree.fromstring(as_junit(r)).get("errors") for r in (enough, short)] == [
+        "0",
+        "1",
+    ]
+
+
+def test_min_coverage_sets_the_exit_code(cli, tmp_path):
+    blank = {"format": "refengine-scenario", "version": 1, "steps": [{"op": "can_shift"}]}
+    (tmp_path / "blank.json").write_text(json.dumps(blank))
+    half = "check", tmp_path, goldens.BUILT_IN / f"{SHIFT}.json"
+    assert cli(*half)[0] == cli(*half, "--min-coverage", "50%")[0] == 0
+    code, _, err = cli(*half, "--min-coverage", 80)
+    assert code == 2 and "too little was checked: 50%, not 80%" in err
+    for bad, said in ("0.8", "write 80 or 0.8%"), ("nan", "not a percentage"), ("101", "0 to 100"):
+        code, _, err = cli(*half, "--min-coverage", bad)
+        assert code == 2 and said in err
+
+
+def test_a_basic_engine_is_held_to_its_tier():
+    checks = checks_of("cache/clear*.json", "types/weights-q8_0.json")
+    coverage = report_on(Port(basic=True), checks, min_coverage=100).coverage
+    assert coverage == Coverage(1, 3, 2, 100) and not coverage.shortfall()

@@ -1,0 +1,121 @@
+"""A slow engine does not keep a run waiting, and no engine outlives its run."""
+
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import strategies
+
+from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.engines.process import Hung, OutOfTime, ProcessEngine, time_limit
+from refengine.oracle.formats import goldens
+from refengine.oracle.search.fuzz import Fuzzer, defects_of, warm_up
+
+SUPPORT = Path(__file__).parents[1] / "support"
+ASLEEP = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
+
+
+def slowed(seconds, pid_file, command):
+    return [
+        sys.executable,
+        "-S",
+        str(SUPPORT / "slow_port.py"),
+        str(seconds),
+        str(pid_file),
+        *command,
+    ]
+
+
+def wait_until(condition):
+    end = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.02)
+
+
+def assert_all_end(pid_file):
+    def is_running(pid):
+        state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True)
+        return state.stdout.strip()[:1] not in ("", "Z")
+
+    pids = pid_file.read_text().split()
+    assert pids
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+def test_a_limit_ends_its_block_and_the_earliest_of_several_holds():
+    reached = []
+    with ProcessEngine(ASLEEP) as engine, time_limit(engine, 0.2):
+        with time_limit(engine, 0.01):
+            engine.capabilities()
+        reached.append("after the earlier inner limit")
+        with time_limit(engine, 600):
+            engine.capabilities()
+        reached.append("after the later inner limit")
+    assert reached == ["after the earlier inner limit"]
+
+
+def test_a_hang_within_the_limit_is_still_a_hang():
+    with ProcessEngine(ASLEEP, timeout=0.05) as engine, time_limit(engine, 600):
+        with pytest.raises(Hung):
+            engine.capabilities()
+
+
+def test_fuzz_stops_on_time_with_its_children(cli, tmp_path):
+    warm_up()
+    command = slowed(20, tmp_path / "pids", ASLEEP)
+    start = time.monotonic()
+    code, _, err = cli("fuzz", "--engine", shlex.join(command), "--time", 1, "-o", tmp_path)
+    assert time.monotonic() - start < 15
+    assert code == 2 and "finished no scenario within 1 s" in err
+    assert_all_end(tmp_path / "pids")
+
+
+class ShortOfTime(OurEngine):
+    """Its time is up once it has answered a wrong row of logits."""
+
+    is_late = False
+
+    def ask(self, request):
+        if self.is_late and request.op == "open":
+            raise OutOfTime
+        reply = super().ask(request)
+        if reply.logits:
+            reply.logits[0][0], self.is_late = float("nan"), True
+        return reply
+
+
+def test_fuzz_keeps_a_finding_that_it_had_no_time_to_shrink():
+    fuzzer = Fuzzer(ShortOfTime(), ["seq-div-reversed"], ["llama"], False)
+    fuzzer._scenarios = strategies.just(goldens.load_scenario("cache/context-shift"))
+    (found,) = fuzzer.search(0, 600, 100, lambda: None)
+    assert "NMSE nan" in found.detail and found.defect is None and fuzzer.needed_by(found) == []
+
+
+def test_a_defect_that_there_was_no_time_to_ask_about_is_no_finding():
+    defect = "seq-keep-one-stream"
+    engine = OurEngine(quirks=[defect])
+    found, untried = defects_of(engine, seconds=0)
+    assert not found and defect in untried
+    fuzzer = Fuzzer(engine, [], ["llama"], False, untried)
+    fuzzer._scenarios = strategies.just(goldens.load_scenario(f"defects/{defect}"))
+    assert list(fuzzer.search(0, 600, 50, lambda: None)) == [] and fuzzer.known == {defect}
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, -15), (signal.SIGINT, 130)])
+def test_a_signal_ends_the_engine_too(tmp_path, number, code):
+    pids = tmp_path / "pids"
+    command = [sys.executable, "-m", "refengine", "check", "-k", "cache/clear"]
+    command += ["--engine", shlex.join(slowed(600, pids, ASLEEP))]
+    # A job in the background inherits a Ctrl-C that is ignored.
+    with subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as run:
+        wait_until(lambda: pids.exists() and pids.read_text())
+        run.send_signal(number)
+        assert run.wait(60) == code
+    assert_all_end(pids)
