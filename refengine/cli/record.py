@@ -40,6 +40,7 @@ def record(
     from refengine.oracle.engines.upstream import pinned_engine
     from refengine.oracle.formats import goldens
     from refengine.oracle.matrix import recording
+    from refengine.oracle.matrix.choices import with_clear_choices
 
     if bool(paths) == bool(architectures):
         raise click.UsageError("give either the PATHS of golden files or --arch NAME")
@@ -55,6 +56,8 @@ def record(
     with pinned_engine() as pinned:
         for path, questions in progress(files.items(), unit="file"):
             path.parent.mkdir(parents=True, exist_ok=True)
+            if questions and questions.logits_only:
+                questions = with_clear_choices(questions)
             recording.record(path, pinned, questions)
             report(f"recorded {path}")
             for result in (found := recording.disagreements(path)):

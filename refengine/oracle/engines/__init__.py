@@ -6,4 +6,5 @@ process.py               any command that speaks the protocol
 upstream.py              the pinned build of llama.cpp
 targets.py               choosing one of these from the command line's flags
 play.py                  putting a golden's questions to an engine
+basic.py                 which of them fit an engine with one sequence
 """

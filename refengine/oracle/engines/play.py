@@ -14,61 +14,88 @@ from refengine.oracle.formats import kernel_cases as cases
 from refengine.oracle.formats import protocol
 from refengine.oracle.formats.protocol import (
     BatchToken,
+    Capabilities,
     DecodeTokens,
     Engine,
     EngineError,
     Reply,
     require,
 )
-from refengine.oracle.formats.scenario import Decode, Save, Scenario
+from refengine.oracle.formats.scenario import Answer, Decode, Save, Scenario
 from refengine.state.format import Reader, encode
 
-from . import our_kernels
+from . import basic, our_kernels
+
+_BOOKKEEPING = Answer.model_fields.keys() - {"returns", "logits"}
 
 
 def play(
     scenario: Scenario, engine: Engine, model: Model, trace: bool = False
 ) -> Iterator[tuple[Any, Reply]]:
-    """Each step's request and the reply. With `trace`, every token's logits are asked for."""
+    """Each step's request and the reply.
+
+    With `trace`, tensors are asked for and, unless the engine is basic, every token's logits.
+    """
     offers, options = engine.capabilities(), scenario.context
-    require(offers.architectures, model.architecture, "architecture")
-    for type in sorted(model._file.types()):
-        require(offers.weight_types, type, "weight type")
-    for type in options.type_k, options.type_v:
-        require(offers.cache_types, type, "cache type")
-    for step in scenario.steps:
-        require(offers.operations, step.op, "operation")
+    _require_all(scenario, offers, model)
 
     place = "opening the model"
     try:
-        path = str(Path(model.path).resolve())
+        path = str(Path(model_for(offers, scenario, model).path).resolve())
         engine.ask(protocol.Open(model=path, context=options, n_threads=engine.n_threads))
         last = [-1] * options.n_seq_max
         for index, step in enumerate(scenario.steps):
             place, request = f"step {index} ({step.op})", step
             if isinstance(step, Decode):
-                request = _spelt_out(step, index, model.n_vocab, last, trace)
+                request = _spelt_out(step, index, model.n_vocab, last, trace and not offers.basic)
+                request.trace = trace
             reply = engine.ask(request)
+            if offers.basic and isinstance(request, DecodeTokens):
+                reply = basic.completed(reply, request)
             if reply.pos_max is None or len(reply.pos_max) != len(last):
                 raise EngineError(f"its reply needs pos_max, a list of {len(last)} positions")
             if isinstance(step, Save) and reply.saved is not None:
                 reply.state = _fingerprint(protocol.from_base64(reply.saved), model, step.partial)
             last = reply.pos_max
+            if scenario.logits_only:
+                reply = reply.model_copy(update=dict.fromkeys(_BOOKKEEPING))
             yield request, reply
     except Error as error:
         raise error.__class__(f"{place}: {error}") from None
 
 
-def _spelt_out(step: Decode, index: int, n_vocab: int, last: list[int], trace: bool) -> Any:
+def _require_all(scenario: Scenario, offers: Capabilities, model: Model) -> None:
+    if offers.basic:
+        basic.require_basic(scenario, model)
+    require(offers.architectures, model.architecture, "architecture")
+    for type in sorted(model._file.types()):
+        require(offers.weight_types, type, "weight type")
+    if offers.basic:  # its cache is its own affair
+        return
+    for type in scenario.context.type_k, scenario.context.type_v:
+        require(offers.cache_types, type, "cache type")
+    for step in scenario.steps:
+        require(offers.operations, step.op, "operation")
+
+
+def model_for(offers: Capabilities, scenario: Scenario, model: Model) -> Model:
+    """`model` or, if the engine needs a vocabulary, the same tiny model with one."""
+    if offers.basic and not model._has_vocabulary:
+        if model is scenario.model.load()[0]:  # `diff` plays a scenario on the user's model
+            return scenario.model.with_vocabulary().load()[0]
+    return model
+
+
+def _spelt_out(step: Decode, index: int, n_vocab: int, last: list[int], ask_all: bool) -> Any:
     following, tokens = {seq: pos + 1 for seq, pos in enumerate(last)}, []
     for i, run in enumerate(step.batch):
         ids = run.ids(index, i, n_vocab)
         start = following.get(run.seqs[0], 0) if run.pos is None else run.pos
         for n, id in enumerate(ids):
-            wanted = trace or run.logits == "all" or (run.logits == "last" and n == len(ids) - 1)
+            wanted = ask_all or run.wants_logits(n, len(ids))
             tokens.append(BatchToken(id=id, pos=start + n, seqs=run.seqs, logits=wanted))
             following |= dict.fromkeys(run.seqs, start + n + 1)
-    return DecodeTokens(tokens=tokens, trace=trace)
+    return DecodeTokens(tokens=tokens)
 
 
 def _fingerprint(state: Bytes, model: Model, partial: bool) -> str:
@@ -91,6 +118,8 @@ def with_inputs(case: cases.Case) -> cases.Case:
 
 def compute(case: cases.Case, engine: Engine) -> Bytes:
     offers = engine.capabilities()
+    if offers.basic and offers.kernels is None:
+        raise basic.BeyondTier("kernels (beyond the basic tier)")
     require(offers.kernels, case.kernel, "kernel")
     question = with_inputs(case).model_copy(update={"expect": None})
     reply = engine.ask(protocol.Compute(case=question, n_threads=engine.n_threads))

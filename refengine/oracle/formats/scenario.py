@@ -86,6 +86,9 @@ class Run(Strict):
             return self.tokens
         return [byte % n_vocab for byte in seeded_bytes(f"{step} {run}", self.count or 0)]
 
+    def wants_logits(self, token: int, n_tokens: int) -> bool:
+        return self.logits == "all" or (self.logits == "last" and token == n_tokens - 1)
+
 
 class Decode(Strict):
     op: Literal["decode"]
@@ -212,6 +215,8 @@ class Scenario(Strict):
     context: Options = Options()
     # The defects of upstream that these steps run into.
     quirks: Annotated[list[str], Field(max_length=4), AfterValidator(_known_quirks)] = []
+    # Answers hold only return values and logits. Cells and masks would be most of the file.
+    logits_only: Annotated[bool, Field(exclude_if=lambda only: not only)] = False
     steps: Annotated[list[Annotated[Step, Field(discriminator="op")]], Field(min_length=1)]
     recorded: Provenance | None = None
     _recorded_with: Options | None = None  # if a run has overridden `context`

@@ -21,6 +21,8 @@ def table(scenarios: Iterable[Scenario]) -> str:
     settings: dict[tuple[Row, str], set[tuple[bool, bool]]] = defaultdict(set)
     for scenario in scenarios:
         model, options = scenario.model, scenario.context
+        if scenario.logits_only:
+            continue  # it says nothing of the memory
         if options.type_k != "f32" and not model.has_attention():
             continue  # nothing is stored in that type, so this only repeats an F32 golden
         row = model.architecture, ", ".join(model.layout())

@@ -157,6 +157,23 @@ SHIFTED_COPY = [decode(run(0, 9)), seq_cp(0, 1), seq_add(1, 0, 3), decode(run(0,
 SHORT_PROMPT = [decode(run(0, 9)), decode(run(0, 1))]
 
 
+# --- For basic engines
+
+
+def _one_by_one(n_tokens: int, every: int) -> Steps:
+    """Only some of the logits are kept, since they are most of a golden's bytes."""
+    asked = [n % every == 0 for n in range(1, n_tokens + 1)]
+    return [decode(run(0, 1) if ask else run(0, 1, logits="none")) for ask in asked]
+
+
+# The second part reads the cache, and ends past 128, where chunks and compressed blocks end.
+LONG_PROMPT = [decode(run(0, 37)), decode(run(0, 98)), decode(run(0, 1))]
+SINGLE_STEPS = _one_by_one(24, every=3)
+LATE_STEPS = [decode(run(0, 120, logits="none")), *_one_by_one(12, every=2)]
+ONE_PROMPT = [decode(run(0, 37))]
+FEW_STEPS = _one_by_one(4, every=2)
+
+
 # --- An architecture's own features. `FeatureScript` says what each script is for.
 
 

@@ -10,6 +10,7 @@
 | weights-q8_0                       | every architecture            |                          |
 | weights-q4_0, weights-q4_k         | experts or latent attention   |                          |
 | types/                             | the default architecture      | every type               |
+| basic/                             | every model above             | F32, from position 0     |
 """
 
 import math
@@ -19,14 +20,14 @@ from itertools import chain, product
 from refengine.errors import ModelError
 from refengine.kernels.formats import FORMATS
 from refengine.models.architectures import architectures
-from refengine.models.recipe import Feature, Metadata, Recipe
+from refengine.models.recipe import Metadata, Recipe
 from refengine.options import CACHE_TYPES
 from refengine.oracle.formats.scenario import Scenario
 from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import DEFAULT_ARCHITECTURE, Variant, recipe_of
 from refengine.quirks.names import MLA_SHIFT_HADAMARD, MSA_DENSE_FALLBACK, YARN_SHIFT_GAIN
 
-from . import scripts
+from . import basic, scripts
 from .scripts import Fields, Steps
 
 Named = Iterator[tuple[str, Scenario]]
@@ -55,8 +56,10 @@ def goldens_of(architecture: str) -> dict[str, Scenario]:
     folders: list[tuple[str, Named]] = [(architecture, own)]
     for kind, metadata in recipe.variants.items():
         folders.append((f"{architecture}-{kind}", _operations(plain.with_metadata(dict(metadata)))))
-    if architecture == DEFAULT_ARCHITECTURE:
-        folders.append(("types", chain(_cache_types(plain), _weight_types(plain))))
+    in_every_type = _in_every_type(plain) if architecture == DEFAULT_ARCHITECTURE else {}
+    if in_every_type:
+        folders.append(("types", chain(_cache_types(plain), _weight_types(in_every_type))))
+    folders.append((basic.FOLDER, _basic(architecture, in_every_type)))
 
     goldens: dict[str, Scenario] = {}
     for folder, named in folders:
@@ -121,12 +124,8 @@ def _features(variant: Variant) -> Named:
     for name, feature in recipe_of(variant.architecture).features.items():
         start = variant.start if feature.start is None else feature.start
         steps = scripts.FOR_FEATURES[feature.script](start)
-        yield name, _scenario(feature.about, _with(variant, feature), steps, dict(feature.context))
-
-
-def _with(variant: Variant, feature: Feature) -> Fields:
-    fields = variant.with_metadata(dict(feature.metadata)).recipe()
-    return fields | {"optional_tensors": list(feature.tensors)}
+        model = variant.with_feature(feature)
+        yield name, _scenario(feature.about, model, steps, dict(feature.context))
 
 
 # --- Quantized weights
@@ -137,7 +136,7 @@ def _weights(variant: Variant) -> Named:
     yield from _quantized("weights", variant.recipe(), recipe)
     for name, feature in recipe.features.items():
         if _has_experts(feature.metadata) and not _has_experts(recipe.metadata):
-            yield from _quantized(f"{name}-weights", _with(variant, feature), recipe)
+            yield from _quantized(f"{name}-weights", variant.with_feature(feature), recipe)
 
 
 def _quantized(name: str, fields: Fields, recipe: Recipe) -> Named:
@@ -199,15 +198,31 @@ def _cache_types(variant: Variant) -> Named:
     yield "cache-mixed", _scenario(about, with_heads(64), scripts.SHIFTED_COPY, mixed)
 
 
-def _weight_types(variant: Variant) -> Named:
+def _in_every_type(variant: Variant) -> dict[str, Fields]:
+    models = {}
     for type, format in FORMATS.items():
         if type in ("f32", "q8_1", "q8_k"):  # every other golden has F32; these two are activations
             continue
         wide = {"embedding_length": 256, "feed_forward_length": 256}  # whole blocks of any type
         sizes = wide if format.block_size > 32 else {}
-        fields = variant.with_metadata(sizes).recipe() | {"type": type}
-        about = f"A model with {type} matrices."
-        yield f"weights-{type}", _scenario(about, fields, scripts.SHORT_PROMPT)
+        models[f"weights-{type}"] = variant.with_metadata(sizes).recipe() | {"type": type}
+    return models
+
+
+def _weight_types(models: dict[str, Fields]) -> Named:
+    for name, fields in models.items():
+        about = f"A model with {fields['type']} matrices."
+        yield name, _scenario(about, fields, scripts.SHORT_PROMPT)
+
+
+# --- For basic engines
+
+
+def _basic(architecture: str, in_every_type: dict[str, Fields]) -> Named:
+    for row in basic.rows_of(architecture, in_every_type):
+        scenario = _scenario(row.about, row.model, row.steps, row.context)
+        scenario.logits_only = True
+        yield row.name, scenario
 
 
 # --- From a row of the table to a scenario

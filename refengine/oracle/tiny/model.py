@@ -52,6 +52,8 @@ class TinyModel(Strict):
     type: str = "f32"  # of the matrices
     metadata: dict[str, bool | _Count | FiniteFloat | str | _List] = {}  # on top of the defaults
     optional_tensors: list[str] = []  # endings of names, such as "attn_q.bias"
+    # Those of the recipe's optional tensors that it goes without.
+    without_tensors: Annotated[list[str], Field(exclude_if=lambda names: not names)] = []
     # The file also has a tokenizer, and the keys that a converted file has. No logit changes.
     vocabulary: Annotated[bool, Field(exclude_if=lambda wanted: not wanted)] = False
     sha256: str | None = None
@@ -162,7 +164,8 @@ class _InventedFile(GgufFile):
         return value
 
     def __contains__(self, name: str) -> bool:
-        endings = *self.model.optional_tensors, *self.recipe.tensors
+        endings = {*self.model.optional_tensors, *self.recipe.tensors}
+        endings -= set(self.model.without_tensors)
         return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
     def shape(self, name: str) -> tuple[int, ...]:

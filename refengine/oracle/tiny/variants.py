@@ -5,7 +5,7 @@ from typing import Any
 
 from refengine.errors import ModelError
 from refengine.models.architectures import architectures
-from refengine.models.recipe import Recipe
+from refengine.models.recipe import Feature, Recipe
 
 DEFAULT_ARCHITECTURE = "llama"  # of a scenario that names none
 
@@ -34,6 +34,11 @@ class Variant:
     def recipe(self) -> dict[str, Any]:
         """As the "model" of a scenario."""
         return {"architecture": self.architecture, "metadata": self.metadata}
+
+    def with_feature(self, feature: Feature) -> dict[str, Any]:
+        """As `recipe`, for a model that has the feature."""
+        fields = self.with_metadata(dict(feature.metadata)).recipe()
+        return fields | {"optional_tensors": list(feature.tensors)}
 
 
 def _variants() -> dict[str, Variant]:

@@ -1,0 +1,107 @@
+"""The goldens in basic/, for engines with one sequence. docs/basic.md lists them.
+
+Such an engine may sum in BF16, so a mistake has to move the logits a long way, and within the
+first positions. These models differ from their recipes to that end.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from refengine.oracle.formats.scenario import Options
+from refengine.oracle.tiny.model import TinyModel
+from refengine.oracle.tiny.variants import DEFAULT_ARCHITECTURE, Variant, recipe_of
+
+from . import scripts
+from .scripts import Fields, Steps
+
+FOLDER = "basic"
+
+# Under a low base every pair rotates noticeably within a hundred positions.
+_FREQ_BASE, _FREQ_BASE_SWA = 300.0, 10.0
+_WINDOW = 6  # so that one cell too many shows
+_YARN_CONTEXT = 256
+_LONGROPE_CONTEXT = 32  # shorter than a prompt, for engines that pick the factors by its length
+_FUSED_EXPERTS = "ffn_gate_up_exps.weight"
+
+
+class Row(NamedTuple):
+    name: str
+    about: str
+    model: Fields
+    steps: Steps
+    context: Fields
+
+
+def rows_of(architecture: str, weight_types: dict[str, Fields]) -> Iterator[Row]:
+    """`weight_types` has a model for each type, by the name of its golden."""
+    seen = []
+    for name, about, fields, context in _models(architecture):
+        context = _context(fields, context)
+        fields = _tuned(fields, context)
+        if (model := TinyModel(**fields)) not in seen:  # some features differ only in their script
+            seen.append(model)
+            steps = scripts.LATE_STEPS if _shows_only_later(model) else scripts.SINGLE_STEPS
+            yield from _both_ways(name, about, fields, context, scripts.LONG_PROMPT, steps)
+    for name, fields in weight_types.items():
+        about, fields = f"A model with {fields['type']} matrices.", fields | {"vocabulary": True}
+        yield from _both_ways(name, about, fields, {}, scripts.ONE_PROMPT, scripts.FEW_STEPS)
+
+
+def _both_ways(
+    name: str, about: str, model: Fields, context: Fields, prompt: Steps, steps: Steps
+) -> Iterator[Row]:
+    yield Row(f"{name}-prompt", f"{about} Many tokens at once.", model, prompt, context)
+    yield Row(f"{name}-steps", f"{about} One token at a time.", model, steps, context)
+
+
+def _models(architecture: str) -> Iterator[tuple[str, str, Fields, Fields]]:
+    """The name, a sentence, the model and the context options of each."""
+    recipe, plain = recipe_of(architecture), Variant(architecture)
+    yield architecture, "The plain model.", plain.recipe(), {}
+    for kind, metadata in recipe.variants.items():
+        name = f"{architecture}-{kind}"
+        yield name, f"The model of {name}/.", plain.with_metadata(dict(metadata)).recipe(), {}
+    for kind, feature in recipe.features.items():
+        about = f"The model of {architecture}/{kind}."
+        yield f"{architecture}-{kind}", about, plain.with_feature(feature), dict(feature.context)
+    if _FUSED_EXPERTS in recipe.tensors:
+        about = "The experts' gate and up matrices are two tensors."
+        split = plain.recipe() | {"without_tensors": [_FUSED_EXPERTS]}
+        yield f"{architecture}-split-experts", about, split, {}
+    if architecture == DEFAULT_ARCHITECTURE:
+        large = plain.with_metadata({"attention.layer_norm_rms_epsilon": 0.25})
+        yield f"{architecture}-norm-epsilon", "An epsilon large enough to show.", large.recipe(), {}
+
+
+def _context(fields: Fields, context: Fields) -> Fields:
+    """Of a feature's options, only those that change what the model computes."""
+    rows = TinyModel(**fields).attention_rows()
+    if any(row.kind == "block indexer" for row in rows):
+        return {"flash_attn": True}  # without it upstream reads every block
+    if any(row.rope and row.rope.long_factors for row in rows):
+        return {key: value for key, value in context.items() if key == "n_ctx"}
+    return {}
+
+
+def _tuned(fields: Fields, context: Fields) -> Fields:
+    model, metadata = TinyModel(**fields), dict(fields["metadata"])
+    ropes = [row.rope for row in model.attention_rows() if row.rope]
+    if ropes:
+        metadata["rope.freq_base"] = _FREQ_BASE
+    if "rope.freq_base_swa" in model.all_metadata():
+        metadata.setdefault("rope.freq_base_swa", _FREQ_BASE_SWA)  # a feature's own stays
+    if model.all_metadata().get("attention.sliding_window"):
+        metadata["attention.sliding_window"] = _WINDOW
+    if any(rope.yarn_context for rope in ropes):
+        metadata["rope.scaling.original_context_length"] = _YARN_CONTEXT
+        metadata["context_length"] = int(_YARN_CONTEXT * metadata["rope.scaling.factor"])
+    if any(rope.for_context(Options(**context).n_ctx) != rope for rope in ropes):
+        metadata["rope.scaling.original_context_length"] = _LONGROPE_CONTEXT
+    return fields | {"metadata": metadata, "vocabulary": True}
+
+
+def _shows_only_later(model: TinyModel) -> bool:
+    """Whether the first tokens would say too little: RoPE is scaled, or blocks are compressed."""
+    ropes = [row.rope for row in model.attention_rows() if row.rope]
+    scaled = any(rope.freq_scale != 1 or rope.freq_factors for rope in ropes)
+    return scaled or any(shape.compressed for shape in model.layout().values())
