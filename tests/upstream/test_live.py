@@ -16,7 +16,8 @@ from refengine.cli import main
 from refengine.kernels.formats import FORMATS
 from refengine.options import CACHE_TYPES
 from refengine.oracle.compare import checking, scenario_verdicts
-from refengine.oracle.compare.verdicts import BOUNDS, logit_bound, nmse
+from refengine.oracle.compare.bounds import BOUNDS, logit_bound
+from refengine.oracle.compare.verdicts import nmse
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import compute, play
 from refengine.oracle.formats import goldens
@@ -103,7 +104,7 @@ def test_saved_state_continues_on_either_side(upstream, each_kind, tmp_path, seq
 
 @pytest.mark.parametrize("type", CACHE_TYPES)
 def test_the_bounds_cover_upstreams_distance_from_itself(pinned, type):
-    """Prints the figures behind `verdicts.BOUNDS`, with -s."""
+    """Prints the figures behind `bounds.BOUNDS`, with -s."""
     from_itself, ours = [], []
     for seed in range(16):
         options = {"type_k": type, "type_v": type, "flash_attn": type != "f32"}

@@ -4,11 +4,13 @@ Noise is a matter of chance: with other weights, other roundings and choices tip
 """
 
 import copy
+import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,7 +19,38 @@ from refengine.models.model import Model
 from refengine.oracle.tiny.seeded import seeded_floats
 from refengine.weights.gguf_file import GgufFile
 
+from .bounds import BOUNDS
+
+Place = TypeVar("Place", bound=Hashable)
+
 N_TRIALS = 8  # so that even a row which tips one time in four is hardly ever taken for a fault
+
+
+def moved_by_chance(
+    suspects: Mapping[Place, float],
+    errors_on: Callable[[int, set[Place]], Mapping[Place, float]],
+    is_quantized: bool,
+    n_trials: int = N_TRIALS,
+) -> set[Place]:
+    """Those of the places at which two engines agree on some other weights.
+
+    suspects: the bound that each place has exceeded.
+    errors_on: given a seed for the weights and the places still in doubt, the errors there.
+    is_quantized: if so, roundings tip now and then even between engines that are otherwise exact.
+    """
+    unsettled = set(suspects)
+    noisy, repeated = set(), set()
+    for seed in range(n_trials):
+        errors = errors_on(seed, unsettled) if unsettled else {}
+        for place in list(unsettled):
+            if not (error := errors.get(place, math.inf)) <= suspects[place]:
+                repeated.add(place)
+            elif is_quantized or error > BOUNDS["f32"]:
+                noisy.add(place)
+                unsettled.remove(place)
+            # Otherwise the engine is as precise as F32 here, with too little noise to tip a choice
+            # twice. A fault in choosing may well pick right by luck, so the trials go on.
+    return noisy | (unsettled - repeated)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from refengine.oracle.formats.protocol import Engine, EngineError, Reply, Unsupp
 from refengine.oracle.formats.scenario import Answer, Scenario
 
 from .bounds import BOUNDS, logit_bound, with_need
-from .other_weights import N_TRIALS, nudged
+from .other_weights import moved_by_chance, nudged
 from .results import Result
 from .verdicts import Comparison, logit_errors
 
@@ -116,9 +116,23 @@ def judge(
     is_steady = comparison.bound <= BOUNDS["f32"] or isinstance(engine, OurEngine)
     if is_steady or comparison.error is None:
         return comparison
-    errors = _errors(played, expected)
-    suspects = {place for place, error in errors.items() if comparison.bound < error < math.inf}
-    noisy = _moved_by_chance(scenario, engine, model, expected, quirks, suspects)
+    bound = comparison.bound
+
+    def through(places: Collection[tuple[int, int]]) -> Scenario:
+        return scenario.model_copy(update={"steps": scenario.steps[: max(places)[0] + 1]})
+
+    def errors_on(seed: int, places: set[tuple[int, int]]) -> dict[tuple[int, int], float]:
+        with nudged(model, _NUDGE, seed) as other:
+            again, _ = transcript(through(places), engine, other)
+            return _errors(again, answers(through(places), other, quirks))
+
+    beyond = [place for place, e in _errors(played, expected).items() if bound < e < math.inf]
+    if not beyond:  # but for a NaN
+        return comparison
+    # Our engine can stand in for a recording only where the two agree.
+    ours = _errors(play(through(beyond), OurEngine(quirks=quirks), model), expected)
+    suspects = {place: bound for place in beyond if ours.get(place, math.inf) <= bound}
+    noisy = moved_by_chance(suspects, errors_on, bound_for(scenario, model) >= BOUNDS["quantized"])
     return compare(scenario, model, played, expected, quirks, arithmetic, noisy)
 
 
@@ -131,45 +145,6 @@ def _errors(
         for step, ((_, found), wanted) in enumerate(zip(played, expected, strict=False))
         for row, error in enumerate(logit_errors(found, wanted))
     }
-
-
-def _moved_by_chance(
-    scenario: Scenario,
-    engine: Engine,
-    model: Model,
-    expected: Sequence[Answer],
-    quirks: Collection[str],
-    suspects: set[tuple[int, int]],
-) -> set[tuple[int, int]]:
-    """Those of the suspect rows at which the engine agrees with ours on some other weights."""
-    if not suspects:
-        return set()
-    bound = bound_for(scenario, model, engine.capabilities().arithmetic)
-    # Roundings to quants tip now and then even between engines that otherwise have the same bits.
-    is_quantized = bound_for(scenario, model) >= BOUNDS["quantized"]
-
-    def through(places: set[tuple[int, int]]) -> Scenario:
-        return scenario.model_copy(update={"steps": scenario.steps[: max(places)[0] + 1]})
-
-    # Our engine can stand in for a recording only where the two agree.
-    ours = _errors(play(through(suspects), OurEngine(quirks=quirks), model), expected)
-    unsettled = {place for place in suspects if ours.get(place, math.inf) <= bound}
-    noisy, repeated = set(), set()
-    for seed in range(N_TRIALS):
-        if not unsettled:
-            break
-        with nudged(model, _NUDGE, seed) as other:
-            played, _ = transcript(through(unsettled), engine, other)
-            errors = _errors(played, answers(through(unsettled), other, quirks))
-        for place in list(unsettled):
-            if not (error := errors.get(place, math.inf)) <= bound:
-                repeated.add(place)
-            elif is_quantized or error > BOUNDS["f32"]:
-                noisy.add(place)
-                unsettled.remove(place)
-            # Otherwise it is as precise as F32 here, and has too little noise to tip a choice
-            # twice. A fault in choosing may well pick right by luck, so the trials go on.
-    return noisy | (unsettled - repeated)
 
 
 def compare(

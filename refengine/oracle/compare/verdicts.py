@@ -18,9 +18,7 @@ import numpy as np
 
 from refengine.oracle.formats.scenario import Answer, CellRun, numbers
 
-from .bounds import BOUNDS, logit_bound
-
-__all__ = ["BOUNDS", "Comparison", "float_difference", "logit_bound", "logit_errors", "nmse"]
+from .bounds import BOUNDS as BOUNDS
 
 _WINDOWS = {"swa", "compressed"}  # the sub-caches that drop old cells
 
@@ -34,10 +32,10 @@ def nmse(found: np.ndarray, expected: np.ndarray) -> float:
 
 def float_difference(found: np.ndarray, expected: np.ndarray, bound: float) -> str | None:
     error = nmse(found, expected)
-    return None if error <= bound else _described(error, bound, found, expected)
+    return None if error <= bound else described(error, bound, found, expected)
 
 
-def _described(error: float, bound: float, found: np.ndarray, expected: np.ndarray) -> str:
+def described(error: float, bound: float, found: np.ndarray, expected: np.ndarray) -> str:
     with np.errstate(all="ignore"):
         i = int(np.argmax(np.abs(found.ravel() - expected.ravel())))  # a NaN counts as largest
     values = f"value {i} is {found.flat[i]:.7g}, expected {expected.flat[i]:.7g}"
@@ -94,7 +92,7 @@ class Comparison:
                 self.worst = max(self.worst, row.error)
             elif (index, i) not in self.noisy:
                 self.error = self.error if self.behaviour else row.error
-                difference = _described(row.error, self.bound, row.found, row.wanted)
+                difference = described(row.error, self.bound, row.found, row.wanted)
                 return (
                     f"sequence {token.seqs[0]}, position {token.pos}: the logits are {difference}"
                 )

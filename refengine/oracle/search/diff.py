@@ -1,29 +1,36 @@
-"""Where two engines first part: the step, and within a decode the layer, tensor and token."""
+"""Where two engines first part: the step, and within a decode the layer, tensor and token.
 
-from collections.abc import Iterable, Sequence
+A deep model amplifies noise, and a quantized one is chaotic, so no fixed bound suits them all.
+Where one is exceeded, the reference is run again with its weights nudged by about as much as the
+arithmetic rounds. How far that moves each tensor is its noise, on this model and these tokens.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from refengine.models.model import Model
+from refengine.oracle.compare.bounds import BOUNDS
+from refengine.oracle.compare.other_weights import N_TRIALS, moved_by_chance, nudged
 from refengine.oracle.compare.scenario_verdicts import bound_for
-from refengine.oracle.compare.verdicts import Comparison, float_difference, nmse
-from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.compare.verdicts import Comparison, described, logit_errors, nmse
+from refengine.oracle.engines import ours
 from refengine.oracle.engines.play import play
-from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError, Reply, from_base64
+from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError, Reply
 from refengine.oracle.formats.scenario import Scenario
 
-TENSORS = {  # upstream's names, in the order of a layer's work
-    "attn_norm": "the normed input",
-    "Qcur": "Q after RoPE",
-    "Kcur": "K after RoPE",
-    "Vcur": "V",
-    "kqv_out": "attention's result",
-    "ffn_inp": "the feed-forward input",
-    "l_out": "the layer's output",
-}
-_UNRELATED = 0.1  # an NMSE that would be sure to show after attention, were it a fault
+from .traces import Pair, paired
+
+MARGIN = 4  # a bound is this many times the noise of the tensor's noisiest token
+_LOGITS = -1, "logits"
+_OTHER_WEIGHTS = 0.1  # a nudge that tips things afresh, and leaves a trained model sound
+
+Tensor = tuple[int, str]  # its layer and name
+Place = tuple[int, Tensor, int]  # the step, and the token's row
 
 
 @dataclass
@@ -36,76 +43,173 @@ class Divergence:
     layout: str | None = None
     n_tensors: int = 0  # compared
     errors: list[tuple[int, str, float]] = field(default_factory=list)  # of the last decode
+    bounds: list[float] = field(default_factory=list)  # for each of those
+    worst: float = 0.0  # the largest NMSE of any token's tensors or logits, up to `step`
+    noise: float | None = None  # the largest that the reference showed, if it had to be measured
+
+
+@dataclass
+class _Step:
+    request: Any
+    reply: Reply
+    expected: Reply
+    order: list[Any]  # its tokens, as the micro-batches took them
+    pairs: list[Pair]
 
 
 def first_divergence(
-    scenario: Scenario, engine: Engine, model: Model, quirks: Iterable[str] = ()
+    scenario: Scenario,
+    engine: Engine,
+    model: Model,
+    quirks: Iterable[str] = (),
+    reference: Engine | None = None,
 ) -> Divergence:
-    ours, found = OurEngine(quirks=quirks, n_threads=engine.n_threads), Divergence()
-    comparison = Comparison(bound_for(scenario, model), "swa" in model._network.layout)
-    theirs = play(scenario, engine, model, trace=True)
-    for index, (_, expected) in enumerate(play(scenario, ours, model, trace=True)):
-        try:
-            request, reply = next(theirs)
-        except EngineError as error:
-            found.step, found.symptom = index, str(error)
-            break
-        order = ours.tokens_in_order() if isinstance(request, DecodeTokens) else []
-        comparison.add(index, request, reply, expected, order)
-        if order and reply.tensors:
-            found.tensor = _first_tensor(request, reply, expected, order, comparison.bound, found)
+    """The reference is our engine with these quirks, unless another is given."""
+    reference = reference or ours.OurEngine(quirks=quirks, n_threads=engine.n_threads)
+    run = _Run(scenario, engine, reference, model)
+    steps, trouble = run.both(model)
+    errors = _errors(steps)
+    noisy = run.allow_for_noise(steps, errors)
+
+    found = Divergence(noise=max(run.noise.values(), default=None))
+    comparison = run.comparison(run.bound(_LOGITS))
+    comparison.noisy = {(step, row) for step, tensor, row in noisy if tensor == _LOGITS}
+    for index, step in enumerate(steps):
+        comparison.add(index, step.request, step.reply, step.expected, step.order)
+        if step.pairs:
+            sized = [pair for pair in step.pairs if pair.found.shape == pair.wanted.shape]
+            found.n_tensors += len(sized)
+            found.errors = [(p.layer, p.name, nmse(p.found, p.wanted)) for p in sized]
+            found.bounds = [run.bound((pair.layer, pair.name)) for pair in sized]
+            found.tensor = next(_differences(index, step, run, noisy), None)
         found.symptom, found.layout = comparison.behaviour, comparison.layout
         if found.tensor or found.symptom:
             found.step = index
             break
+    else:
+        if trouble:
+            found.step, found.symptom = len(steps), trouble
+    last = len(steps) if found.step is None else found.step
+    found.worst = float(np.max([0, *(e for place, e in errors.items() if place[0] <= last)]))
     return found
 
 
-def _first_tensor(
-    request: DecodeTokens,
-    reply: Reply,
-    expected: Reply,
-    order: Sequence[Any],
-    bound: float,
-    found: Divergence,
-) -> str | None:
-    # Every token has logits here, so a token's output row is its place in the batch.
-    in_batch_order = np.argsort([token.output for token in order])
-    their_order: Any = None
-    theirs = {(tensor.layer, tensor.name): tensor.data for tensor in reply.tensors or ()}
-    differences: list[tuple[int, str, str]] = []  # layer, tensor and what is wrong
-    found.errors = []
-    for tensor in expected.tensors or ():
-        if (tensor.layer, tensor.name) not in theirs:
+def _differences(index: int, step: _Step, run: "_Run", noisy: set[Place]) -> Iterator[str]:
+    for pair in step.pairs:
+        if pair.found.shape != pair.wanted.shape:
+            yield f"{pair.place} has {len(pair.found)} bytes, expected {len(pair.wanted)}"
             continue
-        place = f"layer {tensor.layer}, {TENSORS[tensor.name]} ({tensor.name})"
-        wanted, data = from_base64(tensor.data), from_base64(theirs[tensor.layer, tensor.name])
-        if len(data) != len(wanted):
-            sizes = f"{len(data)} bytes, expected {len(wanted)}"
-            differences.append((tensor.layer, tensor.name, f"{place} has {sizes}"))
-            continue
-        wanted, rows = (each.view("<f4").reshape(len(order), -1) for each in (wanted, data))
-        wanted = wanted[in_batch_order]
-        if their_order is None:  # it took the tokens as they came, or split the batch as we do
-            as_given = not nmse(rows[in_batch_order], wanted) < nmse(rows, wanted)
-            their_order = slice(None) if as_given else in_batch_order
-        rows = rows[their_order]
-        found.n_tensors += 1
-        found.errors.append((tensor.layer, tensor.name, nmse(rows, wanted)))
-        if not found.errors[-1][2] <= bound:
-            for token, row, its_wanted in zip(request.tokens, rows, wanted, strict=True):
-                if difference := float_difference(row, its_wanted, bound):
+        bound = run.bound(tensor := (pair.layer, pair.name))
+        for row, error in enumerate(pair.errors):
+            if not error <= bound and (index, tensor, row) not in noisy:
+                token, place = step.request.tokens[row], pair.place
+                if len(pair.errors) == len(step.request.tokens):
                     place += f", sequence {token.seqs[0]}, position {token.pos}"
-                    differences.append((tensor.layer, tensor.name, f"{place}: {difference}"))
-                    break
-    # An engine may order a head's values as it likes, so long as Q and K do so alike.
-    later = "kqv_out", "ffn_inp", "l_out"
-    sound = {layer for layer, name, error in found.errors if name in later and error <= bound}
-    rearranged = {
-        (layer, name)
-        for layer, name, error in found.errors
-        if name in ("Qcur", "Kcur") and layer in sound and error > _UNRELATED
-    }
-    return next(
-        (text for layer, name, text in differences if (layer, name) not in rearranged), None
-    )
+                yield f"{place}: {described(error, bound, pair.found[row], pair.wanted[row])}"
+
+
+def _errors(steps: Iterable[_Step]) -> dict[Place, float]:
+    errors = {}
+    for index, step in enumerate(steps):
+        tensors: dict[Tensor, Any] = {(pair.layer, pair.name): pair.errors for pair in step.pairs}
+        tensors[_LOGITS] = logit_errors(step.reply, step.expected)
+        for tensor, rows in tensors.items():
+            errors |= {(index, tensor, row): float(error) for row, error in enumerate(rows)}
+    return errors
+
+
+class _Run:
+    """A scenario on an engine and on its reference, with the bounds that they are held to."""
+
+    def __init__(self, scenario: Scenario, engine: Engine, reference: Engine, model: Model) -> None:
+        self.scenario, self.engine, self.reference, self.model = scenario, engine, reference, model
+        self.arithmetics = [each.capabilities().arithmetic for each in (engine, reference)]
+        self.least = max(bound_for(scenario, model, each) for each in self.arithmetics)
+        self.noise: dict[Tensor, float] = {}
+
+    def bound(self, tensor: Tensor) -> float:
+        return max(self.least, MARGIN * self.noise.get(tensor, 0))
+
+    def comparison(self, bound: float) -> Comparison:
+        layout = self.model._network.layout  # empty if we do not know the architecture
+        compares_picks = all(arithmetic.sums == "f32" for arithmetic in self.arithmetics)
+        return Comparison(bound, "swa" in layout or not layout, compares_picks)
+
+    def both(self, model: Model) -> tuple[list[_Step], str | None]:
+        """As far as the two can be compared, and what stopped the engine."""
+        steps: list[_Step] = []
+        but_for_floats = self.comparison(math.inf)
+        theirs = play(self.scenario, self.engine, model, trace=True)
+        for expected, order in self._expected(model):
+            try:
+                request, reply = next(theirs)
+            except EngineError as error:
+                return steps, str(error)
+            steps.append(_Step(request, reply, expected, order, _paired(reply, expected, order)))
+            but_for_floats.add(len(steps) - 1, request, reply, expected)
+            if but_for_floats.behaviour:
+                break
+        return steps, None
+
+    def _expected(self, model: Model) -> Iterator[tuple[Reply, list[Any]]]:
+        """The reference's replies. A build does not say how it split a batch, but ours does."""
+        guide, guiding = self.reference, None
+        if not isinstance(guide, ours.OurEngine) and self.scenario.context.n_seq_max > 1:
+            guide = ours.OurEngine(quirks=self.scenario.quirks)
+            guiding = play(self.scenario, guide, self.model, trace=True)
+        try:
+            for request, reply in play(self.scenario, self.reference, model, trace=True):
+                if guiding:
+                    next(guiding)
+                order: list[Any] = request.tokens if isinstance(request, DecodeTokens) else []
+                if order and isinstance(guide, ours.OurEngine):
+                    order = guide.tokens_in_order()
+                yield reply, order
+        except EngineError as error:
+            raise EngineError(f"the build to compare against failed: {error}") from None
+
+    def allow_for_noise(self, steps: list[_Step], errors: dict[Place, float]) -> set[Place]:
+        """Widen the bounds to the noise, and return the places beyond them that chance moved."""
+        if not any(self.least < error < math.inf for error in errors.values()):
+            return set()
+        self._measure_noise(steps)
+        suspects = {
+            place: bound
+            for place, error in errors.items()
+            if (bound := self.bound(place[1])) < error < math.inf
+        }
+
+        def errors_on(seed: int, _: object) -> dict[Place, float]:
+            with self._nudged(_OTHER_WEIGHTS, seed) as other:
+                return _errors(self.both(other)[0])
+
+        is_quantized = bound_for(self.scenario, self.model) >= BOUNDS["quantized"]
+        chooses = any("expert" in key or "top_k" in key for key in self._own_keys())
+        return moved_by_chance(suspects, errors_on, is_quantized, N_TRIALS if chooses else 2)
+
+    def _own_keys(self) -> list[str]:
+        metadata, prefix = self.model.metadata, f"{self.model.architecture}."
+        return [key for key in metadata if key.startswith(prefix) and np.any(metadata[key] != 0)]
+
+    def _measure_noise(self, steps: list[_Step]) -> None:
+        # Splitting the batch another way would not do: some engines then give the same bits.
+        with self._nudged(min(math.sqrt(self.least) / 5, 0.01), N_TRIALS) as other:
+            again = [
+                _Step(None, reply, step.expected, [], _paired(reply, step.expected, step.order))
+                for step, (reply, _) in zip(steps, self._expected(other), strict=False)
+            ]
+        for (_, tensor, _), error in _errors(again).items():
+            if math.isfinite(error):
+                self.noise[tensor] = max(self.noise.get(tensor, 0), error)
+
+    @contextmanager
+    def _nudged(self, amount: float, seed: int) -> Iterator[Model]:
+        with nudged(self.model, amount, seed) as other:
+            yield other
+        ours._load_model.cache_clear()  # or every copy of a large model would stay in memory
+
+
+def _paired(reply: Reply, expected: Reply, order: list[Any]) -> list[Pair]:
+    # Every token has logits here, so a token's output row is its place in the batch.
+    rows = [getattr(token, "output", i) for i, token in enumerate(order)]
+    return paired(reply, expected, np.argsort(rows).tolist()) if order else []

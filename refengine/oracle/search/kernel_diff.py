@@ -1,0 +1,84 @@
+"""The values at which an engine's kernel differs from a golden, or from another build's."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from refengine.errors import InvalidArgument
+from refengine.oracle.compare import checking
+from refengine.oracle.compare.bounds import kernel_bound
+from refengine.oracle.compare.kernel_verdicts import kernel_difference
+from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.engines.play import compute
+from refengine.oracle.formats import goldens
+from refengine.oracle.formats import kernel_cases as cases
+from refengine.oracle.formats.protocol import (
+    Engine,
+    EngineError,
+    Unsupported,
+    from_base64,
+    to_base64,
+)
+from refengine.oracle.formats.scenario import Scenario
+
+_MOST_SHOWN = 8
+
+
+@dataclass
+class KernelDiff:
+    name: str
+    status: str  # as `check` gives it
+    detail: str = ""
+    values: list[str] = field(default_factory=list)  # some that differ
+
+
+def kernel_cases_named(name: str) -> list[checking.Check]:
+    """A file's, or the built-in ones with this in their name. There are none for a scenario."""
+    if Path(name).is_file():
+        return [c for c in checking.collect([Path(name)]) if not isinstance(c.golden, Scenario)]
+    if not name.startswith("kernels/"):
+        return []
+    if not (checks := checking.collect([goldens.BUILT_IN / "kernels"], name)):
+        raise InvalidArgument(f"no kernel golden is named {name}")
+    return checks
+
+
+def kernel_diff(check: checking.Check, engine: Engine, reference: Engine | None) -> KernelDiff:
+    """Against the reference or, without one, the recorded answer or else ours."""
+    case, arithmetic = check.golden, engine.capabilities().arithmetic
+    assert not isinstance(case, Scenario)
+    own = compute(case, OurEngine("spec"))  # also for its checks: ggml would read out of bounds
+    try:
+        expected = compute(case, reference) if reference else from_base64(case.expect or "")
+        case = case.model_copy(update={"expect": to_base64(expected if expected.size else own)})
+        try:
+            found = compute(case, engine)
+        except EngineError as error:
+            return KernelDiff(check.name, "failed", str(error))
+    except Unsupported as error:
+        return KernelDiff(check.name, "unsupported", str(error))
+    if reference:
+        both = arithmetic, reference.capabilities().arithmetic
+        arithmetic = max(both, key=lambda each: kernel_bound(case, each) or 0)
+    status, detail = kernel_difference(case, found, arithmetic)
+    values = [] if status == "passed" else _values(case, found, from_base64(case.expect or ""))
+    return KernelDiff(check.name, status, detail, values)
+
+
+def _values(case: cases.Case, found: np.ndarray, expected: np.ndarray) -> list[str]:
+    """The first bytes that differ or, of floats, those that differ most."""
+    if len(found) != len(expected):
+        return []
+    if isinstance(case, cases.Quantize | cases.Copy):
+        unit, shown, places = "byte", "#04x", np.flatnonzero(found != expected)
+    else:
+        unit, shown = "value", ".9g"
+        places = np.flatnonzero(found.view("<u4") != expected.view("<u4"))
+        found, expected = found.view("<f4"), expected.view("<f4")
+        with np.errstate(all="ignore"):
+            places = places[np.argsort(np.abs(found[places] - expected[places]))[::-1]]
+    return [f"{len(places)} of {len(found)} {unit}s differ"] + [
+        f"{unit} {i} is {found[i]:{shown}}, expected {expected[i]:{shown}}"
+        for i in places[:_MOST_SHOWN]
+    ]
