@@ -75,7 +75,8 @@ MISTAKES = {
 def error(scenario):
     """The largest NMSE of any row of our logits. The model is read afresh, mistakes and all."""
     model = Model.load(scenario.model.load()[0].path)
-    context, errors = Context(model, **scenario.context.model_dump(), kernels="spec"), []
+    context = Context(model, **scenario.context.model_dump(), kernels="spec", n_threads=1)
+    errors = []
     for index, step in enumerate(scenario.steps):
         (run,) = step.batch
         rows = context.decode(run.ids(index, 0, model.n_vocab), logits=run.logits)

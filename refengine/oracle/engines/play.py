@@ -34,7 +34,7 @@ def play(
 ) -> Iterator[tuple[Any, Reply]]:
     """Each step's request and the reply.
 
-    With `trace`, tensors are asked for and, unless the engine is basic, every token's logits.
+    With `trace`, every token's logits are asked for or, of a basic engine, each batch's last.
     """
     offers, options = engine.capabilities(), scenario.context
     _require_all(scenario, offers, model)
@@ -47,8 +47,9 @@ def play(
         for index, step in enumerate(scenario.steps):
             place, request = f"step {index} ({step.op})", step
             if isinstance(step, Decode):
-                request = _spelt_out(step, index, model.n_vocab, last, trace and not offers.basic)
-                request.trace = trace
+                request = _spelt_out(step, index, model.n_vocab, last, trace)
+                for token in request.tokens[:-1] if offers.basic else ():
+                    token.logits = False
             reply = engine.ask(request)
             if offers.basic and isinstance(request, DecodeTokens):
                 reply = basic.completed(reply, request)
@@ -86,16 +87,16 @@ def model_for(offers: Capabilities, scenario: Scenario, model: Model) -> Model:
     return model
 
 
-def _spelt_out(step: Decode, index: int, n_vocab: int, last: list[int], ask_all: bool) -> Any:
+def _spelt_out(step: Decode, index: int, n_vocab: int, last: list[int], trace: bool) -> Any:
     following, tokens = {seq: pos + 1 for seq, pos in enumerate(last)}, []
     for i, run in enumerate(step.batch):
         ids = run.ids(index, i, n_vocab)
         start = following.get(run.seqs[0], 0) if run.pos is None else run.pos
         for n, id in enumerate(ids):
-            wanted = ask_all or run.wants_logits(n, len(ids))
+            wanted = trace or run.wants_logits(n, len(ids))
             tokens.append(BatchToken(id=id, pos=start + n, seqs=run.seqs, logits=wanted))
             following |= dict.fromkeys(run.seqs, start + n + 1)
-    return DecodeTokens(tokens=tokens)
+    return DecodeTokens(tokens=tokens, trace=trace)
 
 
 def _fingerprint(state: Bytes, model: Model, partial: bool) -> str:

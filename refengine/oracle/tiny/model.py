@@ -102,10 +102,10 @@ class TinyModel(Strict):
 
     def with_vocabulary(self) -> "TinyModel":
         """The same weights and logits, in a file for loaders that refuse `no_vocab`."""
-        if self.vocabulary or self.file:
+        if self.vocabulary or (self.file and not self._is_the_recipes_hash()):
             return self
         self.load()  # which checks the hash, before it is dropped
-        return self.model_copy(update={"vocabulary": True, "sha256": None})
+        return self.model_copy(update={"vocabulary": True, "sha256": None, "file": None})
 
     def chooses(self) -> bool:
         """Whether it picks experts or cells. Noise can tip a choice, which no bound allows for."""
