@@ -41,6 +41,10 @@ class Hung(EngineError):
     pass
 
 
+class Died(EngineError):
+    pass
+
+
 class OutOfTime(BaseException):
     """The deadline of `time_limit` has passed.
 
@@ -185,4 +189,4 @@ class ProcessEngine:
             how = "closed its output"
         self._errors.seek(max(0, os.fstat(self._errors.fileno()).st_size - 4096))
         lines = self._errors.read().decode(errors="replace").strip().splitlines()
-        return EngineError(f"it {how}" + (f", after printing: {lines[-1][-300:]}" if lines else ""))
+        return Died(f"it {how}" + (f", after printing: {lines[-1][-300:]}" if lines else ""))
