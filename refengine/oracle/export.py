@@ -1,11 +1,14 @@
 """The goldens with nothing left to derive, for a runner that does not use refengine at all."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+
+from refengine.system.files import atomic_write
 
 from .compare.baseline import Baseline
 from .compare.checking import Check
@@ -39,7 +42,7 @@ def export(checks: Iterable[Check], folder: Path) -> int:
         else:
             chosen = [check.golden for check in its_checks]
             document.cases = [with_inputs(case) for case in document.cases if case in chosen]
-        documents.save(_with_defaults(document), target)
+        documents.write(documents._layout(_with_defaults(document), indent=""), target)
     write_schemas(folder)
     return len(by_file)
 
@@ -53,19 +56,35 @@ def write_schemas(folder: Path) -> None:
 
 def _spell_out(scenario: Scenario, folder: Path) -> None:
     model, sha256 = scenario.model.load()
-    file = f"models/{model.architecture}-{sha256[:16]}.gguf"
-    scenario.model.write(folder / file)
-    spelt = {"file": file, "metadata": scenario.model.all_metadata()}
+    spelt: dict[str, Any] = {"file": f"models/{model.architecture}-{sha256[:16]}.gguf"}
+    with atomic_write(folder / spelt["file"]) as partial:
+        shutil.copyfile(model.path, partial)
+    if not scenario.model.own_file():
+        spelt["metadata"] = scenario.model.all_metadata()
     scenario.model = scenario.model.model_copy(update=spelt)
+
+    # Where each sequence continues, as far as that is known. With a defect, it depends on whether
+    # the engine has mended it.
+    following = {} if scenario.quirks else dict.fromkeys(range(scenario.context.n_seq_max), 0)
     for index, step in enumerate(scenario.steps):
         for i, run in enumerate(step.batch if isinstance(step, Decode) else ()):
             run.tokens, run.count = run.ids(index, i, model.n_vocab), None
+            run.pos = following.get(run.seqs[0]) if run.pos is None else run.pos
+            if following and run.pos is not None and run.tokens:
+                following |= dict.fromkeys(run.seqs, run.pos + len(run.tokens))
+        answer = step.expect or Answer()
+        if answer.pos_max and not scenario.quirks:
+            following = {seq: pos + 1 for seq, pos in enumerate(answer.pos_max)}
+        elif not isinstance(step, Decode) or answer.returns != 0:
+            following = {}
 
 
 def _with_defaults(value: Any) -> Any:
-    """A copy in which every field counts as given. An answer keeps only what is to be checked."""
-    if isinstance(value, list):
-        return list(map(_with_defaults, value))
-    if not isinstance(value, BaseModel) or isinstance(value, Answer):
-        return value
-    return value.model_copy(update={name: _with_defaults(field) for name, field in value})
+    """As JSON with every field. An answer keeps only what is to be checked."""
+    if isinstance(value, Answer):
+        return value.model_dump(mode="json", exclude_unset=True)
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {name: _with_defaults(field) for name, field in value.items()}
+    return list(map(_with_defaults, value)) if isinstance(value, list | tuple) else value

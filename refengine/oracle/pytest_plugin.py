@@ -19,6 +19,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--refengine-lib", type=Path, metavar="DIR", help="A build of llama.cpp.")
     add("--refengine-include", type=Path, action="append", default=[], help="Its headers.")
     add("--refengine-engine", metavar="COMMAND", help="A command that speaks the protocol.")
+    add("--refengine-activations", choices=["exact", "rounded"], help="As for `refengine check`.")
+    add("--refengine-sums", choices=["f32", "f16", "bf16"], help="As for `refengine check`.")
     add("--refengine-goldens", type=Path, action="append", default=[], help="Not the built-in.")
     add("--refengine-baseline", type=Path, metavar="FILE", help="The failures to accept.")
     add("--refengine-strict", action="store_true", help="Fail on known defects too.")
@@ -52,7 +54,11 @@ class _Run:
         option, self.cleanup = config.option, ExitStack()
         config.add_cleanup(self.cleanup.close)
         named = option.refengine_lib, tuple(option.refengine_include), option.refengine_engine
-        self.target = Target(*named, timeout=option.refengine_timeout)
+        more = {
+            name: getattr(option, f"refengine_{name}")
+            for name in ("timeout", "activations", "sums")
+        }
+        self.target = Target(*named, **more)
         self.paths = option.refengine_goldens
         baseline = option.refengine_baseline and Baseline.load(option.refengine_baseline)
         minimum = parse_percent(option.refengine_min_coverage)

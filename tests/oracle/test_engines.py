@@ -126,7 +126,8 @@ def test_an_export_stands_alone(cli, tmp_path):
     assert scenario["steps"][0]["batch"][0]["tokens"]
     assert (scenario["model"]["seed"], scenario["model"]["type"]) == (0, "f32")
     assert scenario["model"]["metadata"]["block_count"] and scenario["quirks"] == []
-    assert scenario["context"]["n_batch"] == 2048
+    assert scenario["context"]["n_batch"] == 2048 and scenario["context"]["n_rs_seq"] == 0
+    assert [step["batch"][0]["pos"] for step in scenario["steps"][:2]] == [0, 20]
     assert cli("check", "-k", "kernels/matmul/q4_1", "--export", tmp_path)[0] == 0
     cases = json.loads((tmp_path / "kernels/matmul.json").read_text())["cases"]
     assert cases[0]["inputs"].keys() == {"weights", "x"} and cases[0]["repacked"] is False

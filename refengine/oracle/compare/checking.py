@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from refengine.errors import Error, InvalidArgument
+from refengine.oracle.engines.basic import BeyondTier
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import compute
 from refengine.oracle.engines.process import Hung
@@ -71,7 +72,9 @@ def run(check: Check, engine: Engine, flash_attn: bool | None = None) -> Result:
             found, arithmetic = compute(check.golden, engine), engine.capabilities().arithmetic
             result = kernel_result(check.name, check.golden, found, arithmetic)
     except Unsupported as error:
-        return Result(check.name, "unsupported", str(error))
+        return Result(
+            check.name, "unsupported", str(error), beyond_tier=isinstance(error, BeyondTier)
+        )
     except EngineError as error:
         return Result(check.name, "failed", str(error), hung=isinstance(error, Hung))
     except Error as error:

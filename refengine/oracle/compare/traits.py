@@ -1,11 +1,10 @@
 """What can be said of each step of a golden, so that failures can be told from passes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
-from refengine.errors import Error
 from refengine.kernels.formats import FORMATS
 from refengine.oracle.formats.scenario import Decode, Load, Options, Scenario, Step
 from refengine.oracle.tiny.model import TinyModel
@@ -34,7 +33,7 @@ def traits_by_step(golden: Any) -> list[frozenset[Trait]]:
     """For a scenario, opening the model comes first. Any other golden is one step."""
     if not isinstance(golden, Scenario):
         return [frozenset(_of_case(golden))]
-    always = _of_model(golden.model.model_dump_json()) | set(_of_options(golden.context))
+    always = _of_model(golden.model) | set(_of_options(golden.context))
     traits = [always | {Trait(Kind.CALL, "on opening the model")}]
     window = golden.model.all_metadata().get("attention.sliding_window")
     earlier: set[Trait] = set()
@@ -110,20 +109,27 @@ def _of_type(type: str, use: str = "") -> Iterator[Trait]:
     yield Trait(Kind.TYPE, f"with the type {type}")
 
 
+def _of_model(model: TinyModel) -> frozenset[Trait]:
+    if model.own_file():
+        loaded = model.load()[0]
+        return _of_file(model, loaded.architecture, loaded._file.types())
+    return _of_recipe(model.model_dump_json(exclude={"file"}))
+
+
 @cache
-def _of_model(recipe: str) -> frozenset[Trait]:
+def _of_recipe(recipe: str) -> frozenset[Trait]:
     model = TinyModel.model_validate_json(recipe)
-    traits = {Trait(Kind.ARCHITECTURE, f"for {model.architecture}")}
-    traits |= set(_of_type(model.type, "{} weights"))
-    traits |= {Trait(Kind.METADATA, f"with the tensor {name}") for name in model.optional_tensors}
-    try:
-        traits |= {Trait(Kind.METADATA, f"with the key {key}") for key in model.all_metadata()}
-        traits |= {Trait(Kind.MEMORY, words) for words in _of_memory(model)}
-    except Error:  # a model that we cannot read still has a name
-        pass
-    for key, value in model.metadata.items():
-        traits.add(Trait(Kind.METADATA, f"with {key} set to {value}"))
-    return frozenset(traits)
+    return _of_file(model, model.architecture, [model.type])
+
+
+def _of_file(model: TinyModel, architecture: str, types: Iterable[str]) -> frozenset[Trait]:
+    traits = {Trait(Kind.ARCHITECTURE, f"for {architecture}")}
+    traits |= {trait for type in types for trait in _of_type(type, "{} weights")}
+    traits |= {Trait(Kind.MEMORY, words) for words in _of_memory(model)}
+    contents = [f"the tensor {name}" for name in model.optional_tensors]
+    contents += [f"the key {key}" for key in model.all_metadata()]
+    contents += [f"{key} set to {value}" for key, value in model.metadata.items()]
+    return frozenset(traits | {Trait(Kind.METADATA, f"with {words}") for words in contents})
 
 
 def _of_memory(model: TinyModel) -> Iterator[str]:
