@@ -9,6 +9,7 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
+import { setTimeout } from "node:timers/promises";
 import { getLlama, getModuleVersion } from "node-llama-cpp";
 
 class Unsupported extends Error {}
@@ -17,8 +18,10 @@ function need(condition, what) {
   if (!condition) throw new Unsupported(what);
 }
 
-const logger = (_, message) => console.error(message); // stdout is for replies
-const llama = await getLlama({ gpu: false, build: "never", logger });
+// Its exceptions say little, so an error's reply also has llama.cpp's log. Causes are told by it.
+const logged = [];
+const logger = (_, message) => logged.push(message.trim());
+const llama = await getLlama({ gpu: false, build: "never", logLevel: "error", logger });
 const folder = mkdtempSync(join(tmpdir(), "states-"));
 let model, sequences, gap;
 
@@ -77,8 +80,8 @@ const answers = {
       if (start >= end) continue;
       const inPlace = start > sequence.stateCellsStartIndex;
       need(inPlace || end - start === length, "a removal after which it decodes again");
+      need(end === length || seq >= 0, "a gap in every sequence");
       if (end === length) await sequence.eraseContextTokenRanges([{ start, end }]);
-      else if (seq < 0) need(false, "a gap in every sequence");
       else gap = { seq, start, end }; // erasing also shifts, so wait for the seq_add that does
     }
     return { returns: true };
@@ -86,7 +89,8 @@ const answers = {
 
   async seq_add({ seq, p0, p1, delta }) {
     const closesGap = gap?.seq === seq && p0 === gap.end && delta === gap.start - gap.end;
-    need(closesGap && (p1 < 0 || p1 >= sequences[seq].nextTokenIndex), "a shift that closes no gap");
+    const movesTheRest = p1 < 0 || p1 >= sequences[seq].nextTokenIndex;
+    need(closesGap && movesTheRest, "a shift that closes no gap");
     await sequences[seq].eraseContextTokenRanges([gap]);
     gap = undefined;
   },
@@ -108,13 +112,16 @@ const answers = {
 };
 
 async function answer(request) {
+  logged.length = 0;
   try {
     need(!gap || ["open", "seq_add"].includes(request.op), "a gap in a sequence");
     const reply = (await answers[request.op](request)) ?? {};
     if (["hello", "open"].includes(request.op)) return reply;
     return { ...reply, pos_max: sequences.map((sequence) => sequence.nextTokenIndex - 1) };
   } catch (error) {
-    return error instanceof Unsupported ? { unsupported: error.message } : { error: String(error) };
+    if (error instanceof Unsupported) return { unsupported: error.message };
+    await setTimeout(100); // the log comes from another thread
+    return { error: [error.message, ...logged].join("; ") };
   }
 }
 

@@ -160,6 +160,17 @@ def test_a_known_defect_is_its_own_cause_with_strict():
     assert (cause.kind, cause.name) == ("defect", "seq-div-reversed")
 
 
+def test_a_known_defect_before_an_unsupported_call_is_no_failure():
+    def no_save(port, request, reply):
+        if request.op == "save":
+            raise Unsupported("saving")
+
+    port = Port(no_save)
+    port.ours = OurEngine(quirks=["msa-dense-fallback"])
+    (check,) = checks_of("minimax-m3/state-streams-f32.json")
+    assert checking.run(check, port).status == "unsupported"
+
+
 # --- Baselines
 
 

@@ -28,7 +28,7 @@ class Difference:
 
     @property
     def title(self) -> str:
-        return f"as in older llama.cpp ({self.builds}), {self.meaning}"
+        return f"as in older llama.cpp (seen in {self.builds}), {self.meaning}"
 
 
 def differences_among(failures: Sequence[tuple[Result, Any]]) -> dict[str, Difference]:
@@ -252,6 +252,11 @@ DIFFERENCES = [
         "no-scales", _ALL, "tensors with the scales of K and V are unknown",
         lambda s: s.refused("wrong number of tensors")
         and "attn_k.k_scale" in s.model.optional_tensors,
+    ),
+    Difference(
+        "no-joined-projections", "9222", "qwen35's projections cannot be joined in one tensor",
+        lambda s: s.refused("missing tensor 'blk.0.ssm_beta.weight'")
+        and "attn_qkv_gate.weight" in s.model.optional_tensors,
     ),
     Difference(
         "newer-types", _ALL, "the newest weight types are unknown",
