@@ -1,6 +1,7 @@
 """The built-in goldens are those that the table names, and the table needs no upstream."""
 
 import json
+import re
 from dataclasses import replace
 from itertools import product
 from typing import get_args
@@ -33,7 +34,11 @@ EXPERT_AND_LATENT = ("_exps.", "_shexp.", "_kv_a_mqa.", "_k_b.", "_v_b.", "_q_a.
 def questions(scenario):
     """As text, in which 1, 1.0 and true differ, as they do in a model file."""
     answers = {"recorded": True, "model": {"sha256"}, "steps": {"__all__": {"expect"}}}
-    return json.dumps(scenario.model_dump(exclude=answers), sort_keys=True, indent=1)
+    fields = scenario.model_dump(exclude=answers)
+    if scenario.logits_only and scenario.model.chooses():  # `record` picks their tokens
+        for run in (run for step in fields["steps"] for run in step["batch"]):
+            run |= {"count": run["count"] or len(run["tokens"]), "tokens": None}
+    return json.dumps(fields, sort_keys=True, indent=1)
 
 
 @pytest.fixture
@@ -72,7 +77,7 @@ def test_experts_and_latent_attention_have_goldens_with_quantized_weights(archit
     """Wherever any golden has such a matrix, others have it quantized, and make no choices."""
     in_f32, quantized = set(), {"q8_0": set(), "q4_0": set()}
     for name, scenario in goldens_of(architecture).items():
-        if name.startswith("types/"):  # one dense model in every type
+        if name.startswith(("types/", "basic/")):  # these quantize only one dense model
             continue
         tiny, keys = scenario.model, scenario.model.all_metadata()
         file = tiny.load()[0]._file
@@ -97,7 +102,8 @@ def test_the_layout_decides_which_goldens_there_are(change_recipe):
     before, recipe = goldens_of("lfm2"), architectures()["lfm2"].tiny
     change_recipe("lfm2", metadata=recipe.metadata | recipe.variants["window"])
     added = {"lfm2/small-window-unified-f32", "lfm2/small-window-streams-f32"}
-    assert goldens_of("lfm2").keys() ^ before.keys() == added
+    now_the_plain_model = {"basic/lfm2-window-prompt", "basic/lfm2-window-steps"}
+    assert goldens_of("lfm2").keys() ^ before.keys() == added | now_the_plain_model
 
 
 def test_a_shift_with_yarn_names_upstreams_defect(change_recipe):
@@ -116,10 +122,10 @@ def test_every_script_that_a_feature_can_name_exists():
 
 
 def test_forty_architectures_will_fit_in_15_mb():
-    """Each one to come is counted as large as the largest folder of an architecture today."""
+    """Each one to come is counted as large as the largest architecture today."""
     sizes = {name: path.stat().st_size for name, path in FILES.items()}
     largest = max(
-        sum(size for name, size in sizes.items() if name.startswith(f"{architecture}/"))
+        sum(size for name, size in sizes.items() if re.match(f"(basic/)?{architecture}[/-]", name))
         for architecture in architectures()
     )
     projected = sum(sizes.values()) + max(40 - len(architectures()), 0) * largest
