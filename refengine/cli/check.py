@@ -136,7 +136,7 @@ def check(
     if junit:
         documents.write(as_junit(outcome), junit)
     has_failed = bool(outcome.causes)
-    if write_baseline and outcome.coverage.checked and has_said_hello:
+    if write_baseline and outcome.coverage.checked:
         documents.save(accepted := policy.baseline_for(results), write_baseline)
         say(f"{write_baseline} accepts {len(accepted.accepted)} failures")
         has_failed = False

@@ -81,6 +81,11 @@ def fuzz(
                 report(f"found {what} in {n_steps} steps: {found.detail}")
                 report(f"  rerun: {rerun}")
 
+    if (waited := getattr(engine, "longest_cut_short", 0)) > seconds / 4:
+        say(
+            f"warning: time ran out when the engine had spent {waited:.0f} s on one request; "
+            "with a shorter --timeout, that would be reported as a hang"
+        )
     too_slow = f"nothing was checked: the engine finished no scenario within {seconds} s"
     if not fuzzer:
         raise click.UsageError(too_slow)

@@ -250,6 +250,13 @@ def test_too_little_coverage_is_an_error_in_junit_too():
     ]
 
 
+def test_an_engine_that_does_not_start_has_checked_nothing(cli, tmp_path):
+    flags = "--engine", "false", "-k", "cache/clear", "--write-baseline", tmp_path / "b.json"
+    code, out, _ = cli("check", *flags)
+    assert code == 1 and out.startswith("failed hello") and "checked 0 of 2 goldens" in out
+    assert not (tmp_path / "b.json").exists()
+
+
 def test_min_coverage_sets_the_exit_code(cli, tmp_path):
     blank = {"format": "refengine-scenario", "version": 1, "steps": [{"op": "can_shift"}]}
     (tmp_path / "blank.json").write_text(json.dumps(blank))

@@ -71,7 +71,7 @@ def test_fuzz_stops_on_time_with_its_children(cli, tmp_path):
     start = time.monotonic()
     code, _, err = cli("fuzz", "--engine", shlex.join(command), "--time", 1, "-o", tmp_path)
     assert time.monotonic() - start < 15
-    assert code == 2 and "finished no scenario within 1 s" in err
+    assert code == 2 and "finished no scenario within 1 s" in err and "on one request" in err
     assert_all_end(tmp_path / "pids")
 
 

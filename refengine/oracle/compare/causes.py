@@ -60,7 +60,7 @@ def causes_of(
         if result.status in ("unsupported", "skipped"):
             continue
         golden = goldens.get(result.name)  # there is none if `hello` failed
-        steps = traits_by_step(golden) if golden else [frozenset()]
+        steps = traits_by_step(result.name, golden) if golden else [frozenset()]
         if result.status in ("passed", "layout", "tie") and not fails(result):
             passed += steps
             continue

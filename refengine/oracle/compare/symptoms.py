@@ -11,6 +11,9 @@ _SYMPTOMS = {
     "crash": ("a crash", r"it (exited with|was killed|closed its output)"),
     "error": ("an error", r"the engine reports"),
     "protocol": ("a reply that breaks the protocol", r"it printed|its reply"),
+    "tokens": ("wrong tokens", r"in .*, from token \d+ it gives"),
+    "text": ("wrong text", r"at character \d+|it (writes|raises)"),
+    "probabilities": ("wrong probabilities", r"after \w+, token \d+ has probability"),
     "returns": ("a wrong return value", r"it returns"),
     "positions": ("wrong positions", r"sequence \d+ has pos_m"),
     "cells": ("wrong cells", r".* cache has \d+ cells"),
@@ -29,7 +32,7 @@ _SYMPTOMS = {
     "other": ("a wrong answer", r""),
 }
 _WITHOUT_AN_ANSWER = "hang", "crash", "error", "protocol"
-_EXACT = "returns", "positions", "cells", "shape", "bytes"
+_EXACT = "returns", "positions", "cells", "shape", "bytes", "tokens", "text"
 
 _LARGEST = 1e30
 

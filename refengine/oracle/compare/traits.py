@@ -29,10 +29,10 @@ class Trait(NamedTuple):
     words: str  # they follow a symptom, as in "wrong logits" "in decode"
 
 
-def traits_by_step(golden: Any) -> list[frozenset[Trait]]:
+def traits_by_step(name: str, golden: Any) -> list[frozenset[Trait]]:
     """For a scenario, opening the model comes first. Any other golden is one step."""
     if not isinstance(golden, Scenario):
-        return [frozenset(_of_case(golden))]
+        return [frozenset(_of_case(name, golden))]
     always = _of_model(golden.model) | set(_of_options(golden.context))
     traits = [always | {Trait(Kind.CALL, "on opening the model")}]
     window = golden.model.all_metadata().get("attention.sliding_window")
@@ -164,12 +164,19 @@ def _of_rope(rope: Any, head_size: int) -> Iterator[str]:
         yield "with RoPE's frequency factors"
 
 
-def _of_case(case: Any) -> Iterator[Trait]:
+def _of_case(name: str, golden: Any) -> Iterator[Trait]:
+    (case,) = getattr(golden, "cases", [golden])  # a text case comes in a document of its own
     fields = dict(case)
     if kernel := fields.get("kernel"):
         yield Trait(Kind.CALL, f"in the kernel {kernel}")
+    else:
+        file, _, own_name = name.rpartition("/")
+        yield Trait(Kind.CALL, f"in {fields.get('op')}")
+        yield Trait(Kind.METADATA, f"among {file}")
+        yield Trait(Kind.METADATA, f"in cases named {own_name}")
+        yield from (Trait(Kind.OPTION, f"with {stage}") for stage in fields.get("samplers", ()))
     for holder in case, fields.get("source"), fields.get("target"):
         yield from _of_type(getattr(holder, "type", ""))
     if kernel == "rope":
         yield from (Trait(Kind.MEMORY, words) for words in _of_rope(case, case.x.shape[-1]))
-    yield from (Trait(Kind.OPTION, f"with {name}") for name, v in fields.items() if v is True)
+    yield from (Trait(Kind.OPTION, f"with {flag}") for flag, v in fields.items() if v is True)

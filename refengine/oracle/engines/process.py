@@ -89,6 +89,7 @@ class ProcessEngine:
         self._errors: IO[bytes]
         self._caught: list[int] = []
         self.deadline = math.inf  # by time.monotonic; see `time_limit`
+        self.longest_cut_short = 0.0  # seconds that a request had taken when a deadline ended it
 
     def __enter__(self) -> "ProcessEngine":
         """The child has a session of its own, so a signal that ends us would not reach it."""
@@ -155,7 +156,8 @@ class ProcessEngine:
         to_child, from_child = self._child.stdin.fileno(), self._child.stdout.fileno()
         os.set_blocking(to_child, False)
         unsent, received = memoryview(line), bytearray()
-        deadline = min(time.monotonic() + self.timeout, self.deadline)
+        start = time.monotonic()
+        deadline = min(start + self.timeout, self.deadline)
         with selectors.DefaultSelector() as selector:
             selector.register(to_child, selectors.EVENT_WRITE)
             selector.register(from_child, selectors.EVENT_READ)
@@ -177,6 +179,7 @@ class ProcessEngine:
                     if len(received) > MAX_REPLY_BYTES:
                         raise EngineError(f"its reply is over {MAX_REPLY_BYTES >> 20} MB")
         if deadline == self.deadline:
+            self.longest_cut_short = max(self.longest_cut_short, deadline - start)
             raise OutOfTime
         raise Hung(f"it did not answer within {self.timeout:g} s (does it flush its output?)")
 
