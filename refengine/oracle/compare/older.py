@@ -189,7 +189,7 @@ DIFFERENCES = [
     # Models
     Difference(
         "no-hadamard", _BEFORE_9222, "a quantized cache has no Hadamard rotation",
-        lambda s: s.first_logits and s.has_quantized_keys and (s.size or 0) < 0.06
+        lambda s: s.plain_logits and s.has_quantized_keys and (s.size or 0) < 0.06
         and s.is_of("llama") and all(row.key_dim % 64 == 0 for row in s.rows),
         {"types/cache-q4_0-head-64": 4.8e-2, "types/cache-iq4_nl-head-64": 3.7e-2},
     ),
@@ -201,17 +201,17 @@ DIFFERENCES = [
     ),
     Difference(
         "gemma3-soft-capping", _BEFORE_9222, "gemma3 ignores final_logit_softcapping",
-        lambda s: s.is_of("gemma3") and s.first_logits and s.key("final_logit_softcapping"),
+        lambda s: s.is_of("gemma3") and s.plain_logits and s.key("final_logit_softcapping"),
         {"gemma3/as-released": 1.4e-2},
     ),
     Difference(
         "gpt-oss-rope-base", "6191", "gpt-oss ignores rope.freq_base_swa",
-        lambda s: s.is_of("gpt-oss") and s.first_logits and s.key("rope.freq_base_swa"),
+        lambda s: s.is_of("gpt-oss") and s.plain_logits and s.key("rope.freq_base_swa"),
         {"gpt-oss/state-unified-f32": 0.14, "gpt-oss/state-streams-f32": 0.14},
     ),
     Difference(
         "deepseek2-temperature", "6191", "deepseek2 ignores attention.temperature_scale",
-        lambda s: s.is_of("deepseek2") and s.first_logits and s.key("attention.temperature_scale"),
+        lambda s: s.is_of("deepseek2") and s.plain_logits and s.key("attention.temperature_scale"),
         {"deepseek2/temperature": 4.1e-2},
     ),
     Difference(
@@ -221,7 +221,7 @@ DIFFERENCES = [
     ),
     Difference(
         "ssm-groups", "6191", "Mamba-2 layers are wrong with more than one group",
-        lambda s: s.is_of("mamba2", "falcon-h1", "granitehybrid") and s.first_logits
+        lambda s: s.is_of("mamba2", "falcon-h1", "granitehybrid") and s.plain_logits
         and s.key("ssm.group_count") > 1,
         {"mamba2/failures-streams-f32": 0.35, "mamba2/failures-unified-f32": 0.35,
          "falcon-h1/failures-unified-f32": 0.13, "granitehybrid/failures-unified-f32": 8.1e-2},
@@ -249,9 +249,9 @@ DIFFERENCES = [
         and "attn_qkv.weight" in s.model.optional_tensors,
     ),
     Difference(
-        "no-scales", _ALL, "tensors with the scales of K and V are unknown",
+        "no-scales", _ALL, "some tensors with FP8's scales are unknown",
         lambda s: s.refused("wrong number of tensors")
-        and "attn_k.k_scale" in s.model.optional_tensors,
+        and {"attn_k.k_scale", "per_layer_token_embd.scale"} & {*s.model.optional_tensors},
     ),
     Difference(
         "no-joined-projections", "9222", "qwen35's projections cannot be joined in one tensor",

@@ -90,10 +90,10 @@ class WrongStep:
     # --- What came back
 
     @property
-    def first_logits(self) -> bool:
-        """Whether the first logits that were asked for are the wrong ones."""
-        were_asked = any(step.expect and step.expect.logits for step in self.before)
-        return self.symptom == "logits" and not were_asked
+    def plain_logits(self) -> bool:
+        """Whether logits are wrong although nothing has been done to the cache but decoding."""
+        calls = {step.op for step in self.before} - {"decode", "can_shift"}
+        return self.symptom == "logits" and not calls
 
     @property
     def pos_max(self) -> tuple[int, int, int] | None:
