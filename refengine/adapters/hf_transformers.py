@@ -1,5 +1,9 @@
-"""Hugging Face transformers, with a DynamicCache for each sequence. It needs that extra."""
+"""Hugging Face transformers, with a DynamicCache for each sequence. It needs that extra.
 
+It dequantizes the weights, and computes in the type that --dtype names.
+"""
+
+import argparse
 import base64
 import json
 import sys
@@ -14,11 +18,10 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 CAPABILITIES = {"protocol": 1, "name": "transformers", "architectures": ["llama", "qwen3"]} | {
     "operations": ["decode", "seq_rm", "seq_cp", "seq_keep", "seq_add", "seq_div", "clear"],
     "cache_types": ["f32"],
-    "weight_types": ["f32"],
     "kernels": [],
 }
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 CONFIG = {
-    "vocab_size": "vocab_size",
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
     "num_hidden_layers": "block_count",
@@ -29,34 +32,38 @@ CONFIG = {
 }
 
 
-def load(path: str) -> Any:
-    file = gguf.GGUFReader(path)
+def load(path: str, dtype: torch.dtype) -> Any:
+    try:
+        file = gguf.GGUFReader(path)
+    except ValueError as error:  # such as for a type that is newer than the package
+        raise NotImplementedError(f"the package gguf cannot read it: {error}") from None
     name = file.fields["general.architecture"].contents()
     keys = {key.removeprefix(f"{name}."): field.contents() for key, field in file.fields.items()}
-    tensors = {tensor.name: torch.tensor(tensor.data) for tensor in file.tensors}
+    tensors = {t.name: torch.tensor(gguf.dequantize(t.data, t.tensor_type)) for t in file.tensors}
     sizes = {ours: keys[theirs] for ours, theirs in CONFIG.items() if theirs in keys}
+    sizes["vocab_size"] = len(tensors["token_embd.weight"])
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
     config = transformers.AutoConfig.for_model(name, **sizes, rope_parameters=rope)
     partial = keys.get("rope.dimension_count", config.head_dim) != config.head_dim
     extras = ".bias", "scale", "_exps.weight", "freqs.weight", "qkv.weight"
     if partial or any(".scaling" in k or k.endswith(extras) for k in keys | tensors):
         raise NotImplementedError("biases, scales, experts, fused matrices, and all but plain RoPE")
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
     for ours, weight in model.named_parameters():
         value = tensors.get(names.get_name(ours, [".weight"]), tensors["token_embd.weight"])
         if name == "llama" and ours.endswith(("q_proj.weight", "k_proj.weight")):
             # GGUF's llama pairs neighbours for RoPE; transformers pairs a head's two halves.
             value = value.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
-        weight.data = value.reshape(weight.shape)
+        weight.data = value.reshape(weight.shape).to(dtype)
     return model
 
 
 class Session:
-    def __init__(self, model: str, context: dict[str, Any], **_: Any) -> None:
+    def __init__(self, dtype: torch.dtype, model: str, context: dict[str, Any], **_: Any) -> None:
         if context["kv_unified"] and context["n_seq_max"] > 1:
             raise NotImplementedError("sequences that share cells")
-        self.model = load(model)
+        self.model = load(model, dtype)
         self.empty: Any = torch.zeros(0, dtype=torch.long), []
         # For each sequence: its positions, and each layer's K and V.
         self.held: list[Any] = [self.empty] * context["n_seq_max"]
@@ -84,7 +91,7 @@ class Session:
         """Rotate the keys to their new positions, and drop those that are now below 0."""
         (old, layers), kept = self.held[seq], new >= 0
         cos_sin = self.model.model.rotary_emb(torch.zeros(1), (new - old)[None])
-        rotated = [(apply_rotary_pos_emb(k, k, *cos_sin)[1], v) for k, v in layers]
+        rotated = [(apply_rotary_pos_emb(k, k, *cos_sin)[1].to(k.dtype), v) for k, v in layers]
         self.held[seq] = new[kept], [(k[:, :, kept], v[:, :, kept]) for k, v in rotated]
 
     def decode(self, tokens: list[Any], trace: bool) -> dict[str, Any]:
@@ -105,7 +112,7 @@ class Session:
         runs = groupby(tokens, lambda token: token["seqs"][0])
         rows = [row for seq, run in runs for row in self.run(seq, list(run))]
         logits = [row for row, token in zip(rows, tokens, strict=True) if token["logits"]]
-        data = {i: torch.cat(parts, -2).numpy().tobytes() for i, parts in self.outputs.items()}
+        data = {i: torch.cat(x, -2).float().numpy().tobytes() for i, x in self.outputs.items()}
         tensors = [
             {"name": "l_out", "layer": i, "data": base64.b64encode(data[i]).decode()} for i in data
         ]
@@ -115,19 +122,23 @@ class Session:
         ids, new = (torch.tensor([token[field] for token in tokens]) for field in ("id", "pos"))
         pos = torch.cat([self.held[seq][0], new])
         cache = transformers.DynamicCache(self.held[seq][1])
-        mask = torch.where(pos <= new[:, None], 0.0, -torch.inf)[None, None]
+        mask = torch.where(pos <= new[:, None], 0.0, -torch.inf)[None, None].to(self.model.dtype)
         logits = self.model(ids[None], mask, new[None], cache).logits[0]
         self.held[seq] = pos, [(layer.keys, layer.values) for layer in cache.layers]
         return list(logits.tolist())
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=DTYPES, default="f32")
+    sums = parser.parse_args().dtype
+    hello = CAPABILITIES | {"arithmetic": {"activations": "exact", "sums": sums}}
     torch.set_grad_enabled(False)
     for line in sys.stdin:
-        request, reply = json.loads(line), CAPABILITIES
+        request, reply = json.loads(line), hello
         try:
             if request["op"] == "open":
-                session, reply = Session(**request), {}
+                session, reply = Session(DTYPES[sums], **request), {}
             elif request["op"] != "hello":
                 reply = session.step(**request)
         except NotImplementedError as error:

@@ -1,10 +1,12 @@
-"""A golden that cannot fail is worth nothing. So break the source, and see where one fails."""
+"""A golden that cannot fail is worth nothing. So break the source, and see where one fails.
 
-import os
+The faulty engine declares no arithmetic, so each fault has to show through the widest bounds.
+"""
+
 import re
 
 import pytest
-from support.faults import failing_check
+from support.faults import WRONG_ANSWER, faulty_port, first_failure
 
 # The goldens to run -> (file, its text, the fault).
 SPEC_FAULTS = {
@@ -107,6 +109,8 @@ CACHE_FAULTS = {
         "sources += [0,",
     ),
 }
+# These move tokens to other cells or change saved bytes, and leave every logit as it was.
+ONLY_LAYOUT = {"cache/slot-search", "cache/splitting", "qwen3vl/state-unified-f32"}
 
 
 @pytest.mark.parametrize(
@@ -121,12 +125,12 @@ CACHE_FAULTS = {
         for keyword, fault in faults.items()
     ],
 )
-def test_a_planted_fault_fails_a_golden(tmp_path, folder, keyword, fault):
+def test_a_planted_fault_fails_a_golden(cli, tmp_path, folder, keyword, fault):
     file, right, wrong = fault
-    env = dict(os.environ)
+    env = []
     if folder.startswith("kernels"):  # compiled afresh, so quickly, and not among the user's own
-        env |= {"REFENGINE_CACHE": str(tmp_path), "NUMBA_OPT": "0"}
+        env = [f"REFENGINE_CACHE={tmp_path}", "NUMBA_OPT=0"]
     kernels = "spec" if folder == "kernels/spec" else "fast"
-    planted = f"{folder}/{file}", right, wrong
-    out = failing_check(planted, "-k", keyword, "--kernels", kernels, env=env)
-    assert re.match(r"failed \S+: (step \d+ |.*(byte|value) \d+ is )", out)
+    port = faulty_port((f"{folder}/{file}", right, wrong), "undeclared", kernels, env=env)
+    detail = first_failure(cli, port, "-k", keyword, *["--exact-layout"] * (keyword in ONLY_LAYOUT))
+    assert re.match(WRONG_ANSWER, detail)

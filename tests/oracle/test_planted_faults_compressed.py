@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.faults import failing_check
+from support.faults import WRONG_ANSWER, faulty_port, first_failure
 
 # The fault -> (the golden that catches it, the text in compressed/cache.py, what replaces it).
 FAULTS = {
@@ -41,7 +41,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails_a_golden(fault):
+def test_a_planted_fault_fails_a_golden(cli, fault):
     golden, right, wrong = FAULTS[fault]
-    out = failing_check(("memory/compressed/cache.py", right, wrong), "-k", f"deepseek4/{golden}")
-    assert re.match(r"failed \S+: step \d+ ", out)
+    port = faulty_port(("memory/compressed/cache.py", right, wrong))
+    detail = first_failure(cli, port, "-k", f"deepseek4/{golden}")
+    assert re.match(WRONG_ANSWER, detail)

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.faults import failing_check
+from support.faults import WRONG_ANSWER, faulty_port, first_failure
 
 STATES, POOLED = "memory/recurrent/states.py", "memory/attention/pooled.py"
 
@@ -56,7 +56,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_fails_a_golden(name):
+def test_a_planted_fault_fails_a_golden(cli, name):
     keyword, *fault = FAULTS[name]
-    out = failing_check(fault, "-k", keyword, "--exact-layout")
-    assert re.match(r"failed \S+: step \d+ ", out)
+    detail = first_failure(cli, faulty_port(fault), "-k", keyword, "--exact-layout")
+    assert re.match(WRONG_ANSWER, detail)

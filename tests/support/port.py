@@ -1,4 +1,4 @@
-"""A port to test the oracle on: our engine behind the protocol, with a flaw. port.py FLAW
+"""A port to test the oracle on: our engine behind the protocol, with a flaw. port.py FLAW [KERNELS]
 
 exact-f32, exact-f16 and exact-bf16 are no flaws, but other arithmetic. With those, and with
 `undeclared`, it does not say what its arithmetic is.
@@ -10,12 +10,14 @@ import sys
 from functools import partialmethod
 from pathlib import Path
 
+import numpy as np
+
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.protocol import Request, from_base64, to_base64
 from refengine.quirks.names import QUIRKS
 
 flaw = sys.argv[1]
-engine = OurEngine(quirks=[flaw] if flaw in QUIRKS else [])
+engine = OurEngine(*sys.argv[2:], quirks=[flaw] if flaw in QUIRKS else [])
 
 if flaw.startswith("exact-"):
     import runpy
@@ -67,6 +69,15 @@ for line in sys.stdin:
                     if tensor.name in ("Qcur", "Kcur"):
                         pairs = from_base64(tensor.data).view("f4").reshape(-1, 2)
                         tensor.data = to_base64(pairs[:, ::-1].tobytes())
+            case "zero-keys" | "huge-keys" | "shuffled-keys":
+                for tensor in reply.tensors or ():
+                    if tensor.name == "Kcur":
+                        keys = from_base64(tensor.data).view("f4").reshape(len(request.tokens), -1)
+                        if flaw == "shuffled-keys":  # in another order for each token
+                            keys = np.random.default_rng(0).permuted(keys, axis=1)
+                        else:
+                            keys = keys * (0 if flaw == "zero-keys" else 100)
+                        tensor.data = to_base64(keys)
             case "shape":
                 reply.logits[0].pop()
     print(json.dumps(reply.model_dump(exclude_none=True)), flush=True)

@@ -1,5 +1,9 @@
-"""Run the command with one piece of source changed: with_fault.py FILE RIGHT WRONG ARGUMENTS..."""
+"""Run the command with one piece of source changed: with_fault.py FILE RIGHT WRONG ARGUMENTS...
 
+If the first of the arguments is a Python file, that is run in place of the command.
+"""
+
+import runpy
 import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -17,4 +21,8 @@ def get_faulty_code(loader, name):
 
 
 SourceFileLoader.get_code = get_faulty_code
-sys.exit(__import__("refengine.cli").cli.main(arguments))
+if arguments[0].endswith(".py"):
+    sys.argv = arguments
+    runpy.run_path(arguments[0])
+else:
+    sys.exit(__import__("refengine.cli").cli.main(arguments))

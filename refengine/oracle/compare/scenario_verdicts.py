@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, islice
+from statistics import median
 from typing import Any
 
 from refengine.errors import Error
@@ -13,15 +14,18 @@ from refengine.models.model import Model
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
-from refengine.oracle.formats.protocol import Engine, EngineError, Reply, Unsupported
+from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError, Reply, Unsupported
 from refengine.oracle.formats.scenario import Answer, Scenario
 
 from .bounds import BOUNDS, logit_bound, with_need
-from .other_weights import moved_by_chance, nudged
+from .other_weights import MARGIN, like_noise, moved_by_chance, nudged
 from .results import Result
 from .verdicts import Comparison, logit_errors
 
 _NUDGE = 0.5  # enough to make every choice of experts or cells a new one
+_N_PROBES = 5  # sets of weights on which noise is measured
+
+Row = tuple[int, int]  # of logits: its step, and its place among that step's
 
 
 def overridden(scenario: Scenario, flash_attn: bool | None) -> Scenario:
@@ -110,36 +114,74 @@ def judge(
 
     `quirks` are those with which our engine gives the answers expected.
     """
-    arithmetic = engine.capabilities().arithmetic
-    comparison = compare(scenario, model, played, expected, quirks, arithmetic)
-    # In F32 there is next to no noise, and our own engine has the same bits everywhere.
-    is_steady = comparison.bound <= BOUNDS["f32"] or isinstance(engine, OurEngine)
-    if is_steady or comparison.error is None:
-        return comparison
-    bound = comparison.bound
+    arithmetic, errors = engine.capabilities().arithmetic, _errors(played, expected)
 
-    def through(places: Collection[tuple[int, int]]) -> Scenario:
-        return scenario.model_copy(update={"steps": scenario.steps[: max(places)[0] + 1]})
-
-    def errors_on(seed: int, places: set[tuple[int, int]]) -> dict[tuple[int, int], float]:
+    def errors_on(seed: int, rows: set[Row]) -> dict[Row, float]:
         with nudged(model, _NUDGE, seed) as other:
-            again, _ = transcript(through(places), engine, other)
-            return _errors(again, answers(through(places), other, quirks))
+            again, _ = transcript(_through(scenario, rows), engine, other)
+            return _errors(again, answers(_through(scenario, rows), other, quirks))
 
-    beyond = [place for place, e in _errors(played, expected).items() if bound < e < math.inf]
-    if not beyond:  # but for a NaN
-        return comparison
-    # Our engine can stand in for a recording only where the two agree.
-    ours = _errors(play(through(beyond), OurEngine(quirks=quirks), model), expected)
-    suspects = {place: bound for place in beyond if ours.get(place, math.inf) <= bound}
-    noisy = moved_by_chance(suspects, errors_on, bound_for(scenario, model) >= BOUNDS["quantized"])
-    return compare(scenario, model, played, expected, quirks, arithmetic, noisy)
+    def held_to(bound: float, n_steps: int) -> Comparison:
+        empty = Comparison(bound, "swa" in model._network.layout, arithmetic.sums == "f32")
+        comparison = compare(scenario, model, played[:n_steps], expected, quirks, replace(empty))
+        beyond = [row for row, e in errors.items() if row[0] < n_steps and bound < e < math.inf]
+        # In F32 there is next to no noise, and our own engine has the same bits everywhere.
+        is_steady = bound <= BOUNDS["f32"] or isinstance(engine, OurEngine)
+        if is_steady or comparison.error is None or not beyond:
+            return comparison
+        # Our engine can stand in for a recording only where the two agree.
+        needed = _through(scenario, beyond)
+        ours = _errors(play(needed, OurEngine(quirks=quirks), model), expected)
+        bounds = {row: bound for row in beyond if ours.get(row, math.inf) <= bound}
+        if scenario.model.chooses() and bound > BOUNDS["f16"] and arithmetic.sums != "f32":
+            noise = _usual_noise(needed, model, quirks, like_noise(bound))
+            bounds = {row: max(bound, MARGIN * noise.get(row, 0)) for row in bounds}
+        is_quantized = bound_for(scenario, model) >= BOUNDS["quantized"]
+        empty.noisy = moved_by_chance(bounds, errors_on, is_quantized)
+        return compare(scenario, model, played[:n_steps], expected, quirks, empty)
+
+    if not arithmetic.sums and bound_for(scenario, model) <= BOUNDS["f32"]:
+        if (step := _where_f32_ends(played, errors)) is not None:
+            # Only an operation on the cache can have rounded, which costs less than this bound.
+            if (sharper := held_to(BOUNDS["f16"], step + 1)).behaviour:
+                return sharper
+    return held_to(bound_for(scenario, model, arithmetic), len(played))
 
 
-def _errors(
-    played: Iterable[tuple[Any, Reply]], expected: Iterable[Answer]
-) -> dict[tuple[int, int], float]:
-    """By step and row."""
+def _where_f32_ends(played: list[tuple[Any, Reply]], errors: dict[Row, float]) -> int | None:
+    """The first decode with a row less precise than F32, if narrow sums cannot be the reason.
+
+    They cannot if another of its rows is precise, as all were in a batch at least as large.
+    """
+    largest = 0
+    for step, (request, reply) in enumerate(played):
+        if isinstance(request, DecodeTokens) and not reply.returns:
+            precise = [error <= BOUNDS["f32"] for row, error in errors.items() if row[0] == step]
+            if not any(precise):
+                return None
+            if not all(precise):
+                return step if len(request.tokens) <= largest else None
+            largest = max(largest, len(request.tokens))
+    return None
+
+
+def _through(scenario: Scenario, rows: Collection[Row]) -> Scenario:
+    return scenario.model_copy(update={"steps": scenario.steps[: max(rows)[0] + 1]})
+
+
+def _usual_noise(
+    scenario: Scenario, model: Model, quirks: Collection[str], amount: float
+) -> dict[Row, float]:
+    """After hundreds of choices some have tipped whatever the weights, so ours measures how far."""
+    probes = []
+    for seed in range(_N_PROBES):
+        with nudged(model, _NUDGE, seed) as other, nudged(other, amount, -1) as near:
+            moved = play(scenario, OurEngine(quirks=quirks), near)
+            probes.append(_errors(moved, answers(scenario, other, quirks)))
+    return {row: median(probe[row] for probe in probes) for row in probes[0]}
+
+
+def _errors(played: Iterable[tuple[Any, Reply]], expected: Iterable[Answer]) -> dict[Row, float]:
     return {
         (step, row): error
         for step, ((_, found), wanted) in enumerate(zip(played, expected, strict=False))
@@ -153,11 +195,11 @@ def compare(
     played: list[tuple[Any, Reply]],
     expected: Sequence[Answer],
     quirks: Iterable[str] = (),
-    arithmetic: Arithmetic = UPSTREAM,
-    noisy: Collection[tuple[int, int]] = (),
+    comparison: Comparison | None = None,
 ) -> Comparison:
-    bound, has_window = bound_for(scenario, model, arithmetic), "swa" in model._network.layout
-    comparison = Comparison(bound, has_window, arithmetic.sums == "f32", noisy)
+    """Fill in `comparison`, which by default has the bounds of upstream's arithmetic."""
+    has_window = "swa" in model._network.layout
+    comparison = comparison or Comparison(bound_for(scenario, model), has_window)
     for index, ((request, found), wanted) in enumerate(zip(played, expected, strict=False)):
         before = replace(comparison)
         comparison.add(index, request, found, wanted)

@@ -7,7 +7,7 @@ arithmetic rounds. How far that moves each tensor is its noise, on this model an
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,14 @@ import numpy as np
 
 from refengine.models.model import Model
 from refengine.oracle.compare.bounds import BOUNDS
-from refengine.oracle.compare.other_weights import N_TRIALS, moved_by_chance, nudged
+from refengine.oracle.compare.other_weights import (
+    MARGIN,
+    N_TRIALS,
+    dequantized,
+    like_noise,
+    moved_by_chance,
+    nudged,
+)
 from refengine.oracle.compare.scenario_verdicts import bound_for
 from refengine.oracle.compare.verdicts import Comparison, described, logit_errors, nmse
 from refengine.oracle.engines import ours
@@ -25,8 +32,9 @@ from refengine.oracle.formats.scenario import Scenario
 
 from .traces import Pair, paired
 
-MARGIN = 4  # a bound is this many times the noise of the tensor's noisiest token
 _LOGITS = -1, "logits"
+# A few tokens are far noisier than the rest, so a slight fault in all shows best in the median.
+_MEDIAN, _FEWEST_FOR_A_MEDIAN = -1, 5  # the row that stands for it, and the tokens that it needs
 _OTHER_WEIGHTS = 0.1  # a nudge that tips things afresh, and leaves a trained model sound
 
 Tensor = tuple[int, str]  # its layer and name
@@ -81,8 +89,10 @@ def first_divergence(
             found.n_tensors += len(sized)
             found.errors = [(p.layer, p.name, nmse(p.found, p.wanted)) for p in sized]
             found.bounds = [run.bound((pair.layer, pair.name)) for pair in sized]
-            found.tensor = next(_differences(index, step, run, noisy), None)
+            found.tensor = next(_differences(index, step, run, errors, noisy), None)
         found.symptom, found.layout = comparison.behaviour, comparison.layout
+        if not found.symptom and (typical := run.in_the_median(index, _LOGITS, errors, noisy)):
+            found.symptom = f"step {index} (decode): the logits are {typical}"
         if found.tensor or found.symptom:
             found.step = index
             break
@@ -94,7 +104,9 @@ def first_divergence(
     return found
 
 
-def _differences(index: int, step: _Step, run: "_Run", noisy: set[Place]) -> Iterator[str]:
+def _differences(
+    index: int, step: _Step, run: "_Run", errors: dict[Place, float], noisy: set[Place]
+) -> Iterator[str]:
     for pair in step.pairs:
         if pair.found.shape != pair.wanted.shape:
             yield f"{pair.place} has {len(pair.found)} bytes, expected {len(pair.wanted)}"
@@ -106,6 +118,8 @@ def _differences(index: int, step: _Step, run: "_Run", noisy: set[Place]) -> Ite
                 if len(pair.errors) == len(step.request.tokens):
                     place += f", sequence {token.seqs[0]}, position {token.pos}"
                 yield f"{place}: {described(error, bound, pair.found[row], pair.wanted[row])}"
+        if typical := run.in_the_median(index, tensor, errors, noisy):
+            yield f"{pair.place}: {typical}"
 
 
 def _errors(steps: Iterable[_Step]) -> dict[Place, float]:
@@ -115,6 +129,8 @@ def _errors(steps: Iterable[_Step]) -> dict[Place, float]:
         tensors[_LOGITS] = logit_errors(step.reply, step.expected)
         for tensor, rows in tensors.items():
             errors |= {(index, tensor, row): float(error) for row, error in enumerate(rows)}
+            if len(rows) >= _FEWEST_FOR_A_MEDIAN:
+                errors[index, tensor, _MEDIAN] = float(np.median(rows))
     return errors
 
 
@@ -125,10 +141,19 @@ class _Run:
         self.scenario, self.engine, self.reference, self.model = scenario, engine, reference, model
         self.arithmetics = [each.capabilities().arithmetic for each in (engine, reference)]
         self.least = max(bound_for(scenario, model, each) for each in self.arithmetics)
-        self.noise: dict[Tensor, float] = {}
+        # Of each tensor: that of its noisiest token, and that of its median one.
+        self.noise: dict[tuple[Tensor, bool], float] = {}
 
-    def bound(self, tensor: Tensor) -> float:
-        return max(self.least, MARGIN * self.noise.get(tensor, 0))
+    def bound(self, tensor: Tensor, row: int = 0) -> float:
+        return max(self.least, MARGIN * self.noise.get((tensor, row == _MEDIAN), 0))
+
+    def in_the_median(
+        self, step: int, tensor: Tensor, errors: dict[Place, float], noisy: set[Place]
+    ) -> str | None:
+        place, bound = (step, tensor, _MEDIAN), self.bound(tensor, _MEDIAN)
+        if errors.get(place, 0) <= bound or place in noisy:
+            return None
+        return f"off by NMSE {errors[place]:.1e} for the median token, and the bound is {bound:.0e}"
 
     def comparison(self, bound: float) -> Comparison:
         layout = self.model._network.layout  # empty if we do not know the architecture
@@ -172,41 +197,47 @@ class _Run:
         """Widen the bounds to the noise, and return the places beyond them that chance moved."""
         if not any(self.least < error < math.inf for error in errors.values()):
             return set()
-        self._measure_noise(steps)
-        suspects = {
-            place: bound
-            for place, error in errors.items()
-            if (bound := self.bound(place[1])) < error < math.inf
-        }
+        is_quantized = bound_for(self.scenario, self.model) >= BOUNDS["quantized"]
+
+        def beyond() -> dict[Place, float]:
+            bounds = {place: self.bound(*place[1:]) for place in errors}
+            return {place: b for place, b in bounds.items() if b < errors[place] < math.inf}
+
+        # Splitting the batch another way would not do: some engines then give the same bits.
+        self._measure_noise(steps, nudged(self.model, like_noise(self.least), N_TRIALS))
+        may_be_exact = any(each.activations != "rounded" for each in self.arithmetics)
+        if is_quantized and may_be_exact and beyond():
+            # Beside an outlier, small activations round to zero however they are nudged.
+            self._measure_noise(steps, dequantized(self.model))
 
         def errors_on(seed: int, _: object) -> dict[Place, float]:
-            with self._nudged(_OTHER_WEIGHTS, seed) as other:
+            with _used_once(nudged(self.model, _OTHER_WEIGHTS, seed)) as other:
                 return _errors(self.both(other)[0])
 
-        is_quantized = bound_for(self.scenario, self.model) >= BOUNDS["quantized"]
         chooses = any("expert" in key or "top_k" in key for key in self._own_keys())
-        return moved_by_chance(suspects, errors_on, is_quantized, N_TRIALS if chooses else 2)
+        return moved_by_chance(beyond(), errors_on, is_quantized, N_TRIALS if chooses else 2)
 
     def _own_keys(self) -> list[str]:
         metadata, prefix = self.model.metadata, f"{self.model.architecture}."
         return [key for key in metadata if key.startswith(prefix) and np.any(metadata[key] != 0)]
 
-    def _measure_noise(self, steps: list[_Step]) -> None:
-        # Splitting the batch another way would not do: some engines then give the same bits.
-        with self._nudged(min(math.sqrt(self.least) / 5, 0.01), N_TRIALS) as other:
+    def _measure_noise(self, steps: list[_Step], copy: AbstractContextManager[Model]) -> None:
+        with _used_once(copy) as other:
             again = [
                 _Step(None, reply, step.expected, [], _paired(reply, step.expected, step.order))
                 for step, (reply, _) in zip(steps, self._expected(other), strict=False)
             ]
-        for (_, tensor, _), error in _errors(again).items():
+        for (_, tensor, row), error in _errors(again).items():
             if math.isfinite(error):
-                self.noise[tensor] = max(self.noise.get(tensor, 0), error)
+                key = tensor, row == _MEDIAN
+                self.noise[key] = max(self.noise.get(key, 0), error)
 
-    @contextmanager
-    def _nudged(self, amount: float, seed: int) -> Iterator[Model]:
-        with nudged(self.model, amount, seed) as other:
-            yield other
-        ours._load_model.cache_clear()  # or every copy of a large model would stay in memory
+
+@contextmanager
+def _used_once(copy: AbstractContextManager[Model]) -> Iterator[Model]:
+    with copy as model:
+        yield model
+    ours._load_model.cache_clear()  # or every copy of a large model would stay in memory
 
 
 def _paired(reply: Reply, expected: Reply, order: list[Any]) -> list[Pair]:
