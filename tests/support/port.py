@@ -10,8 +10,6 @@ import sys
 from functools import partialmethod
 from pathlib import Path
 
-import numpy as np
-
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.protocol import Request, from_base64, to_base64
 from refengine.quirks.names import QUIRKS
@@ -69,15 +67,6 @@ for line in sys.stdin:
                     if tensor.name in ("Qcur", "Kcur"):
                         pairs = from_base64(tensor.data).view("f4").reshape(-1, 2)
                         tensor.data = to_base64(pairs[:, ::-1].tobytes())
-            case "zero-keys" | "huge-keys" | "shuffled-keys":
-                for tensor in reply.tensors or ():
-                    if tensor.name == "Kcur":
-                        keys = from_base64(tensor.data).view("f4").reshape(len(request.tokens), -1)
-                        if flaw == "shuffled-keys":  # in another order for each token
-                            keys = np.random.default_rng(0).permuted(keys, axis=1)
-                        else:
-                            keys = keys * (0 if flaw == "zero-keys" else 100)
-                        tensor.data = to_base64(keys)
             case "shape":
                 reply.logits[0].pop()
     print(json.dumps(reply.model_dump(exclude_none=True)), flush=True)

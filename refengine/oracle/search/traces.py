@@ -65,7 +65,9 @@ def paired(reply: Reply, expected: Reply, in_batch_order: Sequence[int]) -> list
 
 
 def _row_errors(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    return np.array([nmse(a, b) for a, b in zip(found, wanted, strict=True)])
+    with np.errstate(all="ignore"):  # as `nmse`, for many rows at once
+        errors = np.square(found - wanted, dtype=np.float64).sum(axis=1)
+        return np.where(errors == 0, 0, errors / np.square(wanted, dtype=np.float64).sum(axis=1))
 
 
 def _errors_in_another_order(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
