@@ -1,17 +1,21 @@
 """The goldens with nothing left to derive, for a runner that does not use refengine at all."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
+from refengine.system.files import atomic_write
+
+from .compare.baseline import Baseline
 from .compare.checking import Check
-from .compare.reports import Baseline
 from .engines.play import with_inputs
 from .formats import documents, goldens, protocol
 from .formats.kernel_cases import KernelCases
-from .formats.scenario import Decode, Scenario
+from .formats.scenario import Answer, Decode, Scenario
 
 SCHEMAS: dict[str, type[BaseModel]] = {
     "scenario": Scenario,
@@ -38,7 +42,7 @@ def export(checks: Iterable[Check], folder: Path) -> int:
         else:
             chosen = [check.golden for check in its_checks]
             document.cases = [with_inputs(case) for case in document.cases if case in chosen]
-        documents.save(document, target)
+        documents.write(documents._layout(_with_defaults(document), indent=""), target)
     write_schemas(folder)
     return len(by_file)
 
@@ -52,13 +56,35 @@ def write_schemas(folder: Path) -> None:
 
 def _spell_out(scenario: Scenario, folder: Path) -> None:
     model, sha256 = scenario.model.load()
-    file = f"models/{model.architecture}-{sha256[:16]}.gguf"
-    scenario.model.write(folder / file)
-    scenario.model = scenario.model.model_copy(update={"file": file})
-    scenario.context = scenario.context.model_validate(scenario.context.model_dump())
+    spelt: dict[str, Any] = {"file": f"models/{model.architecture}-{sha256[:16]}.gguf"}
+    with atomic_write(folder / spelt["file"]) as partial:
+        shutil.copyfile(model.path, partial)
+    if not scenario.model.own_file():
+        spelt["metadata"] = scenario.model.all_metadata()
+    scenario.model = scenario.model.model_copy(update=spelt)
+
+    # Where each sequence continues, as far as that is known. With a defect, it depends on whether
+    # the engine has mended it.
+    following = {} if scenario.quirks else dict.fromkeys(range(scenario.context.n_seq_max), 0)
     for index, step in enumerate(scenario.steps):
-        fields = step.model_dump(exclude={"expect"})  # with the defaults
         for i, run in enumerate(step.batch if isinstance(step, Decode) else ()):
-            fields["batch"][i] |= {"tokens": run.ids(index, i, model.n_vocab)}
-            del fields["batch"][i]["count"]
-        scenario.steps[index] = step.model_validate(fields | {"expect": step.expect})
+            run.tokens, run.count = run.ids(index, i, model.n_vocab), None
+            run.pos = following.get(run.seqs[0]) if run.pos is None else run.pos
+            if following and run.pos is not None and run.tokens:
+                following |= dict.fromkeys(run.seqs, run.pos + len(run.tokens))
+        answer = step.expect or Answer()
+        if answer.pos_max and not scenario.quirks:
+            following = {seq: pos + 1 for seq, pos in enumerate(answer.pos_max)}
+        elif not isinstance(step, Decode) or answer.returns != 0:
+            following = {}
+
+
+def _with_defaults(value: Any) -> Any:
+    """As JSON with every field. An answer keeps only what is to be checked."""
+    if isinstance(value, Answer):
+        return value.model_dump(mode="json", exclude_unset=True)
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {name: _with_defaults(field) for name, field in value.items()}
+    return list(map(_with_defaults, value)) if isinstance(value, list | tuple) else value

@@ -41,6 +41,10 @@ class Hung(EngineError):
     pass
 
 
+class Died(EngineError):
+    pass
+
+
 class OutOfTime(BaseException):
     """The deadline of `time_limit` has passed.
 
@@ -85,6 +89,7 @@ class ProcessEngine:
         self._errors: IO[bytes]
         self._caught: list[int] = []
         self.deadline = math.inf  # by time.monotonic; see `time_limit`
+        self.longest_cut_short = 0.0  # seconds that a request had taken when a deadline ended it
 
     def __enter__(self) -> "ProcessEngine":
         """The child has a session of its own, so a signal that ends us would not reach it."""
@@ -116,6 +121,8 @@ class ProcessEngine:
                 pass
 
     def _start(self) -> Capabilities:
+        if time.monotonic() >= self.deadline:
+            raise OutOfTime
         self._errors = tempfile.TemporaryFile()
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
         try:
@@ -149,7 +156,8 @@ class ProcessEngine:
         to_child, from_child = self._child.stdin.fileno(), self._child.stdout.fileno()
         os.set_blocking(to_child, False)
         unsent, received = memoryview(line), bytearray()
-        deadline = min(time.monotonic() + self.timeout, self.deadline)
+        start = time.monotonic()
+        deadline = min(start + self.timeout, self.deadline)
         with selectors.DefaultSelector() as selector:
             selector.register(to_child, selectors.EVENT_WRITE)
             selector.register(from_child, selectors.EVENT_READ)
@@ -171,6 +179,7 @@ class ProcessEngine:
                     if len(received) > MAX_REPLY_BYTES:
                         raise EngineError(f"its reply is over {MAX_REPLY_BYTES >> 20} MB")
         if deadline == self.deadline:
+            self.longest_cut_short = max(self.longest_cut_short, deadline - start)
             raise OutOfTime
         raise Hung(f"it did not answer within {self.timeout:g} s (does it flush its output?)")
 
@@ -183,4 +192,4 @@ class ProcessEngine:
             how = "closed its output"
         self._errors.seek(max(0, os.fstat(self._errors.fileno()).st_size - 4096))
         lines = self._errors.read().decode(errors="replace").strip().splitlines()
-        return EngineError(f"it {how}" + (f", after printing: {lines[-1][-300:]}" if lines else ""))
+        return Died(f"it {how}" + (f", after printing: {lines[-1][-300:]}" if lines else ""))
