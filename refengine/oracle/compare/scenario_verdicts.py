@@ -8,11 +8,13 @@ from itertools import combinations, islice
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from refengine.errors import Error
 from refengine.kernels.formats import format_named
 from refengine.models.model import Model
 from refengine.oracle.engines.ours import OurEngine
-from refengine.oracle.engines.play import play
+from refengine.oracle.engines.play import model_for, play
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError, Reply, Unsupported
 from refengine.oracle.formats.scenario import Answer, Scenario
@@ -46,7 +48,7 @@ def overridden(scenario: Scenario, flash_attn: bool | None) -> Scenario:
 
 def run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
     recorded = [step.expect or Answer() for step in scenario.steps]
-    model, _ = scenario.model.load()
+    model = model_for(engine.capabilities(), scenario, scenario.model.load()[0])
     if isinstance(engine, OurEngine):
         engine = OurEngine(engine.kernels, scenario.quirks, engine.n_threads)
     if not any(answer.model_dump(exclude_none=True) for answer in recorded):
@@ -65,8 +67,12 @@ def run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
         comparison = closest[()]
         if (defects := min(closest, key=lambda some: _distance(closest[some]))) and not trouble:
             return Result(name, "defect", comparison.behaviour or comparison.layout or "", defects)
+        comparison = closest[defects]  # if it was stopped, its defects are still no failure
     if comparison.behaviour:
-        return Result(name, "failed", comparison.behaviour, error=comparison.error)
+        # The worst row of all, so that a small error in a baseline cannot hide a large one.
+        errors = [e for row, e in _errors(played, recorded).items() if row not in comparison.noisy]
+        worst = comparison.error and float(np.max([0, *errors]))
+        return Result(name, "failed", comparison.behaviour, error=worst)
     if trouble:
         answers(scenario, model, scenario.quirks)  # was it the scenario's fault?
         raise trouble
@@ -117,7 +123,7 @@ def judge(
     arithmetic, errors = engine.capabilities().arithmetic, _errors(played, expected)
 
     def errors_on(seed: int, rows: set[Row]) -> dict[Row, float]:
-        with nudged(model, _NUDGE, seed) as other:
+        with nudged(model_for(engine.capabilities(), scenario, model), _NUDGE, seed) as other:
             again, _ = transcript(_through(scenario, rows), engine, other)
             return _errors(again, answers(_through(scenario, rows), other, quirks))
 

@@ -26,7 +26,7 @@ from refengine.oracle.compare.other_weights import (
 from refengine.oracle.compare.scenario_verdicts import bound_for
 from refengine.oracle.compare.verdicts import Comparison, described, logit_errors, nmse
 from refengine.oracle.engines import ours
-from refengine.oracle.engines.play import play
+from refengine.oracle.engines.play import model_for, play
 from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError, Reply
 from refengine.oracle.formats.scenario import Scenario
 
@@ -73,6 +73,7 @@ def first_divergence(
     reference: Engine | None = None,
 ) -> Divergence:
     """The reference is our engine with these quirks, unless another is given."""
+    model = model_for(engine.capabilities(), scenario, model)
     reference = reference or ours.OurEngine(quirks=quirks, n_threads=engine.n_threads)
     run = _Run(scenario, engine, reference, model)
     steps, trouble = run.both(model)
@@ -184,6 +185,8 @@ class _Run:
             guiding = play(self.scenario, guide, self.model, trace=True)
         try:
             for request, reply in play(self.scenario, self.reference, model, trace=True):
+                if reply.logits and self.engine.capabilities().basic:
+                    reply.logits = reply.logits[-1:]  # it gives no others
                 if guiding:
                     next(guiding)
                 order: list[Any] = request.tokens if isinstance(request, DecodeTokens) else []
