@@ -1,4 +1,4 @@
-"""A port to test the oracle on: our engine behind the protocol, with a flaw. port.py FLAW
+"""A port to test the oracle on: our engine behind the protocol, with a flaw. port.py FLAW [KERNELS]
 
 exact-f32, exact-f16 and exact-bf16 are no flaws, but other arithmetic. With those, and with
 `undeclared`, it does not say what its arithmetic is.
@@ -15,7 +15,7 @@ from refengine.oracle.formats.protocol import Request, from_base64, to_base64
 from refengine.quirks.names import QUIRKS
 
 flaw = sys.argv[1]
-engine = OurEngine(quirks=[flaw] if flaw in QUIRKS else [])
+engine = OurEngine(*sys.argv[2:], quirks=[flaw] if flaw in QUIRKS else [])
 
 if flaw.startswith("exact-"):
     import runpy
