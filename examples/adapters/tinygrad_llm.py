@@ -5,6 +5,7 @@ refengine check --engine "python examples/adapters/tinygrad_llm.py"
 
 import json
 import sys
+from functools import lru_cache
 from typing import Any
 
 from tinygrad import Tensor, TinyJit, UOp
@@ -23,6 +24,7 @@ HELLO = {
 CHUNK = 32  # as in `Transformer.generate`
 
 
+@lru_cache(maxsize=1)  # tracing a model takes seconds, so the next `open` of it starts over instead
 class Sequence:
     """As `Transformer.generate`, which gives only a sampled token, but ending at the logits."""
 
@@ -37,6 +39,9 @@ class Sequence:
         return self.model.output(self.model.output_norm(x))[:, -1, :].contiguous().realize()
 
     def decode(self, ids: list[int], pos: int) -> list[float]:
+        if pos == 0:
+            for reset in (op for block in self.model.blk for op in block._state_reset_ops()):
+                reset.realize()
         size = 1 if self.model.has_recurrent_block else CHUNK
         for i in range(0, len(ids), size):
             chunk = ids[i : i + size]

@@ -6,6 +6,7 @@ import pytest
 from refengine import Context
 from refengine.errors import ModelError
 from refengine.models.architectures import architectures
+from refengine.oracle.matrix.table import goldens_of
 from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.vocabulary import SMALLEST
 
@@ -55,6 +56,12 @@ def test_too_few_tokens_are_refused():
 def test_the_file_states_what_a_converted_one_does(architecture, keys):
     metadata = TinyModel(architecture=architecture, vocabulary=True).load()[0].metadata
     assert {key: metadata.get(f"{architecture}.{key}") for key in keys} == keys
+
+
+def test_a_key_that_a_recipe_unsets_is_left_out():
+    tiny = goldens_of("deepseek2")["deepseek2/unsplit-kv-b"].model
+    assert "deepseek2.attention.key_length_mla" not in tiny.with_vocabulary().load()[0].metadata
+    assert np.array_equal(logits(tiny.with_vocabulary()), logits(tiny))
 
 
 def test_adding_a_vocabulary_does_not_hide_a_changed_model():

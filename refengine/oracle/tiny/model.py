@@ -42,6 +42,8 @@ _USUALLY_STATED = (
     "rope.freq_base",
     "final_logit_softcapping",
 )
+# A recipe unsets these with a 0, where a converted file would not have them.
+_LEFT_OUT_IF_ZERO = ".attention.key_length_mla", ".attention.value_length_mla"
 # What a converted file says if its model has no attention.
 _WITHOUT_ATTENTION = {"attention.head_count": 0, "feed_forward_length": 0}
 
@@ -162,6 +164,7 @@ class TinyModel(Strict):
         file = _InventedFile(self, metadata)
         n_vocab = Model(file).n_vocab
         if self.vocabulary:
+            metadata = {k: v for k, v in metadata.items() if v or not k.endswith(_LEFT_OUT_IF_ZERO)}
             metadata |= self._converted_metadata(file.defaults, n_vocab)
 
         digest, planned = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode()), []
