@@ -1,5 +1,6 @@
 """A tiny model with a vocabulary is the same model, in a file that more loaders accept."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -62,6 +63,12 @@ def test_a_key_that_a_recipe_unsets_is_left_out():
     tiny = goldens_of("deepseek2")["deepseek2/unsplit-kv-b"].model
     assert "deepseek2.attention.key_length_mla" not in tiny.with_vocabulary().load()[0].metadata
     assert np.array_equal(logits(tiny.with_vocabulary()), logits(tiny))
+
+
+def test_a_matrix_of_one_row_is_written_as_a_vector():
+    path = TinyModel(architecture="qwen3next", vocabulary=True).load()[0].path
+    shapes = {tensor.name: tensor.shape.tolist() for tensor in gguf.GGUFReader(path).tensors}
+    assert shapes["blk.0.ffn_gate_inp_shexp.weight"] == [64]
 
 
 def test_adding_a_vocabulary_does_not_hide_a_changed_model():

@@ -170,6 +170,8 @@ class TinyModel(Strict):
         digest, planned = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode()), []
         for name, (shape, tensor) in sorted(file.invented.items()):
             digest.update(name.encode() + tensor.data.tobytes())
+            while self.vocabulary and len(shape) > 1 and shape[0] == 1:
+                shape = shape[1:]  # as ggml writes it: a matrix of one row is a vector
             planned.append(
                 PlannedTensor(name, shape, tensor.format, partial(np.asarray, tensor.data))
             )
