@@ -1,6 +1,9 @@
-"""A basic adapter for the model code of tinygrad 0.13's `llm` app. It needs tinygrad, not refengine.
+"""A basic adapter for the model code of tinygrad's `llm` app. docs/basic.md explains the requests.
 
-refengine check --engine "python examples/adapters/tinygrad_llm.py"
+    pip install tinygrad==0.13.0
+    refengine check --engine "python examples/adapters/tinygrad_llm.py" --timeout 300
+
+On a CPU tinygrad compiles with clang. Version 14 lacks BF16; `CC=clang-19` names a later one.
 """
 
 import json

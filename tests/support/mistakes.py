@@ -96,11 +96,14 @@ if __name__ == "__main__":
     for check in checking.collect([goldens.BUILT_IN / "basic"]):
         if check.golden.model.type == "f32":
             models[check.name.rpartition("-")[0]].append(check.golden)
-    right = {name: max(map(error, both)) for name, both in models.items()}
+    right = {name: error(prompt) for name, (prompt, _) in models.items()}
     for mistake in MISTAKES:
-        errors = {name: max(error_with(mistake, s) for s in both) for name, both in models.items()}
-        # It leaves a model alone that lacks what it gets wrong.
-        moved = sorted((e, name) for name, e in errors.items() if e > 100 * right[name])
+        moved = sorted(
+            (max(of_prompt, error_with(mistake, steps)), name)
+            for name, (prompt, steps) in models.items()
+            # It leaves a model alone that lacks what it gets wrong.
+            if (of_prompt := error_with(mistake, prompt)) > 100 * right[name]
+        )
         least = ", ".join(f"{e:.1e} {name}" for e, name in moved[:4])
         median = np.median([e for e, _ in moved])
         print(f"{mistake}: {len(moved)} models, median {median:.1e}; least {least}", flush=True)
