@@ -20,7 +20,7 @@ from refengine.oracle.formats.scenario import (
     Step,
 )
 
-from .ledger import Ledger, Traits
+from .ledger import Ledger, Traits, sequences_of
 from .player import Player
 
 _ODDS = {"seq_rm": 4, "seq_add": 3, "seq_cp": 4, "save": 3, "load": 5, "failing": 2}
@@ -37,8 +37,7 @@ class Generator:
     ) -> None:
         self.random = random = Random(f"{seed} {index}")
         self.player, self.facts = player, player.facts
-        # An engine without seq_add, such as a server, takes one plain prompt for each sequence.
-        self.is_plain = not traits.starts_anywhere
+        self.is_plain = player.is_plain
         self.n_rounds = random.randint(1, 2 if index < 20 else 5)
         odds = 0.15 if self.facts.is_small else 0.02
         self.is_long = index >= 20 and random.random() < odds
@@ -47,7 +46,8 @@ class Generator:
         # A few kinds of call at a time meet each other more often than all at once would.
         offered = [op for op in _ODDS if op == "failing" or player.offers_call(op)]
         chosen = {op for op in offered if random.random() < 0.55}
-        chosen |= {"save", "load"} if "load" in chosen and "save" in offered else set()
+        if chosen & {"save", "load"}:
+            chosen |= {"save", "load"}
         self.ops = [
             op for op in offered if op in chosen and not (self.is_plain and op == "failing")
         ]
@@ -74,10 +74,12 @@ class Generator:
     def calls(self, ledger: Ledger, is_wanted: Callable[[Step], bool]) -> Iterator[Step]:
         """Decodes, with up to four other calls between them."""
         self.ledger = ledger
+        self.touched: list[int] = []  # the sequences of the latest call
 
         def drawn(draw: Callable[[], Step]) -> Iterator[Step]:
             for call in (draw() for _ in range(_TRIES)):
                 if ledger.allows(call) and is_wanted(call):
+                    self.touched = sorted(sequences_of(call))
                     yield call
                     break
             if ledger.owed:
@@ -95,13 +97,13 @@ class Generator:
         random, seqs = self.random, list(range(self.options.n_seq_max))
         if self.options.kv_unified and random.random() < 0.1:
             return _batch(self._run(random.sample(seqs, 2), self._length(seqs[0])))
-        n_runs = random.randint(1, len(seqs))
+        n_runs = random.choice([1, random.randint(1, len(seqs))])
         interleaves = not self.is_plain and random.random() < 0.2
         chosen = random.choices(seqs, k=n_runs + 1) if interleaves else random.sample(seqs, n_runs)
         runs = [self._run(seq, self._length(seq) // n_runs + 1) for seq in chosen]
         for i, run in enumerate(runs):
             is_first = not self.ledger.seqs[run.seqs[0]].cells and run.seq not in chosen[:i]
-            if is_first and not self.is_plain and random.random() < 0.2:
+            if is_first and self.ledger.traits.starts_anywhere and random.random() < 0.2:
                 run.pos = random.randint(1, 40)
             if not self.is_plain and random.random() < 0.15:
                 run.logits = "none"
@@ -145,7 +147,11 @@ class Generator:
         op = random.choices(self.ops, [_ODDS[op] for op in self.ops])[0]
         seqs = range(len(ledger.seqs))
         filled = [seq for seq in seqs if ledger.seqs[seq].cells]
-        seq = random.choice(filled if filled and random.random() < 0.9 else seqs)
+        # Faults hide where one call follows another on the same sequence.
+        near = self.touched if self.touched and random.random() < 0.6 else list(seqs)
+        seq = random.choice(
+            [each for each in near if each in filled or random.random() < 0.1] or near
+        )
         held = ledger.seqs[seq].history.held or [0]
         a, b = sorted(random.choices(held, k=2))
         match op:
@@ -177,7 +183,7 @@ class Generator:
                 return Clear(op="clear", data=random.random() < 0.5)
             case "load" if ledger.saves:
                 save, _ = ledger.saves[random.choice(sorted(ledger.saves))]
-                target = save.seq if save.seq is None or save.partial else random.choice(seqs)
+                target = save.seq if save.seq is None or save.partial else random.choice(near)
                 cut = 0 if self.is_plain or random.random() < 0.85 else random.choice([1, 200])
                 return Load(op="load", name=save.name, seq=target, partial=save.partial, cut=cut)
             case "save" | "load":
@@ -196,6 +202,8 @@ class Generator:
             [(-1, random.randint(1, 12))] * 3
             + [(-1, -random.randint(1, 12)), (-1, -held[0]), (split, random.randint(1, 6))]
         )
+        if self.facts.block_size and random.random() < 0.5:
+            delta = self.facts.block_size * random.randint(1, 8)
         return SeqAdd(op="seq_add", seq=seq, p0=p0, delta=delta)
 
 
