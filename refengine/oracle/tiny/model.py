@@ -42,6 +42,8 @@ _USUALLY_STATED = (
     "rope.freq_base",
     "final_logit_softcapping",
 )
+# A recipe unsets these with a 0, where a converted file would not have them.
+_LEFT_OUT_IF_ZERO = ".attention.key_length_mla", ".attention.value_length_mla"
 # What a converted file says if its model has no attention.
 _WITHOUT_ATTENTION = {"attention.head_count": 0, "feed_forward_length": 0}
 
@@ -74,8 +76,10 @@ class TinyModel(Strict):
         """An exported scenario may be parted from its file, since its hash proves its recipe."""
         if not self.file:
             return None
-        path = self._folder / self.file
-        return None if not path.exists() and self._is_the_recipes_hash() else path
+        # An export keeps its models beside the scenario's folder.
+        paths = [folder / self.file for folder in (self._folder, self._folder.absolute().parent)]
+        found = next((path for path in paths if path.exists()), None)
+        return found or (None if self._is_the_recipes_hash() else paths[0])
 
     def load(self) -> tuple[Model, str]:
         """The model, in a file that lasts as long as this process, and its hash."""
@@ -162,11 +166,14 @@ class TinyModel(Strict):
         file = _InventedFile(self, metadata)
         n_vocab = Model(file).n_vocab
         if self.vocabulary:
+            metadata = {k: v for k, v in metadata.items() if v or not k.endswith(_LEFT_OUT_IF_ZERO)}
             metadata |= self._converted_metadata(file.defaults, n_vocab)
 
         digest, planned = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode()), []
         for name, (shape, tensor) in sorted(file.invented.items()):
             digest.update(name.encode() + tensor.data.tobytes())
+            while self.vocabulary and len(shape) > 1 and shape[0] == 1:
+                shape = shape[1:]  # as ggml writes it: a matrix of one row is a vector
             planned.append(
                 PlannedTensor(name, shape, tensor.format, partial(np.asarray, tensor.data))
             )

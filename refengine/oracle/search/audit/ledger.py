@@ -65,7 +65,7 @@ class Traits:
     """What was learnt of the model by trying it."""
 
     is_recurrent: bool = False  # or otherwise unable to lose a tail
-    starts_anywhere: bool = True
+    starts_anywhere: bool = False  # and not only at position 0
     fills_up: bool = False  # whether it refuses more tokens than n_ctx
 
 
@@ -150,6 +150,12 @@ class Ledger:
         )
         later = [pos for pos in now.history.positions[n:] if pos is not None]
         return n > 0 and is_prefix and all(pos > then.history.last for pos in later)
+
+    def shares_its_state(self, seq: int) -> bool:
+        """Whether another sequence is a copy of it, and neither has decoded since."""
+        lasts = [each.history.views[-1] for each in self.seqs if each.cells]
+        views = self.seqs[seq].history.views
+        return bool(views) and sum(last is views[-1] for last in lasts) > 1
 
     def placed(self, call: Decode) -> Iterator[Run]:
         """Its runs, each with its position."""
@@ -277,8 +283,6 @@ class Ledger:
 
     def check_positions(self, call: Step, reply: Reply) -> str | None:
         """What is wrong with the positions that the engine reports. It notes what was dropped."""
-        before = self.since_decode[-2:-1]
-        ends_a_load = any(isinstance(each, Load) and each.partial for each in before)
         for seq, sequence in enumerate(self.seqs if not self.owed else ()):
             history, remaining = sequence.history, sequence.not_dropped()
             # With its whole window gone, llama.cpp calls a sequence empty.
@@ -288,14 +292,21 @@ class Ledger:
             if not reply.pos_min:
                 continue
             found, first = reply.pos_min[seq], min(remaining, default=-1)
-            may_drop = (
-                isinstance(call, Decode | Load) or ends_a_load or (history.ids and not remaining)
-            )
-            if may_drop and found in history.positions:
+            if found in history.positions and self._may_drop(sequence, call):
                 self.seqs[seq] = replace(sequence, n_dropped=history.positions.index(found))
             elif found != first:
                 return f"sequence {seq} has pos_min {found}, not {first}"
         return None
+
+    def _may_drop(self, sequence: Sequence, call: Step) -> bool:
+        if not sequence.not_dropped():  # it was cut back into what it had let go
+            return True
+        if isinstance(call, Decode):
+            # Some architectures have a window that their files do not name, but none this short.
+            outgrew = sequence.history.last >= (self.facts.window or 64)
+            return self.traits.is_recurrent or outgrew
+        before = self.since_decode[-2:-1]
+        return isinstance(call, Load) or any(isinstance(c, Load) and c.partial for c in before)
 
 
 def in_range(call: SeqRm | SeqCp | SeqAdd | SeqDiv, pos: int) -> bool:
