@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -12,13 +12,35 @@ import numpy as np
 from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.jit import Floats
 from refengine.options import whole
+from refengine.vocab.tokenizer import Tokenizer
+
+from . import stages
 
 MOST = 2**63 - 1
+
+_RANGES = {
+    "temp": (0, 1e9),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (1e-9, 1e9),
+    "presence_penalty": (-1e9, 1e9),
+    "frequency_penalty": (-1e9, 1e9),
+    "typical_p": (0, 1),
+    "top_n_sigma": (-1e9, 1e9),
+    "xtc_probability": (0, 1),
+    "xtc_threshold": (0, 1),
+    "dry_multiplier": (0, 1e9),
+    "dry_base": (0, 1e9),
+}
 
 
 @dataclass
 class Sampler:
-    """llama.cpp's chain, with its defaults: penalties, top-k, top-p, min-p, then temperature."""
+    """llama.cpp's chain, with its defaults.
+
+    The order is logit bias, penalties, DRY, top-n-sigma, top-k, typical, top-p, min-p, XTC, and
+    then temperature.
+    """
 
     temp: float = 0.8  # 0 is greedy
     top_k: int = 40
@@ -29,55 +51,122 @@ class Sampler:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int | None = None  # None or -1 picks one
+    _: KW_ONLY
+    typical_p: float = 1.0  # 1 turns it off
+    top_n_sigma: float = -1.0  # 0 or less turns it off
+    xtc_probability: float = 0.0  # that XTC acts on a token
+    xtc_threshold: float = 0.1  # over 0.5 turns it off
+    dry_multiplier: float = 0.0  # 0 turns it off
+    dry_base: float = 1.75  # under 1 turns it off
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64  # -1 is all the way
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by id; -inf forbids the token
+    min_keep: int = 0  # the fewest tokens that typical, top-p, min-p and XTC may leave
 
     def __post_init__(self) -> None:
-        for name, low, high in (
-            ("temp", 0, 1e9),
-            ("top_p", 0, 1),
-            ("min_p", 0, 1),
-            ("repeat_penalty", 1e-9, 1e9),
-            ("presence_penalty", -1e9, 1e9),
-            ("frequency_penalty", -1e9, 1e9),
-        ):
+        for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             if not isinstance(value, Real) or not low <= float(value) <= high:
                 raise InvalidArgument(f"{name} must be from {low:g} to {high:g}, not {value!r}")
-        whole("top_k", self.top_k, -1, MOST)
-        whole("repeat_last_n", self.repeat_last_n, -1, MOST)
+        for name in "top_k", "repeat_last_n", "dry_penalty_last_n":
+            whole(name, getattr(self, name), -1, MOST)
+        for name in "dry_allowed_length", "min_keep":
+            whole(name, getattr(self, name), 0, 2**31)
+        strings = self.dry_sequence_breakers
+        if not isinstance(strings, list | tuple) or not all(isinstance(s, str) for s in strings):
+            raise InvalidArgument(f"dry_sequence_breakers must be a list of str, not {strings!r}")
+        self.logit_bias = _checked_biases(self.logit_bias)
         if self.seed is None or whole("seed", self.seed, -1, MOST) < 0:
             self.seed = int(np.random.default_rng().integers(2**32))
         self._random = np.random.default_rng(self.seed)
+        self._breakers = stages.SequenceBreakers(strings, None)
 
-    def __call__(self, logits: Floats, past: Sequence[int] = (), ban: Collection[int] = ()) -> int:
+    @property
+    def is_random(self) -> bool:
+        """Whether the seed matters."""
+        return self.temp > 0 or (self._has_xtc and self.xtc_probability < 1)
+
+    def __call__(
+        self,
+        logits: Floats,
+        past: Sequence[int] = (),
+        ban: Collection[int] = (),
+        tokenizer: Tokenizer | None = None,
+    ) -> int:
+        """Draw a token from the `distribution`."""
+        ids, probabilities = self.distribution(logits, past, ban, tokenizer)
+        return int(ids[0] if self.temp == 0 else self._random.choice(ids, p=probabilities))
+
+    def distribution(
+        self,
+        logits: Floats,
+        past: Sequence[int] = (),
+        ban: Collection[int] = (),
+        tokenizer: Tokenizer | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that the chain leaves, likeliest first, and the probability of each.
+
+        past: the tokens so far. ban: ids that must not be chosen.
+        tokenizer: for DRY, which otherwise sees no sequence breakers.
+        """
+        logits = self._adjusted(logits, past, ban, tokenizer)
+        if self.temp == 0 and self.typical_p == 1 and not self._has_xtc:
+            return logits.argmax(keepdims=True), np.ones(1)  # no other stage drops the likeliest
+
+        if self.top_n_sigma > 0:
+            stages.top_n_sigma(logits, self.top_n_sigma)
+        left = stages.top_k(logits, self.top_k)
+        if self.typical_p < 1:
+            left = stages.typical(left, self.typical_p, self.min_keep)
+        left = stages.top_p(left, self.top_p, self.min_keep)
+        left = stages.min_p(left, self.min_p, self.min_keep)
+        if self._has_xtc and self._random.random() < self.xtc_probability:
+            left = stages.xtc(left, self.xtc_threshold, self.min_keep)
+        return stages.temperature(left, self.temp)
+
+    @property
+    def _has_xtc(self) -> bool:
+        return self.xtc_probability > 0 and self.xtc_threshold <= 0.5
+
+    def _adjusted(
+        self, logits: Floats, past: Sequence[int], ban: Collection[int], tokenizer: Tokenizer | None
+    ) -> Floats:
+        """A copy, after the stages that favour or penalize particular tokens."""
         if not np.isfinite(logits).all():
             raise ModelError("the model's logits are not finite: its weights may be damaged")
         logits = logits.copy()
-        self._penalize(logits, past)
-        logits[list(ban)] = -np.inf
-        if self.temp == 0:
-            return int(logits.argmax())
+        if len(ban):
+            logits[list(ban)] = -np.inf
+        if self.logit_bias:
+            whole("a token id in logit_bias", max(self.logit_bias), 0, len(logits) - 1)
+            stages.logit_bias(logits, self.logit_bias)
+            if logits.max() == -np.inf:
+                raise InvalidArgument("logit_bias leaves no token to choose")
+        penalties = self.repeat_penalty, self.frequency_penalty, self.presence_penalty
+        if penalties != (1, 0, 0):
+            stages.penalties(logits, _last(self.repeat_last_n, past), *penalties)
+        if self.dry_multiplier and self.dry_base >= 1:
+            how = self.dry_multiplier, self.dry_base, self.dry_allowed_length
+            recent = _last(self.dry_penalty_last_n, past)
+            if self._breakers.tokenizer is not tokenizer:
+                self._breakers = stages.SequenceBreakers(self.dry_sequence_breakers, tokenizer)
+            stages.dry(logits, recent, *how, self._breakers)
+        return logits
 
-        k = self.top_k if 0 < self.top_k < len(logits) else len(logits)
-        ids = np.flatnonzero(logits >= np.partition(logits, -k)[-k])
-        ids = ids[np.argsort(-logits[ids], kind="stable")][:k]  # likeliest first; ties by id
-        gaps = logits[ids].astype(np.float64) - logits[ids[0]]
 
-        odds = np.exp(gaps)  # against the likeliest
-        within_top_p = np.searchsorted(np.cumsum(odds), self.top_p * odds.sum()) + 1
-        n = min(int(within_top_p), int((odds >= self.min_p).sum()))
+def _last(n: int, tokens: Sequence[int]) -> Sequence[int]:
+    return tokens if n < 0 else tokens[max(0, len(tokens) - n) :]
 
-        with np.errstate(over="ignore"):  # a tiny temperature is merely greedy
-            weights = np.exp(gaps[:n] / self.temp)
-        return int(self._random.choice(ids[:n], p=weights / weights.sum()))
 
-    def _penalize(self, logits: Floats, past: Sequence[int]) -> None:
-        if (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) == (1, 0, 0):
-            return
-        first = 0 if self.repeat_last_n < 0 else max(0, len(past) - self.repeat_last_n)
-        ids, counts = np.unique(np.array(past[first:], np.int64), return_counts=True)
-        seen = logits[ids]
-        lowered = np.where(seen > 0, seen / self.repeat_penalty, seen * self.repeat_penalty)
-        logits[ids] = lowered - counts * self.frequency_penalty - self.presence_penalty
+def _checked_biases(biases: Any) -> dict[int, float]:
+    if not isinstance(biases, Mapping):
+        raise InvalidArgument(f"logit_bias must map token ids to numbers, not {biases!r:.60}")
+    for id, bias in biases.items():
+        whole("a token id in logit_bias", id, 0, 2**31)
+        if not isinstance(bias, Real) or not (abs(float(bias)) <= 1e9 or bias == -math.inf):
+            raise InvalidArgument(f"a logit_bias must be -inf or from -1e9 to 1e9, not {bias!r}")
+    return dict(biases)
 
 
 # The keys under general.sampling: the option that each sets, its type and its range. A value
@@ -89,6 +178,8 @@ _FILE_KEYS: dict[str, tuple[str, type, float, float]] = {
     "min_p": ("min_p", float, 0, 1),
     "penalty_last_n": ("repeat_last_n", int, -1, 2**31),
     "penalty_repeat": ("repeat_penalty", float, 1e-9, 1e9),
+    "xtc_probability": ("xtc_probability", float, 0, 1),
+    "xtc_threshold": ("xtc_threshold", float, 0, 1),
 }
 
 
@@ -101,11 +192,11 @@ def recommended_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
                 raise ModelError(f"general.sampling.{key} is {value!r}, not a number")
             # Upstream reads six decimals, which also undoes the rounding to float32.
             options[option] = kind(min(max(round(value, 6), low), high))
-    for key in "sequence", "xtc_probability", "mirostat":
+    for key in "sequence", "mirostat":
         if value := metadata.get(f"general.sampling.{key}"):
             warnings.warn(
                 f"the model asks for general.sampling.{key} = {value}, which is not implemented: "
-                "sampling is by penalties, top-k, top-p, min-p and temperature",
+                "sampling is by llama.cpp's usual chain, in its usual order",
                 stacklevel=2,
             )
     return options

@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -17,6 +17,10 @@ from refengine.errors import InvalidArgument, ModelError
 
 MAX_CHARACTERS = 2**25  # that it writes
 MAX_LINES = 10**6  # of Python that it runs; a long conversation is allowed more
+
+
+class Refused(InvalidArgument):
+    """The template called raise_exception."""
 
 
 class Template:
@@ -32,11 +36,26 @@ class Template:
         with _blamed():
             self._template = sandbox.from_string(source)
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        """The conversation, up to where the assistant's next words go."""
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The conversation as text.
+
+        tools: those that the model may call, in OpenAI's form.
+        add_generation_prompt: go on to where the assistant's next words go.
+        arguments: further variables that this template reads, such as `enable_thinking`.
+        """
+        variables = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        if tools:  # otherwise it is undefined, as in upstream
+            variables["tools"] = tools
         parts, size = [], 0
-        with _blamed(), _limited(MAX_LINES * (1 + len(messages) // 100) ** 2):
-            for part in self._template.generate(messages=messages, add_generation_prompt=True):
+        n_items = len(messages) + len(tools or ())
+        with _blamed(), _limited(MAX_LINES * (1 + n_items // 100) ** 2):
+            for part in self._template.generate({**(arguments or {}), **variables}):
                 parts.append(part)
                 if (size := size + len(part)) > MAX_CHARACTERS:
                     raise OverflowError(f"it wrote over {MAX_CHARACTERS} characters")
@@ -54,7 +73,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _refuse(message: str) -> NoReturn:
-    raise InvalidArgument(f"the chat template refuses these messages: {message}")
+    raise Refused(f"the chat template refuses these messages: {message}")
 
 
 @contextmanager
