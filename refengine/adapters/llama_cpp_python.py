@@ -3,6 +3,7 @@
 import ctypes
 import json
 import sys
+from contextlib import closing
 from typing import Any
 
 import llama_cpp as llama
@@ -17,6 +18,7 @@ ARGUMENTS = {  # of each llama_memory_* call, in order
     "can_shift": [],
 }
 CAPABILITIES = {"protocol": 1, "name": f"llama-cpp-python {llama.__version__}", "kernels": []}
+CAPABILITIES["text"] = ["tokenize", "detokenize"]
 
 
 class Session:
@@ -92,6 +94,15 @@ TYPES = {"f32": 0, "f16": 1, "bf16": 30, "iq4_nl": 20}  # ggml's numbers
 TYPES |= {"q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
 
 
+def text_reply(op: str, model: str, **fields: Any) -> dict[str, Any]:
+    with closing(llama.Llama(model, vocab_only=True, verbose=False)) as vocabulary:
+        if op == "tokenize":
+            flags = fields["add_special"], fields["parse_special"]
+            return {"tokens": vocabulary.tokenize(fields["text"].encode(), *flags)}
+        pieces = (vocabulary.detokenize([id], special=fields["special"]) for id in fields["tokens"])
+        return {"text": b"".join(pieces).decode(errors="replace")}
+
+
 def main() -> None:
     llama.llama_backend_init()
     session = None
@@ -101,6 +112,8 @@ def main() -> None:
             if session:
                 session.close()
             session, reply = Session(**request), {}
+        elif request["op"] in ("tokenize", "detokenize"):
+            reply = text_reply(**request)
         elif request["op"] != "hello":
             assert session
             reply = session.step(**request)

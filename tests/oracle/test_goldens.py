@@ -42,7 +42,7 @@ def test_the_types_that_are_slow_to_compile_answer_so_too():
     assert problems(goldens.BUILT_IN, slow=True) == []
 
 
-@pytest.mark.parametrize("name", ["scenario-v1.json", "kernels-v1.json"])
+@pytest.mark.parametrize("name", ["scenario-v1.json", "kernels-v1.json", "text-v1.json"])
 def test_files_of_every_released_version_open_whole(name, tmp_path):
     path = SAMPLES / name
     assert problems(path) == []

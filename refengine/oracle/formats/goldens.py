@@ -9,12 +9,16 @@ from refengine.errors import InvalidArgument
 from . import documents
 from .kernel_cases import KernelCases
 from .scenario import Scenario
+from .text_cases import TextCases
 
 BUILT_IN = Path(golden.__file__).parent
 
-FORMATS: dict[str, type[Scenario | KernelCases]] = {
+Golden = Scenario | KernelCases | TextCases
+
+FORMATS: dict[str, type[Golden]] = {
     "refengine-scenario": Scenario,
     "refengine-kernels": KernelCases,
+    "refengine-text": TextCases,
 }
 
 
@@ -30,7 +34,7 @@ def find(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def load(path: Path) -> Scenario | KernelCases:
+def load(path: Path) -> Golden:
     data = documents.read_json(path)
     name = data.get("format") if isinstance(data, dict) else None
     if not isinstance(name, str) or name not in FORMATS:
@@ -39,7 +43,7 @@ def load(path: Path) -> Scenario | KernelCases:
 
 
 def is_built_in_scenario(path: Path) -> bool:
-    return path.is_relative_to(BUILT_IN) and not path.is_relative_to(BUILT_IN / "kernels")
+    return path.is_relative_to(BUILT_IN) and path.parent.name not in ("kernels", "text")
 
 
 def name_of(path: Path) -> Path:
@@ -52,5 +56,6 @@ def load_scenario(name: str) -> Scenario:
     built_in = [path for path in find([BUILT_IN]) if str(name_of(path)) == name]
     path = built_in[0] if built_in and not Path(name).exists() else Path(name)
     if not isinstance(document := load(path), Scenario):
-        raise InvalidArgument(f"{path}: these are kernel cases, and a scenario is needed")
+        kind = "text" if isinstance(document, TextCases) else "kernel"
+        raise InvalidArgument(f"{path}: these are {kind} cases, and a scenario is needed")
     return document

@@ -13,6 +13,7 @@ from .arithmetic import Arithmetic
 from .documents import Base64, Strict
 from .kernel_cases import Case
 from .scenario import Answer, Call, Options
+from .text_requests import TextRequest
 
 VERSION = 1
 
@@ -51,11 +52,13 @@ class Compute(Strict):
 
 
 class Request(RootModel):
-    root: Annotated[Hello | Open | DecodeTokens | Compute | Call, Field(discriminator="op")]
+    root: Annotated[
+        Hello | Open | DecodeTokens | Compute | Call | TextRequest, Field(discriminator="op")
+    ]
 
 
 class Capabilities(Strict):
-    """The reply to `hello`. A list that is left out means everything."""
+    """The reply to `hello`. A list that is left out means everything, except for `text`."""
 
     protocol: Literal[1]
     name: str
@@ -64,6 +67,7 @@ class Capabilities(Strict):
     cache_types: list[str] | None = None
     weight_types: list[str] | None = None
     kernels: list[str] | None = None
+    text: list[str] = []  # which of tokenize, detokenize, apply_template and sample it answers
     arithmetic: Arithmetic = Arithmetic()
     # It has one sequence, whose positions count up from 0, and gives the last token's logits.
     basic: bool = False
@@ -84,6 +88,10 @@ class Reply(Answer):
     result: Base64 | None = None  # of a kernel
     # In place of `logits`: for each token that asks, the likeliest ids' log-probabilities.
     logprobs: list[dict[int, float]] | None = None
+    tokens: list[int] | None = None  # of `tokenize`
+    text: str | None = None  # of `detokenize` or `apply_template`
+    raised: str | None = None  # in place of `text`: the message of a template's raise_exception
+    probabilities: dict[int, float] | None = None  # of `sample`: by id, for those that are left
 
 
 class Unsupported(Error):

@@ -1,18 +1,19 @@
 """Asking upstream a golden's questions, and writing down its answers."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from refengine.errors import Error
 from refengine.oracle.compare import checking
-from refengine.oracle.engines import upstream
+from refengine.oracle.engines import jinja, play_text, upstream
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import compute, play
 from refengine.oracle.engines.process import ProcessEngine
 from refengine.oracle.formats import documents, goldens, protocol
-from refengine.oracle.formats.kernel_cases import KernelCases
 from refengine.oracle.formats.scenario import Answer, Scenario
+from refengine.oracle.formats.text_cases import Distributions, TemplateCase, TextCases
 
 
 def record(path: Path, pinned: ProcessEngine, questions: Scenario | None = None) -> None:
@@ -31,7 +32,7 @@ def disagreements(path: Path) -> list[checking.Result]:
     return [result for result in results if result.status == "failed"]
 
 
-def fill(document: Scenario | KernelCases, pinned: ProcessEngine) -> None:
+def fill(document: goldens.Golden, pinned: ProcessEngine) -> None:
     # Ours goes first. Its refusal of a mistake says more than upstream's abort would.
     if isinstance(document, Scenario):
         model, sha256 = document.model.load()
@@ -39,6 +40,8 @@ def fill(document: Scenario | KernelCases, pinned: ProcessEngine) -> None:
         list(play(document, OurEngine(quirks=document.quirks), model))
         for step, (_, reply) in zip(document.steps, play(document, pinned, model), strict=True):
             step.expect = _stored(reply)
+    elif isinstance(document, TextCases):
+        _fill_text(document, pinned)
     else:
         for case in document.cases:
             compute(case, OurEngine("spec"))
@@ -49,6 +52,26 @@ def fill(document: Scenario | KernelCases, pinned: ProcessEngine) -> None:
         cpu=pinned.capabilities().about["cpu"],
         options="1 thread, LLAMA_KV_ROWS_DISABLE=1",
     )
+
+
+def _fill_text(document: TextCases, pinned: ProcessEngine) -> None:
+    with ExitStack() as running:
+        renderer = None
+        for case in document.cases:
+            try:
+                play_text.answer(case, document.vocabulary, OurEngine())
+                engine = pinned
+                if isinstance(case, TemplateCase):
+                    engine = renderer = renderer or running.enter_context(jinja.pinned_jinja())
+                answer = play_text.answer(case, document.vocabulary, engine)
+            except Error as error:
+                raise type(error)(f"{case.name}: {error}") from None
+            if isinstance(answer, Distributions):
+                answer.probabilities = [
+                    {id: shortest(p) for id, p in sorted(each.items())}
+                    for each in answer.probabilities
+                ]
+            case.expect = answer
 
 
 def _stored(reply: protocol.Reply) -> Answer:

@@ -1,0 +1,104 @@
+"""Comparing an answer about text with upstream's, and saying where the two first part."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from refengine.oracle.engines import play_text
+from refengine.oracle.formats import text_cases as cases
+from refengine.oracle.formats.protocol import Engine
+from refengine.oracle.formats.text_vocabulary import Vocabulary
+from refengine.vocab.byte_bpe import BYTE_OF
+
+from .results import Result
+
+# On a probability, as a share of it. docs/text-cases.md has the measurements behind it.
+BOUND = 1e-4
+NEGLIGIBLE = 1e-12  # so unlikely that it may as well have been dropped
+
+
+def run_text(name: str, golden: cases.TextCases, engine: Engine) -> Result:
+    """`golden` holds one case."""
+    (case,) = golden.cases
+    if case.expect is None:
+        return Result(name, "skipped", "it has no recorded answer")
+    found = play_text.answer(case, golden.vocabulary, engine)
+    if isinstance(case, cases.TokenizeCase):
+        differences = _of_tokens(case, found, golden.vocabulary)
+    elif isinstance(case, cases.SampleCase):
+        differences = _of_probabilities(case, found)
+    else:
+        differences = _of_text(case.expect, found)
+    difference = next(differences, "")
+    return Result(name, "failed" if difference else "passed", difference)
+
+
+def _first_difference(a: Sequence[Any], b: Sequence[Any]) -> int:
+    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differing, min(len(a), len(b)))
+
+
+def _of_tokens(
+    case: cases.TokenizeCase, found: cases.Ids, vocabulary: Vocabulary | None
+) -> Iterator[str]:
+    assert case.expect and vocabulary
+    for text, theirs, upstreams in zip(case.texts, found.tokens, case.expect.tokens, strict=True):
+        if theirs != upstreams:
+            at = _first_difference(theirs, upstreams)
+            got, wanted = (_shown(ids[at : at + 3], vocabulary) for ids in (theirs, upstreams))
+            yield f"in {text!r}, from token {at} it gives {got}, and upstream {wanted}"
+
+
+def _shown(ids: list[int], vocabulary: Vocabulary) -> str:
+    spellings = vocabulary.spellings()
+
+    def token(id: int) -> str:
+        if not 0 <= id < len(spellings):
+            return f"{id} (no such token)"
+        text = spellings[id]
+        if vocabulary.bytes == "symbols" and text not in vocabulary.special:
+            spelt = b"".join(bytes([BYTE_OF[c]]) if c in BYTE_OF else c.encode() for c in text)
+            text = spelt.decode(errors="ignore")
+            if text.encode() != spelt:  # part of a character
+                return f"{id} {spelt!r}"
+        return f"{id} {text!r}"
+
+    return f"[{', '.join(map(token, ids))}]" if ids else "no more"
+
+
+def _of_text(
+    expected: cases.Text | cases.Raised, found: cases.Text | cases.Raised
+) -> Iterator[str]:
+    if isinstance(expected, cases.Text) and isinstance(found, cases.Text):
+        if found.text != expected.text:
+            at = _first_difference(found.text, expected.text)
+            got, wanted = (each.text[at : at + 24] for each in (found, expected))
+            yield (
+                f"at character {at}, after {expected.text[max(at - 24, 0) : at]!r}, "
+                f"it writes {got!r}, and upstream {wanted!r}"
+            )
+    elif not (
+        isinstance(expected, cases.Raised)
+        and isinstance(found, cases.Raised)
+        and expected.raised in found.raised  # an engine may add words of its own
+    ):
+        yield f"it {_outcome(found)}, and upstream {_outcome(expected)}"
+
+
+def _outcome(answer: cases.Text | cases.Raised) -> str:
+    if isinstance(answer, cases.Text):
+        return f"writes {answer.text[:60]!r}"
+    return f"raises {answer.raised[:200]!r}"
+
+
+def _of_probabilities(case: cases.SampleCase, found: cases.Distributions) -> Iterator[str]:
+    assert case.expect
+    by_stage = zip(case.samplers, found.probabilities, case.expect.probabilities, strict=True)
+    for stage, theirs, upstreams in by_stage:
+        kept, wanted = ({id for id, p in each.items() if p != 0} for each in (theirs, upstreams))
+        # One token too many or too few changes every probability, so that is said first.
+        for id in sorted(kept ^ wanted) + sorted(kept & wanted):
+            p, q = theirs.get(id, 0), upstreams.get(id, 0)
+            if not abs(p - q) <= BOUND * q + NEGLIGIBLE:
+                detail = f"after {stage}, token {id} has probability {p:.6g}, and upstream {q:.6g}"
+                counts = f" (it keeps {len(kept)} tokens, and upstream {len(wanted)})"
+                yield detail + counts * (kept != wanted)

@@ -1,0 +1,177 @@
+"""The text goldens catch mistakes, and nothing that a right engine may do can tip them."""
+
+import inspect
+import textwrap
+from functools import cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+import pytest
+
+from refengine.oracle.compare import checking
+from refengine.oracle.engines import our_text, play_text
+from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.formats import goldens
+from refengine.oracle.matrix.tokenizer_table import families
+from refengine.text import sampling, stages
+from refengine.text.sampling import Sampler
+from refengine.text.template import Template
+from refengine.vocab import merging, special
+from refengine.vocab.byte_bpe import ByteBpe
+from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS
+from refengine.vocab.sentencepiece import SentencePiece
+from refengine.vocab.tokenizer import Tokenizer
+from refengine.weights.gguf_file import GgufFile
+
+FOLDER = goldens.BUILT_IN / "text"
+
+# The file, the case that must fail, a function, a piece of its source, and what replaces that.
+FAULTS = [
+    ("sentencepiece", "scores", SentencePiece.__init__, "-scores", "scores"),
+    ("sentencepiece", "equal-scores", merging.merge, "ranked * n +", "(ranked * n - start) * n +"),
+    ("sentencepiece", "byte-fallback", SentencePiece._encode_word, "encode()", "encode()[:1]"),
+    ("sentencepiece", "spaces", Tokenizer._encode, '" " + part', '" " + part.removeprefix(" ")'),
+    ("sentencepiece", "space-after-special", Tokenizer._encode, "starts_afresh or ids", "not ids"),
+    ("sentencepiece", "pieces", SentencePiece.spell, '" ")', '" ", 1)'),
+    ("special", "longest-special", Tokenizer._read_kinds, "-len(", "len("),
+    ("special", "control-as-text", Tokenizer._partition, "= parse_special or", "= True or"),
+    ("special", "user-defined-without-parse-special", Tokenizer._partition, " or not ", " and "),
+    ("special", "add-special", Tokenizer.encode, "self._adds_eos", "False"),
+    ("special", "control-hidden", Tokenizer.piece, "and not special", "and False"),
+    ("rstrip", "after", special.space_swallowers, "phi-?3", "phi3"),
+    ("rstrip", "exceptions", special.space_swallowers, '"<s>", ', ""),
+    ("lstrip", "before", Tokenizer._split, "text.rstrip(_ASCII_SPACES)", "text"),
+    ("merges", "by-rank", ByteBpe.__init__, "dict.fromkeys(merges)", "sorted(merges)"),
+    ("llama-bpe", "unmerged-word", ByteBpe.__init__, "self._how.whole_words", "False"),
+]
+FAULTS = [(f"tokenizer-{file}", *rest) for file, *rest in FAULTS]
+FAULTS += [
+    (f"template-{file}", *rest)
+    for file, *rest in [
+        ("whitespace", "trim-blocks", Template.__init__, "trim_blocks=True", "trim_blocks=False"),
+        ("whitespace", "lstrip-blocks", Template.__init__, "lstrip_blocks=True, ", ""),
+        ("whitespace", "last-newline", Template.__init__, "x(", "x(keep_trailing_newline=True,"),
+        ("whitespace", "tags-in-strings", Template.__init__, "x(", "x(autoescape=True,"),
+        ("json", "non-ascii", Template.__init__, 'ascii": False', 'ascii": True'),
+        ("json", "html", Template.__init__, '["tojson"]', '["unused"]'),
+        ("json", "spacing-and-order", Template.__init__, "False}", 'False, "sort_keys": True}'),
+        ("json", "indent", Template.__init__, " | how", ""),
+        ("chat", "bos-and-eos", Template.__init__, "|= special_tokens", "|= {}"),
+        ("chat", "raise-exception", Template.__init__, "_refuse", "str"),
+        ("chat", "no-generation-prompt", Template.render, ": add_generation_prompt}", ": True}"),
+        ("chat", "tools", Template.render, "if tools:", "if False:"),
+        ("chat", "argument", Template.render, "(arguments or {})", "{}"),
+    ]
+]
+FAULTS += [
+    (f"sampler-{file}", *rest)
+    for file, *rest in [
+        ("truncation", "top-k", stages.top_k, "k = k if", "k = k + 1 if"),
+        ("truncation", "top-p", stages.top_p, ")) + 1", "))"),
+        ("truncation", "top-p-min-keep", stages.top_p, "max(n, min_keep)", "n"),
+        ("truncation", "min-p", stages.min_p, ">= p", ">= p * left.odds().sum() / 2"),
+        ("truncation", "typical", stages.typical, "abs(", "("),
+        ("truncation", "top-n-sigma-whole-population", stages.top_n_sigma, "std()", "std(ddof=1)"),
+        (
+            "truncation",
+            "top-n-sigma-forbidden",
+            stages.top_n_sigma,
+            "[logits > -np.inf]",
+            ".clip(0)",
+        ),
+        ("truncation", "xtc", stages.xtc, ") - 1, 0)", "), 0)"),
+        ("truncation", "xtc-min-keep", stages.xtc, ">= min_keep", ">= 0"),
+        ("truncation", "temperature-low", stages.temperature, "/ temp", "/ (temp + 1e-3)"),
+        ("penalties", "logit-bias", stages.logit_bias, "+=", "="),
+        ("penalties", "repeat-negative-logits", stages.penalties, "seen * r", "seen / r"),
+        ("penalties", "presence", stages.penalties, "- presence", "- counts * presence"),
+        ("penalties", "last-n", sampling._last, "- n)", "- n - 1)"),
+        ("dry", "allowed-length", stages.dry, ">= allowed_length", "> allowed_length"),
+        ("dry", "longest-repetition-counts", stages.dry, "excess.get(token, 0)", "0"),
+        ("dry", "breaker-is-not-penalized", stages.dry, "not breakers.is_in(token)", "True"),
+        ("dry", "breaker-inside-a-token", stages.SequenceBreakers._tails, "each in t", "each == t"),
+        ("dry", "breaker-of-two-tokens", stages.SequenceBreakers._tails, "else begun", "else []"),
+        ("chain", "greedy-after-xtc", Sampler.distribution, " and not self._has_xtc", ""),
+        ("chain", "temperature-comes-last", Sampler.distribution, "top_p(left,", "top_p(HOT,"),
+    ]
+]
+HOT = "left._replace(logits=left.logits / self.temp)"
+
+
+@cache
+def checks_of(file):
+    return {
+        check.golden.cases[0].name: check for check in checking.collect([FOLDER / f"{file}.json"])
+    }
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault[0]}/{fault[1]}")
+def test_a_planted_fault_is_caught(fault, monkeypatch):
+    file, case, function, right, wrong = fault
+    source, scope = textwrap.dedent(inspect.getsource(function)), {}
+    assert right in source
+    exec(source.replace(right, wrong.replace("HOT", HOT), 1), function.__globals__, scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+    monkeypatch.setattr(our_text, "_tokenizer", Tokenizer.load)  # so that none is remembered
+    assert checking.run(checks_of(file)[case], OurEngine()).status == "failed"
+
+
+def cut_texts(family):
+    """Each text that the family's golden cuts, with upstream's ids."""
+    for name, check in checks_of(f"tokenizer-{family}").items():
+        if name not in ("unmerged-word", "default-bos"):
+            (case,) = check.golden.cases
+            yield from zip(case.texts, case.expect.tokens, strict=True)
+
+
+def vocabulary_of(family):
+    return checks_of(f"tokenizer-{family}")["default-bos"].golden.vocabulary
+
+
+@pytest.mark.parametrize("family", [f for f in families() if PRE_TOKENIZERS[f].byte_level])
+def test_one_cut_more_or_less_changes_the_ids(family):
+    how, vocabulary = PRE_TOKENIZERS[family], vocabulary_of(family)
+    encode_word = cache(ByteBpe(how, vocabulary.spellings(), vocabulary.merges)._encode_word)
+
+    def ids(text, cuts):
+        return [id for a, b in pairwise(sorted({0, *cuts})) for id in encode_word(text[a:b])]
+
+    for text, expected in cut_texts(family):
+        words = how.words(text)
+        text, cuts = "".join(words), set(accumulate(map(len, words)))
+        assert ids(text, cuts) == expected
+        assert all(ids(text, cuts ^ {at}) != expected for at in range(1, len(text)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", families())
+def test_no_other_pre_tokenizer_passes(family):
+    cases = [check.golden.cases[0] for check in checks_of(f"tokenizer-{family}").values()]
+    file = GgufFile(vocabulary_of(family).path())
+
+    def passes(other):
+        model = other if other in ("gemma4", "whitespace") else "gpt2"
+        file.metadata |= {"tokenizer.ggml.pre": other, "tokenizer.ggml.model": model}
+        encode = Tokenizer(file).encode
+        return all(
+            encode(text, case.add_special) == ids
+            for case in cases
+            for text, ids in zip(case.texts, case.expect.tokens, strict=True)
+        )
+
+    assert [other for other in families() if passes(other)] == [family]
+
+
+@pytest.mark.parametrize("file", sorted(path.stem for path in FOLDER.glob("sampler-*")))
+def test_neither_rounding_nor_the_order_of_ties_decides_what_is_kept(file):
+    """The noise is hundreds of times float32's rounding, and it breaks each tie both ways."""
+    rng = np.random.default_rng(0)
+    for name, check in checks_of(file).items():
+        (case,) = check.golden.cases
+        noises = rng.uniform(-1e-3, 1e-3, (4, len(case.logits)))
+        for noise in noises.tolist() + (-noises).tolist():
+            logits = [x if x == "-inf" else x + e for x, e in zip(case.logits, noise, strict=True)]
+            noisy = case.model_copy(update={"logits": logits})
+            found = play_text.answer(noisy, check.golden.vocabulary, OurEngine()).probabilities
+            kept = [{id for id, p in each.items() if p} for each in found]
+            assert kept == [set(each) for each in case.expect.probabilities], name
