@@ -50,7 +50,7 @@ def fill(document: goldens.Golden, pinned: ProcessEngine) -> None:
         library=f"{upstream.PACKAGE} {upstream.VERSION}",
         commit=upstream.COMMIT,
         cpu=pinned.capabilities().about["cpu"],
-        options="1 thread, LLAMA_KV_ROWS_DISABLE=1",
+        options="1 thread",
     )
 
 
