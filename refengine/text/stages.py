@@ -82,7 +82,7 @@ def dry(
     breakers: SequenceBreakers,
 ) -> None:
     """Don't Repeat Yourself: penalize each token that would carry on a repetition."""
-    # A longer repetition than this would take the penalty beyond float32.
+    # Counting stops where a longer repetition would take the penalty beyond float32.
     longest = allowed_length + (int(math.log(_LARGEST, base)) if base > 1 else 0)
     longest = min(longest, breakers.n_after_last(list(recent)))
 

@@ -35,9 +35,10 @@ def _apply_template(request: requests.ApplyTemplate) -> Reply:
 
 
 def _sample(request: requests.Sample) -> Reply:
-    biases = {id: float(bias) for id, bias in request.options.logit_bias.items()}
-    sampler = Sampler(**request.options.model_dump() | {"logit_bias": biases, "seed": 0})
-    # To `Sampler`, an infinite logit means a damaged model. It takes forbidden tokens apart.
+    options = request.options.model_dump()
+    options["logit_bias"] = {id: float(bias) for id, bias in request.options.logit_bias.items()}
+    sampler = Sampler(**options, seed=0)
+    # To `Sampler`, an infinite logit means a damaged model. Forbidden tokens go in `ban`.
     logits = np.array([0 if logit == "-inf" else logit for logit in request.logits], np.float32)
     ban = [id for id, logit in enumerate(request.logits) if logit == "-inf"]
     tokenizer = _tokenizer(request.model) if request.model else None

@@ -9,7 +9,6 @@ After adding a pre-tokenizer, this writes the files that are missing, for `refen
     python -m refengine.oracle.matrix.tokenizer_table
 """
 
-from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -58,7 +57,7 @@ def families() -> list[str]:
 def questions(pre: str) -> TextCases:
     topics = {name: texts for name, texts in TEXTS.items() if name not in LEFT_OUT.get(pre, ())}
     if "digits" not in topics:
-        topics["digits"] = ["1234567", "in 2024, 3.14"]
+        topics["digits"] = TEXTS["digits"][:2]  # on which the two agree
     every_text = [text for texts in topics.values() for text in texts]
     topics = topics if pre in COMMON else {"words": every_text}
     topics["unmerged-word"] = [UNMERGED]
@@ -117,7 +116,7 @@ def _merges(texts: list[list[str]]) -> list[str]:
         while len(pieces := merge(word, lambda *pair: ranks.get(pair))) > 1:
             shortest = min(pairwise(pieces), key=lambda pair: len(pair[0] + pair[1]))
             ranks[shortest] = len(ranks)
-    neighbours: Iterable[tuple[str, str]] = (pair for words in texts for pair in pairwise(words))
+    neighbours = (pair for words in texts for pair in pairwise(words))
     pairs = [*ranks, *(pair for pair in neighbours if _can_merge("".join(pair)))]
     return [" ".join(pair) for pair in dict.fromkeys(pairs)]
 
