@@ -112,7 +112,7 @@ class Sampler:
         """
         logits = self._adjusted(logits, past, ban, tokenizer)
         if self.temp == 0 and self.typical_p == 1 and not self._has_xtc:
-            return logits.argmax(keepdims=True), np.ones(1)  # no other stage drops the likeliest
+            return np.array([logits.argmax()]), np.ones(1)  # no other stage drops the likeliest
 
         if self.top_n_sigma > 0:
             stages.top_n_sigma(logits, self.top_n_sigma)
