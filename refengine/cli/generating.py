@@ -77,7 +77,7 @@ cache = options.together(
 
 def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
     names = ["n_predict", "ignore_eos", "stop", "prompt_cache"]
-    given = [each.name for each in fields(Sampler) if flags[each.name] is not None]
+    given = [each.name for each in fields(Sampler) if flags.get(each.name) is not None]
     chosen = {name: flags[name] for name in names + given}
     return chosen | {"seed": secrets.randbits(32) if flags["seed"] < 0 else flags["seed"]}
 

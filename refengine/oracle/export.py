@@ -16,10 +16,12 @@ from .engines.play import with_inputs
 from .formats import documents, goldens, protocol
 from .formats.kernel_cases import KernelCases
 from .formats.scenario import Answer, Decode, Scenario
+from .formats.text_cases import TextCases
 
 SCHEMAS: dict[str, type[BaseModel]] = {
     "scenario": Scenario,
     "kernels": KernelCases,
+    "text": TextCases,
     "request": protocol.Request,
     "capabilities": protocol.Capabilities,
     "reply": protocol.Reply,
@@ -39,6 +41,8 @@ def export(checks: Iterable[Check], folder: Path) -> int:
         document = goldens.load(path)
         if isinstance(document, Scenario):
             _spell_out(document, folder)
+        elif isinstance(document, TextCases):
+            document = document.spelt_out({Path(check.name).name for check in its_checks}, folder)
         else:
             chosen = [check.golden for check in its_checks]
             document.cases = [with_inputs(case) for case in document.cases if case in chosen]

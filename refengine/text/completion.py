@@ -48,7 +48,8 @@ class Job:
             self.finish("length")
             return None
         banned = self.tokenizer.suppressed if self.tokenizer else frozenset()
-        token = self.sampler(logits, self.tokens, banned | endings if self.ignore_eos else banned)
+        banned = banned | endings if self.ignore_eos else banned
+        token = self.sampler(logits, self.tokens, banned, self.tokenizer)
         if token in endings:
             self.finish("eos")
             return None
@@ -148,7 +149,7 @@ class Completion:
     @property
     def is_random(self) -> bool:
         """Whether the seed matters."""
-        return self._job.sampler.temp > 0
+        return self._job.sampler.is_random
 
     @property
     def usage(self) -> Usage:

@@ -119,9 +119,9 @@ class Generator:
         logprobs: record each token's log-probability, and this many of the likeliest.
         parse_special: read <|im_end|> and the like in the prompt as special tokens.
         prompt_cache: a session file to reuse the prompt's state from, and to save it in.
-        sampling: temp, top_k, top_p, min_p, repeat_penalty, repeat_last_n, presence_penalty,
-            frequency_penalty and seed, with llama.cpp's meanings. The defaults are those in the
-            model's file (general.sampling.*), or else llama.cpp's.
+        sampling: the fields of `Sampler`, such as temp, top_k, top_p, min_p, repeat_penalty,
+            dry_multiplier, logit_bias and seed, with llama.cpp's meanings. The defaults are those
+            in the model's file (general.sampling.*), or else llama.cpp's.
         """
         model, capacity = self.ctx.model, self._slots[0].capacity
         if isinstance(prompt, str | bytes):
@@ -155,6 +155,8 @@ class Generator:
             whole("a token id", id, 0, model.n_vocab - 1)
         for name in sampling.keys() - known:
             raise InvalidArgument(f"there is no option {name!r}; sampling has {', '.join(known)}")
+        sampler = Sampler(**recommended_sampling(model.metadata) | sampling)
+        whole("a token id in logit_bias", max(sampler.logit_bias, default=0), 0, model.n_vocab - 1)
         if prompt_cache is not None and self._extends:
             raise InvalidArgument("a prompt cache cannot hold self-extend's positions")
         with suppress(TypeError, ValueError, OverflowError):  # `whole` names what this cannot read
@@ -164,7 +166,7 @@ class Generator:
             # Models park spare attention on the first token, and babble without it.
             keep=max(1, min(keep, len(tokens))),
             n_predict=whole("n_predict", n_predict, -1, MOST),
-            sampler=Sampler(**recommended_sampling(model.metadata) | sampling),
+            sampler=sampler,
             stream=TextStream(stop),
             tokenizer=model.tokenizer if model._has_vocabulary else None,
             ignore_eos=ignore_eos,

@@ -19,7 +19,7 @@ from refengine.oracle.matrix.table import goldens_of
 from refengine.oracle.tiny.seeded import seeded_floats
 
 FILES = {str(goldens.name_of(path)): path for path in goldens.find([goldens.BUILT_IN])}
-WRITTEN_BY_HAND = ("cache/", "cases/", "defects/", "kernels/")
+WRITTEN_BY_HAND = ("cache/", "cases/", "defects/", "kernels/", "text/")
 # The cache's type cannot matter in these. They stay because users' baselines may name them.
 RELEASED_ONLY = {
     "{}/{}-{}-q8_0".format(*parts)

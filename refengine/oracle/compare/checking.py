@@ -14,10 +14,12 @@ from refengine.oracle.formats import goldens
 from refengine.oracle.formats.kernel_cases import Case
 from refengine.oracle.formats.protocol import Engine, EngineError, Unsupported
 from refengine.oracle.formats.scenario import Scenario
+from refengine.oracle.formats.text_cases import TextCases
 
 from .kernel_verdicts import kernel_result
 from .results import Result
 from .scenario_verdicts import overridden, run_scenario
+from .text_verdicts import run_text
 
 _MOST_HANGS = 3  # in a row
 
@@ -26,7 +28,7 @@ _MOST_HANGS = 3  # in a row
 class Check:
     name: str
     path: Path
-    golden: Scenario | Case
+    golden: Scenario | Case | TextCases
 
 
 def collect(paths: Iterable[Path], keyword: str = "") -> list[Check]:
@@ -38,6 +40,8 @@ def collect(paths: Iterable[Path], keyword: str = "") -> list[Check]:
             continue  # reading a thousand files would take longer than checking a few
         if isinstance(document := goldens.load(path), Scenario):
             checks.append(Check(name, path, document))
+        elif isinstance(document, TextCases):
+            checks += [Check(f"{name}/{case}", path, one) for case, one in document.singly()]
         else:
             checks += [Check(f"{name}/{case.name}", path, case) for case in document.cases]
     return [c for c in checks if c.name == keyword] or [c for c in checks if keyword in c.name]
@@ -64,6 +68,8 @@ def run(check: Check, engine: Engine, flash_attn: bool | None = None) -> Result:
     try:
         if isinstance(check.golden, Scenario):
             result = run_scenario(check.name, overridden(check.golden, flash_attn), engine)
+        elif isinstance(check.golden, TextCases):
+            result = run_text(check.name, check.golden, engine)
         elif check.golden.expect is None:
             result = Result(check.name, "skipped", "it has no recorded answer")
         else:

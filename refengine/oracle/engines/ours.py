@@ -18,8 +18,9 @@ from refengine.oracle.formats import protocol
 from refengine.oracle.formats.arithmetic import UPSTREAM
 from refengine.oracle.formats.protocol import Reply
 from refengine.oracle.formats.scenario import Load, Save, arguments, cell_runs, ranges
+from refengine.oracle.formats.text_requests import TEXT_OPS, TextRequest
 
-from . import our_kernels
+from . import our_kernels, our_text
 
 _load_model = lru_cache(maxsize=8)(Model.load)  # so that its weights are packed once
 
@@ -34,9 +35,13 @@ class OurEngine:
         self.refusal = ""  # why the latest step failed, if it did
 
     def capabilities(self) -> protocol.Capabilities:
-        return protocol.Capabilities(protocol=1, name="refengine", arithmetic=UPSTREAM)
+        return protocol.Capabilities(
+            protocol=1, name="refengine", arithmetic=UPSTREAM, text=TEXT_OPS
+        )
 
     def ask(self, request: Any) -> Reply:
+        if isinstance(request, TextRequest):
+            return our_text.answer(request)
         if isinstance(request, protocol.Compute):
             result = our_kernels.compute(request.case, kernel_set(self.kernels, self.n_threads))
             return Reply(result=protocol.to_base64(result))

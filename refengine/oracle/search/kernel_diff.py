@@ -20,7 +20,6 @@ from refengine.oracle.formats.protocol import (
     from_base64,
     to_base64,
 )
-from refengine.oracle.formats.scenario import Scenario
 
 _MOST_SHOWN = 8
 
@@ -36,7 +35,7 @@ class KernelDiff:
 def kernel_cases_named(name: str) -> list[checking.Check]:
     """A file's, or the built-in ones with this in their name. There are none for a scenario."""
     if Path(name).is_file():
-        return [c for c in checking.collect([Path(name)]) if not isinstance(c.golden, Scenario)]
+        return [c for c in checking.collect([Path(name)]) if isinstance(c.golden, cases.Case)]
     if not name.startswith("kernels/"):
         return []
     if not (checks := checking.collect([goldens.BUILT_IN / "kernels"], name)):
@@ -47,7 +46,7 @@ def kernel_cases_named(name: str) -> list[checking.Check]:
 def kernel_diff(check: checking.Check, engine: Engine, reference: Engine | None) -> KernelDiff:
     """Against the reference or, without one, the recorded answer or else ours."""
     case, arithmetic = check.golden, engine.capabilities().arithmetic
-    assert not isinstance(case, Scenario)
+    assert isinstance(case, cases.Case)
     own = compute(case, OurEngine("spec"))  # also for its checks: ggml would read out of bounds
     try:
         expected = compute(case, reference) if reference else from_base64(case.expect or "")

@@ -11,6 +11,7 @@ from refengine.memory.protocol import Layout
 from refengine.models.architectures import read_layout
 from refengine.oracle.formats import protocol
 from refengine.oracle.formats.scenario import Load, Save, arguments, cell_runs, ranges
+from refengine.oracle.formats.text_requests import TextRequest
 from refengine.state.format import Reader
 from refengine.weights.gguf_file import GgufFile
 
@@ -18,6 +19,7 @@ from .binding import Binding
 from .kernels import compute
 from .launch import Launch
 from .session import Session, Weights
+from .text import LibraryText
 from .watcher import Watcher
 
 
@@ -37,12 +39,15 @@ def serve(binding: Binding, launch: Launch, requests: TextIO, replies: BinaryIO)
 class LibraryEngine:
     def __init__(self, binding: Binding, launch: Launch) -> None:
         self.binding, self.launch = binding, launch
+        self.text = LibraryText(binding)
         self.session: Session | None = None
         self._loaded: dict[tuple[str, int], Weights] = {}  # the last, by its path and its time
 
     def answer(self, request: Any) -> dict[str, Any]:
         if isinstance(request, protocol.Hello):
             return self._hello()
+        if isinstance(request, TextRequest):
+            return self.text.answer(request)
         if isinstance(request, protocol.Compute):
             on_the_cpu = self.launch.n_gpu_layers == 0 or self.launch.devices == []
             device = "CPU" if on_the_cpu else next(iter(self.launch.devices or ()), None)
@@ -71,7 +76,7 @@ class LibraryEngine:
         said = self.binding.text(self.binding.c.llama_print_system_info())
         features = [part.split()[0] for part in said.split(":")[-1].split("|") if part.strip()]
         about = {"cpu": " ".join(features), "devices": ",".join(self.binding.devices())}
-        return {"protocol": 1, "name": "llama.cpp", "about": about}
+        return {"protocol": 1, "name": "llama.cpp", "text": self.text.OPS, "about": about}
 
     def _open(self, request: protocol.Open) -> dict[str, Any]:
         if self.session:
