@@ -1,0 +1,227 @@
+"""A running llama-server or OpenAI-style server, as an engine. See docs/servers.md.
+
+A server takes whole prompts, so each sequence's tokens are kept here and the `seq_*` calls only
+edit those lists. What they test is the next request, which the server answers from whatever it
+has cached.
+"""
+
+import secrets
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from refengine.oracle.formats.arithmetic import Arithmetic
+from refengine.oracle.formats.protocol import (
+    Capabilities,
+    DecodeTokens,
+    Open,
+    Reply,
+    Unsupported,
+)
+from refengine.oracle.formats.scenario import Clear, Load, Save, SeqCp, SeqKeep, SeqRm
+from refengine.weights.gguf_file import GgufFile
+
+from .server_http import Connection, Refused
+from .server_models import Listed, Props, choose, introduce, props_of
+from .server_prompts import Prompter
+
+_USUAL_SLOTS = 4  # for a server that does not say how many requests it runs at once
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    slot: int
+    tokens: tuple[int, ...] = ()
+
+
+class ServerEngine:
+    """`n_seq_max` is the server's number of slots, and `n_ctx` the context of one, if it says.
+
+    A server with several models tells them only after `open`. More sequences than slots work too,
+    and take turns in them.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        timeout: float = 60,
+        n_threads: int = 1,
+        arithmetic: Arithmetic | None = None,
+    ) -> None:
+        self.connection, self.n_threads = Connection(url, api_key, timeout), n_threads
+        self._arithmetic = arithmetic or Arithmetic()
+        if self._arithmetic.sums == "f32":  # it does not say whether its cache is that wide
+            self._arithmetic = self._arithmetic.overridden_by(Arithmetic(sums="f16"))
+        self._path: str | None = None
+        self._file_prefix = f"refengine-{secrets.token_hex(8)}"  # so that it replaces no file
+        try:
+            self._root_props, self._listed = introduce(self.connection)
+            self._describe(self._root_props, self._listed[0] if len(self._listed) == 1 else None)
+            self._saves = self._can_save()
+        except BaseException:
+            self.connection.close()
+            raise
+
+    def __enter__(self) -> "ServerEngine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.connection.close()
+
+    def capabilities(self) -> Capabilities:
+        operations = ["decode", "seq_rm", "seq_cp", "seq_keep", "clear"]
+        return Capabilities(
+            protocol=1,
+            name="llama-server" if self._root_props else "an OpenAI-style server",
+            operations=operations + ["save", "load"] * self._saves,
+            cache_types=["f16"],
+            kernels=[],
+            arithmetic=self._arithmetic,
+        )
+
+    def ask(self, request: Any) -> Reply:
+        reply = Reply()
+        match request:
+            case Open():
+                self._open(request)
+                return reply
+            case DecodeTokens():
+                reply = self._decode(request)
+            case SeqRm():
+                self._remove(request)
+                reply.returns = True
+            case SeqCp():
+                self._copy(request)
+            case SeqKeep() | Clear():
+                for seq in range(len(self._sequences)):
+                    if seq != getattr(request, "seq", None):
+                        self._sequences[seq] = self._empty(seq)
+            case Save() if self._saves:
+                self._save(request)
+            case Load() if self._saves:
+                self._load(request)
+                reply.returns = True
+            case _:
+                raise Unsupported(f"the operation {request.op}")
+        reply.pos_max = [len(sequence.tokens) - 1 for sequence in self._sequences]
+        return reply
+
+    def _describe(self, props: Props | None, entry: Listed | None) -> None:
+        self.props, self.n_seq_max = props, max(1, props and props.total_slots or _USUAL_SLOTS)
+        lengths = [props and props.default_generation_settings.n_ctx]
+        lengths += [entry.meta and entry.meta.n_ctx, entry.max_model_len] if entry else []
+        self.n_ctx: int | None = next(filter(None, lengths), None)
+
+    def _can_save(self) -> bool:
+        """With no action named, one that can save finds fault with that, and another says 501."""
+        if not self._root_props or self._root_props.role == "router":
+            return False
+        try:
+            self.connection.ask("/slots/0", {})
+        except Refused as error:
+            return error.status == 400
+        return False
+
+    def _empty(self, seq: int) -> _Sequence:
+        return _Sequence(slot=seq % self.n_seq_max)
+
+    def _open(self, request: Open) -> None:
+        if request.model != self._path:
+            self._path, props, file = None, self._root_props, GgufFile(request.model)
+            file.join_shards()
+            entry = choose(file, self._listed, props, self.connection)
+            if props and props.role == "router":
+                props = props_of(self.connection, model=entry.id)
+            self._describe(props, entry)
+            self.prompter = Prompter(self.connection, file, entry.id, is_llama=props is not None)
+            self._path = request.model
+        elif not self.props:  # OpenAI's API has no way to ask for a prompt without the cache
+            self.prompter.touch()
+        self._sequences = [self._empty(seq) for seq in range(request.context.n_seq_max)]
+        self._used_slots: set[int] = set()  # the others hold what an earlier context left
+        self._states: dict[str, list[tuple[tuple[int, ...], str | None]]] = {}
+
+    def _decode(self, request: DecodeTokens) -> Reply:
+        grown: dict[int, list[int]] = {}
+        outputs: list[tuple[int, int]] = []  # a sequence, and its length at that token
+        for token in request.tokens:
+            if len(token.seqs) != 1 or not 0 <= token.seqs[0] < len(self._sequences):
+                raise Unsupported("a token that is not in exactly one sequence")
+            if (seq := token.seqs[0]) not in grown:
+                grown[seq] = list(self._sequences[seq].tokens)
+            if token.pos != len(grown[seq]):
+                raise Unsupported("positions that do not count up from 0")
+            if not 0 <= token.id < self.prompter.n_vocab:
+                return Reply(returns=-1)
+            grown[seq].append(token.id)
+            outputs += [(seq, token.pos + 1)] * token.logits
+        if not grown:
+            return Reply(returns=-1)
+        # It needs room for the token that it generates. Some servers cut a prompt without a word.
+        if self.n_ctx and max(map(len, grown.values())) >= self.n_ctx:
+            raise Unsupported("a prompt that is too long for the server's context")
+
+        # A reply is about a prompt's last token, so each token that asks takes a request.
+        queues = defaultdict(list)
+        for seq, length in sorted({*outputs, *((seq, len(ids)) for seq, ids in grown.items())}):
+            queues[self._sequences[seq].slot].append((seq, length))
+        rows = {}
+
+        def work(slot: int) -> None:
+            for seq, length in queues[slot]:
+                cache_prompt = slot in self._used_slots
+                rows[seq, length] = self.prompter.logprobs(grown[seq][:length], slot, cache_prompt)
+                self._used_slots.add(slot)
+
+        with ThreadPoolExecutor(len(queues)) as pool:  # at once, for the server to batch them
+            list(pool.map(work, queues))
+        for seq, ids in grown.items():
+            self._sequences[seq] = replace(self._sequences[seq], tokens=tuple(ids))
+        return Reply(returns=0, logprobs=[rows[output] for output in outputs])
+
+    def _remove(self, call: SeqRm) -> None:
+        start, sequences = max(call.p0, 0), list(self._sequences)
+        for seq, sequence in enumerate(sequences):
+            if call.seq not in (seq, -1) or 0 <= call.p1 <= start:
+                continue
+            if 0 <= call.p1 < len(sequence.tokens):
+                raise Unsupported("removing anything but the end of a sequence")
+            kept = sequence.tokens[:start]
+            sequences[seq] = replace(sequence, tokens=kept) if kept else self._empty(seq)
+        self._sequences = sequences
+
+    def _copy(self, call: SeqCp) -> None:
+        """The copy shares its source's slot, because that is where the server has the prefix."""
+        if call.seq_src == call.seq_dst:
+            return
+        if call.p0 > 0 or self._sequences[call.seq_dst].tokens:
+            raise Unsupported("copying anything but a prefix into an empty sequence")
+        source = self._sequences[call.seq_src]
+        if tokens := source.tokens[: None if call.p1 < 0 else call.p1]:
+            self._sequences[call.seq_dst] = replace(source, tokens=tokens)
+
+    def _save(self, call: Save) -> None:
+        if call.partial:
+            raise Unsupported("a partial state")
+        state = self._states[call.name] = []
+        number = list(self._states).index(call.name)  # later contexts write over the same files
+        for i, seq in enumerate(self._named(call)):
+            sequence, file = self._sequences[seq], None
+            if sequence.tokens and sequence.slot in self._used_slots:
+                file = f"{self._file_prefix}-{number}-{i}.bin"
+                self.connection.ask(f"/slots/{sequence.slot}", {"filename": file}, action="save")
+            state.append((sequence.tokens, file))
+
+    def _load(self, call: Load) -> None:
+        if call.cut:
+            raise Unsupported("a damaged state")
+        for seq, (tokens, file) in zip(self._named(call), self._states[call.name], strict=True):
+            sequence = self._sequences[seq] = replace(self._empty(seq), tokens=tokens)
+            if file:
+                self.connection.ask(f"/slots/{sequence.slot}", {"filename": file}, action="restore")
+                self._used_slots.add(sequence.slot)
+
+    def _named(self, call: Save | Load) -> list[int]:
+        return list(range(len(self._sequences))) if call.seq is None else [call.seq]

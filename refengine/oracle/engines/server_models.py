@@ -1,0 +1,149 @@
+"""What a server says of itself and its models, and which of those is a given file."""
+
+import filecmp
+import math
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from refengine.errors import InvalidArgument
+from refengine.models.model import count_tokens
+from refengine.oracle.formats.protocol import EngineError, Unsupported
+from refengine.system.files import first_problem
+from refengine.weights.gguf_file import GgufFile
+
+from .server_http import Connection, Refused
+
+Shape = TypeVar("Shape", bound=BaseModel)
+
+_NAMED_BY_HASH = re.compile(r".*[0-9a-f]{16}")  # as a tiny model is
+
+
+class OtherModel(Unsupported):
+    """The server does not run this file."""
+
+
+class _Settings(BaseModel):
+    n_ctx: int | None = None
+
+
+class Props(BaseModel):
+    """llama-server's /props."""
+
+    default_generation_settings: _Settings
+    total_slots: int | None = None
+    model_path: str = ""
+    role: str = ""
+    chat_template: str | None = None
+
+
+class _Meta(BaseModel):
+    n_vocab: int | None = None
+    n_params: int | None = None
+    size: int | None = None
+    n_ctx: int | None = None
+
+
+class Listed(BaseModel):
+    """An entry of /v1/models."""
+
+    id: str
+    meta: _Meta | None = None
+    max_model_len: int | None = None
+
+
+class _Listing(BaseModel):
+    data: list[Listed]
+
+
+def parsed(data: Any, shape: type[Shape], path: str) -> Shape:
+    try:
+        return shape.model_validate(data)
+    except ValidationError as error:
+        problem = first_problem(error, whole="the reply")
+        raise Refused(f"{path} gives a reply of another form: {problem}") from None
+
+
+def props_of(connection: Connection, **query: str) -> Props:
+    return parsed(connection.ask("/props", **query), Props, "/props")
+
+
+def introduce(connection: Connection) -> tuple[Props | None, list[Listed]]:
+    """There are no props unless it is to be used as a llama-server."""
+    try:
+        try:
+            props = None if connection.url.endswith("/v1") else props_of(connection)
+        except Refused:
+            props = None
+        return props, parsed(connection.ask("/v1/models"), _Listing, "/v1/models").data
+    except EngineError as error:
+        raise InvalidArgument(
+            f"{connection.url} is neither a llama-server nor an OpenAI-style server: {error}"
+        ) from None
+
+
+def choose(
+    file: GgufFile, listed: list[Listed], props: Props | None, connection: Connection
+) -> Listed:
+    """Pick one of several models by its name. A lone one will do, unless it is evidently another."""
+    name, is_router = _stem(file.path.name), props is not None and props.role == "router"
+    if len(listed) != 1 or is_router:
+        for entry in listed:
+            if _stem(entry.id) == name:
+                return entry
+        raise OtherModel(f"none of the server's {len(listed)} models is named {name}")
+
+    entry = listed[0]
+    path = props.model_path if props and props.model_path else entry.id
+    is_named = name in (_stem(path), _stem(entry.id))
+    is_same = _same_bytes(Path(path), file.path) if connection.is_local else None
+    difference = _difference(entry.meta or _Meta(), file)
+    if is_same is False:
+        difference = difference or "the two files differ"
+    elif is_same is None and not is_named and _NAMED_BY_HASH.fullmatch(name):
+        difference = difference or "tiny models are told apart by their names"
+    if difference and not is_same:
+        served = connection.quoted(_stem(path))
+        raise OtherModel(f"the server runs {served}, which is not {name}: {difference}")
+    return entry
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"^.*[/\\]|(-00001-of-\d{5})?\.gguf$", "", name)
+
+
+def _same_bytes(served: Path, own: Path) -> bool | None:
+    """None if the server's file is out of our sight, as it is in a container."""
+    try:
+        if not served.is_absolute() or not served.is_file():
+            return None
+        return served.samefile(own) or filecmp.cmp(served, own, shallow=False)
+    except (OSError, ValueError):
+        return None
+
+
+def _difference(meta: _Meta, file: GgufFile) -> str | None:
+    n_vocab = count_tokens(file, file.get("general.architecture", str))
+    if meta.n_vocab not in (None, n_vocab):
+        return f"it has {meta.n_vocab} tokens, and the file has {n_vocab}"
+    # Servers differ in whether they count tensors that they skip or use twice, so sizes that are
+    # merely unequal prove nothing. Bytes for each weight do tell one quantization from another.
+    if meta.n_params and meta.size and (own := _bits_per_weight(file)):
+        if abs((bits := 8 * meta.size / meta.n_params) / own - 1) > 0.05:
+            return f"it has {bits:.1f} bits a weight, and the file has {own:.1f}"
+    return None
+
+
+def _bits_per_weight(file: GgufFile) -> float | None:
+    from gguf import GGML_QUANT_SIZES  # slow to import
+
+    n_weights = n_bytes = 0.0
+    for entry in file._tensors.values():
+        if entry.kind not in GGML_QUANT_SIZES:
+            return None
+        block_size, block_bytes = GGML_QUANT_SIZES[entry.kind]
+        n_weights += (n := math.prod(entry.sizes))
+        n_bytes += n / block_size * block_bytes
+    return 8 * n_bytes / n_weights if n_weights else None
