@@ -76,7 +76,7 @@ class ServerEngine:
             protocol=1,
             name="llama-server" if self._root_props else "an OpenAI-style server",
             operations=operations + ["save", "load"] * self._saves,
-            cache_types=["f16"],
+            cache_types=["f16", "f32"],  # it has its own; the bounds allow for either
             kernels=[],
             arithmetic=self._arithmetic,
         )
@@ -109,7 +109,8 @@ class ServerEngine:
         return reply
 
     def _describe(self, props: Props | None, entry: Listed | None) -> None:
-        self.props, self.n_seq_max = props, max(1, props and props.total_slots or _USUAL_SLOTS)
+        self.props = props
+        self.n_seq_max = max(1, props.total_slots or 1) if props else _USUAL_SLOTS
         lengths = [props and props.default_generation_settings.n_ctx]
         lengths += [entry.meta and entry.meta.n_ctx, entry.max_model_len] if entry else []
         self.n_ctx: int | None = next(filter(None, lengths), None)

@@ -35,7 +35,6 @@ class Connection:
         self._client = httpx2.Client(
             base_url=self.url.removesuffix("/v1"),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=timeout,
             # A server may close an idle connection as we use it, which would look like a crash.
             limits=httpx2.Limits(max_keepalive_connections=0),
             trust_env=not self.is_local,  # a proxy cannot reach this machine's own ports
@@ -72,7 +71,8 @@ class Connection:
     ) -> tuple[int, bytes]:
         method, data = "GET" if body is None else "POST", bytearray()
         try:
-            with self._client.stream(method, path, json=body, params=query) as reply:
+            how: Any = {"json": body, "params": query, "timeout": self.timeout}
+            with self._client.stream(method, path, **how) as reply:
                 for chunk in reply.iter_bytes():
                     data += chunk
                     if len(data) > MAX_REPLY_BYTES:

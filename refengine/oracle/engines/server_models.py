@@ -87,7 +87,7 @@ def introduce(connection: Connection) -> tuple[Props | None, list[Listed]]:
 def choose(
     file: GgufFile, listed: list[Listed], props: Props | None, connection: Connection
 ) -> Listed:
-    """Pick one of several models by its name. A lone one will do, unless it is evidently another."""
+    """Of several models, pick by name. A lone one will do, unless it is evidently another."""
     name, is_router = _stem(file.path.name), props is not None and props.role == "router"
     if len(listed) != 1 or is_router:
         for entry in listed:
