@@ -1,0 +1,125 @@
+"""A llama-server's /tokenize and /apply-template, against our tokenizer and chat template."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+from pydantic import BaseModel
+
+from refengine.errors import Error
+from refengine.models.model import Model
+from refengine.oracle.engines.server import ServerEngine
+from refengine.oracle.engines.server_http import Refused
+from refengine.oracle.engines.server_models import Shape, parsed
+from refengine.oracle.formats.protocol import Unsupported
+from refengine.text.template import Template
+from refengine.vocab.tokenizer import Tokenizer
+
+_TEXTS = (
+    "The ferry leaves at dawn.",
+    " a space in front, and two behind  ",
+    "tabs\tand\n\nblank lines\r\n\n   indented",
+    "I'll say it's THEY'RE, and we'd've",
+    "1234567 + 89.05 = 1,234,656.05",
+    "def f(x):\n    return x**2  # ...!?\n",
+    "naïve café, Straße, e\u0301",
+    "Привет, мир. 你好世界。こんにちは 안녕 مرحبا नमस्ते",
+    "🙂👩\u200d🚀 \u00a0\u3000end",
+    "",
+)
+_QUESTION = {"role": "user", "content": "Which way is north?"}
+_CONVERSATIONS = (
+    [_QUESTION],
+    [{"role": "system", "content": "Answer briefly."}, _QUESTION],
+    [
+        _QUESTION,
+        {"role": "assistant", "content": "Toward the hills."},
+        {"role": "user", "content": 'And "süd" <b>&</b>?\n\nThanks.'},
+    ],
+)
+# Left to itself, the server sets these from its flags and its clock.
+_VARIABLES: dict[str, Any] = {"enable_thinking": True, "date_string": "01 Jan 2025"}
+_VARIABLES |= {"preserve_reasoning": False, "preserve_thinking": False}
+_VARIABLES |= dict.fromkeys(["clear_thinking", "truncate_history_thinking", "drop_thinking"], True)
+
+
+class _Tokens(BaseModel):
+    tokens: list[int]
+
+
+class _Prompt(BaseModel):
+    prompt: str
+
+
+def tokenizer_difference(server: ServerEngine, model: Model) -> str | None:
+    tokenizer = _tokenizer(model)
+    bos, eos = _bos_and_eos(tokenizer)
+    for text, add_special in product((*_TEXTS, f"{bos}one {eos} two{eos}"), (False, True)):
+        try:
+            expected = tokenizer.encode(text, add_special, parse_special=True)
+        except Error:  # the vocabulary lacks one of these bytes, and upstream would fail too
+            continue
+        body = {"content": text, "add_special": add_special, "parse_special": True}
+        if (found := _ask(server, "/tokenize", body, _Tokens).tokens) != expected:
+            return f"{text!r}{' with add_special' * add_special}: {_parting(found, expected, 6)}"
+    return None
+
+
+def template_difference(server: ServerEngine, model: Model) -> str | None:
+    source, tokenizer = model.metadata.get("tokenizer.chat_template"), _tokenizer(model)
+    if not server.props:
+        raise Unsupported("the route /apply-template")
+    if not isinstance(source, str):
+        raise Unsupported("a model without a chat template")
+    if (server.props.chat_template or "").strip() != source.strip():
+        raise Unsupported("a server that uses another chat template than the file's")
+    if "strftime_now" in source and "date_string" not in source:
+        raise Unsupported("a chat template that reads the clock")
+    bos, eos = _bos_and_eos(tokenizer)
+    n_compared = 0
+    for messages in _CONVERSATIONS:
+        try:
+            expected = Template(source, bos_token=bos, eos_token=eos, **_VARIABLES).render(messages)
+        except Error:  # it may refuse a system message, which a server then works around
+            continue
+        body = {"messages": messages, "chat_template_kwargs": _VARIABLES}
+        found = _ask(server, "/apply-template", body, _Prompt).prompt
+        n_compared += 1
+        if tokenizer._opening():  # the BOS is then the tokenizer's to add
+            found, expected = found.removeprefix(bos), expected.removeprefix(bos)
+        if found != expected:
+            roles = ", ".join(message["role"] for message in messages)
+            return f"messages from {roles}: {_parting(found, expected, 40)}"
+    if not n_compared:
+        raise Unsupported("a chat template that we cannot render")
+    return None
+
+
+def _tokenizer(model: Model) -> Tokenizer:
+    try:
+        return model.tokenizer
+    except Error:
+        raise Unsupported("a vocabulary that we cannot read") from None
+
+
+def _bos_and_eos(tokenizer: Tokenizer) -> list[str]:
+    return ["" if id is None else tokenizer._tokens[id] for id in (tokenizer.bos, tokenizer.eos)]
+
+
+def _ask(server: ServerEngine, path: str, body: dict[str, Any], shape: type[Shape]) -> Shape:
+    if server.props:
+        try:
+            reply = server.connection.ask(path, body | {"model": server.prompter.name})
+            return parsed(reply, shape, path)
+        except Refused as error:
+            if error.status not in (404, 405, 501):
+                raise
+    raise Unsupported(f"the route {path}")
+
+
+def _parting(found: Sequence[Any], expected: Sequence[Any], n_shown: int) -> str:
+    pairs = enumerate(zip(found, expected, strict=False))
+    i = next((i for i, (a, b) in pairs if a != b), min(len(found), len(expected)))
+    unit = "character" if isinstance(found, str) else "token"
+    shown = slice(i, i + n_shown)
+    return f"from {unit} {i} it gives {found[shown]!r}, expected {expected[shown]!r}"
