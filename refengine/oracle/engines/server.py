@@ -42,6 +42,8 @@ class ServerEngine:
     and take turns in them.
     """
 
+    has_own_cache = True  # whatever type `open` asks for
+
     def __init__(
         self,
         url: str,
@@ -76,7 +78,7 @@ class ServerEngine:
             protocol=1,
             name="llama-server" if self._root_props else "an OpenAI-style server",
             operations=operations + ["save", "load"] * self._saves,
-            cache_types=["f16", "f32"],  # it has its own; the bounds allow for either
+            cache_types=["f16", "f32"],  # the bounds allow for either
             kernels=[],
             arithmetic=self._arithmetic,
         )
@@ -164,9 +166,10 @@ class ServerEngine:
         if self.n_ctx and max(map(len, grown.values())) >= self.n_ctx:
             raise Unsupported("a prompt that is too long for the server's context")
 
-        # A reply is about a prompt's last token, so each token that asks takes a request.
-        queues = defaultdict(list)
-        for seq, length in sorted({*outputs, *((seq, len(ids)) for seq, ids in grown.items())}):
+        # A reply is about a prompt's last token, so each token that asks takes a request. The
+        # whole prompt goes first, or the server would never get more than one new token at a time.
+        queues, wholes = defaultdict(list), [(seq, len(ids)) for seq, ids in grown.items()]
+        for seq, length in dict.fromkeys(wholes + outputs):
             queues[self._sequences[seq].slot].append((seq, length))
         rows = {}
 
