@@ -42,6 +42,8 @@ _USUALLY_STATED = (
     "rope.freq_base",
     "final_logit_softcapping",
 )
+# A recipe unsets these with a 0, where a converted file would not have them.
+_LEFT_OUT_IF_ZERO = ".attention.key_length_mla", ".attention.value_length_mla"
 # What a converted file says if its model has no attention.
 _WITHOUT_ATTENTION = {"attention.head_count": 0, "feed_forward_length": 0}
 
@@ -56,6 +58,8 @@ class TinyModel(Strict):
     type: str = "f32"  # of the matrices
     metadata: dict[str, bool | _Count | FiniteFloat | str | _List] = {}  # on top of the defaults
     optional_tensors: list[str] = []  # endings of names, such as "attn_q.bias"
+    # Those of the recipe's optional tensors that it goes without.
+    without_tensors: Annotated[list[str], Field(exclude_if=lambda names: not names)] = []
     # The file also has a tokenizer, and the keys that a converted file has. No logit changes.
     vocabulary: Annotated[bool, Field(exclude_if=lambda wanted: not wanted)] = False
     sha256: str | None = None
@@ -100,10 +104,10 @@ class TinyModel(Strict):
 
     def with_vocabulary(self) -> "TinyModel":
         """The same weights and logits, in a file for loaders that refuse `no_vocab`."""
-        if self.vocabulary or self.file:
+        if self.vocabulary or (self.file and not self._is_the_recipes_hash()):
             return self
         self.load()  # which checks the hash, before it is dropped
-        return self.model_copy(update={"vocabulary": True, "sha256": None})
+        return self.model_copy(update={"vocabulary": True, "sha256": None, "file": None})
 
     def chooses(self) -> bool:
         """Whether it picks experts or cells. Noise can tip a choice, which no bound allows for."""
@@ -160,11 +164,14 @@ class TinyModel(Strict):
         file = _InventedFile(self, metadata)
         n_vocab = Model(file).n_vocab
         if self.vocabulary:
+            metadata = {k: v for k, v in metadata.items() if v or not k.endswith(_LEFT_OUT_IF_ZERO)}
             metadata |= self._converted_metadata(file.defaults, n_vocab)
 
         digest, planned = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode()), []
         for name, (shape, tensor) in sorted(file.invented.items()):
             digest.update(name.encode() + tensor.data.tobytes())
+            while self.vocabulary and len(shape) > 1 and shape[0] == 1:
+                shape = shape[1:]  # as ggml writes it: a matrix of one row is a vector
             planned.append(
                 PlannedTensor(name, shape, tensor.format, partial(np.asarray, tensor.data))
             )
@@ -207,7 +214,8 @@ class _InventedFile(GgufFile):
         return value
 
     def __contains__(self, name: str) -> bool:
-        endings = *self.model.optional_tensors, *self.recipe.tensors
+        endings = {*self.model.optional_tensors, *self.recipe.tensors}
+        endings -= set(self.model.without_tensors)
         return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
     def shape(self, name: str) -> tuple[int, ...]:
