@@ -65,7 +65,7 @@ class Traits:
     """What was learnt of the model by trying it."""
 
     is_recurrent: bool = False  # or otherwise unable to lose a tail
-    starts_anywhere: bool = True
+    starts_anywhere: bool = False  # and not only at position 0
     fills_up: bool = False  # whether it refuses more tokens than n_ctx
 
 
@@ -76,6 +76,8 @@ class Ledger:
         self.saves: dict[str, tuple[Save, list[Sequence]]] = {}
         self.can_shift = False
         self.since_decode: list[Step] = []  # llama.cpp puts off shifts and copies until a decode
+        self.n_decoded = 0  # tokens, in all
+        self.has_freed = False  # whether cells may be free behind others that are used
         self.owed: SeqRm | None = None  # a partial load is whole only after this call
         self.n_ctx_seq = options.n_ctx // (1 if options.kv_unified else options.n_seq_max)
         self._new_cells = count()
@@ -149,6 +151,12 @@ class Ledger:
         later = [pos for pos in now.history.positions[n:] if pos is not None]
         return n > 0 and is_prefix and all(pos > then.history.last for pos in later)
 
+    def shares_its_state(self, seq: int) -> bool:
+        """Whether another sequence is a copy of it, and neither has decoded since."""
+        lasts = [each.history.views[-1] for each in self.seqs if each.cells]
+        views = self.seqs[seq].history.views
+        return bool(views) and sum(last is views[-1] for last in lasts) > 1
+
     def placed(self, call: Decode) -> Iterator[Run]:
         """Its runs, each with its position."""
         following = {seq: each.history.last + 1 for seq, each in enumerate(self.seqs)}
@@ -166,14 +174,28 @@ class Ledger:
             last |= dict.fromkeys(run.seqs, run.pos + len(run.tokens) - 1)
         return True
 
-    def n_cells_after(self, call: Decode) -> int:
-        """In the fullest stream."""
+    def n_cells_after(self, call: Decode | Load) -> int:
+        """At most, in the fullest stream."""
+        held = [each.held_cells() for each in self.seqs]
+        if isinstance(call, Decode):
+            added = [
+                sum(len(r.tokens or ()) for r in call.batch if seq == r.seqs[0])
+                for seq in range(len(held))
+            ]
+        else:
+            save, saved = self.saves[call.name]
+            if call.seq is None or save.seq is None:
+                held, added = [each.held_cells() for each in saved], [0] * len(held)
+            else:
+                held[call.seq] = set()
+                added = [len(saved[save.seq].cells) * (seq == call.seq) for seq in range(len(held))]
         if self.options.kv_unified:
-            return len(set().union(*(each.held_cells() for each in self.seqs))) + n_tokens(call)
-        return max(
-            len(each.held_cells()) + sum(len(r.tokens or ()) for r in call.batch if seq in r.seqs)
-            for seq, each in enumerate(self.seqs)
-        )
+            return len(set().union(*held)) + sum(added)
+        return max(len(cells) + n for cells, n in zip(held, added, strict=True))
+
+    def _has_room(self, call: Decode | Load) -> bool:
+        """Beyond doubt: free cells may be scattered, and a window's cache smaller than n_ctx."""
+        return self.options.swa_full and 2 * self.n_cells_after(call) <= self.n_ctx_seq
 
     def law_of(self, call: Step) -> str:
         """The law that this call puts to the test, if it is accepted."""
@@ -190,16 +212,13 @@ class Ledger:
             case Decode() if self.is_valid(call):
                 if any(self.seqs[seq].may_need_dropped for seq in sequences_of(call)):
                     return True
-                # Free cells may be scattered, and a window's cache may be smaller than n_ctx.
-                is_roomy = self.options.swa_full and 2 * self.n_cells_after(call) <= self.n_ctx_seq
-                return returns == 1 and not is_roomy
+                if self.traits.is_recurrent and any(len(run.seqs) > 1 for run in call.batch):
+                    return True  # llama.cpp does not let recurrent states share a token
+                return returns == 1 and not self._has_room(call)
             case SeqRm():  # "removing a whole sequence never fails"
                 return not (call.p0 < 0 and call.p1 < 0) and call != self.owed
             case Load():
-                held = len(set().union(*(each.held_cells() for each in self.seqs)))
-                saved = max(len(each.cells) for each in self.saves[call.name][1])
-                is_roomy = self.options.swa_full and 2 * (held + saved) <= self.n_ctx_seq
-                return call.cut > 0 or not is_roomy
+                return call.cut > 0 or not self._has_room(call)
         return True
 
     # --- After it
@@ -221,7 +240,7 @@ class Ledger:
             for seq in run.seqs:
                 self.seqs[seq] = new
             after.append(new)
-        self.since_decode = []
+        self.since_decode, self.n_decoded = [], self.n_decoded + n_tokens(call)
         has_neighbours = sum(bool(each.cells) for each in self.seqs) > 1
         return [each.testing("neighbours") if has_neighbours else each for each in after]
 
@@ -229,6 +248,7 @@ class Ledger:
         """Any accepted call but a decode."""
         seqs, self.owed = self.seqs, None
         self.since_decode.append(call)
+        self.has_freed |= not isinstance(call, Save | SeqCp)
         match call:
             case SeqRm():
                 for seq in range(len(seqs)) if call.seq < 0 else [call.seq]:
@@ -272,12 +292,21 @@ class Ledger:
             if not reply.pos_min:
                 continue
             found, first = reply.pos_min[seq], min(remaining, default=-1)
-            may_drop = isinstance(call, Decode | Load) or (history.ids and not remaining)
-            if may_drop and found in history.positions:
+            if found in history.positions and self._may_drop(sequence, call):
                 self.seqs[seq] = replace(sequence, n_dropped=history.positions.index(found))
             elif found != first:
                 return f"sequence {seq} has pos_min {found}, not {first}"
         return None
+
+    def _may_drop(self, sequence: Sequence, call: Step) -> bool:
+        if not sequence.not_dropped():  # it was cut back into what it had let go
+            return True
+        if isinstance(call, Decode):
+            # Some architectures have a window that their files do not name, but none this short.
+            outgrew = sequence.history.last >= (self.facts.window or 64)
+            return self.traits.is_recurrent or outgrew
+        before = self.since_decode[-2:-1]
+        return isinstance(call, Load) or any(isinstance(c, Load) and c.partial for c in before)
 
 
 def in_range(call: SeqRm | SeqCp | SeqAdd | SeqDiv, pos: int) -> bool:
