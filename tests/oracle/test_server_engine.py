@@ -181,7 +181,7 @@ def test_a_wrong_reply_is_the_servers_failure(talking_model, candidate, message)
 def test_a_crash_a_hang_and_an_endless_reply(talking_model, monkeypatch):
     with opened(mock := Mock(talking_model), talking_model) as engine:
         mock.completion = lambda body: None
-        with pytest.raises(Hung, match="does not answer"):
+        with pytest.raises(Hung, match="gives no answer"):
             engine.ask(decode((0, 0, [5])))
         monkeypatch.setattr(server_http, "MAX_REPLY_BYTES", 1 << 20)
         mock.completion = lambda body: b" " * (2 << 20)
@@ -215,7 +215,7 @@ def test_a_server_that_cannot_be_used_is_bad_input(talking_model, cli):
     with socket.socket() as reserved:  # ours, and not listening
         reserved.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
-        assert "does not answer" in refusal(f"http://{address}")
+        assert "gives no answer" in refusal(f"http://{address}")
         assert "needs an address" in refusal(address)
         assert "needs an address" in refusal("")
         assert KEY not in refusal(f"http://me:{KEY}@{address}")

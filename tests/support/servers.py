@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
@@ -41,7 +42,8 @@ class Mock:
         return self.slots[key]
 
     def n_reused(self, cached, prompt):
-        return min(len(os.path.commonprefix([cached, prompt])), len(prompt) - 1)
+        pairs = zip(cached, prompt[:-1], strict=False)
+        return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
     def logprobs(self, body, prompt):
         ctx, cached = self.slot(body)

@@ -6,11 +6,13 @@ has cached.
 """
 
 import secrets
+import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+from refengine.errors import InvalidArgument
 from refengine.oracle.formats.arithmetic import Arithmetic
 from refengine.oracle.formats.protocol import (
     Capabilities,
@@ -24,7 +26,7 @@ from refengine.weights.gguf_file import GgufFile
 
 from .server_http import Connection, Refused
 from .server_models import Listed, Props, choose, introduce, props_of
-from .server_prompts import Prompter
+from .server_prompts import NoLogprobs, Prompter
 
 _USUAL_SLOTS = 4  # for a server that does not say how many requests it runs at once
 
@@ -35,6 +37,13 @@ class _Sequence:
     tokens: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class _Saved:
+    tokens: tuple[int, ...]
+    file: str  # on the server
+    prompt: list[int]  # the latest of its slot
+
+
 class ServerEngine:
     """`n_seq_max` is the server's number of slots, and `n_ctx` the context of one, if it says.
 
@@ -42,7 +51,7 @@ class ServerEngine:
     and take turns in them.
     """
 
-    has_own_cache = True  # whatever type `open` asks for
+    is_server = True  # so it keeps its own type of cache, and cannot be given other weights
 
     def __init__(
         self,
@@ -51,7 +60,10 @@ class ServerEngine:
         timeout: float = 60,
         n_threads: int = 1,
         arithmetic: Arithmetic | None = None,
+        strict: bool = False,
     ) -> None:
+        """strict: do not work around llama-server's known defect (see `Prompter.logprobs`)."""
+        self.strict = strict
         self.connection, self.n_threads = Connection(url, api_key, timeout), n_threads
         self._arithmetic = arithmetic or Arithmetic()
         if self._arithmetic.sums == "f32":  # it does not say whether its cache is that wide
@@ -135,16 +147,22 @@ class ServerEngine:
             self._path, props, file = None, self._root_props, GgufFile(request.model)
             file.join_shards()
             entry = choose(file, self._listed, props, self.connection)
-            if props and props.role == "router":
-                props = props_of(self.connection, model=entry.id)
+            try:
+                if props and props.role == "router":
+                    props = props_of(self.connection, model=entry.id)
+                self.prompter = Prompter(self.connection, file, entry.id, props is not None)
+            except (Refused, NoLogprobs) as error:
+                if len(self._listed) == 1:
+                    raise InvalidArgument(str(error)) from None
+                raise Unsupported(f"a model that the server lists, but {error}") from None
             self._describe(props, entry)
-            self.prompter = Prompter(self.connection, file, entry.id, is_llama=props is not None)
             self._path = request.model
         elif not self.props:  # OpenAI's API has no way to ask for a prompt without the cache
             self.prompter.touch()
         self._sequences = [self._empty(seq) for seq in range(request.context.n_seq_max)]
-        self._used_slots: set[int] = set()  # the others hold what an earlier context left
-        self._states: dict[str, list[tuple[tuple[int, ...], str | None]]] = {}
+        # Each slot's latest prompt. Those that have none hold what an earlier context left.
+        self._prompts: dict[int, list[int]] = {}
+        self._states: dict[str, list[_Saved]] = {}
 
     def _decode(self, request: DecodeTokens) -> Reply:
         grown: dict[int, list[int]] = {}
@@ -171,16 +189,22 @@ class ServerEngine:
         queues, wholes = defaultdict(list), [(seq, len(ids)) for seq, ids in grown.items()]
         for seq, length in dict.fromkeys(wholes + outputs):
             queues[self._sequences[seq].slot].append((seq, length))
-        rows = {}
+        rows, stop = {}, threading.Event()
 
         def work(slot: int) -> None:
             for seq, length in queues[slot]:
-                cache_prompt = slot in self._used_slots
-                rows[seq, length] = self.prompter.logprobs(grown[seq][:length], slot, cache_prompt)
-                self._used_slots.add(slot)
+                if stop.is_set():
+                    return
+                ids, latest = grown[seq][:length], self._prompts.get(slot)
+                avoids_defect = not self.strict and ids[:-1] != latest
+                rows[seq, length] = self.prompter.logprobs(ids, slot, bool(latest), avoids_defect)
+                self._prompts[slot] = ids
 
         with ThreadPoolExecutor(len(queues)) as pool:  # at once, for the server to batch them
-            list(pool.map(work, queues))
+            try:
+                list(pool.map(work, queues))
+            finally:  # after an error or Ctrl-C, wait only for what has been sent
+                stop.set()
         for seq, ids in grown.items():
             self._sequences[seq] = replace(self._sequences[seq], tokens=tuple(ids))
         return Reply(returns=0, logprobs=[rows[output] for output in outputs])
@@ -212,20 +236,20 @@ class ServerEngine:
         state = self._states[call.name] = []
         number = list(self._states).index(call.name)  # later contexts write over the same files
         for i, seq in enumerate(self._named(call)):
-            sequence, file = self._sequences[seq], None
-            if sequence.tokens and sequence.slot in self._used_slots:
-                file = f"{self._file_prefix}-{number}-{i}.bin"
+            sequence, file = self._sequences[seq], f"{self._file_prefix}-{number}-{i}.bin"
+            if sequence.tokens:
                 self.connection.ask(f"/slots/{sequence.slot}", {"filename": file}, action="save")
-            state.append((sequence.tokens, file))
+            state.append(_Saved(sequence.tokens, file, self._prompts.get(sequence.slot, [])))
 
     def _load(self, call: Load) -> None:
         if call.cut:
             raise Unsupported("a damaged state")
-        for seq, (tokens, file) in zip(self._named(call), self._states[call.name], strict=True):
-            sequence = self._sequences[seq] = replace(self._empty(seq), tokens=tokens)
-            if file:
-                self.connection.ask(f"/slots/{sequence.slot}", {"filename": file}, action="restore")
-                self._used_slots.add(sequence.slot)
+        for seq, saved in zip(self._named(call), self._states[call.name], strict=True):
+            self._sequences[seq] = replace(self._empty(seq), tokens=saved.tokens)
+            if saved.tokens:
+                slot = self._sequences[seq].slot
+                self.connection.ask(f"/slots/{slot}", {"filename": saved.file}, action="restore")
+                self._prompts[slot] = saved.prompt
 
     def _named(self, call: Save | Load) -> list[int]:
         return list(range(len(self._sequences))) if call.seq is None else [call.seq]

@@ -32,6 +32,7 @@ class Connection:
         self.url, self.timeout, self._api_key = str(address).rstrip("/"), timeout, api_key
         self.is_local = address.host in ("127.0.0.1", "::1", "localhost")
         self._has_answered = False
+        self.is_lost = False  # whether the latest request went unanswered
         self._client = httpx2.Client(
             base_url=self.url.removesuffix("/v1"),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -50,7 +51,7 @@ class Connection:
         while status in (429, 503) and time.monotonic() + 1 < deadline:
             time.sleep(0.25)
             status, data = self._exchange(path, body, query, deadline)
-        self._has_answered = True
+        self._has_answered, self.is_lost = True, False
         if status in (401, 403):
             advice = "refuses this API key" if self._api_key else "needs an API key"
             raise InvalidArgument(f"{self.url} {advice}: set REFENGINE_API_KEY or give --api-key")
@@ -83,9 +84,10 @@ class Connection:
         except httpx2.TimeoutException:
             trouble = f"did not answer within {self.timeout:g} s"
         except httpx2.HTTPError as error:
-            trouble = f"does not answer: {self.quoted(error) or type(error).__name__}"
+            trouble = f"gives no answer: {self.quoted(error) or type(error).__name__}"
         if self._has_answered:  # so it has crashed or hung, and we cannot start it again
-            raise Hung(f"the server {trouble}")
+            self.is_lost = True
+            raise Hung(f"it {trouble}")
         raise InvalidArgument(f"{self.url} {trouble}")
 
     def _complaint(self, data: bytes) -> str:

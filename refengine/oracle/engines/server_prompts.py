@@ -5,9 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import product
-from typing import Annotated, Any
-
-from pydantic import BaseModel, Field
+from typing import Any
 
 from refengine.errors import InvalidArgument, ModelError
 from refengine.models.model import count_tokens
@@ -18,6 +16,7 @@ from refengine.weights.gguf_file import GgufFile
 
 from .server_http import Connection, Refused
 from .server_models import parsed
+from .server_replies import Completion, LlamaReply, OpenAiReply
 
 _LOWEST = -80  # a float32 probability loses digits below e**-87, and then underflows
 _BIAS = 100  # the most that OpenAI's API allows
@@ -29,54 +28,8 @@ _LLAMA_SERVER = {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "post_sampling_pro
 _LLAMA_SERVER |= {"n_predict": 1, "n_cache_reuse": 0}  # shifting chunks is approximate by design
 
 
-class _Candidate(BaseModel):
-    id: int | None = None
-    token: str = ""
-    logprob: float | None
-
-
-class _Position(BaseModel):
-    top_logprobs: list[_Candidate] = []
-
-
-class _Logprobs(BaseModel):
-    content: list[_Position] | None = None
-    top_logprobs: list[dict[str, float | None] | None] | None = None
-
-
-class _Choice(BaseModel):
-    logprobs: _Logprobs | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-
-
-class _OpenAiReply(BaseModel):
-    choices: Annotated[list[_Choice], Field(min_length=1)]
-    usage: _Usage | None = None
-
-    def n_prompt(self) -> int | None:
-        return self.usage.prompt_tokens if self.usage else None
-
-    def candidates(self) -> list[_Candidate]:
-        logprobs = self.choices[0].logprobs or _Logprobs()
-        if logprobs.content:
-            return logprobs.content[0].top_logprobs
-        by_text = (logprobs.top_logprobs or [None])[0] or {}
-        return [_Candidate(token=text, logprob=logprob) for text, logprob in by_text.items()]
-
-
-class _LlamaReply(BaseModel):
-    completion_probabilities: list[_Position] = []
-    tokens_evaluated: int | None = None
-
-    def n_prompt(self) -> int | None:
-        return self.tokens_evaluated
-
-    def candidates(self) -> list[_Candidate]:
-        positions = self.completion_probabilities
-        return positions[0].top_logprobs if positions else []
+class NoLogprobs(InvalidArgument):
+    pass
 
 
 class Prompter:
@@ -84,38 +37,48 @@ class Prompter:
 
     def __init__(self, connection: Connection, file: GgufFile, name: str, is_llama: bool) -> None:
         self.connection, self.file, self.name, self.is_llama = connection, file, name, is_llama
-        self.n_vocab = count_tokens(file, file.get("general.architecture", str))
-        self._word = _plain_token(file)
+        self.n_vocab = count_tokens(file, architecture := file.get("general.architecture", str))
+        self._word = _plain_token(file, self.n_vocab)
+        window = file.metadata.get(f"{architecture}.attention.sliding_window")
+        self._window = window if isinstance(window, int) and window > 0 else math.inf
+        self._knows_llama_fields = False  # another server may refuse fields that OpenAI lacks
         complaints = []
         # A server gives no probabilities with a token that ends the text or is part of a character.
         # So we make it pick a plain one, unless that shows in the probabilities.
         for way in [(True, 100)] if is_llama else product((True, False), (20, 5)):
             (self.takes_ids, self._n_top), self._forces = way, True
             try:
-                candidates = self.touch()
-                values = sorted(each.logprob or 0 for each in candidates)
+                values = sorted(each.logprob or 0 for each in self.touch().candidates())
                 if len(values) < 2 or values[-2] < -_BIAS / 2:
                     self._forces = False
-                if len(self._candidates(self._short_prompt(), 0, False)) > 1:
+                if len(self._complete(self._short_prompt(), 0, False).candidates()) > 1:
                     return
                 complaints.append("its reply has none")
-            except (Refused, ModelError) as error:
+            except (Refused, Unsupported, ModelError) as error:
                 complaints.append(str(error))
-        raise InvalidArgument(f"{connection.url} offers no log-probabilities: {complaints[-1]}")
+        raise NoLogprobs(f"{connection.url} offers no log-probabilities: {complaints[-1]}")
 
-    def touch(self) -> list[_Candidate]:
+    def touch(self) -> Completion:
         """Send a prompt of no interest. A server that remembers only one forgets the last."""
         return self._request(self._short_prompt(), 0, False, seed=0)
 
-    def logprobs(self, ids: list[int], slot: int, cache_prompt: bool) -> dict[int, float]:
+    def logprobs(
+        self, ids: list[int], slot: int, cache_prompt: bool, avoids_defect: bool
+    ) -> dict[int, float]:
+        """avoids_defect: llama-server can lose a window's oldest token when it has the whole prompt
+        cached, and so goes back one token. If that may have happened, ask again without the cache.
+        """
         try:
-            candidates = self._candidates(ids, slot, cache_prompt)
+            reply = self._complete(ids, slot, cache_prompt)
+            if avoids_defect and len(ids) >= self._window and reply.n_reused() == len(ids) - 1:
+                reply = self._complete(ids, slot, False)
         except Refused as error:
             if any(
                 f"context {word}" in str(error).lower() for word in ("size", "length", "window")
             ):
                 raise Unsupported("a prompt that is too long for the server's context") from None
             raise
+        candidates = reply.candidates()
         known = [(c, c.logprob) for c in candidates if c.logprob is not None]
         if candidates and not any(_LOWEST < value < math.inf for _, value in known):
             raise EngineError("its log-probabilities are not numbers, as when the logits are NaN")
@@ -130,29 +93,32 @@ class Prompter:
             raise Unsupported("a prompt for which the server names no token that we can identify")
         return row
 
-    def _candidates(self, ids: list[int], slot: int, cache_prompt: bool) -> list[_Candidate]:
+    def _complete(self, ids: list[int], slot: int, cache_prompt: bool) -> Completion:
         for seed in range(_ATTEMPTS):
-            if candidates := self._request(ids, slot, cache_prompt, seed):
+            if (reply := self._request(ids, slot, cache_prompt, seed)).candidates():
                 break
-        return candidates
+        return reply
 
-    def _request(self, ids: list[int], slot: int, cache: bool, seed: int) -> list[_Candidate]:
+    def _request(self, ids: list[int], slot: int, cache: bool, seed: int) -> Completion:
         body: dict[str, Any] = {"model": self.name, "seed": seed, **_NEUTRAL}
         body["prompt"] = ids if self.takes_ids else self._text(ids)
         if self._forces:
             body["logit_bias"] = {str(self._word): _BIAS}
-        reply: _LlamaReply | _OpenAiReply
+        reply: Completion
         if self.is_llama:
             body |= _LLAMA_SERVER | {"n_probs": self._n_top, "id_slot": slot, "cache_prompt": cache}
-            reply = parsed(self.connection.ask("/completion", body), _LlamaReply, "/completion")
+            reply = parsed(self.connection.ask("/completion", body), LlamaReply, "/completion")
         else:
             body |= {"max_tokens": 1, "logprobs": self._n_top}
+            if self._knows_llama_fields:
+                body |= {"n_cache_reuse": 0, "cache_prompt": cache}
             path = "/v1/completions"
-            reply = parsed(self.connection.ask(path, body), _OpenAiReply, path)
+            reply = parsed(self.connection.ask(path, body), OpenAiReply, path)
+        self._knows_llama_fields = reply.n_reused() is not None
         # Some servers leave cached tokens out of this count, so a lower one proves nothing.
-        if (reply.n_prompt() or 0) > len(ids):
+        if reply.n_prompt_tokens() > len(ids):
             raise Unsupported("a prompt to which the server adds tokens, such as a BOS")
-        return reply.candidates()
+        return reply
 
     def _short_prompt(self) -> list[int]:
         return [self._word] if self.takes_ids else self._tokenizer.encode("a")
@@ -183,11 +149,11 @@ class Prompter:
         yield self._tokenizer._tokens[id]
 
 
-def _plain_token(file: GgufFile) -> int:
+def _plain_token(file: GgufFile, n_vocab: int) -> int:
     """One of ASCII letters or digits. This needs no tokenizer, so any vocabulary will do."""
     tokens: list[str] = file.get("tokenizer.ggml.tokens", list, [])
     kinds = file.metadata.get("tokenizer.ggml.token_type", [Kind.NORMAL] * len(tokens))
     for id, (text, kind) in enumerate(zip(tokens, kinds, strict=False)):
         if kind == Kind.NORMAL and text.isascii() and text.isalnum():
             return id
-    return count_tokens(file, file.get("general.architecture", str)) - 1
+    return n_vocab - 1
