@@ -1,0 +1,129 @@
+"""What `check --url` asks: the basic goldens or, of the user's own model, what our engine says."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from refengine.errors import InvalidArgument
+from refengine.models.model import Model
+from refengine.oracle.engines.server import ServerEngine
+from refengine.oracle.engines.server_models import OtherModel
+from refengine.oracle.formats import goldens
+from refengine.oracle.formats.protocol import Engine, Open, Unsupported
+from refengine.oracle.formats.scenario import Options, Scenario
+from refengine.oracle.search.diff import first_divergence
+from refengine.weights.gguf_file import GgufFile
+
+from . import checking
+from .checking import Check
+from .results import Result
+from .scenario_verdicts import run_scenario
+from .server_scenarios import scenarios_for
+from .server_text import template_difference, tokenizer_difference
+
+_Judge = Callable[[str, ServerEngine], Result]
+
+_MOST_CELLS = 2**17  # of a scenario's context
+_MOST_NOISE = 0.05  # an NMSE beyond this is no pass, however far our own engine moves
+_DENSE = "msa-dense-fallback"
+
+
+def collect(paths: Sequence[Path], keyword: str, model: Path | None) -> list[Check]:
+    """Of the built-in goldens, only the basic ones have models that a server can load."""
+    if model:
+        checks = list(_of_model(Model(GgufFile(model))))
+        return [c for c in checks if c.name == keyword] or [c for c in checks if keyword in c.name]
+    return [
+        _check(c.name, c.path, c.golden, partial(_judge_golden, c.golden))
+        if isinstance(c.golden, Scenario)
+        else c
+        for c in checking.collect(paths or [goldens.BUILT_IN / "basic"], keyword)
+    ]
+
+
+def _check(name: str, path: Path, scenario: Scenario | None, judge: _Judge) -> Check:
+    return Check(name, path, scenario, lambda engine: judge(name, cast(ServerEngine, engine)))
+
+
+def _of_model(model: Model) -> Iterator[Check]:
+    for name, scenario in scenarios_for(model):
+        yield _check(f"model/{name}", model.path, scenario, partial(_judge_model, model, scenario))
+    for name, differ in ("tokenize", tokenizer_difference), ("template", template_difference):
+        yield _check(f"model/{name}", model.path, None, partial(_judge_text, model, differ))
+
+
+def _judge_golden(scenario: Scenario, name: str, server: ServerEngine) -> Result:
+    model, _ = scenario.model.load()
+    try:
+        if fitted(scenario, model, server) is not scenario:
+            raise Unsupported("a context length that picks LongRoPE's other factors")
+    except OtherModel:
+        advice = "give its own with -m, or serve those of --export"
+        raise Unsupported(f"a model that the server does not run; {advice}") from None
+    return _with_defect(run_scenario(name, scenario, server), scenario, model, server)
+
+
+def _judge_model(model: Model, scenario: Scenario, name: str, server: ServerEngine) -> Result:
+    _open(model, server)
+    scenario = fitted(scenario, model, server)
+    found = first_divergence(scenario, server, model, trace=False)
+    worst = f"at worst NMSE {found.worst:.1e}"
+    if found.symptom:
+        result = Result(name, "failed", found.symptom, hung=server.connection.is_lost)
+    elif found.worst > _MOST_NOISE:
+        result = Result(name, "skipped", f"cannot tell: {worst}, but the model is that noisy")
+    else:
+        result = Result(name, "passed", worst)
+    return _with_defect(result, scenario, model, server)
+
+
+def _with_defect(result: Result, scenario: Scenario, model: Model, server: Engine) -> Result:
+    """llama-server's default options run into one known defect, whatever a scenario asks for."""
+    kinds = {row.kind for row in scenario.model.attention_rows()}
+    if result.status == "passed" or result.hung or "block indexer" not in kinds:
+        return result
+    dense = _with_options(scenario, flash_attn=False)
+    found = first_divergence(dense, server, model, [_DENSE], trace=False)
+    if found.symptom or found.worst > _MOST_NOISE:
+        return result
+    return Result(result.name, "defect", result.detail, (_DENSE,))
+
+
+def _judge_text(
+    model: Model,
+    differ: Callable[[ServerEngine, Model], str | None],
+    name: str,
+    server: ServerEngine,
+) -> Result:
+    _open(model, server)
+    difference = differ(server, model)
+    return Result(name, "failed" if difference else "passed", difference or "")
+
+
+def _open(model: Model, server: ServerEngine) -> None:
+    try:
+        server.ask(Open(model=str(model.path.resolve()), context=Options()))
+    except OtherModel as error:
+        raise InvalidArgument(str(error)) from None
+
+
+def fitted(scenario: Scenario, model: Model, server: Engine) -> Scenario:
+    """LongRoPE's factors go by the context's length, which a running server cannot change."""
+    assert isinstance(server, ServerEngine)
+    server.ask(Open(model=str(model.path.resolve()), context=(options := scenario.context)))
+    if "rope_factors_long.weight" not in model._file:
+        return scenario
+    if not server.n_ctx:
+        raise Unsupported("LongRoPE, on a server that does not give the length of its context")
+    key = f"{model.architecture}.rope.scaling.original_context_length"
+    original = model.metadata.get(key) or model.metadata[f"{model.architecture}.context_length"]
+    n_streams = 1 if options.kv_unified else options.n_seq_max
+    if (options.n_ctx // n_streams > original) == (server.n_ctx > original):
+        return scenario
+    n_ctx = min(min(server.n_ctx, 2 * original) * n_streams, _MOST_CELLS)
+    return _with_options(scenario, n_ctx=n_ctx)
+
+
+def _with_options(scenario: Scenario, **options: int) -> Scenario:
+    return scenario.model_copy(update={"context": scenario.context.model_copy(update=options)})
