@@ -125,8 +125,9 @@ class ServerEngine:
     def _describe(self, props: Props | None, entry: Listed | None) -> None:
         self.props = props
         self.n_seq_max = max(1, props.total_slots or 1) if props else _USUAL_SLOTS
-        lengths = [props and props.default_generation_settings.n_ctx]
-        lengths += [entry.meta and entry.meta.n_ctx, entry.max_model_len] if entry else []
+        lengths = [props.default_generation_settings.n_ctx] if props else []
+        if entry:
+            lengths += [entry.meta.n_ctx if entry.meta else None, entry.max_model_len]
         self.n_ctx: int | None = next(filter(None, lengths), None)
 
     def _can_save(self) -> bool:
