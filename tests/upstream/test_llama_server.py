@@ -38,6 +38,11 @@ def test_a_real_model(cli, tmp_path, type):
         print(out)
         assert code == 0 and "10 passed" in out
         assert cli("diff", path, "-p", "The capital of France is", "--url", url)[0] == 0
+        # Flash attention sums in another order from 64 tokens on, which is noise and no fault.
+        steps = [{"op": "decode", "batch": [{"count": count}]} for count in (30, 40, 1)]
+        scenario = {"format": "refengine-scenario", "version": 1, "model": {"file": str(path)}}
+        (calls := tmp_path / "calls.json").write_text(json.dumps(scenario | {"steps": steps}))
+        assert cli("audit", calls, "--url", url)[0] == 0
     with llama_server("-m", path, "-c", 2048, "--rope-freq-base", 10000) as url:
         assert cli("check", "--url", url, "-m", path, "-k", "model/long-prompt")[0] == 1
 
