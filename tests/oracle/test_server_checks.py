@@ -111,7 +111,8 @@ def test_diff_and_audit_tell_a_wrong_server_from_a_right_one(cli, talking_model,
     for mock, code in (Mock, 0), (StaleCache, 1):
         with serving(mock(talking_model)) as url:
             found = cli("audit", calls, "--url", url)
-        assert found[0] == code and "f32" not in found[1].partition("rerun")[2]
+        assert found[0] == code and "f16 cache: noise 0e+00" in found[1]
+        assert "f32 cache" not in found[1]
 
 
 def test_the_rerun_command_works_and_lacks_the_key(cli, talking_model, monkeypatch):
