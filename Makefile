@@ -20,9 +20,10 @@ test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-tra
 
 # Every architecture against upstream on its own test models, and against transformers.
 LLAMA_CPP_SOURCE ?= build/llama.cpp
+export LLAMA_SERVER ?= build/server/bin/llama-server
 NEED_VOCABS := tests/vocab tests/text/test_chat.py tests/weights/test_hub.py \
 	tests/upstream/test_token_ids.py tests/upstream/test_conversion.py
-witness: .venv/installed-test .venv/installed-transformers build/test-models
+witness: .venv/installed-test .venv/installed-transformers build/test-models $(LLAMA_SERVER)
 	$(BIN)/python -m refengine.oracle.witness build/test-models/*.gguf --page docs/architectures.md
 	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) $(BIN)/pytest -q -m "witness or large_model"
 	LLAMA_CPP_VOCABS=$(LLAMA_CPP_SOURCE)/models $(BIN)/pytest -q -m "not real_model" $(NEED_VOCABS)
@@ -39,6 +40,11 @@ build/test-models: | $(LLAMA_CPP_SOURCE) .venv/installed-upstream
 		-L$(LIB) -Wl,-rpath,$(LIB) -lllama-common -lllama -lggml -lggml-base
 	build/test-llama-archs -s 1 -o $@.partial
 	mv $@.partial $@
+
+build/server/bin/llama-server: | $(LLAMA_CPP_SOURCE)
+	cmake -S $(LLAMA_CPP_SOURCE) -B build/server -G Ninja -DCMAKE_BUILD_TYPE=Release \
+		-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
+	cmake --build build/server -t llama-server
 
 test-browser: .venv/installed-test .venv/installed-browser
 	$(BIN)/pytest -q -m browser

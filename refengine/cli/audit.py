@@ -60,7 +60,7 @@ def audit(
     from refengine.oracle.search.audit.facts import Facts
     from refengine.weights.hub import find_gguf
 
-    target, name = Target(**target_options), options.one_model(subject, model)
+    target, name = Target(**target_options, strict=strict), options.one_model(subject, model)
     scenario = goldens.load_scenario(name) if name.lower().endswith(".json") else None
     facts = Facts(describing.model_of(scenario) if scenario else find_gguf(name, quantize))
     findings = []
@@ -75,7 +75,7 @@ def audit(
             if not scenario:
                 out.mkdir(parents=True, exist_ok=True)
                 documents.save(describing.as_scenario(finding, facts), path)
-            flags = target.flags() + ["--strict"] * bool(finding.defect)
+            flags = target.flags() + ["--strict"] * (strict or bool(finding.defect))
             rerun = shlex.join(["refengine", "audit", str(path), *flags])
             found = finding.violation
             findings.append(

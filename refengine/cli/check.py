@@ -37,6 +37,7 @@ def _percent(_: Any, __: Any, text: str) -> float:
 @click.command()
 @click.argument("paths", nargs=-1, type=_PATHS)
 @options.target
+@click.option("-m", "--model", type=_PATHS, help="The GGUF file that the server of --url runs.")
 @click.option(
     "-fa",
     "--flash-attn",
@@ -66,6 +67,7 @@ def _percent(_: Any, __: Any, text: str) -> float:
 @options.as_json
 def check(
     paths: tuple[Path, ...],
+    model: Path | None,
     flash_attn: str | None,
     keyword: str,
     shard: slice,
@@ -92,7 +94,17 @@ def check(
     from refengine.oracle.formats import documents
     from refengine.oracle.formats.arithmetic import UPSTREAM
 
-    target, checks = Target(**target_options), checking.collect(paths, keyword)[shard]
+    target = Target(**target_options, strict=strict)
+    if model and (target.url is None or paths or export):
+        raise click.UsageError("-m needs --url, and goes with neither PATHS nor --export")
+    if target.url is None:
+        checks = checking.collect(paths, keyword)[shard]
+    elif flash_attn:
+        raise click.UsageError("-fa cannot change a running server")
+    else:
+        from refengine.oracle.compare import server_checks
+
+        checks = server_checks.collect(paths, keyword, model)[shard]
     if not checks:
         raise click.UsageError("nothing was checked: no golden was selected")
     if export:
@@ -106,6 +118,7 @@ def check(
     policy = reports.Policy(strict, exact_layout, accepted, min_coverage)
     flags = target.flags() + ["--strict"] * strict + ["--exact-layout"] * exact_layout
     flags += ["-fa", flash_attn] if flash_attn else []
+    flags += ["-m", str(model.absolute())] if model else []
     reruns = {each.name: reports.rerun_command(each, bool(paths), flags) for each in checks}
     results = []
     with target.running() as engine:
@@ -123,7 +136,7 @@ def check(
                 report(line)
             raise
         has_said_hello = results[0].name != "hello"
-        declared = engine.capabilities().arithmetic if has_said_hello else UPSTREAM
+        declared = engine.capabilities().arithmetic if has_said_hello and not model else UPSTREAM
 
     outcome = reports.Report(results, checks, policy, reruns, declared)
     if as_json:

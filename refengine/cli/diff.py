@@ -61,6 +61,10 @@ def diff(
     else:
         scenario, loaded = options.scenario_or_prompt(subject, quantize, prompt, file)
     with target.running() as engine, _reference(target, against) as reference:
+        if target.url:
+            from refengine.oracle.compare.server_checks import fitted
+
+            scenario = fitted(scenario, loaded, engine)
         found = first_divergence(scenario, engine, loaded, quirks, reference)
         declared = engine.capabilities().arithmetic
     if as_json:
@@ -88,7 +92,7 @@ def _reference(target: Any, against: str | None) -> Iterator[Any]:
         raise click.UsageError(f"--against: {against!r} does not exist, and is not 'upstream'")
     lib = Path(against) if is_build else None
     with replace(
-        target, lib=lib, upstream=not is_build, engine=None, include=()
+        target, lib=lib, upstream=not is_build, engine=None, url=None, include=()
     ).running() as other:
         yield other
 

@@ -70,6 +70,10 @@ target = together(  # the fields of `oracle.targets.Target`
     click.option("--lib", type=_EXISTING, help="A build of llama.cpp: its folder, or libllama."),
     click.option("--include", type=_EXISTING, multiple=True, help="Its headers, if elsewhere."),
     click.option("--engine", metavar="COMMAND", help="A command that speaks the protocol."),
+    click.option("--url", help="A running llama-server or OpenAI-style server."),
+    click.option(
+        "--api-key", envvar="REFENGINE_API_KEY", show_envvar=True, help="The server's API key."
+    ),
     click.option("--upstream", is_flag=True, help="The pinned upstream."),
     click.option(
         "-ngl",
@@ -154,5 +158,5 @@ def other_engine(target_options: dict[str, Any]) -> Any:
     from refengine.oracle.engines.targets import Target
 
     if (target := Target(**target_options)).is_ours:
-        raise click.UsageError("name the engine to compare: --lib, --engine or --upstream")
+        raise click.UsageError("name the engine to compare: --lib, --engine, --url or --upstream")
     return target

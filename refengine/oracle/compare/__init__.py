@@ -12,4 +12,5 @@ older.py              the causes that belong to older llama.cpp, known through w
 baseline.py           the failures that a project accepts
 coverage.py           how much of a run was checked
 reports.py, junit.py  the run as text, JSON or JUnit
+server_*.py           what `check --url` asks of a server
 """

@@ -1,7 +1,7 @@
 """One verdict for each scenario and each kernel case."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,7 +28,8 @@ _MOST_HANGS = 3  # in a row
 class Check:
     name: str
     path: Path
-    golden: Scenario | Case | TextCases
+    golden: Scenario | Case | TextCases | None
+    judge: Callable[[Engine], Result] | None = None  # in place of the usual comparison
 
 
 def collect(paths: Iterable[Path], keyword: str = "") -> list[Check]:
@@ -66,11 +67,13 @@ def run_all(checks: Iterable[Check], engine: Engine, flash_attn: bool | None) ->
 
 def run(check: Check, engine: Engine, flash_attn: bool | None = None) -> Result:
     try:
-        if isinstance(check.golden, Scenario):
+        if check.judge:
+            result = check.judge(engine)
+        elif isinstance(check.golden, Scenario):
             result = run_scenario(check.name, overridden(check.golden, flash_attn), engine)
         elif isinstance(check.golden, TextCases):
             result = run_text(check.name, check.golden, engine)
-        elif check.golden.expect is None:
+        elif check.golden is None or check.golden.expect is None:
             result = Result(check.name, "skipped", "it has no recorded answer")
         else:
             if not isinstance(engine, OurEngine):  # for its checks: ggml would read out of bounds

@@ -133,7 +133,8 @@ def judge(
         beyond = [row for row, e in errors.items() if row[0] < n_steps and bound < e < math.inf]
         # In F32 there is next to no noise, and our own engine has the same bits everywhere.
         is_steady = bound <= BOUNDS["f32"] or isinstance(engine, OurEngine)
-        if is_steady or comparison.error is None or not beyond:
+        is_fixed = getattr(engine, "is_server", False)  # it cannot be given other weights
+        if is_steady or is_fixed or comparison.error is None or not beyond:
             return comparison
         # Our engine can stand in for a recording only where the two agree.
         needed = _through(scenario, beyond)

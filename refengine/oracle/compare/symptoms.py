@@ -8,8 +8,8 @@ from .results import Result
 # The first that matches holds.
 _SYMPTOMS = {
     "hang": ("a hang", r"it did not answer within"),
-    "crash": ("a crash", r"it (exited with|was killed|closed its output)"),
-    "error": ("an error", r"the engine reports"),
+    "crash": ("a crash", r"it (exited with|was killed|closed its output|gives no answer)"),
+    "error": ("an error", r"the engine reports|/\S+ answers \d+"),
     "protocol": ("a reply that breaks the protocol", r"it printed|its reply"),
     "tokens": ("wrong tokens", r"in .*, from token \d+ it gives"),
     "text": ("wrong text", r"at character \d+|it (writes|raises)"),

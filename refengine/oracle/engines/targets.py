@@ -5,7 +5,7 @@ import shlex
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
@@ -19,12 +19,12 @@ from .ours import OurEngine
 from .process import ProcessEngine
 from .upstream import pinned_engine
 
-_FLAGS_APART = {"upstream", "include"}  # these are not one name and one value
+_FLAGS_APART = {"upstream", "include", "strict", "api_key"}  # not a name and a value, or secret
 
 
 @dataclass(frozen=True)
 class Target:
-    """A build of llama.cpp, a command, the pinned upstream or, with none of those, our engine."""
+    """A build of llama.cpp, a command, a server, the pinned upstream or else our engine."""
 
     lib: Path | None = None
     include: tuple[Path, ...] = ()
@@ -37,10 +37,13 @@ class Target:
     sums: Literal["f32", "f16", "bf16"] | None = None
     n_gpu_layers: int | None = None
     device: str | None = None  # names with commas between, or "none"
+    url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    strict: bool = False  # a server's known defect is not worked around
 
     def __post_init__(self) -> None:
-        if (self.lib is not None) + (self.engine is not None) + self.upstream > 1:
-            raise InvalidArgument("give only one of --lib, --engine and --upstream")
+        if sum(each is not None for each in (self.lib, self.engine, self.url)) + self.upstream > 1:
+            raise InvalidArgument("give only one of --lib, --engine, --url and --upstream")
         if self.include and self.lib is None:
             raise InvalidArgument("--include names the headers of a --lib")
         if (self.n_gpu_layers, self.device) != (None, None) and not (self.lib or self.upstream):
@@ -50,7 +53,7 @@ class Target:
 
     @property
     def is_ours(self) -> bool:
-        return self.lib is None and self.engine is None and not self.upstream
+        return self.lib is None and self.engine is None and self.url is None and not self.upstream
 
     @contextmanager
     def running(self, watch: bool = True) -> Iterator[Engine]:
@@ -59,6 +62,14 @@ class Target:
             yield OurEngine(self.kernels, n_threads=self.threads)
             return
         declared = Arithmetic(activations=self.activations, sums=self.sums)
+        if self.url is not None:
+            from .server import ServerEngine  # its HTTP library is slow to import
+
+            with ServerEngine(
+                self.url, self.api_key, self.timeout, self.threads, declared, self.strict
+            ) as server:
+                yield server
+            return
         launch = Launch(n_gpu_layers=self.n_gpu_layers, devices=self._devices(), watch=watch)
         if self.upstream:
             arithmetic = UPSTREAM.overridden_by(declared)

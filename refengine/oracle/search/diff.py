@@ -71,11 +71,12 @@ def first_divergence(
     model: Model,
     quirks: Iterable[str] = (),
     reference: Engine | None = None,
+    trace: bool = True,
 ) -> Divergence:
     """The reference is our engine with these quirks, unless another is given."""
     model = model_for(engine.capabilities(), scenario, model)
     reference = reference or ours.OurEngine(quirks=quirks, n_threads=engine.n_threads)
-    run = _Run(scenario, engine, reference, model)
+    run = _Run(scenario, engine, reference, model, trace)
     steps, trouble = run.both(model)
     errors = _errors(steps)
     noisy = run.allow_for_noise(steps, errors)
@@ -138,7 +139,10 @@ def _errors(steps: Iterable[_Step]) -> dict[Place, float]:
 class _Run:
     """A scenario on an engine and on its reference, with the bounds that they are held to."""
 
-    def __init__(self, scenario: Scenario, engine: Engine, reference: Engine, model: Model) -> None:
+    def __init__(
+        self, scenario: Scenario, engine: Engine, reference: Engine, model: Model, trace: bool
+    ) -> None:
+        self.trace = trace
         self.scenario, self.engine, self.reference, self.model = scenario, engine, reference, model
         self.arithmetics = [each.capabilities().arithmetic for each in (engine, reference)]
         self.least = max(bound_for(scenario, model, each) for each in self.arithmetics)
@@ -165,7 +169,7 @@ class _Run:
         """As far as the two can be compared, and what stopped the engine."""
         steps: list[_Step] = []
         but_for_floats = self.comparison(math.inf)
-        theirs = play(self.scenario, self.engine, model, trace=True)
+        theirs = play(self.scenario, self.engine, model, self.trace)
         for expected, order in self._expected(model):
             try:
                 request, reply = next(theirs)
@@ -182,9 +186,9 @@ class _Run:
         guide, guiding = self.reference, None
         if not isinstance(guide, ours.OurEngine) and self.scenario.context.n_seq_max > 1:
             guide = ours.OurEngine(quirks=self.scenario.quirks)
-            guiding = play(self.scenario, guide, self.model, trace=True)
+            guiding = play(self.scenario, guide, self.model, self.trace)
         try:
-            for request, reply in play(self.scenario, self.reference, model, trace=True):
+            for request, reply in play(self.scenario, self.reference, model, self.trace):
                 if reply.logits and self.engine.capabilities().basic:
                     reply.logits = reply.logits[-1:]  # it gives no others
                 if guiding:
@@ -212,6 +216,8 @@ class _Run:
         if is_quantized and may_be_exact and beyond():
             # Beside an outlier, small activations round to zero however they are nudged.
             self._measure_noise(steps, dequantized(self.model))
+        if getattr(self.engine, "is_server", False):  # it cannot be given other weights
+            return set()
 
         def errors_on(seed: int, _: object) -> dict[Place, float]:
             with _used_once(nudged(self.model, _OTHER_WEIGHTS, seed)) as other:
@@ -230,10 +236,19 @@ class _Run:
                 _Step(None, reply, step.expected, [], _paired(reply, step.expected, step.order))
                 for step, (reply, _) in zip(steps, self._expected(other), strict=False)
             ]
+        for step, its_again in zip(steps, again, strict=False):
+            if step.reply.logprobs and its_again.reply.logits:  # unlikely ids are far noisier
+                rows = zip(step.reply.logprobs, its_again.reply.logits, strict=False)
+                its_again.reply = Reply(logprobs=[_only(ids, row) for ids, row in rows])
         for (_, tensor, row), error in _errors(again).items():
             if math.isfinite(error):
                 key = tensor, row == _MEDIAN
                 self.noise[key] = max(self.noise.get(key, 0), error)
+
+
+def _only(ids: Iterable[int], logits: list[float]) -> dict[int, float]:
+    total = float(np.logaddexp.reduce(logits))
+    return {id: logits[id] - total for id in ids if 0 <= id < len(logits)}
 
 
 @contextmanager
@@ -246,4 +261,4 @@ def _used_once(copy: AbstractContextManager[Model]) -> Iterator[Model]:
 def _paired(reply: Reply, expected: Reply, order: list[Any]) -> list[Pair]:
     # Every token has logits here, so a token's output row is its place in the batch.
     rows = [getattr(token, "output", i) for i, token in enumerate(order)]
-    return paired(reply, expected, np.argsort(rows).tolist()) if order else []
+    return paired(reply, expected, np.argsort(rows).tolist()) if order and reply.tensors else []

@@ -45,6 +45,7 @@ class Finding:
 class Auditor:
     def __init__(self, engine: Engine, facts: Facts) -> None:
         self.player, self.facts = Player(engine, facts), facts
+        self._is_server = getattr(engine, "is_server", False)
         self.measurements: dict[tuple[str, bool], Measurement] = {}
         self.unsupported: Counter[str] = Counter()
         self.n_cases = self.n_noisy = 0
@@ -63,7 +64,7 @@ class Auditor:
         except Unsupported as error:
             raise InvalidArgument(f"the engine does not support {error}") from None
         caches = [each for each in _CACHES if each[0] in (offers.cache_types or [each[0]])]
-        if offers.basic:  # its cache is its own affair, so expect the noise of the usual one
+        if offers.basic or self._is_server:  # its cache is its own, so expect the usual noise
             caches = [("f16", False)]
         n_aborts = 0
         for type, flash_attn in caches or [((offers.cache_types or ["f16"])[0], True)]:
@@ -112,6 +113,8 @@ class Auditor:
             yield self._named(found)
 
     def _measured(self, options: Options) -> Measurement:
+        if self.player.offers.basic or self._is_server:  # shrinking must not tighten its bound
+            options = Options(**_cache("f16", False))
         if (cache := (options.type_k, options.flash_attn)) not in self.measurements:
             # Flash attention may compute another function, as it does for MSA.
             alike = (each for (_, fa), each in self.measurements.items() if fa == cache[1])
@@ -178,6 +181,8 @@ class Auditor:
         return Finding(violation, plain, self._known_defect(violation))
 
     def _known_defect(self, found: Violation) -> str | None:
+        if self._is_server:  # the calls that have those defects never reach it
+            return None
         if not found.case.calls:
             return known.on_opening(self.facts, found.case.options)
         for name, defect in known.DEFECTS.items():

@@ -303,7 +303,7 @@ class Ledger:
             return True
         if isinstance(call, Decode):
             # Some architectures have a window that their files do not name, but none this short.
-            outgrew = sequence.history.last >= (self.facts.window or 64)
+            outgrew = sequence.history.last + 1 >= (self.facts.window or 64)
             return self.traits.is_recurrent or outgrew
         before = self.since_decode[-2:-1]
         return isinstance(call, Load) or any(isinstance(c, Load) and c.partial for c in before)

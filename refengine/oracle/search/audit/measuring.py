@@ -22,7 +22,7 @@ _CEILINGS = {"f32": 1e-4, "f16": 3e-3, "bf16": 3e-2, "quantized": 1e-1}
 _ABOVE_NOISE = 8
 _ABOVE_BOUND = 4  # how far a change of context must exceed the bound, for a fault to show
 
-_N_TOKENS, _N_SINGLY, _N_CHANGED, _START = 24, 4, 6, 37
+_N_TOKENS, _N_SINGLY, _N_CHANGED, _START, _N_MANY = 24, 4, 6, 37, 72
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,18 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
         ceiling = max(min(ceiling, max(100 * floor, 1000 * moved)), _ABOVE_NOISE * moved)
     elif stored == "quantized" and not period:
         ceiling = math.inf  # it may be so noisy that its translations only seemed to fail
-    return Measurement(noise, signal, min(max(_ABOVE_NOISE * noise, floor), ceiling), period)
+    bound = max(_ABOVE_NOISE * noise, floor)
+    if not traits.starts_anywhere and facts.n_positions > _N_MANY:
+        # With no translation to show noise, a split must, and llama.cpp's flash attention has the
+        # same bits for any batch of under 64 tokens. The likeliest ids show too little of a change
+        # of context to leave room for the full margin.
+        longer = ([random.randrange(facts.n_vocab) for _ in range(_N_MANY)] for _ in range(3))
+        later = median(
+            distance(_in_pieces(player, options, ids), _at_once(player, options, ids, 0))
+            for ids in longer
+        )
+        noise, bound = max(noise, later), max(bound, _ABOVE_NOISE / 2 * later)
+    return Measurement(noise, signal, min(bound, ceiling), period)
 
 
 def _at_once(player: Player, options: Options, ids: list[int], start: int) -> Row:
@@ -101,7 +112,7 @@ def _at_once(player: Player, options: Options, ids: list[int], start: int) -> Ro
 
 def in_pieces(ids: list[int]) -> list[Decode]:
     """Two short prompts, and then one token at a time."""
-    ends = [_N_TOKENS // 2 - 1, *range(_N_TOKENS - _N_SINGLY, _N_TOKENS + 1)]
+    ends = [len(ids) // 2 - 1, *range(len(ids) - _N_SINGLY, len(ids) + 1)]
     runs = (Run(tokens=ids[start:stop], pos=start) for start, stop in pairwise([0, *ends]))
     return [Decode(op="decode", batch=[run]) for run in runs]
 
