@@ -131,6 +131,22 @@ def test_an_exported_golden_gets_a_vocabulary_too(cli, tmp_path):
     assert scenario.model.file and verdict(scenario, BasicEngine()).status == "passed"
 
 
+def test_other_weights_come_with_a_vocabulary_too():
+    """A numeric failure is tried again on other weights, and `BasicEngine` checks each file."""
+    engine = BasicEngine()
+    right, requests = engine.ask, []
+
+    def doubling(request):
+        requests.append(request.op)
+        reply = right(request)
+        reply.logits = [[2 * logit for logit in row] for row in reply.logits or ()]
+        return reply
+
+    engine.ask = doubling
+    assert verdict(golden("qwen3/own-output-and-yarn"), engine).status == "failed"
+    assert requests.count("open") > 1
+
+
 def test_diff_compares_the_last_token_of_each_batch():
     scenario = golden("qwen3/own-output-and-yarn")
     model = scenario.model.load()[0]
