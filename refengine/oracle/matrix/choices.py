@@ -38,7 +38,7 @@ def with_clear_choices(scenario: Scenario) -> Scenario:
                 n_tried = n_vocab if run.wants_logits(n, len(ids)) else _N_TRIED
                 tokens.append(probe.add_clearest([(seeded + k) % n_vocab for k in range(n_tried)]))
             fields = run.model_dump(exclude_unset=True, exclude={"count"})
-            step.batch[i] = Run(**fields | {"tokens": tokens})
+            step.batch[i] = Run.model_validate(fields | {"tokens": tokens})
     return scenario
 
 

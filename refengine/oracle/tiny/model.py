@@ -209,7 +209,7 @@ class _InventedFile(GgufFile):
         self.n_weights = 0
         self.defaults: dict[str, Any] = {}  # what was used for each key that it lacks
 
-    def get(self, key: str, kind: type[_T], *default: _T) -> _T:  # type: ignore[override]
+    def get(self, key: str, kind: type[_T], *default: _T) -> _T:
         value = super().get(key, kind, *default)
         if key not in self.metadata:
             self.defaults.setdefault(key, value)
