@@ -35,8 +35,10 @@ def workplace(tmp_path, monkeypatch, talking_model):
 
 
 def write_named_files(page):
-    """A JSON block is the file that the sentence before it names last."""
-    for name, text in re.findall(r"`(\w+\.json)`:\n\n```json\n(.*?)```", page.read_text(), re.S):
+    """A block of JSON or of `py` is the file that the sentence before it names last."""
+    for name, _, text in re.findall(
+        r"`(\w+\.(json|py))`:\n\n```\2\n(.*?)```", page.read_text(), re.S
+    ):
         Path(name).write_text(text)
 
 

@@ -33,7 +33,7 @@ const answers = {
     name: "node-llama-cpp",
     operations: ["decode", "seq_rm", "seq_add", "clear", "save", "load"],
     kernels: [],
-    vocabulary: true, // it tokenizes as it loads a model, which aborts with `no_vocab`
+    needs_vocabulary: true, // it tokenizes as it loads a model, which aborts with `no_vocab`
     arithmetic: { activations: "rounded", sums: "f32" },
     about: { version: await getModuleVersion(), "llama.cpp": llama.llamaCppRelease.release },
   }),

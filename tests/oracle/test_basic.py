@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import mistakes, other_arithmetic
@@ -129,6 +130,15 @@ def test_an_exported_golden_gets_a_vocabulary_too(cli, tmp_path):
     assert cli("check", "-k", "qwen3/weights-q8_0", "--export", tmp_path)[0] == 0
     scenario = goldens.load(tmp_path / "qwen3/weights-q8_0.json")
     assert scenario.model.file and verdict(scenario, BasicEngine()).status == "passed"
+
+
+def test_an_engine_with_every_call_can_ask_for_a_vocabulary():
+    ours, opened = OurEngine(), []
+    offers = Capabilities(protocol=1, name="full", needs_vocabulary=True)
+    engine = SimpleNamespace(n_threads=1, capabilities=lambda: offers)
+    engine.ask = lambda request: opened.append(request) or ours.ask(request)
+    assert verdict(golden("gemma3/state-unified-q8_0"), engine).status == "passed"
+    assert Model.load(opened[0].model).tokenizer
 
 
 def test_other_weights_come_with_a_vocabulary_too():

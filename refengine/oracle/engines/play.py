@@ -81,7 +81,7 @@ def _require_all(scenario: Scenario, offers: Capabilities, model: Model) -> None
 
 def model_for(offers: Capabilities, scenario: Scenario, model: Model) -> Model:
     """`model` or, if the engine needs a vocabulary, the same tiny model with one."""
-    if (offers.basic or offers.vocabulary) and not model._has_vocabulary:
+    if (offers.basic or offers.needs_vocabulary) and not model._has_vocabulary:
         if model is scenario.model.load()[0]:  # `diff` plays a scenario on the user's model
             return scenario.model.with_vocabulary().load()[0]
     return model

@@ -1,6 +1,7 @@
 """From a prompt to the next token's log-probabilities, through either API."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -71,6 +72,11 @@ class Prompter:
         try:
             reply = self._complete(ids, slot, cache_prompt)
             if avoids_defect and len(ids) >= self._window and reply.n_reused() == len(ids) - 1:
+                warnings.warn(
+                    "working around llama-server's known defect checkpoint-loses-token; "
+                    "--strict tests for it",
+                    stacklevel=1,
+                )
                 reply = self._complete(ids, slot, False)
         except Refused as error:
             if any(

@@ -71,7 +71,7 @@ class Capabilities(Strict):
     arithmetic: Arithmetic = Arithmetic()
     # It has one sequence, whose positions count up from 0, and gives the last token's logits.
     basic: bool = False
-    vocabulary: bool = False  # its loader refuses `no_vocab`, as a basic engine's is taken to
+    needs_vocabulary: bool = False  # its loader refuses `no_vocab`; `basic` implies this
     about: dict[str, str] = {}
 
 

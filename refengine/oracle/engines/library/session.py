@@ -76,7 +76,7 @@ class Session:
             cleanup.callback(self.c.llama_free, self.ctx)
             if not self.c.llama_get_memory(self.ctx):
                 raise Unsupported("a model that keeps no cache")
-            self.close = cleanup.pop_all().close
+            self._cleanup = cleanup.pop_all()
         self.memory = self.c.llama_get_memory(self.ctx)
         self.n_vocab = self.c.llama_vocab_n_tokens(self.c.llama_model_get_vocab(self.model))
 
@@ -101,6 +101,9 @@ class Session:
         params.type_v = getattr(self.c, f"GGML_TYPE_{options.type_v.upper()}")
         params.n_threads = params.n_threads_batch = n_threads
         return params
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     def call(self, operation: str, *arguments: int) -> Any:
         """One of the `llama_memory_*` functions."""

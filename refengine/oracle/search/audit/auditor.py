@@ -124,7 +124,8 @@ class Auditor:
 
     def _try(self, generator: Generator) -> Violation | None:
         seen, risks = set(_features_of(generator.options)), set[str]()
-        if any(features <= seen for features in self._avoided):
+        aborts = known.on_opening(self.facts, generator.options) in self._defects
+        if aborts or any(features <= seen for features in self._avoided):
             return None
         # A case that could meet two known defects would say little about either.
         most_risks = Random(generator.random.random()).choice([0, 1, 1])
@@ -171,7 +172,7 @@ class Auditor:
         if finding.defect:
             self._defects.add(finding.defect)
         # With no feature at all even a plain recomputation is in doubt, and the search ends.
-        if not finding.defect or not features or not small.case.calls:
+        if not finding.defect or not features:
             self._avoided.append(features)
         yield finding
 

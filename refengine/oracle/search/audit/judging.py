@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from refengine.oracle.formats.protocol import Unsupported
@@ -47,7 +47,6 @@ class Violation:
     risks: tuple[frozenset[str], ...]  # for each call, the known defects that it could meet
     laws: frozenset[str]  # those involved
     history: History | None = None  # of the wrong logits
-    found: Row | None = field(default=None, compare=False)
     error: float = 0.0
 
     @property
@@ -56,7 +55,7 @@ class Violation:
 
 
 class _Output(NamedTuple):
-    index: int  # of its call
+    call: int  # its place in the list
     seq: int
     history: History
     laws: frozenset[str]
@@ -82,18 +81,27 @@ class Judge:
             return None
 
     def is_real(self, violation: Violation, n_seeds: int) -> bool:
-        """Noise tips a rounding or a choice of experts for some tokens. A fault shows for any."""
-        if violation.symptom != "logits":
+        """Noise tips a rounding or a choice for a few tokens, so nearly all others must fail too.
+
+        Where nothing can tip, it is enough that the logits are further off than their own noise.
+        """
+        if not violation.history:
             return True
-        errors, noise, n_spare = [], 0.0, n_seeds // 5
-        for seed in range(2, 2 + n_seeds):
+        noise = self._own_noise(violation.history, violation)
+        if violation.error <= _ABOVE_OWN_NOISE * noise:
+            return False
+        errors = []
+        for seed in range(2, 2 + n_seeds) if self.can_tip(violation) else ():
             found = self.again(violation.case.with_other_tokens(seed, self.player.facts.n_vocab))
             errors.append(found.error if found else 0.0)
             if found and found.history:
                 noise = max(noise, self._own_noise(found.history, found))
-            if sum(error <= _ABOVE_OWN_NOISE * noise for error in errors) > n_spare:
+            if sum(error <= _ABOVE_OWN_NOISE * noise for error in errors) > n_seeds // 5:
                 return False
         return True
+
+    def can_tip(self, violation: Violation) -> bool:
+        return violation.symptom == "logits" and self.measured(violation.case.options).can_tip
 
     def plain(self, history: History, options: Options) -> Plain:
         return history.plain(self.measured(options).period)
@@ -120,7 +128,7 @@ class Judge:
         violation = trial.run(source)
         outputs = trial.outputs
         if only_last:
-            outputs = [] if violation else [o for o in outputs if o.index == len(trial.calls) - 1]
+            outputs = [] if violation else [o for o in outputs if o.call == len(trial.calls) - 1]
         try:
             return self._compare(trial, outputs, counts=not only_last) or violation
         except Crash as crash:  # in a plain recomputation, whose calls are then the case
@@ -138,8 +146,8 @@ class Judge:
                 place = f"sequence {output.seq}, position {output.history.last}"
                 how = f"off by NMSE {error:.1e}" if math.isfinite(error) else "not finite"
                 detail = f"{place}: the logits are {how}, and the bound is {measured.bound:.1e}"
-                found = trial.violation("logits", detail, output.index + 1)
-                return replace(found, history=output.history, found=output.row, error=error)
+                found = trial.violation("logits", detail, output.call + 1)
+                return replace(found, history=output.history, error=error)
             if counts and measured.can_tell:
                 self.n_held.update(output.laws)
                 self.longest = max(self.longest, len(output.history.held))

@@ -35,6 +35,11 @@ class Measurement:
     period: int
 
     @property
+    def can_tip(self) -> bool:
+        """Whether noise is large enough ever to tip a rounding, or a choice of experts or cells."""
+        return self.noise > 1e-9 or self.bound > _FLOORS["f32"]
+
+    @property
     def can_tell(self) -> bool:
         return math.isfinite(self.signal) and self.signal > _ABOVE_BOUND * self.bound
 

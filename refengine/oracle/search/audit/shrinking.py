@@ -21,7 +21,7 @@ def shrink(judge: Judge, found: Violation, is_spent: Callable[[], bool]) -> Viol
         # A simpler case must not wander into a known defect, nor into a tipped rounding.
         if not again or again.symptom != found.symptom or again.all_risks - found.all_risks:
             return None
-        if again.symptom == "logits":
+        if judge.can_tip(again):
             if not judge.again(again.case.with_other_tokens(1, judge.player.facts.n_vocab)):
                 return None
         return again
