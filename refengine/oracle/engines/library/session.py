@@ -62,7 +62,8 @@ class Session:
         self.binding, self.c, self.ffi = binding, binding.c, binding.ffi
         with ExitStack() as cleanup:
             if not isinstance(model, Weights):
-                cleanup.callback((model := Weights(binding, model, Launch())).close)
+                model = Weights(binding, model, Launch())
+                cleanup.callback(model.close)
             self.model, params = model.model, self._params(options, n_threads)
             if self.c.llama_model_has_encoder(self.model):
                 raise Unsupported("a model with an encoder")

@@ -46,6 +46,8 @@ class Generator:
         # A few kinds of call at a time meet each other more often than all at once would.
         offered = [op for op in _ODDS if op == "failing" or player.offers_call(op)]
         chosen = {op for op in offered if random.random() < 0.55}
+        if self.options.n_rs_seq and "seq_rm" in offered:
+            chosen.add("seq_rm")
         if chosen & {"save", "load"}:
             chosen |= {"save", "load"}
         self.ops = [
@@ -101,6 +103,10 @@ class Generator:
         interleaves = not self.is_plain and random.random() < 0.2
         chosen = random.choices(seqs, k=n_runs + 1) if interleaves else random.sample(seqs, n_runs)
         runs = [self._run(seq, self._length(seq) // n_runs + 1) for seq in chosen]
+        if self.options.n_rs_seq and random.random() < 0.7:  # short enough to be taken back
+            n = random.randint(2, self.options.n_rs_seq + 1)
+            runs = [self._run(seq, n) for seq in random.sample(seqs, random.randint(1, len(seqs)))]
+            chosen = [run.seqs[0] for run in runs]
         for i, run in enumerate(runs):
             is_first = not self.ledger.seqs[run.seqs[0]].cells and run.seq not in chosen[:i]
             if is_first and self.ledger.traits.starts_anywhere and random.random() < 0.2:
@@ -136,7 +142,7 @@ class Generator:
                 return _batch(*others, good, Run(seq=seq, tokens=[self.facts.n_vocab]))
             case "room" if ledger.traits.fills_up:
                 n = ledger.n_ctx_seq - len(ledger.seqs[seq].held_cells()) + 1
-                return _batch(*others, self._run(seq, n))
+                return _batch(*others, self._run(seq, max(n, 1)))
         good.pos = max(last + random.choice([-1, 0, 3]), 0)
         return _batch(*others, good)
 
@@ -168,6 +174,8 @@ class Generator:
                     (0, b),
                 ]
                 p0, p1 = random.choice(spans[: 5 if self.is_plain else None])
+                if self.options.n_rs_seq and random.random() < 0.6:
+                    p0, p1 = held[-min(random.randint(1, 2), len(held))], -1
                 is_all = (p0, p1) == (-1, -1) and random.random() < 0.2
                 return SeqRm(op="seq_rm", seq=-1 if is_all else seq, p0=p0, p1=p1)
             case "seq_add":

@@ -187,6 +187,15 @@ def _(call: Step, ledger: Ledger) -> object:
     return is_shared and ledger.facts.number("attention.compress_ratios")
 
 
+@_defect("pooled-keys-overwritten", "logits", meaning="sharing cells mixes up pooled keys")
+def _(call: Step, ledger: Ledger) -> object:
+    if not isinstance(call, SeqRm) or call.p1 < 0 or _has_streams(ledger):
+        return False
+    cells = [each.held_cells() for each in ledger.seqs]
+    is_sharing = sum(map(len, cells)) > len(set().union(*cells))
+    return is_sharing and ledger.facts.number("attention.compress_ratios")
+
+
 @_defect("first-token-logits", "logits", meaning="cogvlm gives the logits of the wrong token")
 def _(call: Step, ledger: Ledger) -> object:
     return ledger.facts.architecture == "cogvlm" and isinstance(call, Decode)
