@@ -124,7 +124,7 @@ def _differences(
 
 
 def _errors(steps: Iterable[_Step]) -> dict[Place, float]:
-    errors = {}
+    errors: dict[Place, float] = {}
     for index, step in enumerate(steps):
         tensors: dict[Tensor, Any] = {(pair.layer, pair.name): pair.errors for pair in step.pairs}
         tensors[_LOGITS] = logit_errors(step.reply, step.expected)
