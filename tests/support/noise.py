@@ -1,7 +1,8 @@
 """Print how far an engine's floats are from the goldens, for the tables in docs/goldens.md.
 
 noise.py --engine COMMAND, or noise.py --lib BUILD. It takes every third scenario, those of each
-type of weights and cache, and every kernel case. Scenarios with a defect are left out.
+type of weights and cache, and every kernel case. Scenarios with a defect are left out. A third
+argument keeps to the goldens with that in their name, and takes them all.
 """
 
 import sys
@@ -19,10 +20,10 @@ from refengine.oracle.formats.protocol import EngineError, Unsupported, from_bas
 from refengine.oracle.formats.scenario import Scenario
 
 errors = defaultdict(list)
-flag, value = sys.argv[1:]
+flag, value, *keyword = sys.argv[1:]
 with (Target(lib=Path(value)) if flag == "--lib" else Target(engine=value)).running() as engine:
-    for i, check in enumerate(checking.collect([])):
-        golden, is_sampled = check.golden, i % 3 == 0 or "weights" in check.name
+    for i, check in enumerate(checking.collect([], *keyword)):
+        golden, is_sampled = check.golden, keyword or i % 3 == 0 or "weights" in check.name
         with suppress(Unsupported, EngineError):
             if not isinstance(golden, Scenario):
                 if bounds.kernel_bound(golden):

@@ -208,6 +208,12 @@ class _Run:
 
         # Splitting the batch another way would not do: some engines then give the same bits.
         self._measure_noise(steps, nudged(self.model, like_noise(self.least), N_TRIALS))
+        # Weights rounded to a narrow type err the same way in every trial, and one nudge may miss
+        # the direction in which a token is sensitive. Quants are noisier than that in any case.
+        if not is_quantized and any(each.sums != "f32" for each in self.arithmetics):
+            for seed in range(-3, 0):
+                if beyond():
+                    self._measure_noise(steps, nudged(self.model, 2 * like_noise(self.least), seed))
         may_be_exact = any(each.activations != "rounded" for each in self.arithmetics)
         if is_quantized and may_be_exact and beyond():
             # Beside an outlier, small activations round to zero however they are nudged.
