@@ -128,17 +128,16 @@ class Auditor:
         if aborts or any(features <= seen for features in self._avoided):
             return None
         # A case that could meet two known defects would say little about either.
-        most_risks = Random(generator.random.random()).choice([0, 1, 1])
+        takes_a_risk = generator.random.random() < 0.7
 
         def source(ledger: Ledger) -> Iterator[Step]:
             def is_wanted(call: Step) -> bool:
-                all_risks = risks | known.risks_of(call, ledger)
-                features = seen | _features_of(call)
-                if len(all_risks) > most_risks or all_risks & self._defects:
+                new, features = known.risks_of(call, ledger) - risks, seen | _features_of(call)
+                if new and (risks or not takes_a_risk or new & self._defects):
                     return False
                 if any(each <= features for each in self._avoided):
                     return False
-                risks.update(all_risks)
+                risks.update(new)
                 seen.update(features)
                 return True
 

@@ -196,6 +196,11 @@ def _(call: Step, ledger: Ledger) -> object:
     return is_sharing and ledger.facts.number("attention.compress_ratios")
 
 
+@_defect("rollback-copy-ignored", "logits", meaning="a copy does not take over a rollback")
+def _(call: Step, ledger: Ledger) -> object:
+    return isinstance(call, SeqCp) and ledger.options.n_rs_seq and ledger.seqs[call.seq_src].is_cut
+
+
 @_defect("first-token-logits", "logits", meaning="cogvlm gives the logits of the wrong token")
 def _(call: Step, ledger: Ledger) -> object:
     return ledger.facts.architecture == "cogvlm" and isinstance(call, Decode)

@@ -35,6 +35,7 @@ class Sequence:
     # A window or a recurrent state lets its first tokens go, and says so through `pos_min`.
     n_dropped: int = 0
     may_need_dropped: bool = False  # whether it has since been cut or pushed together
+    is_cut: bool = False  # whether it has lost a tail since it last decoded
 
     def held_cells(self, chosen: Callable[[int], bool] = lambda _: True) -> set[int]:
         pairs = zip(self.cells, self.history.positions, strict=False)
@@ -57,6 +58,7 @@ class Sequence:
             self.laws | {law},
             min(self.n_dropped, len(history.ids)),
             self.may_need_dropped or (self.n_dropped > 0 and not is_translation),
+            self.is_cut or len(history.ids) < len(self.history.ids),
         )
 
 
@@ -98,6 +100,9 @@ class Ledger:
                 can_split = self.options.kv_unified and not self.traits.is_recurrent
                 is_free = call.seq_src != call.seq_dst and not self.seqs[call.seq_dst].cells
                 return is_free and (is_whole or can_split)
+            case SeqRm() if self.options.n_rs_seq and call.p0 > 0:
+                # A state would go back to a token whose cell is gone.
+                return all(call.p0 - 1 in each.history.positions for each in self.cut_by(call))
             case SeqAdd() | SeqDiv():
                 return self.can_shift and self._allows_move(call)
             case Load():
@@ -150,6 +155,11 @@ class Ledger:
         )
         later = [pos for pos in now.history.positions[n:] if pos is not None]
         return n > 0 and is_prefix and all(pos > then.history.last for pos in later)
+
+    def cut_by(self, call: SeqRm) -> list[Sequence]:
+        """The sequences that would lose their last token."""
+        named = self.seqs if call.seq < 0 else [self.seqs[call.seq]]
+        return [each for each in named if each.cells and in_range(call, each.history.last)]
 
     def shares_its_state(self, seq: int) -> bool:
         """Whether another sequence is a copy of it, and neither has decoded since."""
@@ -234,6 +244,7 @@ class Ledger:
             old = self.seqs[run.seqs[0]]
             new = replace(
                 old.testing("split"),
+                is_cut=False,
                 history=old.history.decoded(run.tokens, run.pos),
                 cells=(*old.cells, *(next(self._new_cells) for _ in run.tokens)),
             )
