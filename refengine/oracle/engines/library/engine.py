@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, TextIO
 from pydantic_core import to_json
 
 from refengine.errors import Error, ModelError, StateError
+from refengine.kernels.formats import FORMATS
 from refengine.memory.protocol import Layout
 from refengine.models.architectures import read_layout
 from refengine.oracle.formats import protocol
@@ -83,6 +84,7 @@ class LibraryEngine:
             self.session.close()
         self.session, self.n_seq_max = None, request.context.n_seq_max
         self.states: dict[str, bytes] = {}
+        self.type_v = request.context.type_v
         self.layout: Layout = {}
         if self.launch.watch:
             file = GgufFile(request.model)
@@ -121,6 +123,8 @@ class LibraryEngine:
                     "data": protocol.to_base64(b"".join(map(bytes, parts))),
                 }
                 for (name, layer), parts in watcher.tensors.items()
+                # With a quantized V, this is named before V's Hadamard rotation is undone.
+                if not (name == "kqv_out" and FORMATS[self.type_v].quantized)
             ]
         return reply
 

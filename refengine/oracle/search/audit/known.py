@@ -76,11 +76,8 @@ def _(call: Step, ledger: Ledger) -> object:
 
 @_defect(names.MLA_SHIFT_HADAMARD, "logits")
 def _(call: Step, ledger: Ledger) -> object:
-    return (
-        _moves(call)
-        and ledger.options.type_k == "q8_0"
-        and ledger.facts.number("attention.key_length_mla")
-    )
+    is_unrotated = ledger.facts.number("attention.key_length_mla") or ledger.facts.block_size
+    return _moves(call) and ledger.options.type_k == "q8_0" and is_unrotated
 
 
 @_defect(names.TRIAL_EVICTS, "logits", "positions")
