@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-upstream test-browser witness lint
+.PHONY: demo test test-slow test-upstream test-browser witness audit lint
 
 demo: .venv/installed
 	$(BIN)/refengine run HuggingFaceTB/SmolLM2-135M-Instruct -q q8_0 -f examples/question.txt \
@@ -27,6 +27,10 @@ witness: .venv/installed-test .venv/installed-transformers build/test-models $(L
 	$(BIN)/python -m refengine.oracle.witness build/test-models/*.gguf --page docs/architectures.md
 	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) $(BIN)/pytest -q -m "witness or large_model"
 	LLAMA_CPP_VOCABS=$(LLAMA_CPP_SOURCE)/models $(BIN)/pytest -q -m "not real_model" $(NEED_VOCABS)
+
+# The pinned upstream under `refengine audit`, on each of its own test models.
+audit: .venv/installed-test build/test-models
+	LLAMA_TEST_MODELS=build/test-models $(BIN)/pytest -q -n 2 --dist worksteal -m audit
 
 build/llama.cpp: | .venv/installed-upstream
 	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 -d build

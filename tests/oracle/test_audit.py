@@ -3,11 +3,11 @@
 import json
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import faults
 
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.search.audit.auditor import Auditor
@@ -17,11 +17,9 @@ from refengine.oracle.search.audit.laws import LAWS
 from refengine.oracle.search.audit.player import distance
 from refengine.weights.gguf_file import GgufFile
 
-PORT = Path(__file__).parents[1] / "support" / "port.py"
-
 
 def port(flaw):
-    return "--engine", shlex.join([sys.executable, "-P", str(PORT), flaw])
+    return "--engine", faults.port(flaw)
 
 
 @pytest.fixture(autouse=True)

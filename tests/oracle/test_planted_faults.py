@@ -6,6 +6,7 @@ The faulty engine declares no arithmetic, so each fault has to show through the 
 import re
 
 import pytest
+from support.cache_faults import CACHE_FAULTS
 from support.faults import WRONG_ANSWER, faulty_port, first_failure
 
 # The goldens to run -> (file, its text, the fault).
@@ -38,76 +39,6 @@ FAST_FAULTS = {
     ),
     "k-quants/matmul-q6_k": ("k_layout.py", "2 * (run & 2), 15)", "4 * (run & 1), 15)"),
     "kernels/attention/q8_0": ("attention.py", "scores[i] = -np.inf", "scores[i] = 0"),
-}
-CACHE_FAULTS = {
-    "cache/seq_rm": ("attention/cells.py", "(self.pos < p1)", "(self.pos <= p1)"),
-    "cache/seq_cp-unified": (
-        "attention/cache.py",
-        "cells.of(source) & cells.between(p0, p1)",
-        "cells.of(source)",
-    ),
-    "cache/seq_cp-streams": (
-        "attention/storage.py",
-        "self.take(sources))",
-        "[self.take(sources)[0], self.take(targets)[1]])",
-    ),
-    "cache/seq_keep": ("attention/cache.py", "!= seq], cells.used()", "!= seq], ~cells.of(seq)"),
-    "cache/seq_add-unified": (
-        "attention/cells.py",
-        "shift[chosen] += deltas",
-        "shift[chosen] = deltas",
-    ),
-    "cache/seq_add-streams": ("attention/cache.py", "cells.pos < -delta", "cells.pos <= -delta"),
-    "cache/context-shift": ("attention/cache.py", "moved, deltas[moved]", "moved, -deltas[moved]"),
-    "cache/seq_div": ("attention/cache.py", "// divisor", "// (divisor + 1)"),
-    "cache/clear": (
-        "attention/cache.py",
-        "tuple(Cells(self.size) for _ in self.streams)",
-        "(Cells(self.size), *self.streams[1:])",
-    ),
-    "cache/full": ("composite.py", "int(each.min()) if", "int(each.max()) if"),
-    "cache/invalid": ("batch.py", "pos == last_cached + 1", "pos > last_cached"),
-    "cache/slot-search": ("attention/cells.py", "n_used + 2 * n", "len(self)"),
-    "cache/splitting": ("batch.py", "max(n_ubatch // len(chosen), 1)", "n_ubatch"),
-    "cache/repeated-positions": ("attention/cache.py", '"right")', '"left") + 1'),
-    "gemma3/failures-unified-f32": (
-        "composite.py",
-        "self.attention}) <= 1",
-        "self.attention}) <= 2",
-    ),
-    "gemma3/sequences-unified-f32": (
-        "attention/window.py",
-        "pos - self.size + 1",
-        "pos - self.size",
-    ),
-    "llama4/sequences-unified-f32": ("attention/window.py", "pos - pos % self.size", "0 * pos"),
-    "dots3note/sequences-unified-f32": (  # a copy that skips one sub-cache
-        "memory.py",
-        "cache: cache.seq_cp(",
-        "cache: cache if cache.shape.window else cache.seq_cp(",
-    ),
-    "minimax-m3/sparse-from-mid-block": (  # blocks counted from the sequence's first position
-        "attention/cache.py",
-        "position_lists.append(positions)",
-        "position_lists.append(positions - positions[0])",
-    ),
-    "minimax-m3/sparse-far-shift": (  # an indexer whose keys are not shifted
-        "attention/storage.py",
-        "if not (rope := self.shape.rope):",
-        'if not (rope := self.shape.rope) or self.role == "indexer":',
-    ),
-    "qwen3vl/failures-unified-f32": ("planner.py", "self.composite.has_mrope", "False"),
-    "qwen3vl/state-unified-f32": (
-        "attention/saving.py",
-        "saved.positions, tokens",
-        "tokens, tokens",
-    ),
-    "cases/refused-rollback": ("recurrent/states.py", "0 < p0 <= self.pos < p1", "False"),
-    "mamba/sequences-unified-f32": (
-        "recurrent/states.py",
-        "sources += [old.row,",
-        "sources += [0,",
-    ),
 }
 # These move tokens to other cells or change saved bytes, and leave every logit as it was.
 ONLY_LAYOUT = {"cache/slot-search", "cache/splitting", "qwen3vl/state-unified-f32"}

@@ -13,9 +13,9 @@ _PORT = Path(__file__).with_name("port.py")
 WRONG_ANSWER = r"step \d+ \(\w+\): (?!it exited|it was killed)|.*(byte|value) \d+ is "
 
 
-def failing_check(fault, *flags, env=None):
-    """What `refengine check` prints. It must fail. A fault is (file, its text, the wrong text)."""
-    command = [sys.executable, "-P", _WITH_FAULT, *fault, "check", *flags]
+def failing_check(fault, *flags, env=None, name="check"):
+    """What that command prints. It must fail. A fault is (file, its text, the wrong text)."""
+    command = [sys.executable, "-P", _WITH_FAULT, *fault, name, *map(str, flags)]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
     return done.stdout

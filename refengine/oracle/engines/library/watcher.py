@@ -17,7 +17,9 @@ from refengine.memory.protocol import Layout, Shape
 from .binding import Binding
 
 # Architectures add to these names. The last of each in a layer is what attention is given.
-_TRACED = re.compile(r"(attn_norm|[QKV]cur|kqv_out|ffn_inp|l_out)(_pos|_normed)?-(\d+)")
+_TRACED = re.compile(
+    r"(attn_norm|[QKV]cur|kqv_out|ffn_inp|l_out|\w+_block_out)(_pos|_normed)?-(\d+)"
+)
 _KV_ROWS = 5  # the input of flash attention that says which cell each column of its mask is
 
 
@@ -92,6 +94,8 @@ class Watcher:
 
     def _traced_as(self, node: Any) -> re.Match[str] | None:
         """Some architectures give RoPE's result no name, so it takes that of its source."""
+        if node.op == self.c.GGML_OP_SCALE and self.binding.text(node.name).startswith("Qcur"):
+            return None  # attention's scale, which most architectures apply later
         for _ in range(4 if node.op == self.c.GGML_OP_ROPE else 1):
             if node and (match := _TRACED.fullmatch(self.binding.text(node.name))):
                 return match
@@ -119,7 +123,9 @@ class Watcher:
     def _keep(self, node: Any) -> None:
         match = self._traced_as(node)
         assert match
-        key, values = (match[1], int(match[3])), self._read(node).astype(np.float32).reshape(-1)
+        # Where a block has its own name for its output, `l_out` lacks the residual.
+        name = "l_out" if match[1].endswith("_block_out") else match[1]
+        key, values = (name, int(match[3])), self._read(node).astype(np.float32).reshape(-1)
         self._first = self._first or (match[0], node.op)
         if (match[0], node.op) == self._first:  # the next micro-batch has begun
             self._seen.clear()

@@ -1,6 +1,6 @@
 """Random lists of calls. Each call is drawn in view of what the sequences then hold."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from random import Random
 from typing import Any
@@ -78,8 +78,11 @@ class Generator:
         self.ledger = ledger
         self.touched: list[int] = []  # the sequences of the latest call
 
-        def drawn(draw: Callable[[], Step]) -> Iterator[Step]:
-            for call in (draw() for _ in range(_TRIES)):
+        self._follow_ups: list[Step] = []  # calls that the latest one prepares for
+
+        def made(candidates: Iterable[Step]) -> Iterator[Step]:
+            """The first that will do."""
+            for call in candidates:
                 if ledger.allows(call) and is_wanted(call):
                     self.touched = sorted(sequences_of(call))
                     yield call
@@ -87,10 +90,14 @@ class Generator:
             if ledger.owed:
                 yield ledger.owed
 
+        def drawn(draw: Callable[[], Step]) -> Iterator[Step]:
+            return made(draw() for _ in range(_TRIES))
+
         yield from drawn(self._decode)
         for round in reversed(range(self.n_rounds)):
             for _ in range(self.random.choice([0, 1, 1, 2, 2, 3, 4]) if self.ops else 0):
                 yield from drawn(self._other)
+                yield from made(self._follow_ups)
             yield from drawn(self._decode if round else self._decode_in_each)
 
     # --- Decodes
@@ -150,6 +157,7 @@ class Generator:
 
     def _other(self) -> Step:
         random, ledger = self.random, self.ledger
+        self._follow_ups = []
         op = random.choices(self.ops, [_ODDS[op] for op in self.ops])[0]
         seqs = range(len(ledger.seqs))
         filled = [seq for seq in seqs if ledger.seqs[seq].cells]
@@ -183,8 +191,12 @@ class Generator:
             case "seq_div":
                 return SeqDiv(op="seq_div", seq=seq, d=random.randint(2, 3))
             case "seq_cp":
-                p1 = random.choice([-1, -1, b])
-                return SeqCp(op="seq_cp", seq_src=seq, seq_dst=random.choice(seqs), p1=p1)
+                target, p1 = random.choice(seqs), random.choice([-1, -1, b])
+                copy = SeqCp(op="seq_cp", seq_src=seq, seq_dst=target, p1=p1)
+                if target == seq or target not in filled or not self.player.offers_call("seq_rm"):
+                    return copy
+                self._follow_ups = [copy]
+                return SeqRm(op="seq_rm", seq=target)
             case "seq_keep":
                 return SeqKeep(op="seq_keep", seq=seq)
             case "clear":

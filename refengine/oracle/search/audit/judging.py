@@ -16,7 +16,7 @@ from .ledger import Ledger, Traits
 from .measuring import Measurement
 from .player import Crash, Player, Row, distance, is_refusal, rows_of
 
-Symptom = Literal["abort", "refusal", "positions", "logits"]
+Symptom = Literal["abort", "refusal", "positions", "logits", "nan"]
 Source = Callable[[Ledger], Iterable[Step]]  # it may look at the ledger between calls
 
 _ABOVE_OWN_NOISE = 4
@@ -144,9 +144,11 @@ class Judge:
                 continue
             if (error := distance(output.row, expected[plain])) > measured.bound:
                 place = f"sequence {output.seq}, position {output.history.last}"
-                how = f"off by NMSE {error:.1e}" if math.isfinite(error) else "not finite"
-                detail = f"{place}: the logits are {how}, and the bound is {measured.bound:.1e}"
-                found = trial.violation("logits", detail, output.call + 1)
+                if not math.isfinite(error):
+                    detail = f"{place}: its logits, or those of the recomputation, are not finite"
+                    return trial.violation("nan", detail, output.call + 1)
+                how = f"off by NMSE {error:.1e}, and the bound is {measured.bound:.1e}"
+                found = trial.violation("logits", f"{place}: the logits are {how}", output.call + 1)
                 return replace(found, history=output.history, error=error)
             if counts and measured.can_tell:
                 self.n_held.update(output.laws)

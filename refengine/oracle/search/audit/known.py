@@ -5,6 +5,7 @@ symptom and cannot do without a call that meets the defect's conditions.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 from refengine.oracle.formats.scenario import (
@@ -53,6 +54,11 @@ def _moves(call: Step) -> bool:
 
 def _is_compressed(ledger: Ledger) -> bool:
     return ledger.facts.number("attention.compress_ratios") > 0 and ledger.facts.window > 0
+
+
+def _pools_keys(ledger: Ledger) -> bool:
+    keys = "attention.compress_ratios", "attention.indexer.kpool"
+    return any(map(ledger.facts.number, keys)) and not _is_compressed(ledger)
 
 
 def _has_streams(ledger: Ledger) -> bool:
@@ -190,12 +196,34 @@ def _(call: Step, ledger: Ledger) -> object:
         return False
     cells = [each.held_cells() for each in ledger.seqs]
     is_sharing = sum(map(len, cells)) > len(set().union(*cells))
-    return is_sharing and ledger.facts.number("attention.compress_ratios")
+    return is_sharing and _pools_keys(ledger)
+
+
+@_defect("broken-pools-give-nan", "nan", meaning="a token that finds no whole pool sees nothing")
+def _(call: Step, ledger: Ledger) -> object:
+    if not isinstance(call, Decode) or not _pools_keys(ledger):
+        return False
+    held = (ledger.seqs[seq].history.held for seq in sequences_of(call))
+    return any(b - a != 1 for positions in held for a, b in pairwise(positions))
 
 
 @_defect("rollback-copy-ignored", "logits", meaning="a copy does not take over a rollback")
 def _(call: Step, ledger: Ledger) -> object:
     return isinstance(call, SeqCp) and ledger.options.n_rs_seq and ledger.seqs[call.seq_src].is_cut
+
+
+@_defect("rollback-copy-aborts", "abort", meaning="a save aborts after a rollback and a copy")
+def _(call: Step, ledger: Ledger) -> object:
+    if not isinstance(call, Save) or call.seq is not None or not ledger.options.n_rs_seq:
+        return False
+    return any(each.is_cut and ledger.shares_its_state(seq) for seq, each in enumerate(ledger.seqs))
+
+
+@_defect("rollback-stale-snapshot", "logits", meaning="a state is moved without its snapshots")
+def _(call: Step, ledger: Ledger) -> object:
+    if not isinstance(call, SeqRm) or call.p0 <= 0 or not ledger.options.n_rs_seq:
+        return False
+    return ledger.cut_by(call) and call.seq not in ledger.last_decoded
 
 
 @_defect("first-token-logits", "logits", meaning="cogvlm gives the logits of the wrong token")

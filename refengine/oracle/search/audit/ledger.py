@@ -78,6 +78,7 @@ class Ledger:
         self.saves: dict[str, tuple[Save, list[Sequence]]] = {}
         self.can_shift = False
         self.since_decode: list[Step] = []  # llama.cpp puts off shifts and copies until a decode
+        self.last_decoded: set[int] = set()  # the sequences of the latest batch
         self.n_decoded = 0  # tokens, in all
         self.has_freed = False  # whether cells may be free behind others that are used
         self.owed: SeqRm | None = None  # a partial load is whole only after this call
@@ -252,6 +253,7 @@ class Ledger:
                 self.seqs[seq] = new
             after.append(new)
         self.since_decode, self.n_decoded = [], self.n_decoded + n_tokens(call)
+        self.last_decoded = sequences_of(call)
         has_neighbours = sum(bool(each.cells) for each in self.seqs) > 1
         return [each.testing("neighbours") if has_neighbours else each for each in after]
 
