@@ -2,9 +2,9 @@
 
 formats/          the files and messages: goldens, and the protocol that an engine speaks
 tiny/             the small seeded models that scenarios run on
-engines/          what can answer: our engine, a build of llama.cpp, or any command
+engines/          what can answer: our engine, a build of llama.cpp, a command or a server
 compare/          verdicts on an engine's answers, and the report of a whole run
-search/           where two engines first diverge (diff), and new divergences (fuzz)
+search/           where two engines first diverge (diff), new divergences (fuzz), laws (audit)
 matrix/           which goldens must exist, and recording them from upstream
 witness.py        upstream's own test models, as a check on ours
 pytest_plugin.py  the same checks inside pytest

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -52,6 +52,7 @@ class Auditor:
         self.judge = Judge(self.player, Traits(), self._measured)
         # What has been found is kept away from, so that it hides nothing behind it.
         self._defects: set[str] = set()
+        self._n_survived: Counter[str] = Counter()  # cases that could have met each, and passed
         self._avoided: list[frozenset[str]] = []
 
     def prepare(self) -> Iterator[Finding]:
@@ -127,13 +128,12 @@ class Auditor:
         aborts = known.on_opening(self.facts, generator.options) in self._defects
         if aborts or any(features <= seen for features in self._avoided):
             return None
-        # A case that could meet two known defects would say little about either.
-        takes_a_risk = generator.random.random() < 0.7
 
         def source(ledger: Ledger) -> Iterator[Step]:
             def is_wanted(call: Step) -> bool:
                 new, features = known.risks_of(call, ledger) - risks, seen | _features_of(call)
-                if new and (risks or not takes_a_risk or new & self._defects):
+                # A case that could meet two likely defects would say little about either.
+                if new & self._defects or (self._likely(new) and self._likely(risks)):
                     return False
                 if any(each <= features for each in self._avoided):
                     return False
@@ -149,7 +149,11 @@ class Auditor:
             self.unsupported[str(error)] += 1
             return None
         self.n_cases += 1
+        self._n_survived.update(() if violation else risks)
         return violation
+
+    def _likely(self, risks: Iterable[str]) -> bool:
+        return any(self._n_survived[name] < 3 for name in risks)
 
     def _followed_up(self, found: Violation) -> Iterator[Finding]:
         if not self.judge.is_real(found, 1):

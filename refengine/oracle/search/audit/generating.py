@@ -45,7 +45,9 @@ class Generator:
         self.options = self._options(traits, cache)
         # A few kinds of call at a time meet each other more often than all at once would.
         offered = [op for op in _ODDS if op == "failing" or player.offers_call(op)]
-        chosen = {op for op in offered if random.random() < 0.55}
+        # Each kind takes its turn at being the commonest, so that a short run tries them all.
+        self.odds = _ODDS | {(focus := offered[index % len(offered)]): 10}
+        chosen = {focus} | {op for op in offered if random.random() < 0.45}
         if self.options.n_rs_seq and "seq_rm" in offered:
             chosen.add("seq_rm")
         if chosen & {"save", "load"}:
@@ -93,20 +95,20 @@ class Generator:
         def drawn(draw: Callable[[], Step]) -> Iterator[Step]:
             return made(draw() for _ in range(_TRIES))
 
-        yield from drawn(self._decode)
+        yield from drawn(lambda: self._decode(fills=self.random.random() < 0.5))
         for round in reversed(range(self.n_rounds)):
-            for _ in range(self.random.choice([0, 1, 1, 2, 2, 3, 4]) if self.ops else 0):
+            for _ in range(self.random.choice([0, 1, 1, 2, 2, 3, 3, 4]) if self.ops else 0):
                 yield from drawn(self._other)
                 yield from made(self._follow_ups)
             yield from drawn(self._decode if round else self._decode_in_each)
 
     # --- Decodes
 
-    def _decode(self) -> Step:
+    def _decode(self, fills: bool = False) -> Step:
         random, seqs = self.random, list(range(self.options.n_seq_max))
         if self.options.kv_unified and random.random() < 0.1:
             return _batch(self._run(random.sample(seqs, 2), self._length(seqs[0])))
-        n_runs = random.choice([1, random.randint(1, len(seqs))])
+        n_runs = len(seqs) if fills else random.choice([1, random.randint(1, len(seqs))])
         interleaves = not self.is_plain and random.random() < 0.2
         chosen = random.choices(seqs, k=n_runs + 1) if interleaves else random.sample(seqs, n_runs)
         runs = [self._run(seq, self._length(seq) // n_runs + 1) for seq in chosen]
@@ -158,7 +160,7 @@ class Generator:
     def _other(self) -> Step:
         random, ledger = self.random, self.ledger
         self._follow_ups = []
-        op = random.choices(self.ops, [_ODDS[op] for op in self.ops])[0]
+        op = random.choices(self.ops, [self.odds[op] for op in self.ops])[0]
         seqs = range(len(ledger.seqs))
         filled = [seq for seq in seqs if ledger.seqs[seq].cells]
         # Faults hide where one call follows another on the same sequence.
@@ -209,7 +211,10 @@ class Generator:
             case "save" | "load":
                 kind = "one" if self.is_plain else random.choice(["one", "one", "whole", "part"])
                 name, its = f"{kind}{len(ledger.saves)}", None if kind == "whole" else seq
-                return Save(op="save", name=name, seq=its, partial=kind == "part")
+                save = Save(op="save", name=name, seq=its, partial=kind == "part")
+                if random.random() < 0.4:
+                    self._follow_ups = [Load(op="load", name=name, seq=its, partial=save.partial)]
+                return save
         return self._failing(seq)
 
     def _shift(self, seq: int, held: list[int], split: int) -> Step:

@@ -70,11 +70,6 @@ def _is_copying(ledger: Ledger) -> bool:
     return _has_streams(ledger) and any(isinstance(call, SeqCp) for call in ledger.since_decode)
 
 
-@_defect(names.SEQ_DIV_REVERSED, "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    return isinstance(call, SeqDiv)
-
-
 @_defect(names.YARN_SHIFT_GAIN, "logits")
 def _(call: Step, ledger: Ledger) -> object:
     return _moves(call) and ledger.facts.keys.get("rope.scaling.type") == "yarn"
@@ -84,6 +79,11 @@ def _(call: Step, ledger: Ledger) -> object:
 def _(call: Step, ledger: Ledger) -> object:
     is_unrotated = ledger.facts.number("attention.key_length_mla") or ledger.facts.block_size
     return _moves(call) and ledger.options.type_k == "q8_0" and is_unrotated
+
+
+@_defect(names.SEQ_DIV_REVERSED, "logits")  # after those two, which spoil a division as well
+def _(call: Step, ledger: Ledger) -> object:
+    return isinstance(call, SeqDiv)
 
 
 @_defect(names.TRIAL_EVICTS, "logits", "positions")
