@@ -85,11 +85,12 @@ def knows_of_quirks(node):
 
 
 # Each rule: the files that it binds, those among them that it does not, and a line that breaks it.
+ABOUT_VOCABULARIES = "vocab/", "adapters/", "oracle/formats/text_", "oracle/matrix/tokenizer_"
 RULES = {
     reaches_into_memory: ("", ("memory/",), "ctx.memory._composite"),
     switches_on_a_kind: ("", ("memory/",), "isinstance(cache, AttentionCache | int)"),
     # A vocabulary's kind, and Hugging Face's names, may be spelt like an architecture.
-    is_about_a_name: ("", ("vocab/", "adapters/"), "name.startswith('gemma')"),
+    is_about_a_name: ("", ABOUT_VOCABULARIES, "name.startswith('gemma')"),
     opens_an_activation: (("models/arch/", "models/layers/", "models/decoder"), (), "x._array"),
     knows_of_quirks: (("memory/", "models/", "state/"), (), "settings.quirks"),
 }

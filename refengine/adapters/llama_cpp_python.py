@@ -111,7 +111,10 @@ def main() -> None:
         if request["op"] == "open":
             if session:
                 session.close()
-            session, reply = Session(**request), {}
+            try:
+                session, reply = Session(**request), {}
+            except ValueError as error:
+                session, reply = None, {"error": str(error)}
         elif request["op"] in ("tokenize", "detokenize"):
             reply = text_reply(**request)
         elif request["op"] != "hello":

@@ -27,13 +27,7 @@ if TYPE_CHECKING:
 @click.option("--cases", type=click.IntRange(1), help="Stop after this many lists of calls.")
 @click.option("--strict", is_flag=True, help="Fail on upstream's known defects too.")
 @click.option("-x", "--exitfirst", is_flag=True, help="Stop at the first finding that fails.")
-@click.option(
-    "-o",
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default="findings",
-    help="Where to save scenarios.",
-)
+@options.findings_folder
 @options.as_json
 def audit(
     subject: str | None,
@@ -99,8 +93,12 @@ def audit(
     if any(finding["fails"] for finding in findings):
         return 1
     if not auditor.judge.n_held and not (scenario and findings):
-        can_tell = any(each.can_tell for each in auditor.measurements.values())
-        why = "no logits were compared" if can_tell else "the model hardly notices its context"
+        if findings and not auditor.n_cases:
+            why = "with that defect, even a plain prompt is wrong"
+        elif any(each.can_tell for each in auditor.measurements.values()):
+            why = "no logits were compared"
+        else:
+            why = "the model hardly notices its context"
         raise click.UsageError(f"cannot tell: {why}")
     return 0
 
@@ -148,6 +146,7 @@ def _summary_lines(summary: dict[str, Any], window: int) -> Iterator[str]:
             yield f"{name}: cannot tell, since the logits are not finite"
             continue
         figures = "noise {noise:.0e}, bound {bound:.0e}, other context {signal:.0e}".format(**cache)
+        figures += "" if cache["translatable"] else ", no translation"
         yield f"{name}: {figures}" + ("" if cache["can_tell"] else ": cannot tell")
     for what in summary["unsupported"]:
         yield f"unsupported: {what}"

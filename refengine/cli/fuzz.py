@@ -23,13 +23,7 @@ from .terminal import progress, report, say, show
 @click.option("--arch", "kinds", multiple=True, help="Only this architecture; can be repeated.")
 @click.option("--known/--no-known", default=True, help="Recognise upstream's known defects.")
 @options.exact_layout
-@click.option(
-    "-o",
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default="findings",
-    help="Where to save scenarios.",
-)
+@options.findings_folder
 @options.as_json
 def fuzz(
     seed: int,

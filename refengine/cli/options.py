@@ -100,6 +100,13 @@ target = together(  # the fields of `oracle.targets.Target`
 exact_layout = click.option(
     "--exact-layout", is_flag=True, help="Fail on other cells, state bytes or rounding of ties."
 )
+findings_folder = click.option(
+    "-o",
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="findings",
+    help="Where to save scenarios.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 

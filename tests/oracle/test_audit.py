@@ -60,7 +60,7 @@ def test_a_violation_is_shrunk_printed_saved_and_repeated(cli, model):
 
 
 def test_a_known_defect_is_named_and_fails_only_on_request(cli, model):
-    code, out, _ = cli("audit", model.path, *port("seq-keep-one-stream"), "--cases", 60, "--json")
+    code, out, _ = cli("audit", model.path, *port("seq-keep-one-stream"), "--cases", 100, "--json")
     (finding,) = json.loads(out)["findings"]
     assert (code, finding["defect"]) == (0, "seq-keep-one-stream")
     assert "--strict" in finding["rerun"] and cli(*shlex.split(finding["rerun"])[1:])[0] == 1
@@ -69,6 +69,11 @@ def test_a_known_defect_is_named_and_fails_only_on_request(cli, model):
 def test_an_abort_is_a_finding(cli, model):
     code, out, _ = cli("audit", model.path, *port("crash"), "-x")
     assert code == 1 and "the engine aborted" in out and "out of luck" in out
+
+
+def test_an_adapter_that_raises_on_a_type_of_cache_does_not_support_it(cli, tiny):
+    code, out, _ = cli("audit", tiny(head_dim=16).path, *port("none"), "--cases", 2)
+    assert code == 0 and "unsupported: q8_0 cache" in out
 
 
 def test_a_model_that_ignores_its_context_cannot_pass(cli, model):
@@ -86,11 +91,17 @@ def test_what_the_engine_cannot_run_is_bad_input(cli, model):
     assert code == 2 and "does not support the architecture llama" in err
 
 
-def test_a_scenario_with_a_call_that_no_law_covers_is_refused(cli):
-    steps = [
-        {"op": "decode", "batch": [{"count": 3}]},
+@pytest.mark.parametrize(
+    "call",
+    [
         {"op": "seq_cp", "seq_src": 0, "seq_dst": 0},
-    ]
+        {"op": "seq_div", "seq": 0, "d": 0},
+        {"op": "decode", "batch": [{"count": 1, "pos": -5}]},
+        {"op": "decode", "batch": [{"count": 0}]},
+    ],
+)
+def test_a_scenario_with_a_call_that_no_law_covers_is_refused(cli, call):
+    steps = [{"op": "decode", "batch": [{"count": 3}]}, call]
     Path("mine.json").write_text(
         json.dumps({"format": "refengine-scenario", "version": 1, "steps": steps})
     )

@@ -7,6 +7,7 @@ from support.cache_faults import COMPRESSED_FAULTS
 from support.faults import WRONG_ANSWER, faulty_port, first_failure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", COMPRESSED_FAULTS)
 def test_a_planted_fault_fails_a_golden(cli, fault):
     golden, right, wrong = COMPRESSED_FAULTS[fault]

@@ -41,8 +41,8 @@ class Hung(EngineError):
     pass
 
 
-class Died(EngineError):
-    pass
+class Killed(EngineError):
+    """By a signal, as after an abort or a segmentation fault."""
 
 
 class OutOfTime(BaseException):
@@ -185,6 +185,7 @@ class ProcessEngine:
 
     def _died(self) -> EngineError:
         assert self._child
+        code = 0
         try:
             code = self._child.wait(timeout=2)
             how = f"exited with {code}" if code >= 0 else f"was killed ({signal.strsignal(-code)})"
@@ -192,4 +193,5 @@ class ProcessEngine:
             how = "closed its output"
         self._errors.seek(max(0, os.fstat(self._errors.fileno()).st_size - 4096))
         lines = self._errors.read().decode(errors="replace").strip().splitlines()
-        return Died(f"it {how}" + (f", after printing: {lines[-1][-300:]}" if lines else ""))
+        said = f", after printing: {lines[-1][-300:]}" if lines else ""
+        return (Killed if code < 0 else EngineError)(f"it {how}{said}")

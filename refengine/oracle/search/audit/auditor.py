@@ -38,8 +38,9 @@ class Finding:
     defect: str | None  # the known defect that it is
 
     @property
-    def law(self) -> str:
-        return law_broken(self.violation.laws)
+    def law(self) -> str | None:
+        """None if the engine aborted before any call."""
+        return law_broken(self.violation.laws) if self.violation.case.calls else None
 
 
 class Auditor:
@@ -135,6 +136,8 @@ class Auditor:
                 # A case that could meet two likely defects would say little about either.
                 if new & self._defects or (self._likely(new) and self._likely(risks)):
                     return False
+                if call.op == "seq_div" and self.judge.n_held["shift"] < 3:
+                    return False  # it is recomputed with shifts, so those come first
                 if any(each <= features for each in self._avoided):
                     return False
                 risks.update(new)

@@ -30,7 +30,7 @@ from .player import plain_calls
 def headline(finding: Finding) -> str:
     if finding.defect:
         return f"known defect {finding.defect}: {known.DEFECTS[finding.defect].meaning}"
-    if finding.violation.symptom == "abort":
+    if finding.violation.symptom == "abort" or not finding.law:
         return "the engine aborted"
     return f"broken: {LAWS[finding.law]}"
 

@@ -40,8 +40,9 @@ class Generator:
         self.is_plain = player.is_plain
         self.n_rounds = random.randint(1, 2 if index < 20 else 5)
         odds = 0.15 if self.facts.is_small else 0.02
-        self.is_long = index >= 20 and random.random() < odds
-        self.most = max(300, min(self.facts.window + 100, _MOST_CELLS // 4)) if self.is_long else 40
+        long = max(300, min(self.facts.window + 100, _MOST_CELLS // 4))
+        self.is_long = index >= 20 and random.random() < odds and 3 * long <= player.most_tokens()
+        self.most = long if self.is_long else max(min(40, player.most_tokens() // 3), 4)
         self.options = self._options(traits, cache)
         # A few kinds of call at a time meet each other more often than all at once would.
         offered = [op for op in _ODDS if op == "failing" or player.offers_call(op)]
@@ -149,7 +150,7 @@ class Generator:
         match random.choice(["token", "gap", "room"]):
             case "token":
                 return _batch(*others, good, Run(seq=seq, tokens=[self.facts.n_vocab]))
-            case "room" if ledger.traits.fills_up:
+            case "room" if ledger.traits.fills_up and ledger.n_ctx_seq <= self.player.most_tokens():
                 n = ledger.n_ctx_seq - len(ledger.seqs[seq].held_cells()) + 1
                 return _batch(*others, self._run(seq, max(n, 1)))
         good.pos = max(last + random.choice([-1, 0, 3]), 0)

@@ -119,13 +119,15 @@ class Ledger:
                 return False
             if any((each.history, each.cells) != (first.history, first.cells) for each in others):
                 return False
-            if run.pos + len(run.tokens) > self.facts.n_positions:
+            if not 0 <= run.pos <= self.facts.n_positions - len(run.tokens):
                 return False
             if not first.cells and run.pos and not self.traits.starts_anywhere:
                 return False
         return n_tokens(call) <= min(self.options.n_batch, self.n_ctx_seq)
 
     def _allows_move(self, call: SeqAdd | SeqDiv) -> bool:
+        if isinstance(call, SeqDiv) and call.d < 1:
+            return False
         sequence, move = self.seqs[call.seq], movement(call)
         # A position belongs to its cell, so moving a shared cell moves it for every sequence.
         others = (each for seq, each in enumerate(self.seqs) if seq != call.seq)
@@ -226,7 +228,7 @@ class Ledger:
                 if self.traits.is_recurrent and any(len(run.seqs) > 1 for run in call.batch):
                     return True  # llama.cpp does not let recurrent states share a token
                 return returns == 1 and not self._has_room(call)
-            case SeqRm():  # "removing a whole sequence never fails"
+            case SeqRm():  # llama.h promises that a whole sequence can always be removed
                 return not (call.p0 < 0 and call.p1 < 0) and call != self.owed
             case Load():
                 return call.cut > 0 or not self._has_room(call)

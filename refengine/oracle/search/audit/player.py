@@ -1,19 +1,21 @@
 """Making calls on the engine under audit."""
 
 import math
+import time
 from collections.abc import Collection
 from itertools import groupby
 
 import numpy as np
 
 from refengine.errors import Error, InvalidArgument
-from refengine.oracle.engines.process import Died, Hung
+from refengine.oracle.engines.process import Hung, Killed
 from refengine.oracle.formats import protocol
 from refengine.oracle.formats.protocol import Engine, EngineError, Reply, Unsupported
 from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqRm, Step
 
 from .facts import Facts
 from .history import Plain, Remove, Token
+from .ledger import n_tokens
 
 Row = np.ndarray | dict[int, float]  # logits, or the log-probabilities of the likeliest ids
 
@@ -31,31 +33,40 @@ class Player:
         # An engine that cannot shift, such as a server, may take no more than one plain prompt
         # for each sequence: from position 0, with the logits of its last token.
         self.is_plain = self.offers.basic or not self.offers_call("seq_add")
+        self._pace = math.inf  # the fewest seconds a token that a decode has taken
         self.calls: list[Step] = []  # since the context was opened
 
     def offers_call(self, op: str) -> bool:
         listed = self.offers.operations
         return op == "decode" if listed is None and self.offers.basic else op in (listed or [op])
 
+    def most_tokens(self) -> int:
+        """In one decode, so that a slow engine is not taken to have hung."""
+        return int(getattr(self.engine, "timeout", 60) / 6 / max(self._pace, 1e-6))
+
     def open(self, options: Options) -> None:
         self.options, self.calls = options, []
         path, n_threads = str(self.facts.path), self.engine.n_threads
         try:
             self.engine.ask(protocol.Open(model=path, context=options, n_threads=n_threads))
-        except (Died, Hung) as error:
+        except (Killed, Hung) as error:
+            if isinstance(error, Hung) and self._pace == math.inf:  # it has never yet decoded
+                raise InvalidArgument(f"opening the model: {error}; raise --timeout") from None
             raise Crash(f"opening the context: {error}", options, []) from None
-        except (EngineError, InvalidArgument) as error:  # it may refuse options, such as a type
+        except (EngineError, InvalidArgument) as error:  # a refusal, or an adapter's exception
             raise Unsupported(str(error).removeprefix("the engine reports: ")) from None
 
     def ask(self, call: Step) -> Reply:
         """A decode's runs must have their tokens and positions."""
         self.calls.append(call)
         try:
+            start = time.monotonic()
             reply = self.engine.ask(_request(call) if isinstance(call, Decode) else call)
             for name, ends in ("pos_min", reply.pos_min), ("pos_max", reply.pos_max):
                 if ends and len(ends) != self.options.n_seq_max:
                     raise EngineError(f"its {name} must have {self.options.n_seq_max} positions")
             if isinstance(call, Decode) and not reply.returns:
+                self._pace = min(self._pace, (time.monotonic() - start) / n_tokens(call))
                 n_rows = len(reply.logits or reply.logprobs or ())
                 if n_rows != (n_asked := sum(run.logits == "last" for run in call.batch)):
                     raise EngineError(f"it gave {n_rows} rows of logits, not {n_asked}")
