@@ -136,8 +136,6 @@ class Auditor:
                 # A case that could meet two likely defects would say little about either.
                 if new & self._defects or (self._likely(new) and self._likely(risks)):
                     return False
-                if call.op == "seq_div" and self.judge.n_held["shift"] < 3:
-                    return False  # it is recomputed with shifts, so those come first
                 if any(each <= features for each in self._avoided):
                     return False
                 risks.update(new)

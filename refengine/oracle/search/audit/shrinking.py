@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from refengine.oracle.formats.scenario import Decode, Options, Run, Step
+from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqDiv, Step
 
 from .judging import Case, Judge, Violation
 from .ledger import sequences_of
@@ -28,14 +28,7 @@ def shrink(judge: Judge, found: Violation, is_spent: Callable[[], bool]) -> Viol
 
     while True:
         start = found
-        for simpler in (
-            _without_calls,
-            _without_runs,
-            _joined,
-            _fewer_tokens,
-            _renumbered,
-            _plainer_options,
-        ):
+        for simpler in _SIMPLIFICATIONS:
             while better := _first(simpler(found.case), still_fails, is_spent):
                 found = better
         if found is start:
@@ -62,6 +55,13 @@ def _without_calls(case: Case) -> Iterator[Case]:
     for size in sorted({n // 2, 2, 1} - {0}, reverse=True):
         for start in range(n - size + 1)[:: size if size > 2 else 1]:
             yield _replaced(case, start, start + size)
+
+
+def _without_divisions(case: Case) -> Iterator[Case]:
+    """A division is recomputed with shifts, so the fault may be in those."""
+    for i, call in enumerate(case.calls):
+        if isinstance(call, SeqDiv):
+            yield _replaced(case, i, i + 1, SeqAdd(op="seq_add", seq=call.seq, delta=4))
 
 
 def _decodes(case: Case) -> Iterator[tuple[int, list[Run]]]:
@@ -140,3 +140,14 @@ def _plainer_options(case: Case) -> Iterator[Case]:
         new.n_ctx = size * (1 if new.kv_unified else new.n_seq_max)
         if new != options:
             yield Case(new, case.calls)
+
+
+_SIMPLIFICATIONS = (
+    _without_divisions,
+    _without_calls,
+    _without_runs,
+    _joined,
+    _fewer_tokens,
+    _renumbered,
+    _plainer_options,
+)
