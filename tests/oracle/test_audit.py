@@ -10,6 +10,7 @@ import pytest
 from support import faults
 
 from refengine.oracle.engines.ours import OurEngine
+from refengine.oracle.formats.protocol import Reported, Unsupported
 from refengine.oracle.search.audit.auditor import Auditor
 from refengine.oracle.search.audit.facts import Facts
 from refengine.oracle.search.audit.history import History, Remove, Shift, Token
@@ -74,6 +75,31 @@ def test_an_abort_is_a_finding(cli, model):
 def test_an_adapter_that_raises_on_a_type_of_cache_does_not_support_it(cli, tiny):
     code, out, _ = cli("audit", tiny(head_dim=16).path, *port("none"), "--cases", 2)
     assert code == 0 and "unsupported: q8_0 cache" in out
+
+
+def test_an_engine_may_call_any_position_but_the_next_unsupported(model):
+    class Appending(OurEngine):
+        def ask(self, request):
+            if request.op == "decode" and request.tokens[0].pos:
+                if self.ctx.memory.seq_pos_max(request.tokens[0].seqs[0]) < 0:
+                    raise Unsupported("a choice of positions")
+            return super().ask(request)
+
+    auditor = Auditor(Appending(), Facts(model.path))
+    assert [*auditor.prepare(), *auditor.search(0, 600, 5, lambda: None)] == []
+    assert auditor.judge.n_held["split"]
+
+
+def test_an_error_is_a_way_to_refuse_a_bad_batch(model):
+    class Raising(OurEngine):
+        def ask(self, request):
+            if (reply := super().ask(request)).returns and request.op == "decode":
+                raise Reported("no")
+            return reply
+
+    auditor = Auditor(Raising(), Facts(model.path))
+    assert [*auditor.prepare(), *auditor.search(0, 600, 15, lambda: None)] == []
+    assert auditor.judge.n_held["failure"]
 
 
 def test_a_model_that_ignores_its_context_cannot_pass(cli, model):

@@ -103,6 +103,10 @@ class EngineError(Error):
     """The engine crashed, hung, reported an error or broke the protocol."""
 
 
+class Reported(EngineError):
+    """The engine answered with an error, and is still running."""
+
+
 class Engine(Protocol):
     n_threads: int
 
@@ -116,7 +120,7 @@ def parse_reply(data: Any, shape: Any) -> Any:
     if isinstance(data, dict) and data.get("unsupported") is not None:
         raise Unsupported(str(data["unsupported"]))
     if isinstance(data, dict) and data.get("error") is not None:
-        raise EngineError(f"the engine reports: {data['error']}")
+        raise Reported(f"the engine reports: {data['error']}")
     try:
         return shape.model_validate(data)
     except ValidationError as error:

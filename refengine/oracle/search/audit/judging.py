@@ -211,7 +211,9 @@ class _Trial:
         self.risks.append(known.risks_of(call, ledger))
         self.laws.append(frozenset([ledger.law_of(call)]))
         try:
-            reply = self.player.ask(made)
+            reply = self.player.ask(
+                made, isinstance(call, Decode | Load) and ledger.may_refuse(call, 1)
+            )
         except Unsupported:
             raise _NoLawApplies from None
 

@@ -212,6 +212,8 @@ class Ledger:
 
     def law_of(self, call: Step) -> str:
         """The law that this call puts to the test, if it is accepted."""
+        if isinstance(call, Decode) and not self.is_valid(call):
+            return "failure"
         if isinstance(call, Decode):
             others = (each for seq, each in enumerate(self.seqs) if seq not in sequences_of(call))
             is_alone = len(sequences_of(call)) == 1 and not any(each.cells for each in others)

@@ -1,6 +1,7 @@
 """The engine's own noise, and whether the model notices its context at all."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -8,7 +9,7 @@ from random import Random
 from statistics import median
 
 from refengine.oracle.formats.protocol import Unsupported
-from refengine.oracle.formats.scenario import Decode, Options, Run, SeqRm
+from refengine.oracle.formats.scenario import Decode, Options, Run, SeqRm, Step
 
 from .facts import narrowest
 from .history import Token
@@ -46,7 +47,7 @@ class Measurement:
 
 def learn_traits(player: Player, options: Options) -> Traits:
     player.open(options)
-    starts_anywhere = not player.is_plain and not player.ask(_decode([0], _START)).returns
+    starts_anywhere = not player.is_plain and _accepts(player, _decode([0], _START))
     player.open(options)
     reply = player.ask(_decode([0, 1 % player.facts.n_vocab] * 4, 0))
     if reply.returns:
@@ -55,11 +56,17 @@ def learn_traits(player: Player, options: Options) -> Traits:
         player.facts.n_vocab = min(player.facts.n_vocab, len(reply.logits[0]))
     is_recurrent = reply.pos_min == [7]
     if player.offers_call("seq_rm"):
-        cut = SeqRm(op="seq_rm", seq=0, p0=5)
-        is_recurrent = is_refusal(cut, player.ask(cut))
+        is_recurrent = not _accepts(player, SeqRm(op="seq_rm", seq=0, p0=5))
     # Only a memory with cells has a limit, and going past it with none would be slow.
     has_cells = player.facts.number("attention.head_count") > 0
     return Traits(is_recurrent, starts_anywhere, fills_up=has_cells)
+
+
+def _accepts(player: Player, call: Step) -> bool:
+    try:
+        return not is_refusal(call, player.ask(call))
+    except Unsupported:
+        return False
 
 
 def measure(player: Player, traits: Traits, options: Options, period: int | None) -> Measurement:
@@ -96,6 +103,13 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
         ceiling = max(min(ceiling, max(100 * floor, 1000 * moved)), _ABOVE_NOISE * moved)
     elif stored == "quantized" and not period:
         ceiling = math.inf  # it may be so noisy that its translations only seemed to fail
+        if facts.weights == "quantized" and not player.is_plain:
+            # Splits may have the same bits by design, but a slightly other cache sets off the noise.
+            type = "f16" if options.type_k == "f32" else "f32"
+            other = options.model_copy(update={"type_k": type, "type_v": type})
+            with suppress(Unsupported):
+                rows = ((_at_once(player, other, ids, 0), row) for ids, row in prompts)
+                noise = max(noise, median(distance(*pair) for pair in rows))
     bound = max(_ABOVE_NOISE * noise, floor)
     if not traits.starts_anywhere and facts.n_positions > _N_MANY:
         # With no translation to show noise, a split must, and llama.cpp's flash attention has the

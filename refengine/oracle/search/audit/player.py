@@ -56,8 +56,11 @@ class Player:
         except (EngineError, InvalidArgument) as error:  # a refusal, or an adapter's exception
             raise Unsupported(str(error).removeprefix("the engine reports: ")) from None
 
-    def ask(self, call: Step) -> Reply:
-        """A decode's runs must have their tokens and positions."""
+    def ask(self, call: Step, may_fail: bool = False) -> Reply:
+        """A decode's runs must have their tokens and positions.
+
+        may_fail: an error is then only the engine's way to refuse.
+        """
         self.calls.append(call)
         try:
             start = time.monotonic()
@@ -73,6 +76,8 @@ class Player:
         except Unsupported:
             raise
         except Error as error:  # our own engine raises its errors as they are
+            if may_fail and isinstance(error, protocol.Reported):
+                return Reply(returns=1 if isinstance(call, Decode) else False)
             raise Crash(str(error), self.options, self.calls) from None
         return reply
 
