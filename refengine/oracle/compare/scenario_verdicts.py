@@ -25,6 +25,7 @@ from .results import Result
 from .verdicts import Comparison, logit_errors
 
 _NUDGE = 0.5  # enough to make every choice of experts or cells a new one
+_PAST_DOUBT = 20  # times its bound, which only a tipped choice takes a right engine to
 _N_PROBES = 5  # sets of weights on which noise is measured
 
 Row = tuple[int, int]  # of logits: its step, and its place among that step's
@@ -136,6 +137,8 @@ def judge(
         is_fixed = getattr(engine, "is_server", False)  # it cannot be given other weights
         if is_steady or is_fixed or comparison.error is None or not beyond:
             return comparison
+        if errors[min(beyond)] > _PAST_DOUBT * bound and not scenario.model.chooses():
+            return comparison  # trying again would only cost a slow engine minutes
         # Our engine can stand in for a recording only where the two agree.
         needed = _through(scenario, beyond)
         ours = _errors(play(needed, OurEngine(quirks=quirks), model), expected)

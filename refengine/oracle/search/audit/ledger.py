@@ -307,6 +307,10 @@ class Ledger:
             if reply.pos_max and reply.pos_max[seq] not in right:
                 return f"sequence {seq} has pos_max {reply.pos_max[seq]}, not {history.last}"
             if not reply.pos_min:
+                if isinstance(call, Load) and call.seq == seq and (window := self.facts.window):
+                    # It does not say, so expect what llama.cpp does: it saves only the window.
+                    n_dropped = max(len(history.ids) - window, 0)
+                    self.seqs[seq] = replace(sequence, n_dropped=n_dropped)
                 continue
             found, first = reply.pos_min[seq], min(remaining, default=-1)
             if found in history.positions and self._may_drop(sequence, call):

@@ -104,7 +104,7 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
     elif stored == "quantized" and not period:
         ceiling = math.inf  # it may be so noisy that its translations only seemed to fail
         if facts.weights == "quantized" and not player.is_plain:
-            # Splits may have the same bits by design, but a slightly other cache sets off the noise.
+            # Splits may have the same bits by design, but another cache sets off the noise.
             type = "f16" if options.type_k == "f32" else "f32"
             other = options.model_copy(update={"type_k": type, "type_v": type})
             with suppress(Unsupported):
