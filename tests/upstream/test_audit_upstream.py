@@ -204,6 +204,9 @@ def test_scan_mixes_sequences(library):
     right = llama.alone(2)
     llama.open(2)
     assert nmse(llama.decode(([0], 0, 2), ([1], 7, 9)), right) > 1e-2
+    llama.open(3)
+    with pytest.raises(Killed):
+        llama.decode(([2], 0, 1), ([0], 0, 1), ([1], 0, 1))
 
 
 @pytest.mark.audit

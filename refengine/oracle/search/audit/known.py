@@ -231,7 +231,9 @@ def _(call: Step, ledger: Ledger) -> object:
     return ledger.facts.architecture == "cogvlm" and isinstance(call, Decode)
 
 
-@_defect("scan-mixes-sequences", "logits", meaning="plamo2 mixes up the sequences of a batch")
+@_defect(
+    "scan-mixes-sequences", "logits", "abort", meaning="plamo2 mixes up the sequences of a batch"
+)
 def _(call: Step, ledger: Ledger) -> object:
     is_mixed = isinstance(call, Decode) and len(sequences_of(call)) > 1
     return ledger.facts.architecture == "plamo2" and is_mixed
