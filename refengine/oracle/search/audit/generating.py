@@ -206,9 +206,9 @@ class Generator:
                 return Clear(op="clear", data=random.random() < 0.5)
             case "load" if ledger.saves:
                 save, _ = ledger.saves[random.choice(sorted(ledger.saves))]
-                target = save.seq if save.seq is None or save.partial else random.choice(near)
+                into = save.seq if save.seq is None or save.partial else random.choice(near)
                 cut = 0 if self.is_plain or random.random() < 0.85 else random.choice([1, 200])
-                return Load(op="load", name=save.name, seq=target, partial=save.partial, cut=cut)
+                return Load(op="load", name=save.name, seq=into, partial=save.partial, cut=cut)
             case "save" | "load":
                 kind = "one" if self.is_plain else random.choice(["one", "one", "whole", "part"])
                 name, its = f"{kind}{len(ledger.saves)}", None if kind == "whole" else seq
