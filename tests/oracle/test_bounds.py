@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.faults import port
+from support.faults import faulty_port, first_failure, port
 from support.other_arithmetic import kernel_sets
 
 from refengine.oracle.compare import checking
@@ -229,3 +229,11 @@ def test_diff_shows_how_a_kernel_differs(cli):
 def test_diff_refuses_bad_input(cli, arguments, said):
     code, _, err = cli("diff", *arguments, "--engine", port("none"))
     assert code == 2 and said in err
+
+
+@pytest.mark.slow
+def test_a_wrong_rule_for_choosing_is_not_put_down_to_chance(cli):
+    """With narrow sums, and groups of experts ignored, more than half of the rows are right."""
+    fault = "models/layers/experts.py", "n_groups=n_groups, n_groups_used=n_groups_used", ""
+    engine = faulty_port(fault, "exact-f16")
+    assert "logits are off" in first_failure(cli, engine, "-k", "basic/deepseek2-v3-routing-steps")

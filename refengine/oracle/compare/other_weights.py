@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import BinaryIO, TypeVar
 
 import numpy as np
@@ -29,6 +30,7 @@ Place = TypeVar("Place", bound=Hashable)
 
 MARGIN = 4  # a bound is this many times the noise that was measured
 N_TRIALS = 8  # so that even a row which tips one time in four is hardly ever taken for a fault
+_MOST_COPIES, _LEAST_SHARE, _CHANCE = 24, 0.02, 1e-5
 
 
 def moved_by_chance(
@@ -56,6 +58,29 @@ def moved_by_chance(
             # Otherwise the engine is as precise as F32 here, with too little noise to tip a choice
             # twice. A fault in choosing may well pick right by luck, so the trials go on.
     return noisy | (unsettled - repeated)
+
+
+def is_beyond_chance(share_on: Callable[[int], float], by_noise: Callable[[int], float]) -> bool:
+    """Whether an engine misses a larger share of rows than noise does, over many sets of weights.
+
+    Each function takes a seed for the weights. A right engine is mostly let off after a few.
+    """
+    shares: list[float] = []
+    expected = _LEAST_SHARE
+    for seed in range(_MOST_COPIES):
+        shares.append(share_on(N_TRIALS + seed))
+        if len(shares) % 4:
+            continue
+        if len(shares) == 4 and fmean(shares) > 2 * expected:
+            expected += fmean(map(by_noise, range(_MOST_COPIES)))
+        if (found := min(fmean(shares), 0.999)) <= 2 * expected:
+            return False
+        # Chernoff's bound on the chance of this mean, which holds even if rows miss together.
+        divergence = found * math.log(found / expected)
+        divergence += (1 - found) * math.log((1 - found) / (1 - expected))
+        if math.exp(-len(shares) * divergence) < _CHANCE:
+            return True
+    return False
 
 
 def like_noise(bound: float) -> float:

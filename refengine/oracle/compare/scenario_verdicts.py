@@ -1,7 +1,7 @@
 """Playing a scenario on an engine, and judging all of its answers."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, islice
@@ -20,7 +20,7 @@ from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError,
 from refengine.oracle.formats.scenario import Answer, Scenario
 
 from .bounds import BOUNDS, logit_bound, with_need
-from .other_weights import MARGIN, like_noise, moved_by_chance, nudged
+from .other_weights import MARGIN, is_beyond_chance, like_noise, moved_by_chance, nudged
 from .results import Result
 from .verdicts import Comparison, logit_errors
 
@@ -148,6 +148,9 @@ def judge(
             bounds = {row: max(bound, MARGIN * noise.get(row, 0)) for row in bounds}
         is_quantized = bound_for(scenario, model) >= BOUNDS["quantized"]
         empty.noisy = moved_by_chance(bounds, errors_on, is_quantized)
+        if empty.noisy and scenario.model.chooses():
+            if _tips_too_often(scenario, model, quirks, bound, errors, errors_on):
+                empty.noisy = set()
         return compare(scenario, model, played[:n_steps], expected, quirks, empty)
 
     if not arithmetic.sums and bound_for(scenario, model) <= BOUNDS["f32"]:
@@ -189,6 +192,33 @@ def _usual_noise(
             moved = play(scenario, OurEngine(quirks=quirks), near)
             probes.append(_errors(moved, answers(scenario, other, quirks)))
     return {row: median(probe[row] for probe in probes) for row in probes[0]}
+
+
+def _tips_too_often(
+    scenario: Scenario,
+    model: Model,
+    quirks: Collection[str],
+    bound: float,
+    errors: dict[Row, float],
+    errors_on: Callable[[int, set[Row]], dict[Row, float]],
+) -> bool:
+    """A wrong rule for choosing may pick right for most tokens, so any one row looks like chance.
+
+    Then the share of rows that miss is held against the share that the engine's own noise explains.
+    """
+    if not (usual := [error for error in errors.values() if error <= bound]):
+        return False
+    amount = 2 * math.sqrt(median(usual))  # a nudge that moves logits a few times as far
+
+    def share_beyond(found: dict[Row, float]) -> float:
+        return sum(not error <= bound for error in found.values()) / max(len(found), 1)
+
+    def by_noise(seed: int) -> float:
+        with nudged(model, _NUDGE, seed) as other, nudged(other, amount, -1) as near:
+            moved = play(scenario, OurEngine(quirks=quirks), near)
+            return share_beyond(_errors(moved, answers(scenario, other, quirks)))
+
+    return is_beyond_chance(lambda seed: share_beyond(errors_on(seed, set(errors))), by_noise)
 
 
 def _errors(played: Iterable[tuple[Any, Reply]], expected: Iterable[Answer]) -> dict[Row, float]:
