@@ -146,13 +146,13 @@ def test_other_weights_come_with_a_vocabulary_too():
     engine = BasicEngine()
     right, requests = engine.ask, []
 
-    def doubling(request):
+    def enlarging(request):
         requests.append(request.op)
         reply = right(request)
-        reply.logits = [[2 * logit for logit in row] for row in reply.logits or ()]
+        reply.logits = [[1.1 * logit for logit in row] for row in reply.logits or ()]
         return reply
 
-    engine.ask = doubling
+    engine.ask = enlarging
     assert verdict(golden("qwen3/own-output-and-yarn"), engine).status == "failed"
     assert requests.count("open") > 1
 
