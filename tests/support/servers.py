@@ -158,7 +158,8 @@ def llama_server(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [program, "--host", "127.0.0.1", "--port", port, "-t", 1, *arguments]
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as child:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), **quiet) as child:
         try:
             while not _listens(port):
                 assert child.poll() is None, "llama-server did not start"
