@@ -190,8 +190,10 @@ class Auditor:
             return None
         if not found.case.calls:
             return known.on_opening(self.facts, found.case.options)
-        for name, defect in known.DEFECTS.items():
-            if name in found.all_risks and found.symptom in defect.symptoms:
+        # The latest first: if an earlier defect were the cause, shrinking would have left it alone.
+        met = [name for risks in reversed(found.risks) for name in known.DEFECTS if name in risks]
+        for name in dict.fromkeys(met):
+            if found.symptom in known.DEFECTS[name].symptoms:
                 pairs = zip(found.case.calls, found.risks, strict=True)
                 others = tuple(call for call, risks in pairs if name not in risks)
                 with suppress(Crash):
