@@ -16,7 +16,7 @@ test-slow: .venv/installed-test
 # The first time, this compiles llama.cpp and downloads SmolLM2 and PyTorch.
 test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-transformers
 	$(BIN)/refengine check --upstream --exact-layout
-	$(BIN)/pytest -q -n 2 -m "(upstream or real_model) and not benchmark"
+	$(BIN)/pytest -q -n 2 -m "(upstream or real_model) and not (benchmark or witness)"
 
 # Every architecture against upstream on its own test models, and against transformers.
 LLAMA_CPP_SOURCE ?= build/llama.cpp

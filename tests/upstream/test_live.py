@@ -187,7 +187,8 @@ def test_an_architectures_goldens_can_be_made_again(upstream, cli, tmp_path):
 def test_record_says_when_we_disagree_and_keeps_upstreams_answer(
     upstream, cli, tmp_path, monkeypatch
 ):
-    shutil.copytree(goldens.BUILT_IN / "qwen3", tmp_path / "qwen3")
+    for folder in "qwen3", "basic":
+        shutil.copytree(goldens.BUILT_IN / folder, tmp_path / folder)
     (path := tmp_path / "qwen3" / "weights-q8_0.json").unlink()
     with monkeypatch.context() as patch:
         patch.setattr("refengine.models.layers.basic.RmsNorm.__call__", lambda _, o, x: o.copy(x))
