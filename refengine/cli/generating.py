@@ -1,6 +1,7 @@
 """What `run` and `chat` share: their options, and showing a completion as it comes."""
 
 import gc
+import re
 import secrets
 from dataclasses import fields
 from pathlib import Path
@@ -28,6 +29,35 @@ def _recommendable(flag: str, help: str) -> Any:
     return click.option(flag, type=type(usual), help=f"{help}  [default: the model's, or {usual}]")
 
 
+def _plain(name: str, *other_flags: str, help: str) -> Any:
+    flag = f"--{name.replace('_', '-')}"
+    return click.option(flag, *other_flags, name, default=getattr(Sampler, name), help=help)
+
+
+def _biases(_: Any, __: Any, texts: tuple[str, ...]) -> dict[int, float]:
+    biases: dict[int, float] = {}
+    for text in texts:
+        try:
+            id, bias = re.split(r"(?=[+-])", text.strip(), maxsplit=1)
+            biases[int(id)] = biases.get(int(id), 0) + float(bias)
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not like 15043+1 or 15043-inf") from None
+    return biases
+
+
+def _unescaped(text: str) -> str:
+    """With \\n, \\t, \\x41 and the like read as llama.cpp reads them."""
+    escape = r"""\\([nrt'"\\]|x[0-7][0-9a-fA-F])"""
+    return re.sub(escape, lambda found: found[0].encode().decode("unicode_escape"), text)
+
+
+def _breakers(_: Any, __: Any, texts: tuple[str, ...]) -> list[str] | None:
+    breakers: list[str] = []
+    for text in texts:
+        breakers = [] if text == "none" else [*breakers, _unescaped(text)]
+    return breakers if texts else None
+
+
 sampling = options.together(
     click.option(
         "-n", "--n-predict", type=_FROM_MINUS_ONE, default=-1, help="Most tokens to write."
@@ -40,6 +70,34 @@ sampling = options.together(
     click.option("--presence-penalty", default=0.0),
     click.option("--frequency-penalty", default=0.0),
     _recommendable("--repeat-last-n", "Tokens that penalties count; -1 for all."),
+    _plain("typical_p", "--typical", help="1 turns it off."),
+    _plain("top_n_sigma", "--top-nsigma", help="-1 turns it off."),
+    _recommendable("--xtc-probability", "0 turns it off."),
+    _recommendable("--xtc-threshold", "Over 0.5 turns it off."),
+    _plain("dry_multiplier", help="0 turns DRY off."),
+    _plain("dry_base", help="How fast its penalty grows with a repetition's length."),
+    _plain("dry_allowed_length", help="The longest repetition that it lets be."),
+    _plain("dry_penalty_last_n", help="Tokens that it looks at; -1 for all."),
+    click.option(
+        "--dry-sequence-breaker",
+        "dry_sequence_breakers",
+        multiple=True,
+        callback=_breakers,
+        help="Text that ends a repetition, in place of the usual ones; or none.",
+    ),
+    click.option(
+        "-l",
+        "--logit-bias",
+        multiple=True,
+        metavar="ID(+/-)BIAS",
+        callback=_biases,
+        help="Add to a token's logit; ID-inf forbids it.",
+    ),
+    click.option("-j", "--json-schema", help="Write JSON that fits this schema; {} is any JSON."),
+    click.option("-jf", "--json-schema-file", type=options.TEXT_FILE, help="Or this file's."),
+    click.option("--grammar", help="Write text that fits this GBNF grammar."),
+    click.option("--grammar-file", type=options.TEXT_FILE, help="Or this file's."),
+    click.option("--regex", help="Write text that matches this expression as a whole."),
     click.option("-s", "--seed", type=_FROM_MINUS_ONE, default=-1, help="-1 picks one at random."),
     click.option("--ignore-eos", is_flag=True, help="Never let the model end the text."),
     click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="End at this."),
@@ -76,9 +134,14 @@ cache = options.together(
 
 
 def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
-    names = ["n_predict", "ignore_eos", "stop", "prompt_cache"]
+    names = ["n_predict", "ignore_eos", "stop", "prompt_cache", "regex"]
     given = [each.name for each in fields(Sampler) if flags.get(each.name) is not None]
     chosen = {name: flags[name] for name in names + given}
+    for name in "json_schema", "grammar":
+        if (file := flags[f"{name}_file"]) and flags[name] is not None:
+            flag = f"--{name.replace('_', '-')}"
+            raise click.UsageError(f"give only one of {flag} and {flag}-file")
+        chosen[name] = options.read_text(file) if file else flags[name]
     return chosen | {"seed": secrets.randbits(32) if flags["seed"] < 0 else flags["seed"]}
 
 

@@ -1,6 +1,7 @@
 """From logits to text. Each feature here is a use of the cache. In reading order:
 
 sampling.py     logits to a token
+constraints.py  text that must fit a schema, an expression or a grammar
 streaming.py    tokens to text, in whole characters and up to a stop string
 slot.py         one sequence and the tokens it holds: rewinding, reuse, shifts and checkpoints
 completion.py   one request, and what its caller sees of it

@@ -6,11 +6,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from refengine.errors import InvalidArgument
 from refengine.kernels.jit import Floats
 from refengine.vocab.tokenizer import Tokenizer
 
+from .constraints import Constraint
 from .sampling import Logprobs, Sampler, logprobs_of
 from .streaming import TextStream
+
+# From the tokens so far and the next one's logits to other logits, as in transformers.
+LogitsProcessor = Callable[[np.ndarray, Floats], Floats]
 
 
 @dataclass(eq=False)
@@ -25,6 +32,8 @@ class Job:
     n_logprobs: int | None
     prompt_cache: Path | None
     exact: bool  # whether it must not reuse tokens that have been shifted
+    constraint: Constraint | None = None
+    logits_processor: LogitsProcessor | None = None
 
     n_reused: int | None = None  # until it first gets a sequence
     n_decoded: int = 0  # before the first token
@@ -49,8 +58,14 @@ class Job:
             return None
         banned = self.tokenizer.suppressed if self.tokenizer else frozenset()
         banned = banned | endings if self.ignore_eos else banned
-        token = self.sampler(logits, self.tokens, banned, self.tokenizer)
-        if token in endings:
+        try:
+            token = self._sampled(logits, banned)
+            if self.constraint and token is not None and token not in endings:
+                self.constraint.accept(token)
+        except Exception as error:  # a processor is the caller's code, so it can raise anything
+            self.finish("error", error)
+            return None
+        if token is None or token in endings:
             self.finish("eos")
             return None
 
@@ -61,9 +76,27 @@ class Job:
         self.pieces.append(self.stream.add(self.tokenizer.piece(token) if self.tokenizer else b""))
         if self.stream.stopped:
             self.finish_reason = "stop"
+        elif self.constraint and self.constraint.is_finished:
+            self.finish("eos")
         elif len(self.output) == self.n_predict:
             self.finish("length")
         return None if self.finish_reason else token
+
+    def _sampled(self, logits: Floats, banned: frozenset[int]) -> int | None:
+        """None if the constraint is met, and no token may follow."""
+        if not self.constraint and not self.logits_processor:
+            return self.sampler(logits, self.tokens, banned, self.tokenizer)
+        allowed = self.constraint.allowed() if self.constraint else np.ones(len(logits), bool)
+        allowed[list(banned)] = False
+        if self.logits_processor:
+            logits = _checked(self.logits_processor(np.array(self.tokens), logits.copy()), logits)
+            allowed &= logits > -np.inf
+            logits[~allowed] = 0  # to the sampler, logits that are not finite mean a damaged model
+        if allowed.any():
+            return self.sampler(logits, self.tokens, ~allowed, self.tokenizer)
+        if self.constraint and self.constraint.is_whole:
+            return None
+        raise InvalidArgument(f"no token is allowed after {self.text[-40:]!r}")
 
     def close(self) -> None:
         self.finish_reason = self.finish_reason or "closed"
@@ -76,6 +109,13 @@ class Job:
         if not self.finish_reason:
             self.pieces.append(self.stream.add(b"", is_last=True))
             self.finish_reason, self.error = reason, error
+
+
+def _checked(returned: object, like: Floats) -> Floats:
+    logits = np.array(() if returned is None else returned, np.float32)
+    if logits.shape != like.shape or not (logits < np.inf).all():
+        raise InvalidArgument(f"logits_processor must return {len(like)} logits, finite or -inf")
+    return logits
 
 
 @dataclass(frozen=True)

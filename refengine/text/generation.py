@@ -8,7 +8,7 @@ Everything else, from reusing a prompt to shifting, only changes one of the two 
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import cache, partial
@@ -21,7 +21,8 @@ from refengine.options import checked_path, whole
 from refengine.system.forking import fork_safe_lock
 from refengine.system.interrupts import uninterrupted
 
-from .completion import Completion, Job
+from .completion import Completion, Job, LogitsProcessor
+from .constraints import constraint_from
 from .drafts import Draft
 from .sampling import MOST, Sampler, recommended_sampling
 from .self_extend import ExtendedSlot
@@ -110,6 +111,10 @@ class Generator:
         logprobs: int | None = None,
         parse_special: bool = False,
         prompt_cache: str | os.PathLike[str] | None = None,
+        json_schema: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
+        grammar: str | None = None,
+        logits_processor: LogitsProcessor | None = None,
         **sampling: Any,
     ) -> Completion:
         """Continue a text, or a list of token ids.
@@ -119,6 +124,9 @@ class Generator:
         logprobs: record each token's log-probability, and this many of the likeliest.
         parse_special: read <|im_end|> and the like in the prompt as special tokens.
         prompt_cache: a session file to reuse the prompt's state from, and to save it in.
+        json_schema, regex, grammar: what the text must fit; a grammar is in llama.cpp's GBNF.
+        logits_processor: a function from the tokens so far and the logits to other logits, in
+            which -inf forbids a token. It comes before sampling, and must not use this generator.
         sampling: the fields of `Sampler`, such as temp, top_k, top_p, min_p, repeat_penalty,
             dry_multiplier, logit_bias and seed, with llama.cpp's meanings. The defaults are those
             in the model's file (general.sampling.*), or else llama.cpp's.
@@ -132,6 +140,8 @@ class Generator:
                 f"the prompt has {len(tokens)} tokens and the context {capacity}: raise n_ctx (-c)"
             )
         options = {"stop": stop, "ignore_eos": ignore_eos, "logprobs": logprobs, **sampling}
+        options |= {"json_schema": json_schema, "regex": regex, "grammar": grammar}
+        options["logits_processor"] = logits_processor
         keep = len(tokens) if self._keep < 0 else self._keep
         return self._submit(tokens, keep, True, n_predict, prompt_cache=prompt_cache, **options)
 
@@ -146,6 +156,10 @@ class Generator:
         ignore_eos: bool = False,
         logprobs: int | None = None,
         prompt_cache: str | os.PathLike[str] | None = None,
+        json_schema: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
+        grammar: str | None = None,
+        logits_processor: LogitsProcessor | None = None,
         **sampling: Any,
     ) -> Completion:
         model, known = self.ctx.model, [each.name for each in fields(Sampler)]
@@ -161,6 +175,9 @@ class Generator:
             raise InvalidArgument("a prompt cache cannot hold self-extend's positions")
         with suppress(TypeError, ValueError, OverflowError):  # `whole` names what this cannot read
             logprobs = int(logprobs)  # type: ignore[arg-type]
+        if logits_processor is not None and not callable(logits_processor):
+            raise InvalidArgument(f"logits_processor must be a function, not {logits_processor!r}")
+        tokenizer = model.tokenizer if model._has_vocabulary else None
         job = Job(
             tokens,
             # Models park spare attention on the first token, and babble without it.
@@ -168,13 +185,15 @@ class Generator:
             n_predict=whole("n_predict", n_predict, -1, MOST),
             sampler=sampler,
             stream=TextStream(stop),
-            tokenizer=model.tokenizer if model._has_vocabulary else None,
+            tokenizer=tokenizer,
             ignore_eos=ignore_eos,
             n_logprobs=None if logprobs is None else whole("logprobs", logprobs, 0, MOST),
             prompt_cache=None
             if prompt_cache is None
             else checked_path("prompt_cache", prompt_cache),
             exact=exact and not self._cache_reuse,
+            constraint=constraint_from(tokenizer, json_schema, regex, grammar),
+            logits_processor=logits_processor,
         )
         completion = Completion(job, self._step)
         with self._lock:

@@ -91,7 +91,7 @@ class Sampler:
         self,
         logits: Floats,
         past: Sequence[int] = (),
-        ban: Collection[int] = (),
+        ban: Collection[int] | np.ndarray = (),
         tokenizer: Tokenizer | None = None,
     ) -> int:
         """Draw a token from the `distribution`."""
@@ -102,12 +102,12 @@ class Sampler:
         self,
         logits: Floats,
         past: Sequence[int] = (),
-        ban: Collection[int] = (),
+        ban: Collection[int] | np.ndarray = (),
         tokenizer: Tokenizer | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The ids that the chain leaves, likeliest first, and the probability of each.
 
-        past: the tokens so far. ban: ids that must not be chosen.
+        past: the tokens so far. ban: ids that must not be chosen, or a mask of them.
         tokenizer: for DRY, which otherwise sees no sequence breakers.
         """
         logits = self._adjusted(logits, past, ban, tokenizer)
@@ -130,14 +130,18 @@ class Sampler:
         return self.xtc_probability > 0 and self.xtc_threshold <= 0.5
 
     def _adjusted(
-        self, logits: Floats, past: Sequence[int], ban: Collection[int], tokenizer: Tokenizer | None
+        self,
+        logits: Floats,
+        past: Sequence[int],
+        ban: Collection[int] | np.ndarray,
+        tokenizer: Tokenizer | None,
     ) -> Floats:
         """A copy, after the stages that favour or penalize particular tokens."""
         if not np.isfinite(logits).all():
             raise ModelError("the model's logits are not finite: its weights may be damaged")
         logits = logits.copy()
         if len(ban):
-            logits[list(ban)] = -np.inf
+            logits[ban if isinstance(ban, np.ndarray) else list(ban)] = -np.inf
         if self.logit_bias:
             whole("a token id in logit_bias", max(self.logit_bias), 0, len(logits) - 1)
             stages.logit_bias(logits, self.logit_bias)
