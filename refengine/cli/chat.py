@@ -28,6 +28,7 @@ from .terminal import say, show
 )
 @click.option("--chat-template-file", type=options.TEXT_FILE, help="Jinja, in place of the GGUF's.")
 @click.option("-st", "--single-turn", is_flag=True, help="Answer once, and exit.")
+@click.option("-cnv", "--conversation", is_flag=True, hidden=True)  # which chat always is
 @generating.sampling
 @generating.cache
 def chat(messages: TextIO | None, single_turn: bool, **flags: Any) -> None:

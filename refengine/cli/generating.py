@@ -3,6 +3,7 @@
 import gc
 import re
 import secrets
+import warnings
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,11 @@ _FROM_MINUS_ONE = click.IntRange(-1)
 _SPECULATIONS = "none", "draft-simple", "ngram-simple", "lookahead"
 
 
-def _recommendable(flag: str, help: str) -> Any:
+def _recommendable(flag: str, help: str, *other_flags: str) -> Any:
     """An option of `Sampler` whose default a model's file can set."""
-    usual = getattr(Sampler, flag.removeprefix("--").replace("-", "_"))
-    return click.option(flag, type=type(usual), help=f"{help}  [default: the model's, or {usual}]")
+    usual = getattr(Sampler, name := flag.removeprefix("--").replace("-", "_"))
+    help += f"  [default: the model's, or {usual}]"
+    return click.option(flag, *other_flags, name, type=type(usual), help=help)
 
 
 def _plain(name: str, *other_flags: str, help: str) -> Any:
@@ -60,9 +62,14 @@ def _breakers(_: Any, __: Any, texts: tuple[str, ...]) -> list[str] | None:
 
 sampling = options.together(
     click.option(
-        "-n", "--n-predict", type=_FROM_MINUS_ONE, default=-1, help="Most tokens to write."
+        "-n",
+        "--n-predict",
+        "--predict",
+        type=click.IntRange(-2),
+        default=-1,
+        help="Most tokens to write; -2 until the context is full.",
     ),
-    _recommendable("--temp", "0 always takes the likeliest token."),
+    _recommendable("--temp", "0 always takes the likeliest token.", "--temperature"),
     _recommendable("--top-k", "0 turns it off."),
     _recommendable("--top-p", "1 turns it off."),
     _recommendable("--min-p", "0 turns it off."),
@@ -112,7 +119,13 @@ cache = options.together(
     ),
     click.option("--context-shift/--no-context-shift", default=True, help="When the cache fills."),
     click.option("--cache-reuse", default=0, help="Shift cached runs this long to reuse them."),
-    click.option("-ctxcp", "--ctx-checkpoints", default=8, help="For memory that cannot rewind."),
+    click.option(
+        "-ctxcp",
+        "--ctx-checkpoints",
+        "--swa-checkpoints",
+        default=8,
+        help="For memory that cannot rewind.",
+    ),
     options.swa_full,
     click.option(
         "--prompt-cache",
@@ -124,11 +137,34 @@ cache = options.together(
         type=click.Choice(_SPECULATIONS),
         help="Draft ahead: with -md's model, by prompt lookup, or by lookahead.",
     ),
-    click.option("-md", "--model-draft", help="A smaller model with the same vocabulary."),
+    click.option(
+        "-md",
+        "--model-draft",
+        "--spec-draft-model",
+        help="A smaller model with the same vocabulary.",
+    ),
     click.option("--spec-draft-n-max", type=click.IntRange(1), help="Most tokens in a draft."),
     click.option("-gan", "--grp-attn-n", default=1, help="Self-extend's factor."),
     click.option("-gaw", "--grp-attn-w", default=512, help="Self-extend's width."),
     options.engine,
+    click.option("-b", "--batch-size", default=2048, help="Most tokens in one decode."),
+    click.option("-np", "--parallel", default=1, help="Sequences that the cache is divided among."),
+    click.option(
+        "-fa",
+        "--flash-attn",
+        type=click.Choice(["on", "off", "auto"]),
+        default="auto",
+        help="It changes only how --prompt-cache stores V.",
+    ),
+    click.option("-tb", "--threads-batch", type=options.THREADS, help="The larger of -t and this."),
+    click.option(
+        "-ngl",
+        "--n-gpu-layers",
+        "--gpu-layers",
+        type=options.LAYERS,
+        help="There is no GPU to use.",
+    ),
+    click.option("--jinja", is_flag=True, hidden=True),  # templates are always Jinja
     options.kernels,
 )
 
@@ -149,11 +185,19 @@ def generator_for(flags: dict[str, Any]) -> Generator:
     gc.set_threshold(50_000)  # loading a vocabulary would set off one collection after another
     model = Model.load(options.one_model(flags["model"], flags["model_option"]), flags["quantize"])
     settings = options.context_options(flags) | {"kernels": flags["kernels"]}
+    settings |= {"n_batch": flags["batch_size"], "flash_attn": flags["flash_attn"] != "off"}
+    if flags["threads_batch"]:  # one pool serves prompts and generation
+        settings["n_threads"] = max(flags["threads_batch"], flags["threads"] or 1)
+    if flags["n_gpu_layers"]:
+        warnings.warn("-ngl has no effect: refengine runs on the CPU", stacklevel=2)
     draft = _draft(flags, settings)
+    settings["n_seq_max"] = flags["parallel"]
     if isinstance(draft, Lookahead):
         settings |= {"kv_unified": True, "n_seq_max": 6, "swa_full": True}
     if draft:  # recurrent state needs a snapshot for each drafted token
-        longest = min(flags["spec_draft_n_max"] or 7, flags["ubatch_size"] - 2)
+        longest = min(
+            flags["spec_draft_n_max"] or 7, flags["ubatch_size"] - 2, flags["batch_size"] - 2
+        )
         settings["n_rs_seq"] = max(longest, 0)
     extends = flags["grp_attn_n"] != 1
     return Generator(

@@ -9,6 +9,7 @@ import click
 from refengine.kernels.api import MAX_THREADS
 from refengine.models.model import Model
 from refengine.options import CACHE_TYPES
+from refengine.system.cpus import usable_cores
 
 Decorator = Callable[[Any], Any]
 
@@ -30,6 +31,17 @@ class _Layers(click.ParamType):
         return self._ALL if n < 0 else n
 
 
+class _Threads(click.ParamType):
+    name = "N"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int:
+        n: int = click.IntRange(-1, MAX_THREADS).convert(value, param, ctx)
+        return n if n > 0 else min(usable_cores(), MAX_THREADS)
+
+
+LAYERS, THREADS = _Layers(), _Threads()
+
+
 def together(*decorators: Decorator) -> Decorator:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
@@ -41,13 +53,15 @@ def together(*decorators: Decorator) -> Decorator:
 
 model = together(
     click.argument("model", required=False),
-    click.option("-m", "--model", "model_option", help="MODEL, given as an option."),
+    click.option(
+        "-m", "--model", "-hf", "-hfr", "--hf-repo", "model_option", help="MODEL, as an option."
+    ),
 )
 quantize = click.option(
     "-q", "--quantize", type=TYPE, help="Weight type for a Hugging Face model.  [default: f16]"
 )
 engine = together(
-    click.option("-t", "--threads", type=click.IntRange(1, MAX_THREADS), help="[default: up to 8]"),
+    click.option("-t", "--threads", type=THREADS, help="-1 for every core.  [default: up to 8]"),
     click.option("-ub", "--ubatch-size", default=512, help="Most tokens in one pass."),
     click.option("-ctk", "--cache-type-k", type=TYPE, default="f16", help="How keys are stored."),
     click.option("-ctv", "--cache-type-v", type=TYPE, default="f16", help="How values are stored."),
@@ -79,7 +93,7 @@ target = together(  # the fields of `oracle.targets.Target`
         "-ngl",
         "--n-gpu-layers",
         "--gpu-layers",
-        type=_Layers(),
+        type=LAYERS,
         help="Layers that the library puts on its GPU: a number, or all.  [default: its own]",
     ),
     click.option("-dev", "--device", help="The library's devices, with commas between, or none."),

@@ -27,6 +27,7 @@ from .terminal import say, show
     type=click.IntRange(0),
     help="With --json: each token's log-probability, and this many of the likeliest.",
 )
+@click.option("-no-cnv", "--no-conversation", is_flag=True, hidden=True)  # which run always is
 @options.as_json
 @generating.sampling
 @generating.cache

@@ -119,7 +119,7 @@ class Generator:
     ) -> Completion:
         """Continue a text, or a list of token ids.
 
-        n_predict: the most tokens to write; -1 for no limit.
+        n_predict: the most tokens to write; -1 for no limit, and -2 until the context is full.
         stop: strings that end the text, and are left out of it.
         logprobs: record each token's log-probability, and this many of the likeliest.
         parse_special: read <|im_end|> and the like in the prompt as special tokens.
@@ -177,12 +177,14 @@ class Generator:
             logprobs = int(logprobs)  # type: ignore[arg-type]
         if logits_processor is not None and not callable(logits_processor):
             raise InvalidArgument(f"logits_processor must be a function, not {logits_processor!r}")
+        if (n_predict := whole("n_predict", n_predict, -2, MOST)) == -2:
+            n_predict = max(self._slots[0].capacity - len(tokens), 0)
         tokenizer = model.tokenizer if model._has_vocabulary else None
         job = Job(
             tokens,
             # Models park spare attention on the first token, and babble without it.
             keep=max(1, min(keep, len(tokens))),
-            n_predict=whole("n_predict", n_predict, -1, MOST),
+            n_predict=n_predict,
             sampler=sampler,
             stream=TextStream(stop),
             tokenizer=tokenizer,
