@@ -265,7 +265,7 @@ def test_what_cannot_fit_is_named(model, n_prompt, options, message):
         {"stop": 5},
         {"temperature": 1},
         {"top_k": 0.5},
-        {"n_predict": -2},
+        {"n_predict": -3},
         {"seed": "x"},
         {"temp": np.nan},
         {"logprobs": -1},
