@@ -1,7 +1,9 @@
 """What `run` and `chat` share: their options, and showing a completion as it comes."""
 
 import gc
+import re
 import secrets
+import warnings
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -22,17 +24,52 @@ _FROM_MINUS_ONE = click.IntRange(-1)
 _SPECULATIONS = "none", "draft-simple", "ngram-simple", "lookahead"
 
 
-def _recommendable(flag: str, help: str) -> Any:
+def _recommendable(flag: str, help: str, *other_flags: str) -> Any:
     """An option of `Sampler` whose default a model's file can set."""
-    usual = getattr(Sampler, flag.removeprefix("--").replace("-", "_"))
-    return click.option(flag, type=type(usual), help=f"{help}  [default: the model's, or {usual}]")
+    usual = getattr(Sampler, name := flag.removeprefix("--").replace("-", "_"))
+    help += f"  [default: the model's, or {usual}]"
+    return click.option(flag, *other_flags, name, type=type(usual), help=help)
+
+
+def _plain(name: str, *other_flags: str, help: str) -> Any:
+    flag = f"--{name.replace('_', '-')}"
+    return click.option(flag, *other_flags, name, default=getattr(Sampler, name), help=help)
+
+
+def _biases(_: Any, __: Any, texts: tuple[str, ...]) -> dict[int, float]:
+    biases: dict[int, float] = {}
+    for text in texts:
+        try:
+            id, bias = re.split(r"(?=[+-])", text.strip(), maxsplit=1)
+            biases[int(id)] = biases.get(int(id), 0) + float(bias)
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not like 15043+1 or 15043-inf") from None
+    return biases
+
+
+def _unescaped(text: str) -> str:
+    """With \\n, \\t, \\x41 and the like read as llama.cpp reads them."""
+    escape = r"""\\([nrt'"\\]|x[0-7][0-9a-fA-F])"""
+    return re.sub(escape, lambda found: found[0].encode().decode("unicode_escape"), text)
+
+
+def _breakers(_: Any, __: Any, texts: tuple[str, ...]) -> list[str] | None:
+    breakers: list[str] = []
+    for text in texts:
+        breakers = [] if text == "none" else [*breakers, _unescaped(text)]
+    return breakers if texts else None
 
 
 sampling = options.together(
     click.option(
-        "-n", "--n-predict", type=_FROM_MINUS_ONE, default=-1, help="Most tokens to write."
+        "-n",
+        "--n-predict",
+        "--predict",
+        type=click.IntRange(-2),
+        default=-1,
+        help="Most tokens to write; -2 until the context is full.",
     ),
-    _recommendable("--temp", "0 always takes the likeliest token."),
+    _recommendable("--temp", "0 always takes the likeliest token.", "--temperature"),
     _recommendable("--top-k", "0 turns it off."),
     _recommendable("--top-p", "1 turns it off."),
     _recommendable("--min-p", "0 turns it off."),
@@ -40,6 +77,34 @@ sampling = options.together(
     click.option("--presence-penalty", default=0.0),
     click.option("--frequency-penalty", default=0.0),
     _recommendable("--repeat-last-n", "Tokens that penalties count; -1 for all."),
+    _plain("typical_p", "--typical", help="1 turns it off."),
+    _plain("top_n_sigma", "--top-nsigma", help="-1 turns it off."),
+    _recommendable("--xtc-probability", "0 turns it off."),
+    _recommendable("--xtc-threshold", "Over 0.5 turns it off."),
+    _plain("dry_multiplier", help="0 turns DRY off."),
+    _plain("dry_base", help="How fast its penalty grows with a repetition's length."),
+    _plain("dry_allowed_length", help="The longest repetition that it lets be."),
+    _plain("dry_penalty_last_n", help="Tokens that it looks at; -1 for all."),
+    click.option(
+        "--dry-sequence-breaker",
+        "dry_sequence_breakers",
+        multiple=True,
+        callback=_breakers,
+        help="Text that ends a repetition, in place of the usual ones; or none.",
+    ),
+    click.option(
+        "-l",
+        "--logit-bias",
+        multiple=True,
+        metavar="ID(+/-)BIAS",
+        callback=_biases,
+        help="Add to a token's logit; ID-inf forbids it.",
+    ),
+    click.option("-j", "--json-schema", help="Write JSON that fits this schema; {} is any JSON."),
+    click.option("-jf", "--json-schema-file", type=options.TEXT_FILE, help="Or this file's."),
+    click.option("--grammar", help="Write text that fits this GBNF grammar."),
+    click.option("--grammar-file", type=options.TEXT_FILE, help="Or this file's."),
+    click.option("--regex", help="Write text that matches this expression as a whole."),
     click.option("-s", "--seed", type=_FROM_MINUS_ONE, default=-1, help="-1 picks one at random."),
     click.option("--ignore-eos", is_flag=True, help="Never let the model end the text."),
     click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="End at this."),
@@ -54,7 +119,13 @@ cache = options.together(
     ),
     click.option("--context-shift/--no-context-shift", default=True, help="When the cache fills."),
     click.option("--cache-reuse", default=0, help="Shift cached runs this long to reuse them."),
-    click.option("-ctxcp", "--ctx-checkpoints", default=8, help="For memory that cannot rewind."),
+    click.option(
+        "-ctxcp",
+        "--ctx-checkpoints",
+        "--swa-checkpoints",
+        default=8,
+        help="For memory that cannot rewind.",
+    ),
     options.swa_full,
     click.option(
         "--prompt-cache",
@@ -66,19 +137,47 @@ cache = options.together(
         type=click.Choice(_SPECULATIONS),
         help="Draft ahead: with -md's model, by prompt lookup, or by lookahead.",
     ),
-    click.option("-md", "--model-draft", help="A smaller model with the same vocabulary."),
+    click.option(
+        "-md",
+        "--model-draft",
+        "--spec-draft-model",
+        help="A smaller model with the same vocabulary.",
+    ),
     click.option("--spec-draft-n-max", type=click.IntRange(1), help="Most tokens in a draft."),
     click.option("-gan", "--grp-attn-n", default=1, help="Self-extend's factor."),
     click.option("-gaw", "--grp-attn-w", default=512, help="Self-extend's width."),
     options.engine,
+    click.option("-b", "--batch-size", default=2048, help="Most tokens in one decode."),
+    click.option("-np", "--parallel", default=1, help="Sequences that the cache is divided among."),
+    click.option(
+        "-fa",
+        "--flash-attn",
+        type=click.Choice(["on", "off", "auto"]),
+        default="auto",
+        help="It changes only how --prompt-cache stores V.",
+    ),
+    click.option("-tb", "--threads-batch", type=options.THREADS, help="The larger of -t and this."),
+    click.option(
+        "-ngl",
+        "--n-gpu-layers",
+        "--gpu-layers",
+        type=options.LAYERS,
+        help="There is no GPU to use.",
+    ),
+    click.option("--jinja", is_flag=True, hidden=True),  # templates are always Jinja
     options.kernels,
 )
 
 
 def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
-    names = ["n_predict", "ignore_eos", "stop", "prompt_cache"]
+    names = ["n_predict", "ignore_eos", "stop", "prompt_cache", "regex"]
     given = [each.name for each in fields(Sampler) if flags.get(each.name) is not None]
     chosen = {name: flags[name] for name in names + given}
+    for name in "json_schema", "grammar":
+        if (file := flags[f"{name}_file"]) and flags[name] is not None:
+            flag = f"--{name.replace('_', '-')}"
+            raise click.UsageError(f"give only one of {flag} and {flag}-file")
+        chosen[name] = options.read_text(file) if file else flags[name]
     return chosen | {"seed": secrets.randbits(32) if flags["seed"] < 0 else flags["seed"]}
 
 
@@ -86,11 +185,19 @@ def generator_for(flags: dict[str, Any]) -> Generator:
     gc.set_threshold(50_000)  # loading a vocabulary would set off one collection after another
     model = Model.load(options.one_model(flags["model"], flags["model_option"]), flags["quantize"])
     settings = options.context_options(flags) | {"kernels": flags["kernels"]}
+    settings |= {"n_batch": flags["batch_size"], "flash_attn": flags["flash_attn"] != "off"}
+    if flags["threads_batch"]:  # one pool serves prompts and generation
+        settings["n_threads"] = max(flags["threads_batch"], flags["threads"] or 1)
+    if flags["n_gpu_layers"]:
+        warnings.warn("-ngl has no effect: refengine runs on the CPU", stacklevel=2)
     draft = _draft(flags, settings)
+    settings["n_seq_max"] = flags["parallel"]
     if isinstance(draft, Lookahead):
         settings |= {"kv_unified": True, "n_seq_max": 6, "swa_full": True}
     if draft:  # recurrent state needs a snapshot for each drafted token
-        longest = min(flags["spec_draft_n_max"] or 7, flags["ubatch_size"] - 2)
+        longest = min(
+            flags["spec_draft_n_max"] or 7, flags["ubatch_size"] - 2, flags["batch_size"] - 2
+        )
         settings["n_rs_seq"] = max(longest, 0)
     extends = flags["grp_attn_n"] != 1
     return Generator(
