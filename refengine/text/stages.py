@@ -112,7 +112,12 @@ def top_n_sigma(logits: Floats, n: float) -> None:
 
 def top_k(logits: Floats, k: int) -> Candidates:
     k = k if 0 < k < len(logits) else len(logits)
-    ids = np.flatnonzero(logits >= np.partition(logits, -k)[-k])
+    is_possible = logits > -np.inf
+    if (n := np.count_nonzero(is_possible)) < len(logits) // 2:  # as under a grammar
+        # Sorting thousands of -inf would be slow, and they would only come out in order of id.
+        ids = np.append(np.flatnonzero(is_possible), np.flatnonzero(~is_possible)[: max(k - n, 0)])
+    else:
+        ids = np.flatnonzero(logits >= np.partition(logits, -k)[-k])
     ids = ids[np.argsort(-logits[ids], kind="stable")][:k]
     return Candidates(ids, logits[ids].astype(np.float64))
 
