@@ -209,9 +209,10 @@ def _tips_too_often(
     if not (usual := [error for error in errors.values() if error <= bound]):
         return False
     amount = 2 * math.sqrt(median(usual))  # a nudge that moves logits a few times as far
+    tipped = max(bound, 500 * median(usual))  # which that nudge reaches only by tipping a choice
 
     def share_beyond(found: dict[Row, float]) -> float:
-        return sum(not error <= bound for error in found.values()) / max(len(found), 1)
+        return sum(not error <= tipped for error in found.values()) / max(len(found), 1)
 
     def by_noise(seed: int) -> float:
         with nudged(model, _NUDGE, seed) as other, nudged(other, amount, -1) as near:
