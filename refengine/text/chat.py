@@ -10,7 +10,7 @@ from typing import Any
 
 from refengine.errors import CacheFull, InvalidArgument, ModelError
 
-from .completion import Completion, Job
+from .completion import Completion, Job, Prompt
 from .generation import Generator
 from .slot import common_prefix
 from .template import Template
@@ -85,7 +85,7 @@ class Chat:
         n_known = min(len(tokens) - len(runs[-1][1]), len(tokens) - n_new)
         n_dropped = max(0, min(self._n_dropped, n_known - keep))
         del tokens[keep : keep + n_dropped]
-        completion = generator._submit(tokens, keep, not n_dropped, n_predict, **options)
+        completion = generator._submit(Prompt(tokens, keep, not n_dropped), n_predict, **options)
         self._messages, self._runs, self._n_dropped = messages, runs, n_dropped
         self._latest = completion._job
         return completion

@@ -20,6 +20,17 @@ from .streaming import TextStream
 LogitsProcessor = Callable[[np.ndarray, Floats], Floats]
 
 
+@dataclass
+class Prompt:
+    """What a completion starts from."""
+
+    tokens: list[int]
+    keep: int = 0  # how many of them survive a context shift
+    exact: bool = True  # whether it must not reuse tokens that have been shifted
+    constraint: Constraint | None = None  # in place of one from the caller's options
+    spelt: frozenset[int] = frozenset()  # control tokens that belong in the text, as in a tool call
+
+
 @dataclass(eq=False)
 class Job:
     tokens: list[int]  # what its sequence should hold: the prompt, then the output, less any shift
@@ -33,6 +44,7 @@ class Job:
     prompt_cache: Path | None
     exact: bool  # whether it must not reuse tokens that have been shifted
     constraint: Constraint | None = None
+    spelt: frozenset[int] = frozenset()
     logits_processor: LogitsProcessor | None = None
 
     n_reused: int | None = None  # until it first gets a sequence
@@ -73,7 +85,8 @@ class Job:
         self.output.append(token)
         if self.n_logprobs is not None:
             self.logprobs.append(logprobs_of(logits, token, self.n_logprobs))
-        self.pieces.append(self.stream.add(self.tokenizer.piece(token) if self.tokenizer else b""))
+        piece = self.tokenizer.piece(token, token in self.spelt) if self.tokenizer else b""
+        self.pieces.append(self.stream.add(piece))
         if self.stream.stopped:
             self.finish_reason = "stop"
         elif self.constraint and self.constraint.is_finished:

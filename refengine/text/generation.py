@@ -21,7 +21,7 @@ from refengine.options import checked_path, whole
 from refengine.system.forking import fork_safe_lock
 from refengine.system.interrupts import uninterrupted
 
-from .completion import Completion, Job, LogitsProcessor
+from .completion import Completion, Job, LogitsProcessor, Prompt
 from .constraints import constraint_from
 from .drafts import Draft
 from .sampling import MOST, Sampler, recommended_sampling
@@ -143,13 +143,12 @@ class Generator:
         options |= {"json_schema": json_schema, "regex": regex, "grammar": grammar}
         options["logits_processor"] = logits_processor
         keep = len(tokens) if self._keep < 0 else self._keep
-        return self._submit(tokens, keep, True, n_predict, prompt_cache=prompt_cache, **options)
+        return self._submit(Prompt(tokens, keep), n_predict, prompt_cache=prompt_cache, **options)
 
     def _submit(
         self,
-        tokens: list[int],
-        keep: int,
-        exact: bool,
+        prompt: Prompt,
+        /,
         n_predict: int = -1,
         *,
         stop: str | Iterable[str] | None = (),
@@ -163,7 +162,7 @@ class Generator:
         **sampling: Any,
     ) -> Completion:
         model, known = self.ctx.model, [each.name for each in fields(Sampler)]
-        if not tokens:
+        if not (tokens := prompt.tokens):
             raise InvalidArgument("the prompt is empty, and this model has no token to begin with")
         for id in min(tokens), max(tokens):
             whole("a token id", id, 0, model.n_vocab - 1)
@@ -183,7 +182,7 @@ class Generator:
         job = Job(
             tokens,
             # Models park spare attention on the first token, and babble without it.
-            keep=max(1, min(keep, len(tokens))),
+            keep=max(1, min(prompt.keep, len(tokens))),
             n_predict=n_predict,
             sampler=sampler,
             stream=TextStream(stop),
@@ -193,8 +192,9 @@ class Generator:
             prompt_cache=None
             if prompt_cache is None
             else checked_path("prompt_cache", prompt_cache),
-            exact=exact and not self._cache_reuse,
-            constraint=constraint_from(tokenizer, json_schema, regex, grammar),
+            exact=prompt.exact and not self._cache_reuse,
+            constraint=prompt.constraint or constraint_from(tokenizer, json_schema, regex, grammar),
+            spelt=prompt.spelt,
             logits_processor=logits_processor,
         )
         completion = Completion(job, self._step)
