@@ -29,6 +29,7 @@ class Prompt:
     exact: bool = True  # whether it must not reuse tokens that have been shifted
     constraint: Constraint | None = None  # in place of one from the caller's options
     spelt: frozenset[int] = frozenset()  # control tokens that belong in the text, as in a tool call
+    checkpoints: tuple[int, ...] = ()  # numbers of tokens that a later prompt is likely to share
 
 
 @dataclass(eq=False)
@@ -45,6 +46,7 @@ class Job:
     exact: bool  # whether it must not reuse tokens that have been shifted
     constraint: Constraint | None = None
     spelt: frozenset[int] = frozenset()
+    checkpoints: set[int] = field(default_factory=set)
     logits_processor: LogitsProcessor | None = None
 
     n_reused: int | None = None  # until it first gets a sequence

@@ -195,6 +195,8 @@ class Generator:
             exact=prompt.exact and not self._cache_reuse,
             constraint=prompt.constraint or constraint_from(tokenizer, json_schema, regex, grammar),
             spelt=prompt.spelt,
+            # Asking the same again needs the last token's logits, so it goes back to before that.
+            checkpoints={*prompt.checkpoints, len(tokens) - 1},
             logits_processor=logits_processor,
         )
         completion = Completion(job, self._step)
@@ -233,7 +235,7 @@ class Generator:
         room, shares = min(self.ctx.n_batch, max(self.ctx.n_ubatch, len(active))), []
         # Those with least to do go first, so that a long prompt stalls nobody's answer.
         for job, slot in sorted(active.items(), key=lambda p: len(p[0].tokens) - len(p[1].tokens)):
-            start, pause = len(slot.tokens), slot.next_pause(0 if job.output else len(job.tokens))
+            start, pause = len(slot.tokens), slot.next_pause(() if job.output else job.checkpoints)
             end = min(len(job.tokens), start + room, pause)
             if job.prompt_cache:
                 end = min(end, len(job.tokens) - 1)
@@ -335,6 +337,7 @@ class Generator:
         slot.drop(job.keep, n)
         del job.tokens[job.keep : job.keep + n]
         job.n_dropped += n
+        job.checkpoints = {at if at <= job.keep else max(at - n, 0) for at in job.checkpoints}
 
     def _relieve(self, jobs: list[Job], error: CacheFull) -> None:
         """A unified cache has run out of cells. Idle sequences go first, then the newest job.

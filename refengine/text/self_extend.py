@@ -8,6 +8,8 @@ every `factor` of them are given one position. With a factor of 2 and a width of
 No token is dropped, so the cache must be large enough for them all.
 """
 
+from collections.abc import Collection
+
 from refengine.context import Context
 from refengine.errors import InvalidArgument
 from refengine.memory.saved import MAX_CELLS
@@ -32,7 +34,7 @@ class ExtendedSlot(Slot):
     def position(self, index: int) -> int:
         return self.n_grouped // self.factor + index - self.n_grouped
 
-    def next_pause(self, n_prompt: int) -> int:
+    def next_pause(self, wanted: Collection[int]) -> int:
         return self.n_grouped + self.width
 
     def pause(self) -> None:

@@ -5,7 +5,7 @@ Every method leaves `tokens` true to the memory. One that cannot do its job forg
 it was asked to, and the generation loop then decodes those tokens again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,13 +41,15 @@ class Slot:
     def position(self, index: int) -> int:
         return index
 
-    def next_pause(self, n_prompt: int) -> int:
-        """How many tokens the sequence may hold before `pause` must be called again."""
+    def next_pause(self, wanted: Collection[int]) -> int:
+        """How many tokens the sequence may hold before `pause` must be called again.
+
+        wanted: where checkpoints should be. On the way to the last there are regular ones too.
+        """
         n = len(self.tokens)
-        if not self.n_checkpoints or n >= n_prompt - 1:
+        if not self.n_checkpoints or not (ahead := [at for at in wanted if at > n]):
             return MAX_POS
-        # Before the prompt's last token too: asking the same again needs that one's logits.
-        return min(n - n % CHECKPOINT_EVERY + CHECKPOINT_EVERY, n_prompt - 1)
+        return min(n - n % CHECKPOINT_EVERY + CHECKPOINT_EVERY, *ahead)
 
     def pause(self) -> None:
         self.checkpoints[len(self.tokens)] = self.ctx.save_state(self.seq, partial=True)
