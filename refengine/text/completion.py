@@ -48,6 +48,8 @@ class Job:
     spelt: frozenset[int] = frozenset()
     checkpoints: set[int] = field(default_factory=set)
     logits_processor: LogitsProcessor | None = None
+    n_prompt_logprobs: int | None = None
+    reuses: bool = True  # whether it may start from tokens that are cached
 
     n_reused: int | None = None  # until it first gets a sequence
     n_decoded: int = 0  # before the first token
@@ -57,9 +59,30 @@ class Job:
     output: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from its second token on
+    ending: Logprobs | None = None  # of the token that ended the text, which is not in the output
     times: list[float] = field(default_factory=lambda: [time.perf_counter()] * 3)
     finish_reason: str | None = None
     error: Exception | None = None
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether it wants the logits after every token that it decodes."""
+        return self.n_prompt_logprobs is not None and not self.output
+
+    def reusable(self) -> list[int]:
+        """A cache has no logits. So the last token is always decoded, and any still to score."""
+        if not self.reuses:
+            return []
+        return self.tokens[: len(self.prompt_logprobs) if self.is_scoring else -1]
+
+    def score(self, start: int, logits: Floats) -> None:
+        """Row i of the logits follows token start + i, and so is a forecast of the one after."""
+        del self.prompt_logprobs[start:]  # if it had to wait, it may have gone back
+        for row, token in zip(
+            logits, self.tokens[start + 1 : start + 1 + len(logits)], strict=False
+        ):
+            self.prompt_logprobs.append(logprobs_of(row, token, self.n_prompt_logprobs or 0))
 
     def take(self, logits: Floats) -> int | None:
         """Sample the next token. Return it, or None if that was the end."""
@@ -80,6 +103,8 @@ class Job:
             self.finish("error", error)
             return None
         if token is None or token in endings:
+            if token is not None and self.n_logprobs is not None:
+                self.ending = logprobs_of(logits, token, self.n_logprobs)
             self.finish("eos")
             return None
 
@@ -87,8 +112,7 @@ class Job:
         self.output.append(token)
         if self.n_logprobs is not None:
             self.logprobs.append(logprobs_of(logits, token, self.n_logprobs))
-        piece = self.tokenizer.piece(token, token in self.spelt) if self.tokenizer else b""
-        self.pieces.append(self.stream.add(piece))
+        self.pieces.append(self._text_of(token))
         if self.stream.stopped:
             self.finish_reason = "stop"
         elif self.constraint and self.constraint.is_finished:
@@ -96,6 +120,13 @@ class Job:
         elif len(self.output) == self.n_predict:
             self.finish("length")
         return None if self.finish_reason else token
+
+    def _text_of(self, token: int) -> str:
+        if not self.tokenizer:
+            return ""
+        if piece := self.tokenizer.piece(token, special=token in self.spelt):
+            return self.stream.add(piece)
+        return self.stream.add_control(self.tokenizer.piece(token, special=True))
 
     def _sampled(self, logits: Floats, banned: frozenset[int]) -> int | None:
         """None if the constraint is met, and no token may follow."""
@@ -191,6 +222,11 @@ class Completion:
     def logprobs(self) -> list[Logprobs]:
         """One for each token, if they were asked for."""
         return list(self._job.logprobs)
+
+    @property
+    def prompt_logprobs(self) -> list[Logprobs]:
+        """One for each token of the prompt but the first, if they were asked for."""
+        return list(self._job.prompt_logprobs)
 
     @property
     def finish_reason(self) -> str | None:

@@ -14,6 +14,8 @@ from dataclasses import fields
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from refengine.context import Context
 from refengine.errors import CacheFull, Error, InvalidArgument
 from refengine.memory.batch import Batch, token_ids
@@ -23,9 +25,11 @@ from refengine.system.interrupts import uninterrupted
 
 from .completion import Completion, Job, LogitsProcessor, Prompt
 from .constraints import constraint_from
+from .disk_cache import DiskCache
 from .drafts import Draft
+from .reuse import Slots
 from .sampling import MOST, Sampler, recommended_sampling
-from .self_extend import ExtendedSlot
+from .scheduling import shares_of
 from .slot import Slot, common_prefix
 from .speculation import speculate
 from .streaming import TextStream
@@ -44,6 +48,10 @@ class Generator:
     self_extend: (factor, width), llama.cpp's `--grp-attn-n` and `--grp-attn-w`.
     on_progress: called with the tokens done and the total, as a prompt is decoded. If it raises,
         that completion fails with its exception, and the others go on.
+    max_length: the most tokens in a prompt and its answer together. A prompt that leaves no room
+        is refused, and an answer ends there with the reason "length".
+    cache_dir: a folder in which to keep conversations that leave memory, also for later runs.
+    cache_dir_bytes: its size limit. The conversations that have gone unused the longest go first.
     """
 
     def __init__(
@@ -57,44 +65,39 @@ class Generator:
         draft: Draft | None = None,
         self_extend: tuple[int, int] | None = None,
         on_progress: Callable[[int, int], None] | None = None,
+        max_length: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_bytes: int = 2**33,
     ) -> None:
         if not isinstance(ctx, Context):
             raise InvalidArgument(f"a generator needs a Context, not {ctx!r}")
         self.ctx, self._keep, self._on_progress = ctx, whole("keep", keep, -1, MOST), on_progress
         self._cache_reuse = whole("cache_reuse", cache_reuse, 0, MOST)
         self._extends, self._shifts = bool(self_extend), context_shift and not self_extend
-        if self_extend and (draft or cache_reuse):
-            raise InvalidArgument("self-extend cannot be combined with a draft or cache_reuse")
+        self._max_length = None if max_length is None else whole("max_length", max_length, 1, MOST)
+        if self_extend and (draft or cache_reuse or cache_dir):
+            raise InvalidArgument(
+                "self-extend cannot be combined with a draft, cache_reuse or cache_dir"
+            )
         if draft is not None and not isinstance(draft, Draft):
             raise InvalidArgument(f"draft must be a Lookup, DraftModel or Lookahead, not {draft!r}")
         if on_progress is not None and not callable(on_progress):
             raise InvalidArgument(f"on_progress must be a function, not {on_progress!r}")
         if self_extend and not (isinstance(self_extend, Sequence) and len(self_extend) == 2):
             raise InvalidArgument(f"self_extend must be (factor, width), not {self_extend!r}")
-        if draft:
-            draft._check(ctx)
-
-        if draft and ctx._composite.recurrent and not ctx.n_rs_seq:
-            message = "recurrent state cannot take back a wrong draft, so none is used"
-            advice = "; set n_rs_seq" if ctx.model._network.rolls_back else ""
-            warnings.warn(message + advice, stacklevel=2)
-            draft = None
-        if draft and ctx._composite.compressed:
-            message = "a compressed cache cannot take back a wrong draft, so none is used"
-            warnings.warn(message, stacklevel=2)
-            draft = None
-        self._draft = draft
+        self._draft = _usable(draft, ctx) if draft else None
 
         n_checkpoints = whole("n_checkpoints", n_checkpoints, 0, MOST)
         # The caller's own code can raise, and so can a warning. Both wait for the end of a step.
         self._notices: list[Callable[[], None]] = []
         notify = self._notices.append
         warn_once = cache(lambda message: notify(partial(warnings.warn, message, stacklevel=2)))
-        self._slots: list[Slot] = []
-        for seq in range(ctx.n_seq_max):
-            plain = Slot(ctx, seq, self._slots, n_checkpoints, warn_once)
-            self._slots.append(ExtendedSlot(ctx, seq, *self_extend) if self_extend else plain)
-        self._idle = list(self._slots)  # the longest unused first
+        disk = None
+        if cache_dir is not None:
+            limit = whole("cache_dir_bytes", cache_dir_bytes, 0, MOST)
+            disk = DiskCache(ctx, checked_path("cache_dir", cache_dir), limit, warn_once)
+        self._reuse = Slots(ctx, n_checkpoints, self._cache_reuse, self_extend, disk, warn_once)
+        self._slots = self._reuse.all
         self._waiting: list[Job] = []
         self._running: dict[Job, Slot] = {}  # the oldest first
         self._crowded = False  # nobody joins until somebody leaves
@@ -115,6 +118,8 @@ class Generator:
         regex: str | None = None,
         grammar: str | None = None,
         logits_processor: LogitsProcessor | None = None,
+        prompt_logprobs: int | None = None,
+        cache_prompt: bool = True,
         **sampling: Any,
     ) -> Completion:
         """Continue a text, or a list of token ids.
@@ -127,6 +132,8 @@ class Generator:
         json_schema, regex, grammar: what the text must fit; a grammar is in llama.cpp's GBNF.
         logits_processor: a function from the tokens so far and the logits to other logits, in
             which -inf forbids a token. It comes before sampling, and must not use this generator.
+        prompt_logprobs: like `logprobs`, for the prompt. All of it is then decoded, cached or not.
+        cache_prompt: reuse tokens that are cached. It changes only the time taken.
         sampling: the fields of `Sampler`, such as temp, top_k, top_p, min_p, repeat_penalty,
             dry_multiplier, logit_bias and seed, with llama.cpp's meanings. The defaults are those
             in the model's file (general.sampling.*), or else llama.cpp's.
@@ -141,9 +148,15 @@ class Generator:
             )
         options = {"stop": stop, "ignore_eos": ignore_eos, "logprobs": logprobs, **sampling}
         options |= {"json_schema": json_schema, "regex": regex, "grammar": grammar}
-        options["logits_processor"] = logits_processor
+        options |= {"logits_processor": logits_processor, "prompt_logprobs": prompt_logprobs}
+        options |= {"prompt_cache": prompt_cache, "cache_prompt": cache_prompt}
         keep = len(tokens) if self._keep < 0 else self._keep
-        return self._submit(Prompt(tokens, keep), n_predict, prompt_cache=prompt_cache, **options)
+        return self._submit(Prompt(tokens, keep), n_predict, **options)
+
+    def save_conversations(self) -> None:
+        """Write what is still in memory to `cache_dir`. Call it before the program ends."""
+        with self._working():
+            self._reuse.save_all()
 
     def _submit(
         self,
@@ -159,6 +172,8 @@ class Generator:
         regex: str | None = None,
         grammar: str | None = None,
         logits_processor: LogitsProcessor | None = None,
+        prompt_logprobs: int | None = None,
+        cache_prompt: bool = True,
         **sampling: Any,
     ) -> Completion:
         model, known = self.ctx.model, [each.name for each in fields(Sampler)]
@@ -176,14 +191,14 @@ class Generator:
             logprobs = int(logprobs)  # type: ignore[arg-type]
         if logits_processor is not None and not callable(logits_processor):
             raise InvalidArgument(f"logits_processor must be a function, not {logits_processor!r}")
-        if (n_predict := whole("n_predict", n_predict, -2, MOST)) == -2:
-            n_predict = max(self._slots[0].capacity - len(tokens), 0)
+        if prompt_logprobs is not None:
+            prompt_logprobs = whole("prompt_logprobs", prompt_logprobs, 0, MOST)
         tokenizer = model.tokenizer if model._has_vocabulary else None
         job = Job(
             tokens,
             # Models park spare attention on the first token, and babble without it.
             keep=max(1, min(prompt.keep, len(tokens))),
-            n_predict=n_predict,
+            n_predict=self._most_to_write(whole("n_predict", n_predict, -2, MOST), len(tokens)),
             sampler=sampler,
             stream=TextStream(stop),
             tokenizer=tokenizer,
@@ -198,19 +213,36 @@ class Generator:
             # Asking the same again needs the last token's logits, so it goes back to before that.
             checkpoints={*prompt.checkpoints, len(tokens) - 1},
             logits_processor=logits_processor,
+            n_prompt_logprobs=prompt_logprobs,
+            reuses=bool(cache_prompt),
         )
         completion = Completion(job, self._step)
-        with self._lock:
-            self._waiting.append(job)
+        self._waiting.append(job)  # without the lock, which another thread may hold for a long step
         return completion
 
-    def _step(self, wanted: Job) -> None:
-        """Take one step for all running jobs, because somebody is reading this one."""
+    def _most_to_write(self, n_predict: int, n_prompt: int) -> int:
+        if n_predict == -2:
+            n_predict = max(self._slots[0].capacity - n_prompt, 0)
+        if self._max_length is None:
+            return n_predict
+        if (room := self._max_length - n_prompt) < (n_predict != 0):
+            raise CacheFull(
+                f"the prompt has {n_prompt} tokens, and with its answer may have {self._max_length}"
+            )
+        return room if n_predict < 0 else min(n_predict, room)
+
+    def _step(self, wanted: Job | None = None) -> None:
+        """Take one step for all running jobs. `wanted` is one that somebody is waiting for."""
+        with self._working():
+            self._admit(wanted)
+            self._advance()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
         # Stopped halfway, a slot might not know what its sequence holds. The forward pass, which
         # takes nearly all of the time, lets signals through again.
         with self._lock, uninterrupted():
-            self._admit(wanted)
-            self._advance()
+            yield
             notices, self._notices[:] = list(self._notices), []
         for notice in notices:
             notice()
@@ -224,7 +256,7 @@ class Generator:
         if self._draft and len(active) == 1:
             ((job, slot),) = active.items()
             with _failing_alone(job):
-                if speculate(job, slot, self._draft, self._idle):
+                if speculate(job, slot, self._draft, self._reuse.idle):
                     return
         try:
             self._decode(active)
@@ -232,25 +264,14 @@ class Generator:
             self._relieve(list(active), error)
 
     def _decode(self, active: dict[Job, Slot]) -> None:
-        room, shares = min(self.ctx.n_batch, max(self.ctx.n_ubatch, len(active))), []
-        # Those with least to do go first, so that a long prompt stalls nobody's answer.
-        for job, slot in sorted(active.items(), key=lambda p: len(p[0].tokens) - len(p[1].tokens)):
-            start, pause = len(slot.tokens), slot.next_pause(() if job.output else job.checkpoints)
-            end = min(len(job.tokens), start + room, pause)
-            if job.prompt_cache:
-                end = min(end, len(job.tokens) - 1)
-            if end > start and not job.finish_reason:
-                shares.append((slot, job, job.tokens[start:end], end == pause))
-                room -= end - start
+        shares, batch = shares_of(active, self.ctx), Batch()
+        for job, slot, tokens, outputs, _ in shares:
+            batch.add(tokens, slot.position(len(slot.tokens)), slot.seq, outputs)
+        logits = self.ctx.decode(batch) if shares else np.empty(0, np.float32)
 
-        shares.sort(key=lambda share: share[0].seq)  # streams share a pass only if in order
-        batch = Batch()
-        for slot, job, tokens, _ in shares:
-            is_all = len(slot.tokens) + len(tokens) == len(job.tokens)
-            batch.add(tokens, slot.position(len(slot.tokens)), slot.seq, is_all and "last")
-        logits = iter(self.ctx.decode(batch) if shares else ())
-
-        for slot, job, tokens, pauses in shares:
+        for job, slot, tokens, outputs, pauses in shares:
+            n_rows = {"none": 0, "last": 1, "all": len(tokens)}[outputs]
+            rows, logits = logits[:n_rows], logits[n_rows:]
             slot.tokens += tokens
             if pauses:
                 slot.pause()
@@ -259,58 +280,41 @@ class Generator:
                 if self._on_progress:
                     progress = self._on_progress, job, len(slot.tokens), len(job.tokens)
                     self._notices.append(partial(_report, *progress))
-            if len(slot.tokens) == len(job.tokens):
-                with _failing_alone(job):
-                    job.take(next(logits))
+            with _failing_alone(job):
+                if job.is_scoring:
+                    job.score(len(slot.tokens) - len(tokens), rows)
+                if len(slot.tokens) == len(job.tokens):
+                    job.take(rows[-1])
 
     # --- Joining and leaving
 
-    def _admit(self, wanted: Job) -> None:
+    def _admit(self, wanted: Job | None) -> None:
         for job in [job for job in self._running if job.finish_reason]:
-            self._idle.append(self._running.pop(job))  # its tokens stay, for the next to reuse
+            self._reuse.release(self._running.pop(job))
             self._crowded = False
         # A completion that is open but unread must not keep the one being read waiting.
         for job in sorted(self._waiting, key=lambda job: job is not wanted):
             if job.finish_reason:
                 self._waiting.remove(job)
-            elif self._idle and not self._crowded and not self._is_on_its_way(job):
+            elif self._reuse.idle and not self._crowded and not self._is_on_its_way(job):
                 self._waiting.remove(job)
                 with _failing_alone(job):
                     self._start(job)
 
     def _is_on_its_way(self, job: Job) -> bool:
         """Whether a running job is about to decode the start of this one's prompt."""
-        return not self._extends and any(
-            not other.output and common_prefix(other.tokens, job.tokens[:-1]) > len(slot.tokens)
-            for other, slot in self._running.items()
-        )
+        for other, slot in self._running.items() if self._reuse.can_share else ():
+            n_shared = 0 if other.output else common_prefix(other.tokens, job.reusable())
+            if n_shared > len(slot.tokens):
+                other.checkpoints.add(n_shared)
+                return True
+        return False
 
     def _start(self, job: Job) -> None:
-        """Give the job a sequence that holds as much of its prompt as can be had."""
-        wanted = job.tokens[:-1]  # a cache has no logits, so the last token is always decoded
-
-        def n_matching(slot: Slot) -> int:
-            return slot.n_matching(wanted, job.exact)
-
-        # Rather than cut short what may be another conversation, copy from it.
-        slot = max(self._idle, key=lambda s: n_matching(s) * (2 * n_matching(s) > len(s.tokens)))
-        if self._cache_reuse:
-            slot = max(self._idle, key=n_matching)
-        self._idle.remove(slot)
-        self._running[job] = slot
+        self._running[job] = slot = self._reuse.take(job)
         if job.n_reused is None:
             job.times[0] = time.perf_counter()
-
-        if job.prompt_cache and job.prompt_cache.is_file() and job.prompt_cache.stat().st_size:
-            slot.load(job.prompt_cache)
-            if n_matching(slot) == len(wanted):
-                job.prompt_cache = None  # there is nothing to add to it
-        source = max(self._slots, key=n_matching)
-        if n_matching(source) > n_matching(slot) and not self._extends:
-            slot.copy(source)
-        if self._cache_reuse:
-            slot.reuse_chunks(wanted, self._cache_reuse)
-        slot.rewind(n_matching(slot))
+        self._reuse.fill(slot, job)
         if job.n_reused is None:
             job.n_reused = len(slot.tokens)
 
@@ -344,15 +348,29 @@ class Generator:
 
         That job waits and is computed again, which changes none of its bits.
         """
-        if stale := next((slot for slot in self._idle if slot.tokens), None):
-            stale.rewind(0)
-        elif len(jobs) > 1:
-            self._idle.append(slot := self._running.pop(jobs[-1]))
-            slot.rewind(0)
+        if self._reuse.evict_oldest():
+            return
+        if len(jobs) > 1:
+            self._reuse.release(slot := self._running.pop(jobs[-1]))
+            self._reuse.evict(slot)
             self._waiting.insert(0, jobs[-1])
             self._crowded = True
         elif len(self._running) == 1:
             jobs[0].finish("error", error)
+
+
+def _usable(draft: Draft, ctx: Context) -> Draft | None:
+    draft._check(ctx)
+    if ctx._composite.recurrent and not ctx.n_rs_seq:
+        message = "recurrent state cannot take back a wrong draft, so none is used"
+        advice = "; set n_rs_seq" if ctx.model._network.rolls_back else ""
+        warnings.warn(message + advice, stacklevel=3)
+    elif ctx._composite.compressed:
+        message = "a compressed cache cannot take back a wrong draft, so none is used"
+        warnings.warn(message, stacklevel=3)
+    else:
+        return draft
+    return None
 
 
 def _report(on_progress: Callable[[int, int], None], job: Job, done: int, total: int) -> None:

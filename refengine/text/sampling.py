@@ -137,8 +137,7 @@ class Sampler:
         tokenizer: Tokenizer | None,
     ) -> Floats:
         """A copy, after the stages that favour or penalize particular tokens."""
-        if not np.isfinite(logits).all():
-            raise ModelError("the model's logits are not finite: its weights may be damaged")
+        _check_finite(logits)
         logits = logits.copy()
         if len(ban):
             logits[ban if isinstance(ban, np.ndarray) else list(ban)] = -np.inf
@@ -157,6 +156,11 @@ class Sampler:
                 self._breakers = stages.SequenceBreakers(self.dry_sequence_breakers, tokenizer)
             stages.dry(logits, recent, *how, self._breakers)
         return logits
+
+
+def _check_finite(logits: Floats) -> None:
+    if not np.isfinite(logits).all():
+        raise ModelError("the model's logits are not finite: its weights may be damaged")
 
 
 def _last(n: int, tokens: Sequence[int]) -> Sequence[int]:
@@ -216,8 +220,9 @@ class Logprobs:
 
 
 def logprobs_of(logits: Floats, token: int, n_top: int) -> Logprobs:
+    _check_finite(logits)
     values = log_softmax(logits)
-    top = np.argsort(-values, kind="stable")[:n_top].tolist() if n_top else []
+    top = stages.top_k(logits, n_top).ids.tolist() if n_top else []
     return Logprobs(token, float(values[token]), {id: float(values[id]) for id in top})
 
 

@@ -5,8 +5,10 @@ Every method leaves `tokens` true to the memory. One that cannot do its job forg
 it was asked to, and the generation loop then decodes those tokens again.
 """
 
+import operator
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from itertools import compress, count
 from pathlib import Path
 
 from refengine.context import Context
@@ -24,16 +26,20 @@ class Slot:
         peers: Sequence["Slot"] = (),
         n_checkpoints: int = 0,
         warn: Callable[[str], None] = lambda _: None,
+        is_saved: bool = False,
     ) -> None:
         self.ctx, self.memory, self.seq, self.peers, self.warn = ctx, ctx.memory, seq, peers, warn
         self.is_recurrent = bool(ctx._composite.recurrent)
         self.capacity = ctx.n_ctx_seq if ctx._composite.attention else MAX_POS
         self.capacity = min(self.capacity, ctx.model._network.n_positions)
         self.tokens: list[int] = []
+        self.n_prompt = 0  # those after it are the model's latest answer
         self.moved_from = MAX_POS  # tokens from here on were shifted: a fresh decode would differ
         # A recurrent state or a small window cannot go back, so we keep copies of just those.
-        forgets = self.is_recurrent or not self.memory.can_shift()
-        self.n_checkpoints = n_checkpoints if forgets else 0
+        # Nor can a large window once it has been saved, which leaves out what lies beyond it.
+        has_window = bool(ctx._composite.windowed) and (is_saved or not self.memory.can_shift())
+        self.forgets = self.is_recurrent or has_window or bool(ctx._composite.compressed)
+        self.n_checkpoints = n_checkpoints if self.forgets else 0
         self.checkpoints: dict[int, bytes] = {}  # by the number of tokens, oldest first
 
     # --- Going on
@@ -64,8 +70,9 @@ class Slot:
             return
         removed = self.memory.seq_rm(self.seq, self.position(n), -1)
         if not (removed and self.memory.can_continue(self.seq)):
-            n = self._restore(max((at for at in self.checkpoints if at <= n), default=0))
+            n = self._restore(last_checkpoint(self.checkpoints, n))
         del self.tokens[n:]
+        self.n_prompt = min(self.n_prompt, n)
         self._changed_from(n)
         if n <= self.moved_from:
             self.moved_from = MAX_POS
@@ -93,6 +100,7 @@ class Slot:
             self.memory.seq_rm(self.seq, start, end)
             self.memory.seq_add(self.seq, end, -1, -n)
             del self.tokens[start:end]
+            self.n_prompt = max(self.n_prompt - n, start)
             self._changed_from(start)
             self.moved_from = min(self.moved_from, start)
             if self.memory.can_continue(self.seq):
@@ -114,12 +122,31 @@ class Slot:
         n = common_prefix(self.tokens, tokens)
         return min(n, self.moved_from) if exactly else n
 
+    def n_after_rewinding(self, n: int) -> int:
+        """How many tokens `rewind(n)` is sure to keep."""
+        return last_checkpoint(self.checkpoints, n) if self.forgets and n < len(self.tokens) else n
+
     def copy(self, source: "Slot") -> None:
         """In a unified cache this shares the source's cells, and costs nothing."""
         self.rewind(0)
         self.memory.seq_cp(source.seq, self.seq)
         self.tokens, self.checkpoints = list(source.tokens), dict(source.checkpoints)
         self.moved_from = source.moved_from
+
+    def own_window(self) -> None:
+        """A small window lives by overwriting old cells, and a shared cell is never overwritten.
+
+        So a copy swaps the window's shared cells for its own, by saving and loading them.
+        """
+        memory = self.ctx._composite
+        if memory.windowed and memory.settings.kv_unified and self.forgets and self.tokens:
+            with suppress(StateError):  # with no room for that, it goes on sharing
+                self.ctx.load_state(self.ctx.save_state(self.seq, True), self.seq, True)
+
+    def adopt(self, tokens: list[int], state: bytes, checkpoints: dict[int, bytes]) -> None:
+        """Take on a saved conversation. If this raises, nothing has changed."""
+        self.ctx.load_state(state, self.seq)
+        self.tokens, self.checkpoints, self.moved_from = tokens, checkpoints, MAX_POS
 
     def reuse_chunks(self, wanted: list[int], shortest: int) -> None:
         """Where `wanted` leaves out some of what we hold, shift the rest down to meet it."""
@@ -157,5 +184,17 @@ class Slot:
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    differing = compress(count(), map(operator.ne, a, b))
     return next(differing, min(len(a), len(b)))
+
+
+def last_checkpoint(checkpoints: Collection[int], n: int) -> int:
+    return max((at for at in checkpoints if at <= n), default=0)
+
+
+def is_continued(n_prompt: int, n_matching: int, leeway: int = 32) -> bool:
+    """Whether a new prompt goes on with the conversation of an old one, of `n_prompt` tokens.
+
+    It may differ in the last few, where a template opens the answer.
+    """
+    return n_matching > max(n_prompt - leeway, n_prompt // 2)

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 from refengine.errors import InvalidArgument
@@ -12,24 +13,33 @@ class TextStream:
 
     def __init__(self, stop: str | Iterable[str] | None = ()) -> None:
         is_one = isinstance(stop, str) or not isinstance(stop, Iterable)
-        self._stops: list[Any] = [] if stop is None else [stop] if is_one else list(stop)
-        if not all(isinstance(each, str) and each for each in self._stops):
+        self.stops: list[Any] = [] if stop is None else [stop] if is_one else list(stop)
+        if not all(isinstance(each, str) and each for each in self.stops):
             raise InvalidArgument(f"a stop string must be some text, not {stop!r}")
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self.stopped = False
+        self._is_shown: list[bool] = []  # for each character that is held
+        self.stopped = ""  # the stop string that ended the text
 
     def add(self, data: bytes, is_last: bool = False) -> str:
         """Return the text that is now certain."""
-        text = self._held + self._decoder.decode(data, is_last)
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        doubtful = (
-            at
-            for at in range(0 if is_last else len(text))
-            if any(stop.startswith(text[at:]) for stop in self._stops)
-        )
-        end = next(doubtful, len(text))
-        self._held = text[end:]
-        return text[:end]
+        return self._add(self._decoder.decode(data, is_last), True, is_last)
+
+    def add_control(self, spelling: bytes) -> str:
+        """A control token, such as <|im_start|>, is not shown. But a stop string may spell it."""
+        text = spelling.decode(errors="replace")
+        return self._add(text, False) if any(text in stop for stop in self.stops) else ""
+
+    def _add(self, new: str, is_shown: bool, is_last: bool = False) -> str:
+        text, shown = self._held + new, self._is_shown + [is_shown] * len(new)
+        if found := [(at, stop) for stop in self.stops if (at := text.find(stop)) >= 0]:
+            end, self.stopped = min(found)
+        else:
+            doubtful = (
+                at
+                for at in range(0 if is_last else len(text))
+                if any(stop.startswith(text[at:]) for stop in self.stops)
+            )
+            end = next(doubtful, len(text))
+        self._held, self._is_shown = text[end:], shown[end:]
+        return "".join(compress(text[:end], shown))

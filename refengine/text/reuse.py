@@ -1,0 +1,110 @@
+"""Which sequence a job gets, and how much of its prompt need not be decoded again.
+
+A finished job leaves its tokens in its sequence. The next job starts from the longest prefix of
+its prompt that any sequence holds, or any file of the disk cache.
+"""
+
+from collections.abc import Callable
+
+from refengine.context import Context
+from refengine.errors import StateError
+
+from .completion import Job
+from .disk_cache import DiskCache
+from .self_extend import ExtendedSlot
+from .slot import Slot, is_continued
+
+
+class Slots:
+    """The arguments are `Generator`'s."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        n_checkpoints: int,
+        cache_reuse: int,
+        self_extend: tuple[int, int] | None,
+        disk: DiskCache | None,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._cache_reuse, self._disk = cache_reuse, disk
+        self.can_share = not self_extend  # which moves the positions of each sequence in its turn
+        self.all: list[Slot] = []
+        for seq in range(ctx.n_seq_max):
+            plain = Slot(ctx, seq, self.all, n_checkpoints, warn, is_saved=disk is not None)
+            self.all.append(ExtendedSlot(ctx, seq, *self_extend) if self_extend else plain)
+        self.idle = list(self.all)  # the longest unused first
+
+    def take(self, job: Job) -> Slot:
+        """The sequence of the conversation that the job goes on with, or else the longest unused.
+
+        Another conversation that only starts in the same way is left whole, and copied from.
+        """
+        wanted = job.reusable()
+
+        def n_kept(slot: Slot) -> int:
+            n = slot.n_matching(wanted, job.exact)
+            return n if self._cache_reuse or is_continued(slot.n_prompt, n) else 0
+
+        self.idle.remove(slot := max(self.idle, key=n_kept))
+        return slot
+
+    def fill(self, slot: Slot, job: Job) -> None:
+        """Leave the slot with as much of the job's prompt as can be had, and nothing else."""
+        wanted = job.reusable()
+
+        def n_matching(slot: Slot) -> int:
+            return slot.n_matching(wanted, job.exact)
+
+        def worth(slot: Slot) -> tuple[int, int]:
+            return slot.n_after_rewinding(n := n_matching(slot)), n
+
+        if not is_continued(slot.n_prompt, n_matching(slot)):
+            self._save(slot)
+        if job.prompt_cache and job.prompt_cache.is_file() and job.prompt_cache.stat().st_size:
+            slot.load(job.prompt_cache)
+            if n_matching(slot) == len(wanted):
+                job.prompt_cache = None  # there is nothing to add to it
+        self._load(slot, wanted, n_at_hand=max(map(worth, self.all))[0])
+        source = max(self.all, key=worth)
+        if is_copy := worth(source) > worth(slot) and self.can_share:
+            slot.copy(source)
+        if self._cache_reuse:
+            slot.reuse_chunks(wanted, self._cache_reuse)
+        job.checkpoints.add(n_matching(slot))  # where two prompts have parted, a third may too
+        slot.rewind(n_matching(slot))
+        if is_copy:
+            slot.own_window()
+        slot.n_prompt = len(job.tokens) - len(job.output)
+
+    def release(self, slot: Slot) -> None:
+        """Its tokens stay, for a later job to reuse."""
+        self.idle.append(slot)
+
+    def evict(self, slot: Slot) -> None:
+        self._save(slot)
+        slot.rewind(0)
+
+    def evict_oldest(self) -> bool:
+        """Free the cells of an idle sequence. False if none has any."""
+        if oldest := next((slot for slot in self.idle if slot.tokens), None):
+            self.evict(oldest)
+        return oldest is not None
+
+    def save_all(self) -> None:
+        for slot in sorted(self.all, key=lambda slot: [*self.idle, slot].index(slot)):
+            self._save(slot)  # the latest used goes last, and so is the last to be deleted
+
+    def _save(self, slot: Slot) -> None:
+        if self._disk:
+            self._disk.save(slot)
+
+    def _load(self, slot: Slot, wanted: list[int], n_at_hand: int) -> None:
+        if not self._disk or not (found := self._disk.find(wanted, n_at_hand, slot.forgets)):
+            return
+        while True:
+            try:
+                return slot.adopt(*found)
+            except StateError:  # a unified cache has too few free cells
+                if not self.evict_oldest():
+                    return
