@@ -1,0 +1,156 @@
+"""From checked messages to the text of a prompt, with the variables that llama.cpp sets."""
+
+import os
+import re
+import time
+import warnings
+from functools import lru_cache, partial
+from typing import Any
+
+from refengine.errors import InvalidArgument
+from refengine.models.model import Model
+from refengine.vocab.tokenizer import Tokenizer
+
+from .abilities import Abilities
+from .adapting import adapted
+from .escaping import Escaper, with_marks_restored
+from .messages import SYSTEM_ROLES, Message, checked_arguments, checked_tools
+from .template import Template
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_HERE = "\ufdd2"  # stands for the text that is to be continued
+_OPEN_THOUGHT = re.compile(r"<([\w:|]*think\w*)>\s*\Z")
+
+
+class ChatFormat:
+    """A template, with all that it is given besides the messages. The arguments are `Chat`'s."""
+
+    def __init__(
+        self, model: Model, template: str | None, tools: Any, reasoning: bool | None, arguments: Any
+    ) -> None:
+        if not isinstance(reasoning, bool | None):
+            raise InvalidArgument(f"reasoning must be True, False or None, not {reasoning!r:.60}")
+        self.tools, arguments = checked_tools(tools), checked_arguments(arguments)
+        self.source = _source(model, template, bool(self.tools))
+        prepared = _prepared(model.tokenizer, self.source)
+        self._template, self.can, self.escape, self._escape_all = prepared
+        self._variables = _variables(self.source, reasoning, self._escape_all(arguments))
+        self._reasoning = reasoning
+
+    def text(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
+        """The prompt, with escaping's marks. If the last message is the assistant's, it is open.
+
+        tools: in place of this format's own.
+        """
+        tools = self._escape_all(self.tools if tools is None else tools)
+        if messages[-1]["role"] != "assistant":
+            return self._opening_an_answer(messages, tools)
+        if "tool_calls" in messages[-1]:
+            raise InvalidArgument("the last message calls tools: add their results to the messages")
+        return self._continuing(messages[:-1], messages[-1], tools)
+
+    def _opening_an_answer(self, messages: list[Message], tools: Any) -> str:
+        text = self._render(messages, tools, True)
+        if self._reasoning is False and (tag := _open_thought(text)):  # it has no switch
+            return f"{text}</{tag[1]}>"
+        return text
+
+    def _continuing(self, earlier: list[Message], last: Message, tools: Any) -> str:
+        thought, content = self.escape([last.get("reasoning_content", ""), last["content"]])
+        opening = self._opening_an_answer(earlier, tools)
+        tag = _open_thought(opening)
+        if not thought and (not content or content.startswith(tag[0].strip() if tag else "<think>")):
+            return (opening[: tag.start()] if tag and content else opening) + content
+
+        # What comes before an answer's words is best seen in a whole one.
+        field, begun = ("content", content) if content else ("reasoning_content", thought)
+        before, found, _ = self._render([*earlier, last | {field: _HERE}], tools, False).rpartition(
+            _HERE
+        )
+        if found and (before.startswith(opening) or (thought and thought.strip() in before)):
+            return before + begun
+        if tag:
+            return opening + thought + (f"</{tag[1]}>{content}" if content else "")
+        if not content:
+            raise InvalidArgument("this chat template has no place for reasoning_content to go on")
+        return opening + content
+
+    def _render(self, messages: list[Message], tools: Any, add_generation_prompt: bool) -> str:
+        if "<|channel|>" not in self.source:  # only gpt-oss and its kin tell the two apart
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        messages = [self._escaped(message) for message in adapted(messages, self.can)]
+        text = self._template.render(messages, tools, add_generation_prompt, self._variables)
+        return with_marks_restored(text)
+
+    def _escaped(self, message: Message) -> Message:
+        # An answer may hold tags such as <think>, and a system prompt may teach them.
+        is_trusted = message["role"] in ("assistant", *SYSTEM_ROLES)
+        message = (self.escape if is_trusted else self._escape_all)(message)
+        if "reasoning_content" in message:
+            message.setdefault("thinking", message["reasoning_content"])  # its other name
+        return self.can.in_its_form(message)
+
+
+def _open_thought(text: str) -> re.Match[str] | None:
+    return _OPEN_THOUGHT.search(text, max(0, len(text) - 64))
+
+
+def _source(model: Model, given: str | None, has_tools: bool) -> str:
+    if not isinstance(given, str | None):
+        raise InvalidArgument(f"a template is Jinja source, not {given!r:.60}")
+    if given:
+        return CHATML if given == "chatml" else given
+    with model._file.blamed():
+        usual = model._file.get("tokenizer.chat_template", str, "")
+        for_tools = model._file.get("tokenizer.chat_template.tool_use", str, "")
+    if not (source := (for_tools if has_tools else "") or usual or for_tools):
+        warnings.warn(
+            "the model has no chat template, so ChatML is used, which it may not know; "
+            "to supply one, use template= or --chat-template-file",
+            stacklevel=4,
+        )
+    return CHATML if source in ("", "chatml") else str(source)
+
+
+@lru_cache(maxsize=8)
+def _prepared(tokenizer: Tokenizer, source: str) -> tuple[Template, Abilities, Escaper, Escaper]:
+    """The work that all chats with one template share. Nothing in it changes afterwards."""
+    bos, eos = ("" if i is None else tokenizer._tokens[i] for i in (tokenizer.bos, tokenizer.eos))
+    template = Template(source, bos_token=bos, eos_token=eos)
+    control, markup = [], []
+    for id in tokenizer._special:
+        spelling = tokenizer._tokens[id]
+        if tokenizer._is_control(id):
+            control.append(spelling)
+        # Other added tokens are often plain text, such as runs of spaces. Not so a template's tags.
+        elif spelling[0] in "<[" and spelling in source:
+            markup.append(spelling)
+    return template, Abilities(template), Escaper(control), Escaper(control + markup)
+
+
+def _variables(source: str, reasoning: bool | None, arguments: dict[str, Any]) -> dict[str, Any]:
+    # The clock is read once, or a chat would lose its cache when the date in its prompt changed.
+    epoch = os.environ.get("SOURCE_DATE_EPOCH", "")
+    now = time.gmtime(int(epoch)) if re.fullmatch(r"[0-9]{1,11}", epoch) else time.localtime()
+    strftime = partial(_formatted, now)
+    variables: dict[str, Any] = {"strftime_now": strftime}
+    variables |= {"date_string": strftime("%d %b %Y"), "datetime": strftime("%b %d %Y")}
+
+    # Templates have several names for each of these.
+    preserves = arguments.get("preserve_reasoning", True)
+    variables |= dict.fromkeys(["preserve_reasoning", "preserve_thinking"], preserves)
+    drops = "clear_thinking", "drop_thinking", "truncate_history_thinking"
+    variables |= dict.fromkeys(drops, not preserves)
+    if "reasoning_effort" in arguments:
+        variables["reasoning_strength"] = arguments["reasoning_effort"]
+    if reasoning is None:
+        return variables | arguments
+    switch = "enable_thinking" if "enable_thinking" in source else "thinking"
+    return variables | arguments | {switch: reasoning}
+
+
+def _formatted(when: time.struct_time, format: str) -> str:
+    return time.strftime(format, when)
