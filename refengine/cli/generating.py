@@ -1,4 +1,4 @@
-"""What `run` and `chat` share: their options, and showing a completion as it comes."""
+"""What the commands that generate text share: their options, and what is built from them."""
 
 import gc
 import re
@@ -24,19 +24,15 @@ _FROM_MINUS_ONE = click.IntRange(-1)
 _SPECULATIONS = "none", "draft-simple", "ngram-simple", "lookahead"
 
 
-def _recommendable(flag: str, help: str, *other_flags: str) -> Any:
-    """An option of `Sampler` whose default a model's file can set."""
-    usual = getattr(Sampler, name := flag.removeprefix("--").replace("-", "_"))
-    help += f"  [default: the model's, or {usual}]"
-    return click.option(flag, *other_flags, name, type=type(usual), help=help)
-
-
-def _plain(name: str, *other_flags: str, help: str) -> Any:
+def _field(name: str, *other_flags: str, help: str = "", in_model: bool = False) -> Any:
+    """A field of `Sampler`, which is None unless it is given. `in_model`: a file can set it."""
+    usual = getattr(Sampler, name)
+    help += f"  [default: the model's, or {usual}]" if in_model else f"  [default: {usual}]"
     flag = f"--{name.replace('_', '-')}"
-    return click.option(flag, *other_flags, name, default=getattr(Sampler, name), help=help)
+    return click.option(flag, *other_flags, name, type=type(usual), help=help.strip())
 
 
-def _biases(_: Any, __: Any, texts: tuple[str, ...]) -> dict[int, float]:
+def _biases(_: Any, __: Any, texts: tuple[str, ...]) -> dict[int, float] | None:
     biases: dict[int, float] = {}
     for text in texts:
         try:
@@ -44,7 +40,7 @@ def _biases(_: Any, __: Any, texts: tuple[str, ...]) -> dict[int, float]:
             biases[int(id)] = biases.get(int(id), 0) + float(bias)
         except ValueError:
             raise click.BadParameter(f"{text!r} is not like 15043+1 or 15043-inf") from None
-    return biases
+    return biases or None
 
 
 def _unescaped(text: str) -> str:
@@ -60,31 +56,23 @@ def _breakers(_: Any, __: Any, texts: tuple[str, ...]) -> list[str] | None:
     return breakers if texts else None
 
 
-sampling = options.together(
-    click.option(
-        "-n",
-        "--n-predict",
-        "--predict",
-        type=click.IntRange(-2),
-        default=-1,
-        help="Most tokens to write; -2 until the context is full.",
-    ),
-    _recommendable("--temp", "0 always takes the likeliest token.", "--temperature"),
-    _recommendable("--top-k", "0 turns it off."),
-    _recommendable("--top-p", "1 turns it off."),
-    _recommendable("--min-p", "0 turns it off."),
-    _recommendable("--repeat-penalty", "1 turns it off."),
-    click.option("--presence-penalty", default=0.0),
-    click.option("--frequency-penalty", default=0.0),
-    _recommendable("--repeat-last-n", "Tokens that penalties count; -1 for all."),
-    _plain("typical_p", "--typical", help="1 turns it off."),
-    _plain("top_n_sigma", "--top-nsigma", help="-1 turns it off."),
-    _recommendable("--xtc-probability", "0 turns it off."),
-    _recommendable("--xtc-threshold", "Over 0.5 turns it off."),
-    _plain("dry_multiplier", help="0 turns DRY off."),
-    _plain("dry_base", help="How fast its penalty grows with a repetition's length."),
-    _plain("dry_allowed_length", help="The longest repetition that it lets be."),
-    _plain("dry_penalty_last_n", help="Tokens that it looks at; -1 for all."),
+samplers = options.together(  # the fields of `Sampler`
+    _field("temp", "--temperature", help="0 always takes the likeliest token.", in_model=True),
+    _field("top_k", help="0 turns it off.", in_model=True),
+    _field("top_p", help="1 turns it off.", in_model=True),
+    _field("min_p", help="0 turns it off.", in_model=True),
+    _field("repeat_penalty", help="1 turns it off.", in_model=True),
+    _field("presence_penalty"),
+    _field("frequency_penalty"),
+    _field("repeat_last_n", help="Tokens that penalties count; -1 for all.", in_model=True),
+    _field("typical_p", "--typical", help="1 turns it off."),
+    _field("top_n_sigma", "--top-nsigma", help="-1 turns it off."),
+    _field("xtc_probability", help="0 turns it off.", in_model=True),
+    _field("xtc_threshold", help="Over 0.5 turns it off.", in_model=True),
+    _field("dry_multiplier", help="0 turns DRY off."),
+    _field("dry_base", help="How fast its penalty grows with a repetition's length."),
+    _field("dry_allowed_length", help="The longest repetition that it lets be."),
+    _field("dry_penalty_last_n", help="Tokens that it looks at; -1 for all."),
     click.option(
         "--dry-sequence-breaker",
         "dry_sequence_breakers",
@@ -100,25 +88,45 @@ sampling = options.together(
         callback=_biases,
         help="Add to a token's logit; ID-inf forbids it.",
     ),
+    click.option("-s", "--seed", type=_FROM_MINUS_ONE, default=-1, help="-1 picks one at random."),
+)
+sampling = options.together(
+    click.option(
+        "-n",
+        "--n-predict",
+        "--predict",
+        type=click.IntRange(-2),
+        default=-1,
+        help="Most tokens to write; -2 until the context is full.",
+    ),
+    samplers,
     click.option("-j", "--json-schema", help="Write JSON that fits this schema; {} is any JSON."),
     click.option("-jf", "--json-schema-file", type=options.TEXT_FILE, help="Or this file's."),
     click.option("--grammar", help="Write text that fits this GBNF grammar."),
     click.option("--grammar-file", type=options.TEXT_FILE, help="Or this file's."),
     click.option("--regex", help="Write text that matches this expression as a whole."),
-    click.option("-s", "--seed", type=_FROM_MINUS_ONE, default=-1, help="-1 picks one at random."),
     click.option("--ignore-eos", is_flag=True, help="Never let the model end the text."),
     click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="End at this."),
 )
-cache = options.together(
-    click.option("-c", "--ctx-size", default=4096, help="Cells in the cache; 0 for the model's."),
+engine = options.together(  # for `context_settings`, but for -ctxcp, which is a `Generator`'s
+    options.engine,
+    click.option("-tb", "--threads-batch", type=options.THREADS, help="The larger of -t and this."),
+    click.option("-b", "--batch-size", default=2048, help="Most tokens in one decode."),
     click.option(
-        "--keep",
-        type=_FROM_MINUS_ONE,
-        default=0,
-        help="Prompt tokens that survive a shift; -1 for all. The first always does.",
+        "-fa",
+        "--flash-attn",
+        type=click.Choice(["on", "off", "auto"]),
+        default="auto",
+        help="It changes only how a saved state stores V.",
     ),
-    click.option("--context-shift/--no-context-shift", default=True, help="When the cache fills."),
-    click.option("--cache-reuse", default=0, help="Shift cached runs this long to reuse them."),
+    click.option(
+        "-ngl",
+        "--n-gpu-layers",
+        "--gpu-layers",
+        type=options.LAYERS,
+        help="There is no GPU to use.",
+    ),
+    options.swa_full,
     click.option(
         "-ctxcp",
         "--ctx-checkpoints",
@@ -126,12 +134,10 @@ cache = options.together(
         default=8,
         help="For memory that cannot rewind.",
     ),
-    options.swa_full,
-    click.option(
-        "--prompt-cache",
-        type=click.Path(dir_okay=False, path_type=Path),
-        help="Keep the prompt's state in this file, and reuse it.",
-    ),
+    options.kernels,
+    click.option("--jinja", is_flag=True, hidden=True),  # templates are always Jinja
+)
+drafts = options.together(
     click.option(
         "--spec-type",
         type=click.Choice(_SPECULATIONS),
@@ -144,61 +150,93 @@ cache = options.together(
         help="A smaller model with the same vocabulary.",
     ),
     click.option("--spec-draft-n-max", type=click.IntRange(1), help="Most tokens in a draft."),
-    click.option("-gan", "--grp-attn-n", default=1, help="Self-extend's factor."),
-    click.option("-gaw", "--grp-attn-w", default=512, help="Self-extend's width."),
-    options.engine,
-    click.option("-b", "--batch-size", default=2048, help="Most tokens in one decode."),
+)
+cache = options.together(  # all that `generator_for` reads, besides the model and -q
+    options.adapters,
+    click.option("-c", "--ctx-size", default=4096, help="Cells in the cache; 0 for the model's."),
     click.option("-np", "--parallel", default=1, help="Sequences that the cache is divided among."),
     click.option(
-        "-fa",
-        "--flash-attn",
-        type=click.Choice(["on", "off", "auto"]),
-        default="auto",
-        help="It changes only how --prompt-cache stores V.",
+        "--keep",
+        type=_FROM_MINUS_ONE,
+        default=0,
+        help="Prompt tokens that survive a shift; -1 for all. The first always does.",
     ),
-    click.option("-tb", "--threads-batch", type=options.THREADS, help="The larger of -t and this."),
+    click.option("--context-shift/--no-context-shift", default=True, help="When the cache fills."),
+    click.option("--cache-reuse", default=0, help="Shift cached runs this long to reuse them."),
     click.option(
-        "-ngl",
-        "--n-gpu-layers",
-        "--gpu-layers",
-        type=options.LAYERS,
-        help="There is no GPU to use.",
+        "--prompt-cache",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Keep the prompt's state in this file, and reuse it.",
     ),
-    click.option("--jinja", is_flag=True, hidden=True),  # templates are always Jinja
-    options.kernels,
+    click.option("-gan", "--grp-attn-n", default=1, help="Self-extend's factor."),
+    click.option("-gaw", "--grp-attn-w", default=512, help="Self-extend's width."),
+    drafts,
+    engine,
 )
 
 
+def sampler_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `Sampler` that were given. A seed of -1 counts as none."""
+    given = flags | {"seed": None} if flags["seed"] < 0 else flags
+    names = [each.name for each in fields(Sampler)]
+    return {name: given[name] for name in names if given.get(name) is not None}
+
+
 def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
-    names = ["n_predict", "ignore_eos", "stop", "prompt_cache", "regex"]
-    given = [each.name for each in fields(Sampler) if flags.get(each.name) is not None]
-    chosen = {name: flags[name] for name in names + given}
+    names = "n_predict", "ignore_eos", "stop", "prompt_cache", "regex"
+    chosen = {name: flags[name] for name in names}
     for name in "json_schema", "grammar":
         if (file := flags[f"{name}_file"]) and flags[name] is not None:
             flag = f"--{name.replace('_', '-')}"
             raise click.UsageError(f"give only one of {flag} and {flag}-file")
         chosen[name] = options.read_text(file) if file else flags[name]
-    return chosen | {"seed": secrets.randbits(32) if flags["seed"] < 0 else flags["seed"]}
+    return chosen | {"seed": secrets.randbits(32)} | sampler_options(flags)
 
 
-def generator_for(flags: dict[str, Any]) -> Generator:
+def model_for(flags: dict[str, Any]) -> Model:
+    """From `options.model`, `options.quantize` and `options.adapters`."""
     gc.set_threshold(50_000)  # loading a vocabulary would set off one collection after another
-    model = Model.load(options.one_model(flags["model"], flags["model_option"]), flags["quantize"])
+    return Model.load(options.one_model(flags["model"], flags["model_option"]), flags["quantize"])
+
+
+def context_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """A `Context`'s arguments, from `engine` and, if the command has it, -c."""
     settings = options.context_options(flags) | {"kernels": flags["kernels"]}
     settings |= {"n_batch": flags["batch_size"], "flash_attn": flags["flash_attn"] != "off"}
     if flags["threads_batch"]:  # one pool serves prompts and generation
         settings["n_threads"] = max(flags["threads_batch"], flags["threads"] or 1)
     if flags["n_gpu_layers"]:
         warnings.warn("-ngl has no effect: refengine runs on the CPU", stacklevel=2)
-    draft = _draft(flags, settings)
-    settings["n_seq_max"] = flags["parallel"]
+    return settings
+
+
+def draft_for(flags: dict[str, Any], settings: dict[str, Any]) -> Draft | None:
+    """From `drafts`. A draft model gets a context with these settings."""
+    source, n_max = flags["model_draft"], [*filter(None, [flags["spec_draft_n_max"]])]
+    kind = flags["spec_type"] or ("draft-simple" if source else "none")
+    if (kind == "draft-simple") != bool(source):
+        raise click.UsageError("--spec-type draft-simple goes with -md, and no other type does")
+    if source:
+        model = Model.load(source, None if Path(source).is_file() else flags["quantize"])
+        return DraftModel(Context(model, **settings), *n_max)
+    return {"ngram-simple": Lookup(*n_max), "lookahead": Lookahead()}.get(kind)
+
+
+def draft_needs(flags: dict[str, Any], draft: Draft | None) -> dict[str, Any]:
+    """The settings that the main context must have for this draft."""
+    if draft is None:
+        return {}
+    longest = min(flags["spec_draft_n_max"] or 7, flags["ubatch_size"] - 2, flags["batch_size"] - 2)
+    needs = {"n_rs_seq": max(longest, 0)}  # recurrent state needs a snapshot for each drafted token
     if isinstance(draft, Lookahead):
-        settings |= {"kv_unified": True, "n_seq_max": 6, "swa_full": True}
-    if draft:  # recurrent state needs a snapshot for each drafted token
-        longest = min(
-            flags["spec_draft_n_max"] or 7, flags["ubatch_size"] - 2, flags["batch_size"] - 2
-        )
-        settings["n_rs_seq"] = max(longest, 0)
+        needs |= {"kv_unified": True, "n_seq_max": 6, "swa_full": True}
+    return needs
+
+
+def generator_for(flags: dict[str, Any]) -> Generator:
+    model, settings = model_for(flags), context_settings(flags)
+    draft = draft_for(flags, settings)
+    settings |= {"n_seq_max": flags["parallel"]} | draft_needs(flags, draft)
     extends = flags["grp_attn_n"] != 1
     return Generator(
         Context(model, **settings),
@@ -210,17 +248,6 @@ def generator_for(flags: dict[str, Any]) -> Generator:
         self_extend=(flags["grp_attn_n"], flags["grp_attn_w"]) if extends else None,
         on_progress=_PromptBar(),
     )
-
-
-def _draft(flags: dict[str, Any], settings: dict[str, Any]) -> Draft | None:
-    source, n_max = flags["model_draft"], [*filter(None, [flags["spec_draft_n_max"]])]
-    kind = flags["spec_type"] or ("draft-simple" if source else "none")
-    if (kind == "draft-simple") != bool(source):
-        raise click.UsageError("--spec-type draft-simple goes with -md, and no other type does")
-    if source:
-        model = Model.load(source, None if Path(source).is_file() else flags["quantize"])
-        return DraftModel(Context(model, **settings), *n_max)
-    return {"ngram-simple": Lookup(*n_max), "lookahead": Lookahead()}.get(kind)
 
 
 class _PromptBar:

@@ -60,6 +60,7 @@ model = together(
 quantize = click.option(
     "-q", "--quantize", type=TYPE, help="Weight type for a Hugging Face model.  [default: f16]"
 )
+adapters = together()  # what changes a model as it is loaded
 engine = together(
     click.option("-t", "--threads", type=THREADS, help="-1 for every core.  [default: up to 8]"),
     click.option("-ub", "--ubatch-size", default=512, help="Most tokens in one pass."),
