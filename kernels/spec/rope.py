@@ -45,6 +45,7 @@ class Rope:
     # M-RoPE gives a token four positions, and these say how many pairs follow each.
     sections: tuple[int, ...] = ()
     interleaved: bool = False  # the first three take turns, rather than coming in runs
+    ext_factor: float = 1.0  # how fully YaRN leaves the fast pairs as they were trained
 
     def __post_init__(self) -> None:
         if self.n_rot <= 0 or self.n_rot % 2:
@@ -101,7 +102,8 @@ class Rope:
 
         first = max(math.floor(pair_making(self.beta_fast)), 0)
         last = min(math.ceil(pair_making(self.beta_slow)), self.n_rot - 1)
-        return 1 - np.clip((pairs - first) / f32(max(last - first, 0.001)), 0, 1)
+        ramp = 1 - np.clip((pairs - first) / f32(max(last - first, 0.001)), 0, 1)
+        return ramp * f32(self.ext_factor)
 
 
 @kernel

@@ -17,7 +17,7 @@ import click
 
 from refengine.errors import Error
 
-from .foreign_flags import refuse_foreign_flags
+from .foreign_flags import own_spelling
 from .paths import refuse_empty_paths
 from .terminal import announcing_compilation, say
 
@@ -73,7 +73,7 @@ class _Commands(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, arguments = super().resolve_command(ctx, args)
         if command and not ctx.resilient_parsing:  # which is set for the shell's completion
-            refuse_foreign_flags(command, arguments)
+            arguments = own_spelling(command, arguments)
             refuse_empty_paths(command, ctx, arguments)
         return name, command, arguments
 

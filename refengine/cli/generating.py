@@ -1,7 +1,6 @@
 """What the commands that generate text share: their options, and what is built from them."""
 
 import gc
-import re
 import secrets
 import warnings
 from dataclasses import fields
@@ -17,11 +16,13 @@ from refengine.text.drafts import Draft, DraftModel, Lookahead, Lookup
 from refengine.text.generation import Generator
 from refengine.text.sampling import Sampler
 
-from . import options
+from . import options, values
 from .terminal import progress
 
 _FROM_MINUS_ONE = click.IntRange(-1)
 _SPECULATIONS = "none", "draft-simple", "ngram-simple", "lookahead"
+_RANDOM_SEEDS = -1, 2**32 - 1  # llama.cpp reads the first as the second
+_N_CTX, _ROOM_TO_ANSWER = 4096, 2048  # without -c
 
 
 def _field(name: str, *other_flags: str, help: str = "", in_model: bool = False) -> Any:
@@ -30,30 +31,6 @@ def _field(name: str, *other_flags: str, help: str = "", in_model: bool = False)
     help += f"  [default: the model's, or {usual}]" if in_model else f"  [default: {usual}]"
     flag = f"--{name.replace('_', '-')}"
     return click.option(flag, *other_flags, name, type=type(usual), help=help.strip())
-
-
-def _biases(_: Any, __: Any, texts: tuple[str, ...]) -> dict[int, float] | None:
-    biases: dict[int, float] = {}
-    for text in texts:
-        try:
-            id, bias = re.split(r"(?=[+-])", text.strip(), maxsplit=1)
-            biases[int(id)] = biases.get(int(id), 0) + float(bias)
-        except ValueError:
-            raise click.BadParameter(f"{text!r} is not like 15043+1 or 15043-inf") from None
-    return biases or None
-
-
-def _unescaped(text: str) -> str:
-    """With \\n, \\t, \\x41 and the like read as llama.cpp reads them."""
-    escape = r"""\\([nrt'"\\]|x[0-7][0-9a-fA-F])"""
-    return re.sub(escape, lambda found: found[0].encode().decode("unicode_escape"), text)
-
-
-def _breakers(_: Any, __: Any, texts: tuple[str, ...]) -> list[str] | None:
-    breakers: list[str] = []
-    for text in texts:
-        breakers = [] if text == "none" else [*breakers, _unescaped(text)]
-    return breakers if texts else None
 
 
 samplers = options.together(  # the fields of `Sampler`
@@ -77,7 +54,7 @@ samplers = options.together(  # the fields of `Sampler`
         "--dry-sequence-breaker",
         "dry_sequence_breakers",
         multiple=True,
-        callback=_breakers,
+        callback=values.breakers,
         help="Text that ends a repetition, in place of the usual ones; or none.",
     ),
     click.option(
@@ -85,7 +62,7 @@ samplers = options.together(  # the fields of `Sampler`
         "--logit-bias",
         multiple=True,
         metavar="ID(+/-)BIAS",
-        callback=_biases,
+        callback=values.biases,
         help="Add to a token's logit; ID-inf forbids it.",
     ),
     click.option("-s", "--seed", type=_FROM_MINUS_ONE, default=-1, help="-1 picks one at random."),
@@ -107,6 +84,7 @@ sampling = options.together(
     click.option("--regex", help="Write text that matches this expression as a whole."),
     click.option("--ignore-eos", is_flag=True, help="Never let the model end the text."),
     click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="End at this."),
+    options.escape(default=True),
 )
 engine = options.together(  # for `context_settings`, but for -ctxcp, which is a `Generator`'s
     options.engine,
@@ -115,7 +93,8 @@ engine = options.together(  # for `context_settings`, but for -ctxcp, which is a
     click.option(
         "-fa",
         "--flash-attn",
-        type=click.Choice(["on", "off", "auto"]),
+        type=click.Choice(list(values.SWITCH)),
+        metavar="[on|off|auto]",
         default="auto",
         help="It changes only how a saved state stores V.",
     ),
@@ -136,6 +115,7 @@ engine = options.together(  # for `context_settings`, but for -ctxcp, which is a
     ),
     options.kernels,
     click.option("--jinja", is_flag=True, hidden=True),  # templates are always Jinja
+    options.harmless,
 )
 drafts = options.together(
     click.option(
@@ -153,13 +133,18 @@ drafts = options.together(
 )
 cache = options.together(  # all that `generator_for` reads, besides the model and -q
     options.adapters,
-    click.option("-c", "--ctx-size", default=4096, help="Cells in the cache; 0 for the model's."),
+    click.option(
+        "-c",
+        "--ctx-size",
+        type=int,
+        help=f"Cells in the cache; 0 for the model's.  [default: {_N_CTX}, or to fit the input]",
+    ),
     click.option("-np", "--parallel", default=1, help="Sequences that the cache is divided among."),
     click.option(
         "--keep",
         type=_FROM_MINUS_ONE,
         default=0,
-        help="Prompt tokens that survive a shift; -1 for all. The first always does.",
+        help="Prompt tokens after BOS that survive a shift; -1 for all. The first always does.",
     ),
     click.option("--context-shift/--no-context-shift", default=True, help="When the cache fills."),
     click.option("--cache-reuse", default=0, help="Shift cached runs this long to reuse them."),
@@ -177,14 +162,27 @@ cache = options.together(  # all that `generator_for` reads, besides the model a
 
 def sampler_options(flags: dict[str, Any]) -> dict[str, Any]:
     """The fields of `Sampler` that were given. A seed of -1 counts as none."""
-    given = flags | {"seed": None} if flags["seed"] < 0 else flags
     names = [each.name for each in fields(Sampler)]
-    return {name: given[name] for name in names if given.get(name) is not None}
+    given = {name: flags[name] for name in names if flags.get(name) is not None}
+    if given["seed"] in _RANDOM_SEEDS:
+        del given["seed"]
+    if given.get("temp", 0) < 0:
+        given["temp"] = 0.0
+    if given.get("dry_base", 1) < 1:  # llama.cpp's flag ignores it, where `Sampler` turns DRY off
+        del given["dry_base"]
+    if "dry_sequence_breakers" in given:
+        given["dry_sequence_breakers"] = _as_meant(flags, "dry_sequence_breakers")
+    return given
+
+
+def _as_meant(flags: dict[str, Any], name: str) -> list[str]:
+    """The texts of a repeated flag, with their escapes read unless --no-escape was given."""
+    return [values.unescaped(text) if flags.get("escape", True) else text for text in flags[name]]
 
 
 def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
-    names = "n_predict", "ignore_eos", "stop", "prompt_cache", "regex"
-    chosen = {name: flags[name] for name in names}
+    names = "n_predict", "ignore_eos", "prompt_cache", "regex"
+    chosen = {name: flags[name] for name in names} | {"stop": _as_meant(flags, "stop")}
     for name in "json_schema", "grammar":
         if (file := flags[f"{name}_file"]) and flags[name] is not None:
             flag = f"--{name.replace('_', '-')}"
@@ -196,13 +194,15 @@ def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
 def model_for(flags: dict[str, Any]) -> Model:
     """From `options.model`, `options.quantize` and `options.adapters`."""
     gc.set_threshold(50_000)  # loading a vocabulary would set off one collection after another
-    return Model.load(options.one_model(flags["model"], flags["model_option"]), flags["quantize"])
+    source = options.one_model(flags["model"], flags["model_option"])
+    return Model.load(source, flags["quantize"], **options.load_options(flags))
 
 
 def context_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """A `Context`'s arguments, from `engine` and, if the command has it, -c."""
     settings = options.context_options(flags) | {"kernels": flags["kernels"]}
-    settings |= {"n_batch": flags["batch_size"], "flash_attn": flags["flash_attn"] != "off"}
+    settings["n_batch"] = flags["batch_size"]
+    settings["flash_attn"] = values.SWITCH[flags["flash_attn"]] is not False
     if flags["threads_batch"]:  # one pool serves prompts and generation
         settings["n_threads"] = max(flags["threads_batch"], flags["threads"] or 1)
     if flags["n_gpu_layers"]:
@@ -233,14 +233,19 @@ def draft_needs(flags: dict[str, Any], draft: Draft | None) -> dict[str, Any]:
     return needs
 
 
-def generator_for(flags: dict[str, Any]) -> Generator:
+def generator_for(flags: dict[str, Any], text: str = "") -> Generator:
+    """text: the input. Without -c the context has room for it, as far as the model was trained."""
     model, settings = model_for(flags), context_settings(flags)
+    if settings["n_ctx"] is None:
+        needed = len(model.tokenizer.encode(text)) + _ROOM_TO_ANSWER
+        settings["n_ctx"] = max(_N_CTX, min(needed, model.n_ctx_train) * flags["parallel"])
     draft = draft_for(flags, settings)
     settings |= {"n_seq_max": flags["parallel"]} | draft_needs(flags, draft)
     extends = flags["grp_attn_n"] != 1
+    n_bos = len(model.tokenizer._opening())  # llama.cpp's --keep does not count BOS
     return Generator(
         Context(model, **settings),
-        keep=flags["keep"],
+        keep=flags["keep"] + n_bos if flags["keep"] >= 0 else -1,
         context_shift=flags["context_shift"],
         cache_reuse=flags["cache_reuse"],
         n_checkpoints=flags["ctx_checkpoints"],
@@ -275,4 +280,6 @@ def summary(completion: Completion) -> str:
     parts += [f"{usage.n_accepted} of {usage.n_drafted} drafted tokens accepted"] * bool(
         usage.n_drafted
     )
+    if n_dropped := completion._job.n_dropped:
+        parts.append(f"{n_dropped} dropped from the full context (raise -c to keep them)")
     return ", ".join(parts + [f"seed {completion.seed}"] * completion.is_random)

@@ -1,15 +1,20 @@
 """Options that several commands share, spelt as llama.cpp spells them."""
 
 from collections.abc import Callable
+from dataclasses import fields
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 import click
 
 from refengine.kernels.api import MAX_THREADS
 from refengine.models.model import Model
+from refengine.models.overrides import ROPE_SCALINGS, RopeOverrides
 from refengine.options import CACHE_TYPES
 from refengine.system.cpus import usable_cores
+
+from . import values
 
 Decorator = Callable[[Any], Any]
 
@@ -60,7 +65,41 @@ model = together(
 quantize = click.option(
     "-q", "--quantize", type=TYPE, help="Weight type for a Hugging Face model.  [default: f16]"
 )
-adapters = together()  # what changes a model as it is loaded
+adapters = together(  # what changes a model as it is loaded, for `load_options`
+    click.option(
+        "--lora", multiple=True, metavar="FILE,...", callback=values.files, help="LoRA adapters."
+    ),
+    click.option(
+        "--lora-scaled",
+        multiple=True,
+        metavar="FILE:SCALE,...",
+        callback=values.scaled_files,
+        help="The same, each with a scale.",
+    ),
+    click.option(
+        "--rope-scaling",
+        "rope_scaling_type",
+        type=click.Choice(ROPE_SCALINGS),
+        help="This and RoPE's other settings are the model's by default.",
+    ),
+    click.option(
+        "--rope-scale", type=click.FloatRange(1e-6, 1e6), help="Stretch the context by this much."
+    ),
+    click.option("--rope-freq-scale", type=float, help="Or by 1 over this."),
+    click.option("--rope-freq-base", type=float, help="The base of RoPE's frequencies."),
+    click.option("--yarn-orig-ctx", type=int, help="The context before it was stretched."),
+    click.option("--yarn-ext-factor", type=float, help="0 is linear scaling, and 1 is YaRN."),
+    click.option("--yarn-attn-factor", type=float, help="Multiplies Q and K, if YaRN is off."),
+    click.option("--yarn-beta-fast", type=float, help="Pairs that rotate more often stay as is."),
+    click.option("--yarn-beta-slow", type=float, help="Those that rotate less stretch in full."),
+    click.option(
+        "--override-kv",
+        multiple=True,
+        metavar="KEY=TYPE:VALUE,...",
+        callback=values.metadata,
+        help="Metadata in place of the file's. TYPE is int, float, bool or str.",
+    ),
+)
 engine = together(
     click.option("-t", "--threads", type=THREADS, help="-1 for every core.  [default: up to 8]"),
     click.option("-ub", "--ubatch-size", default=512, help="Most tokens in one pass."),
@@ -76,6 +115,37 @@ kernels = click.option(
 prompt = together(
     click.option("-p", "--prompt", help="The prompt's text."),
     click.option("-f", "--file", type=TEXT_FILE, help="Or a UTF-8 file with it, or -."),
+)
+
+
+def escape(default: bool) -> Decorator:
+    help = "Read \\n, \\t, \\x41 and the like in the prompt."
+    return click.option("-e", "--escape/--no-escape", default=default, help=help)
+
+
+def _ignored(*flags: str, **how: Any) -> Decorator:
+    return click.option(*flags, hidden=True, expose_value=False, **how)
+
+
+_SWITCH = click.Choice(list(values.SWITCH))
+# These say how llama.cpp loads, logs or shares out its work, and change nothing that it writes.
+harmless = together(
+    _ignored(
+        *"""--warmup --no-warmup --mmap --no-mmap --mlock --repack --no-repack -nr --no-host
+        --kv-offload --no-kv-offload -kvo -nkvo --op-offload --no-op-offload --cpu-moe -cmoe
+        --no-mmproj --simple-io --perf --no-perf --log-disable --log-prefix --no-log-prefix
+        --log-timestamps --no-log-timestamps""".split(),
+        is_flag=True,
+    ),
+    _ignored("-co", "--color", type=_SWITCH, is_flag=False, flag_value="on"),  # once had no value
+    _ignored("--log-colors", "-fit", "--fit", type=_SWITCH),
+    _ignored("--prio", "--poll", "-mg", "--main-gpu", "-ncmoe", "--n-cpu-moe", type=int),
+    _ignored("--numa", type=click.Choice(["distribute", "isolate", "numactl"])),
+    _ignored(
+        "-lm",
+        "--load-mode",
+        type=click.Choice(["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]),
+    ),
 )
 swa_full = click.option(
     "--swa-full", is_flag=True, help="A full-size cache for sliding layers, which can then shift."
@@ -131,6 +201,17 @@ def one_model(argument: str | None, option: str | None) -> str:
     return str(argument or option)
 
 
+def load_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """`Model.load`'s keyword arguments, from `adapters`."""
+    chosen = {each.name: flags[each.name] for each in fields(RopeOverrides)}
+    if flags["rope_scale"] is not None:
+        if chosen["rope_freq_scale"] is not None:
+            raise click.UsageError("give only one of --rope-scale and --rope-freq-scale")
+        chosen["rope_freq_scale"] = 1 / flags["rope_scale"]
+    lora = flags["lora"] + flags["lora_scaled"]
+    return chosen | {"lora": lora, "kv_overrides": flags["override_kv"]}
+
+
 def context_options(flags: dict[str, Any]) -> dict[str, Any]:
     """A `Context`'s arguments, from `engine`, -c and perhaps `swa_full`."""
     names = {"n_ctx": "ctx_size", "n_ubatch": "ubatch_size", "n_threads": "threads"}
@@ -138,12 +219,16 @@ def context_options(flags: dict[str, Any]) -> dict[str, Any]:
     return {ours: flags[flag] for ours, flag in names.items() if flag in flags}
 
 
-def one_prompt(prompt: str | None, file: TextIO | None, flags: str = "-p or -f") -> str:
-    if file is None and prompt is not None:
-        return prompt
-    if file is None or prompt is not None:
+def one_prompt(
+    prompt: str | None, file: TextIO | None, flags: str = "-p or -f", escape: bool = False
+) -> str:
+    if file is not None and prompt is None:
+        # A model gets tokens for a byte order mark and for carriage returns, as in llama.cpp.
+        cast(TextIOWrapper, file).reconfigure(encoding="utf-8", newline="")
+        prompt = read_text(file)
+    elif file is not None or prompt is None:
         raise click.UsageError(f"give one prompt, with {flags}")
-    return read_text(file)
+    return values.unescaped(prompt) if escape else prompt
 
 
 def read_text(file: TextIO) -> str:

@@ -9,10 +9,9 @@ import numpy as np
 
 from refengine.context import Context
 from refengine.errors import ModelError
-from refengine.models.model import Model
 from refengine.text.perplexity import chunks_of, surprises
 
-from . import options
+from . import generating, options
 from .terminal import progress, report, show
 
 
@@ -21,17 +20,25 @@ from .terminal import progress, report, show
 @options.quantize
 @options.prompt
 @click.option("-c", "--ctx-size", default=512, help="Tokens in a chunk.")
-@click.option("--chunks", type=click.IntRange(1), help="Score only this many.")
-@options.engine
-@options.kernels
+@click.option(
+    "--chunks", type=click.IntRange(-1), default=-1, help="Score only this many; -1 for all."
+)
+@options.escape(default=False)
+@options.adapters
+@generating.engine
 @options.as_json
-def perplexity(chunks: int | None, as_json: bool, **flags: Any) -> None:
+def perplexity(chunks: int, as_json: bool, **flags: Any) -> None:
     """Score the second half of each chunk of a text, as llama-perplexity does. Lower is better."""
-    text = options.one_prompt(flags["prompt"], flags["file"])
-    model = Model.load(options.one_model(flags["model"], flags["model_option"]), flags["quantize"])
+    if chunks == 0:
+        raise click.UsageError("--chunks 0 would score nothing")
+    text = options.one_prompt(flags["prompt"], flags["file"], escape=flags["escape"])
+    model = generating.model_for(flags)
     size, tokenizer = flags["ctx_size"] or model.n_ctx_train, model.tokenizer
-    parts = chunks_of(tokenizer.encode(text), size, tokenizer._opening())[:chunks]
-    ctx = Context(model, **options.context_options(flags), kernels=flags["kernels"])
+    parts = chunks_of(tokenizer.encode(text), size, tokenizer._opening())
+    parts = parts[:chunks] if chunks > 0 else parts
+    settings = generating.context_settings(flags)
+    del settings["n_batch"]  # `surprises` has its own batches, and their size changes no bit
+    ctx = Context(model, **settings)
 
     values = np.array([x for part in progress(parts, unit="chunk") for x in surprises(ctx, part)])
     if not values.mean() < 700:

@@ -33,11 +33,11 @@ from .terminal import say, show
 @generating.cache
 def run(n_probs: int | None, as_json: bool, **flags: Any) -> None:
     """Continue a prompt. MODEL is a GGUF file, or a Hugging Face id or folder."""
-    text = options.one_prompt(flags["prompt"], flags["file"])
+    text = options.one_prompt(flags["prompt"], flags["file"], escape=flags["escape"])
     if n_probs is not None and not as_json:
         raise click.UsageError("--n-probs needs --json")
     chosen = generating.completion_options(flags) | {"parse_special": flags["parse_special"]}
-    completion = generating.generator_for(flags).complete(text, logprobs=n_probs, **chosen)
+    completion = generating.generator_for(flags, text).complete(text, logprobs=n_probs, **chosen)
 
     if as_json:
         facts: dict[str, Any] = {"text": completion.read(), "tokens": completion.tokens}

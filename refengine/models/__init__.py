@@ -5,6 +5,7 @@ ops/                all that a model may compute with
 layers/             norms, matrices, attention, experts: what several architectures share
 decoder.py          what every architecture has: embed, blocks, output
 hyperparameters.py  the metadata
+overrides.py        what a user sets in place of it
 recipe.py           how an architecture describes its tiny model, for tests and goldens
 architectures.py    finding an architecture by its name
 obstacles.py        all that keeps us from running a file

@@ -80,6 +80,8 @@ class Decoder(Architecture):
     rounds_to: ClassVar[tuple[str, ...]] = ()
     # Whether converting to GGUF reorders each head of Q and K, to make RoPE's pairs neighbours.
     permuted_heads: ClassVar[bool] = False
+    # Weights to which upstream's graph applies no LoRA. We refuse an adapter that has one of them.
+    without_lora: ClassVar[tuple[str, ...]] = ()
     n_positions = MAX_POS + 1  # fewer, if it has an embedding for each
 
     def block(self, hp: Hyperparameters, layer: int) -> Layer:

@@ -13,6 +13,8 @@ from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
 from refengine.weights.gguf_file import GgufFile
 
+from .overrides import RopeOverrides
+
 T = TypeVar("T")
 
 MAX_LAYERS = 4096
@@ -22,7 +24,8 @@ MAX_HEAD_DIM = 65536
 class Hyperparameters:
     rms_epsilon_key = "attention.layer_norm_rms_epsilon"
 
-    def __init__(self, file: GgufFile) -> None:
+    def __init__(self, file: GgufFile, overrides: RopeOverrides | None = None) -> None:
+        self.overrides = overrides or RopeOverrides()
         self.file, self.architecture = file, file.get("general.architecture", str)
         self.n_embd, self.n_blocks = self.count("embedding_length"), self.count("block_count")
         # Some files end with blocks that predict further tokens. A plain decode does not run them.
@@ -110,8 +113,8 @@ class Hyperparameters:
         return [i for i in self.layers if not self.of_layer("attention.head_count_kv", i, least=0)]
 
     def alternating(self, rope: Rope, sliding: list[int], window: Window) -> Layout:
-        """The memory of a model whose sliding layers differ only in RoPE's base."""
-        own = replace(rope, freq_base=self.get("rope.freq_base_swa", float, rope.freq_base))
+        """The memory of a model whose sliding layers differ only in their RoPE."""
+        own = self.as_trained(rope)
         layers = {i: self.heads(i, own if i in sliding else rope) for i in self.layers}
         return interleaved(layers, sliding, window)
 
@@ -150,16 +153,21 @@ class Hyperparameters:
         n_rot = self.count("rope.dimension_count_swa", n_rot) if sliding else n_rot
         if not n_rot <= head_dim <= MAX_HEAD_DIM:
             raise ModelError(f"RoPE cannot rotate {n_rot} values of a head of {head_dim}")
-        scaling = self.get("rope.scaling.type", str, "linear")
+        given = self.overrides
+        scaling = given.rope_scaling_type or self.get("rope.scaling.type", str, "linear")
         known = "none", "linear", "yarn", "longrope"
         self.refuse(f"the RoPE scaling {scaling!r}", scaling not in known)
 
-        older_key = self.get("rope.scale_linear", float, 1.0)
-        stretch = self.get("rope.scaling.factor", float, older_key) or 1.0
+        base, scale = self._base_and_scale()
+        scale = 1.0 if scaling == "none" else given.rope_freq_scale or scale
         trained = self.count("context_length")
         original = self.get("rope.scaling.original_context_length", int, trained)
-        if scaling == "yarn" and (stretch < 1 or original < 1):
-            raise ModelError(f"YaRN cannot stretch a context of {original} by {stretch}")
+        yarn_context = given.yarn_orig_ctx or original
+        ext_factor = scaling == "yarn" if given.yarn_ext_factor is None else given.yarn_ext_factor
+        if ext_factor and (not 0 < scale <= 1 or yarn_context < 1):
+            raise ModelError(f"YaRN cannot stretch a context of {yarn_context} by {1 / scale:g}")
+        # With YaRN, upstream works this factor out, and ignores the one that it is given.
+        gain = 1.0 if ext_factor or given.yarn_attn_factor is None else given.yarn_attn_factor
 
         def read(name: str) -> tuple[float, ...]:
             if not factors or f"{name}.weight" not in self.file:
@@ -168,14 +176,28 @@ class Hyperparameters:
 
         return Rope(
             n_rot,
-            freq_base=self.get("rope.freq_base", float, 10000.0),
+            freq_base=given.rope_freq_base or base,
             neox=neox or bool(sections),
-            freq_scale=1.0 if scaling == "none" else 1 / stretch,
+            freq_scale=scale,
             freq_factors=read("rope_freqs") or read("rope_factors_short"),
             long_factors=read("rope_factors_long"),
             long_above=original,
             sections=sections,
             interleaved=interleaved,
-            yarn_context=original if scaling == "yarn" else 0,
-            attn_factor=self.get("rope.scaling.attn_factor", float, 1.0),
+            yarn_context=yarn_context if ext_factor else 0,
+            ext_factor=float(ext_factor or 1),
+            beta_fast=given.yarn_beta_fast or Rope.beta_fast,
+            beta_slow=given.yarn_beta_slow or Rope.beta_slow,
+            attn_factor=gain * self.get("rope.scaling.attn_factor", float, 1.0),
         )
+
+    def as_trained(self, rope: Rope) -> Rope:
+        """For sliding layers, which keep the file's base and scale in spite of any overrides."""
+        base, scale = self._base_and_scale()
+        base = self.get("rope.freq_base_swa", float, base)
+        return replace(rope, freq_base=base, freq_scale=scale)
+
+    def _base_and_scale(self) -> tuple[float, float]:
+        older_key = self.get("rope.scale_linear", float, 1.0)
+        stretch = self.get("rope.scaling.factor", float, older_key) or 1.0
+        return self.get("rope.freq_base", float, 10000.0), 1 / stretch

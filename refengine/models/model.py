@@ -1,5 +1,6 @@
 """A loaded model: weights that any number of contexts can share."""
 
+import hashlib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -8,39 +9,97 @@ from typing import Any
 
 from refengine.errors import Error, ModelError
 from refengine.vocab.tokenizer import Tokenizer
+from refengine.weights.adapters import Adapters, open_adapters
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import Source, find_gguf
 
 from .architectures import architecture_of
 from .hyperparameters import Hyperparameters
+from .overrides import RopeOverrides, Value, override_metadata
 
 
 class Model:
     """Make one with `Model.load`."""
 
-    def __init__(self, file: GgufFile) -> None:
-        self._file = file
+    def __init__(
+        self,
+        file: GgufFile,
+        lora: Adapters | None = None,
+        rope: RopeOverrides | None = None,
+        kv_overrides: Mapping[str, Value] | None = None,
+    ) -> None:
+        rope = rope or RopeOverrides()
+        if kv_overrides is not None:
+            override_metadata(file, kv_overrides)
+        self._file, self._overrides = file, (rope, sorted((kv_overrides or {}).items()))
         self.path: Path = file.path
         self.metadata: Mapping[str, Any] = MappingProxyType(file.metadata)
         self._has_vocabulary = "tokenizer.ggml.tokens" in file.metadata
         file.join_shards()
         with file.blamed():
             self.architecture: str = file.get("general.architecture", str)
+            if file.metadata.get("general.type") == "adapter":
+                raise ModelError("this is an adapter: load its model, and give it as lora (--lora)")
+        file.adapters = open_adapters(lora, self.architecture)
+        with file.blamed():
             network = architecture_of(file)
             self.n_ctx_train: int = file.count(f"{self.architecture}.context_length")
             self.n_vocab: int = count_tokens(file, self.architecture)
-            self._network = network(Hyperparameters(file), self.n_vocab)
+            self._network = network(Hyperparameters(file, rope), self.n_vocab)
             # Ignoring a tensor would give fluent, wrong answers.
             for name in file.unused_tensors():
                 raise ModelError(f"the tensor {name} belongs to a feature that is not implemented")
+        skipped = tuple(f".{name}.weight.lora_a" for name in network.without_lora)
+        for adapter, _ in file.adapters:
+            with adapter.blamed():
+                for name in adapter.unused_tensors():
+                    raise ModelError(f"the tensor {name} fits no matrix that LoRA can change here")
+                for name in (n for n in adapter.tensor_names() if f".{n}".endswith(skipped)):
+                    raise ModelError(f"llama.cpp would ignore the tensor {name} in {network.name}")
 
     @classmethod
-    def load(cls, source: Source, quantize: str | None = None) -> "Model":
+    def load(
+        cls,
+        source: Source,
+        quantize: str | None = None,
+        *,
+        lora: Adapters | None = None,
+        kv_overrides: Mapping[str, Value] | None = None,
+        rope_scaling_type: str | None = None,
+        rope_freq_base: float | None = None,
+        rope_freq_scale: float | None = None,
+        yarn_ext_factor: float | None = None,
+        yarn_attn_factor: float | None = None,
+        yarn_beta_fast: float | None = None,
+        yarn_beta_slow: float | None = None,
+        yarn_orig_ctx: int | None = None,
+    ) -> "Model":
         """Load a GGUF file, a Hugging Face folder or a Hugging Face id.
 
         The last two are converted to the type `quantize` (f16 if None), and the result is kept.
+
+        lora: a LoRA adapter's GGUF file, or a list of such files and (file, scale) pairs.
+        kv_overrides: metadata to use in place of the file's.
+        rope_scaling_type: "none", "linear" or "yarn". This and the rest have llama.h's meanings.
+            None leaves the file's setting, and so does llama.h's default of 0 or -1.
         """
-        return cls(GgufFile(find_gguf(source, quantize)))
+        rope = RopeOverrides.checked(
+            rope_scaling_type,
+            rope_freq_base=rope_freq_base,
+            rope_freq_scale=rope_freq_scale,
+            yarn_ext_factor=yarn_ext_factor,
+            yarn_attn_factor=yarn_attn_factor,
+            yarn_beta_fast=yarn_beta_fast,
+            yarn_beta_slow=yarn_beta_slow,
+            yarn_orig_ctx=yarn_orig_ctx,
+        )
+        return cls(GgufFile(find_gguf(source, quantize)), lora, rope, kv_overrides)
+
+    def _identity(self) -> bytes:
+        """A SHA-256 of all that the logits depend on. It reads every byte of the files."""
+        adapters = [(adapter.digests(), scale) for adapter, scale in self._file.adapters]
+        facts = self._file.digests(), adapters, self._overrides
+        return hashlib.sha256(repr(facts).encode()).digest()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -1,10 +1,11 @@
 """A GGUF file: typed metadata, and tensors that stay on disk until they are touched."""
 
+import hashlib
 import math
 import mmap
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -39,12 +40,14 @@ class _Entry(NamedTuple):
 
 class GgufFile:
     _joined = False
+    adapters: Sequence[tuple["GgufFile", float]] = ()  # LoRA files for its matrices, with scales
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._used: set[str] = set()
         with self.blamed():
             data = _open(self.path)
+            self._shards = [data]
             self.metadata, tensors, header_size = scan(data)
             alignment = self.get("general.alignment", int, 32)
             if alignment < 1 or alignment & (alignment - 1):
@@ -75,7 +78,12 @@ class GgufFile:
                 if shard.get("split.no", int, 0) != i or shard._tensors.keys() & self._tensors:
                     raise ModelError(f"{path.name} is not shard {i + 1} of this model")
                 self._tensors |= {n: e._replace(file=path.name) for n, e in shard._tensors.items()}
+                self._shards += shard._shards
             self._joined = True
+
+    def digests(self) -> list[str]:
+        """Each shard's SHA-256: of what was mapped, even if another file now has its name."""
+        return [hashlib.sha256(data).hexdigest() for data in self._shards]
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -123,7 +131,9 @@ class GgufFile:
     def _map(self, name: str, shape: tuple[int, ...], formats: dict[int, Format]) -> Tensor:
         """Map a tensor, after checking that it has this shape and lies inside the file."""
         if self.shape(name) != _squeezed(shape):
-            raise ModelError(f"{name} has shape {self.shape(name)}; the metadata implies {shape}")
+            raise ModelError(
+                f"{name} has shape {self.shape(name)}; the model needs {_squeezed(shape)}"
+            )
         _, kind, data, start, file = self._tensors[name]
         if kind not in formats:
             raise ModelError(

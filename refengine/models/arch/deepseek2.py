@@ -16,6 +16,8 @@ from ..layers.latent import ExpandedAttention, LatentAttention, expanded_shape, 
 from ..ops import Activation, UbatchOps
 from ..recipe import EXPERTS, TRANSFORMER, WIDE_EXPERTS, YARN, Feature, Recipe
 
+LATENT_MATRICES = "attn_q_a", "attn_q_b", "attn_kv_a_mqa"
+
 
 def yarn(hp: Hyperparameters, removes_own_gain: bool = False) -> tuple[Rope, float]:
     """RoPE, and what multiplies the scores.
@@ -86,6 +88,7 @@ V3_YARN = YARN | {"rope.scaling.yarn_log_multiplier": 0.1}
 
 class Deepseek2(Decoder):
     name = "deepseek2"
+    without_lora = (*LATENT_MATRICES, "attn_q", "attn_kv_b", "output")
     tiny = Recipe(
         TINY_LATENT | {"expert_weights_scale": 1.0},
         tensors=("output.weight",),

@@ -7,7 +7,7 @@ from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.latent import Indexer, LatentAttention, indexer_shape, latent_shape
 from ..recipe import Feature, Recipe
-from .deepseek2 import ONE_WIDE_LAYER, TINY_LATENT, V3_YARN, feed_forward, yarn
+from .deepseek2 import LATENT_MATRICES, ONE_WIDE_LAYER, TINY_LATENT, V3_YARN, feed_forward, yarn
 
 TINY_SPARSE = TINY_LATENT | {
     "attention.indexer.head_count": 32,  # with few heads, many scores tie at zero
@@ -22,6 +22,7 @@ NO_CHOICES = {"leading_dense_block_count": 2, "attention.indexer.top_k": 2048}
 
 class Deepseek32(Decoder):
     name = "deepseek32"
+    without_lora = (*LATENT_MATRICES, "indexer.attn_k", "indexer.proj", "output")
     tiny = Recipe(
         TINY_SPARSE | {"expert_group_count": 4, "expert_group_used_count": 2},
         tensors=("exp_probs_b.bias",),

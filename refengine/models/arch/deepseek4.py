@@ -120,6 +120,7 @@ TINY = {
 
 class Deepseek4(Decoder):
     name = "deepseek4"
+    without_lora = "hc_attn_fn", "hc_ffn_fn", "output_hc_fn", "output"
     tiny = Recipe(
         TINY,
         tensors=("output.weight",),

@@ -12,7 +12,7 @@ from ..layers.basic import Linear, RmsNorm
 from ..layers.latent import Indexer, LatentAttention, indexer_shape, latent_shape
 from ..ops import Activation, Ops
 from ..recipe import SLIDING, Recipe
-from .deepseek2 import WIDE_LATENT, feed_forward
+from .deepseek2 import LATENT_MATRICES, WIDE_LATENT, feed_forward
 from .deepseek32 import NO_CHOICES, TINY_SPARSE
 
 
@@ -33,6 +33,7 @@ class GatedAttention(LatentAttention):
 
 class Dots3Note(Decoder):
     name = "dots3note"
+    without_lora = (*LATENT_MATRICES, "indexer.attn_k", "indexer.proj", "output")
     tiny = Recipe(
         {
             **TINY_SPARSE,

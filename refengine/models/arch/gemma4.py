@@ -92,6 +92,7 @@ class LayerInputs:
 
 class Gemma4(Gemma3):
     name = "gemma4"
+    without_lora = ("per_layer_token_embd",)
     tiny = Recipe(
         {
             **TRANSFORMER,

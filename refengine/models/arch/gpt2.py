@@ -13,6 +13,7 @@ from ..recipe import HEADS_OF_64, Recipe
 
 class Gpt2(Decoder):
     name = "gpt2"
+    without_lora = ("position_embd",)
     tiny = Recipe(
         HEADS_OF_64
         | {

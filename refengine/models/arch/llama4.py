@@ -1,7 +1,5 @@
 """Llama 4: three layers in four see only their own chunk. The fourth sees all, and has no RoPE."""
 
-from dataclasses import replace
-
 from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import interleaved
 from refengine.memory.attention.window import Window
@@ -58,7 +56,7 @@ class Llama4(Decoder):
     def memory(hp: Hyperparameters) -> Layout:
         hp.refuse("no chunks", hp.get("attention.sliding_window", int, CHUNK) == 0)
         sliding, rope = hp.sliding_layers(period=4), hp.rope(neox=False, factors=True)
-        ropes = rope, replace(rope, freq_base=hp.get("rope.freq_base_swa", float, rope.freq_base))
+        ropes = rope, hp.as_trained(rope)
         layers = {i: hp.heads(i, ropes[i in sliding] if i % 4 < 3 else None) for i in hp.layers}
         return interleaved(layers, sliding, Window("chunked", CHUNK))
 

@@ -48,8 +48,13 @@ class Mistral3(Decoder):
     def memory(hp: Hyperparameters) -> Layout:
         rope = hp.rope(neox=False, factors=True)
         if rope.yarn_context:
-            fast = hp.get("rope.scaling.yarn_beta_fast", float, rope.beta_fast)
-            slow = hp.get("rope.scaling.yarn_beta_slow", float, rope.beta_slow)
+            given = hp.overrides
+            fast = given.yarn_beta_fast or hp.get(
+                "rope.scaling.yarn_beta_fast", float, rope.beta_fast
+            )
+            slow = given.yarn_beta_slow or hp.get(
+                "rope.scaling.yarn_beta_slow", float, rope.beta_slow
+            )
             rate = hp.get("rope.scaling.yarn_log_multiplier", float, 0.0)
             if min(fast, slow) <= 0 or rate < 0:
                 raise ModelError("YaRN's betas must be positive, and its multiplier not negative")

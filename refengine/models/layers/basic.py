@@ -11,14 +11,18 @@ from refengine.weights.gguf_file import GgufFile
 
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops
+from .lora import EmbeddingLora, Lora
 
 
 class Embedding:
     def __init__(self, file: GgufFile, name: str, n_vocab: int, n_embd: int) -> None:
         self.table = file.tensor(f"{name}.weight", n_vocab, n_embd)
+        self.lora = EmbeddingLora(file, name, n_vocab, n_embd)
 
     def __call__(self, ops: Ops, ids: Activation) -> Activation:  # [T] -> [T, E]
-        return ops.get_rows(self.table, ids)
+        rows = ops.get_rows(self.table, ids)
+        self.lora.add(ops, ids, rows)
+        return rows
 
 
 class Norm:
@@ -66,6 +70,7 @@ class Linears:
         weights: list[Tensor] = []
         self.scales: list[tuple[int, Floats]] = []  # each with the number of its matrix
         self.biases: list[tuple[int, Floats]] = []
+        self.loras: list[tuple[slice, Lora]] = []  # each with the numbers of its matrices
         for name, sizes in n_outs.items():
             edges = [0, *accumulate([sizes] if isinstance(sizes, int) else sizes)]
             whole = file.tensor(f"{name}.weight", edges[-1], n_in)
@@ -73,6 +78,9 @@ class Linears:
             # Gemma 4 has a longer tensor of this name, which means something else.
             has_scale = f"{name}.scale" in file and not file.shape(f"{name}.scale")
             file.ignore(f"{name}.input_scale")  # it serves GPUs that round activations to FP8
+            # An adapter of the embeddings leaves alone an output matrix that shares their weights.
+            if name != "token_embd" and (lora := Lora(file, name, n_in, edges)).terms:
+                self.loras.append((slice(len(weights), len(weights) + len(edges) - 1), lora))
             for start, stop in pairwise(edges):
                 if has_scale:
                     self.scales.append((len(weights), file.floats(f"{name}.scale", 1)))
@@ -85,6 +93,8 @@ class Linears:
         results = ops.matmul(x, self.weights)
         for i, scale in self.scales:
             ops.mul(results[i], scale)
+        for parts, lora in self.loras:
+            lora.add(ops, x, results[parts])
         for i, bias in self.biases:
             ops.add(results[i], bias)
         return results

@@ -12,6 +12,7 @@ from refengine.kernels.spec.experts import Routing
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops
 from .basic import FeedForward, Linear, UngatedFeedForward, read_stack
+from .lora import Lora
 
 MAX_EXPERTS = 4096
 
@@ -44,10 +45,14 @@ class Stacks:
         stacks: list[list[Tensor]] = []
         self.scales: list[tuple[int, Tensor]] = []  # each with the number of its matrix
         self.biases: list[tuple[int, Tensor]] = []
+        self.loras: list[tuple[slice, Lora]] = []  # each with the numbers of its matrices
         for name, n_parts in parts.items():
             whole = read_stack(file, name, n, n_in, n_parts * n_out)
             file.ignore(f"{name}.input_scale")
-            for start in range(0, n_parts * n_out, n_out):
+            edges = range(0, n_parts * n_out + 1, n_out)
+            if (lora := Lora(file, name, n_in, edges, n)).terms:
+                self.loras.append((slice(len(stacks), len(stacks) + n_parts), lora))
+            for start in edges[:-1]:
                 if f"{name}.scale" in file:
                     scales = file.floats(f"{name}.scale", n)[:, None]
                     self.scales.append((len(stacks), Tensor.of(scales)))
@@ -61,6 +66,8 @@ class Stacks:
         results = ops.matmul_each(x, self.by_expert, experts)
         for i, scales in self.scales:
             ops.mul(results[i], ops.get_rows(scales, experts))
+        for parts, lora in self.loras:
+            lora.add(ops, x, results[parts], experts)
         for i, biases in self.biases:
             ops.add(results[i], ops.get_rows(biases, experts))
         return results
