@@ -3,6 +3,8 @@
 import os
 from contextlib import closing
 
+import numpy as np
+
 from refengine.bench.upstream_runner import pinned_binding
 from refengine.oracle.engines.library.session import Session
 from refengine.oracle.formats.scenario import Options
@@ -19,6 +21,36 @@ def all_logits(model, tokens, cache="f16", n_ubatch=512):
     options = Options(n_ctx=512, n_ubatch=n_ubatch, type_k=cache, type_v=cache, flash_attn=True)
     with closing(Session(pinned_binding(), model, options, 2)) as session:
         return _decode(session, tokens)
+
+
+class _Overridden(Session):
+    def __init__(self, model, options, rope):
+        self.rope = dict(rope)
+        super().__init__(pinned_binding(), model, options, 1)
+
+    def _params(self, options, n_threads):
+        params = super()._params(options, n_threads)
+        for name, value in self.rope.items():
+            if name == "rope_scaling_type":
+                value = getattr(self.c, f"LLAMA_ROPE_SCALING_TYPE_{value.upper()}")
+            setattr(params, name, value)
+        return params
+
+
+def adapted_logits(model, options, tokens, start=0, lora=(), rope=(), shift=0):
+    """With (file, scale) pairs and RoPE's overrides. The last token is decoded after a shift."""
+    with closing(_Overridden(model, Options(**options), rope)) as session:
+        c = session.c
+        adapters = [c.llama_adapter_lora_init(session.model, os.fsencode(path)) for path, _ in lora]
+        if not all(adapters):
+            return None
+        scales = [scale for _, scale in lora]
+        assert c.llama_set_adapters_lora(session.ctx, adapters, len(adapters), scales) == 0
+        code, logits = session.decode([(t, p, [0], True) for p, t in enumerate(tokens[:-1], start)])
+        assert code == 0
+        if shift:
+            session.call("seq_add", 0, -1, -1, shift)
+        return np.concatenate([logits, _decode(session, tokens[-1:])])
 
 
 def save(model, options, tokens, following, seq, folder):
