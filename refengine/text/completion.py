@@ -30,6 +30,8 @@ class Prompt:
     constraint: Constraint | None = None  # in place of one from the caller's options
     spelt: frozenset[int] = frozenset()  # control tokens that belong in the text, as in a tool call
     checkpoints: tuple[int, ...] = ()  # numbers of tokens that a later prompt is likely to share
+    pinned: range = range(0)  # tokens further on than `keep` that also survive a shift
+    warns_of_shifts: bool = False
 
 
 @dataclass(eq=False)
@@ -47,6 +49,8 @@ class Job:
     constraint: Constraint | None = None
     spelt: frozenset[int] = frozenset()
     checkpoints: set[int] = field(default_factory=set)
+    pinned: range = range(0)
+    warns_of_shifts: bool = False
     logits_processor: LogitsProcessor | None = None
     n_prompt_logprobs: int | None = None
     reuses: bool = True  # whether it may start from tokens that are cached

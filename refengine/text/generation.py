@@ -212,6 +212,8 @@ class Generator:
             spelt=prompt.spelt,
             # Asking the same again needs the last token's logits, so it goes back to before that.
             checkpoints={*prompt.checkpoints, len(tokens) - 1},
+            pinned=prompt.pinned,
+            warns_of_shifts=prompt.warns_of_shifts,
             logits_processor=logits_processor,
             n_prompt_logprobs=prompt_logprobs,
             reuses=bool(cache_prompt),
@@ -332,16 +334,26 @@ class Generator:
             return
         if not self._shifts:
             raise CacheFull(f"the context of {slot.capacity} tokens is full: raise n_ctx (-c)")
+        if job.pinned and job.pinned.start <= job.keep:  # nothing is left between the two
+            job.keep, job.pinned = max(job.keep, job.pinned.stop), range(0)
         if job.keep >= slot.capacity:
             raise CacheFull(
                 f"the {job.keep} kept tokens fill the context: keep fewer, or raise n_ctx (-c)"
             )
         n_past = len(job.tokens) - 1 if job.output else len(slot.tokens)
         n = max(excess, (n_past - job.keep + 1) // 2)
+        if job.pinned:
+            n = min(n, job.pinned.start - job.keep)
+            job.pinned = range(job.pinned.start - n, job.pinned.stop - n)
+        if job.warns_of_shifts and not job.n_dropped:
+            message = f"the context of {slot.capacity} tokens is full, so the oldest messages are "
+            message += "forgotten: raise n_ctx (-c) to keep them"
+            self._notices.append(partial(warnings.warn, message, stacklevel=2))
         slot.drop(job.keep, n)
         del job.tokens[job.keep : job.keep + n]
         job.n_dropped += n
         job.checkpoints = {at if at <= job.keep else max(at - n, 0) for at in job.checkpoints}
+        self._make_room(job, slot)  # pinned tokens may have stood in the way
 
     def _relieve(self, jobs: list[Job], error: CacheFull) -> None:
         """A unified cache has run out of cells. Idle sequences go first, then the newest job.
