@@ -62,7 +62,9 @@ class ChatFormat:
         thought, content = self.escape([last.get("reasoning_content", ""), last["content"]])
         opening = self._opening_an_answer(earlier, tools)
         tag = _open_thought(opening)
-        if not thought and (not content or content.startswith(tag[0].strip() if tag else "<think>")):
+        if not thought and (
+            not content or content.startswith(tag[0].strip() if tag else "<think>")
+        ):
             return (opening[: tag.start()] if tag and content else opening) + content
 
         # What comes before an answer's words is best seen in a whole one.

@@ -110,7 +110,9 @@ def _function(what: str, given: Any) -> Mapping[str, Any]:
         raise InvalidArgument(f'{what} must have the type "function", not {kind!r:.60}')
     function = given.get("function") if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InvalidArgument(f'{what} is a dict with a "function" that has a "name": {given!r:.60}')
+        raise InvalidArgument(
+            f'{what} is a dict with a "function" that has a "name": {given!r:.60}'
+        )
     return function
 
 

@@ -127,14 +127,18 @@ class Turns:
     def _n_lasting(self, messages: list[Message], runs: list[Run]) -> int:
         """How many of the tokens the next turn's prompt will start with."""
         answer = [{"role": "assistant", "content": _OTHER}] * (messages[-1]["role"] != "assistant")
-        return self._differing(runs, [*messages, *answer, {"role": "user", "content": _OTHER}]).start
+        return self._differing(
+            runs, [*messages, *answer, {"role": "user", "content": _OTHER}]
+        ).start
 
     def _kept(self, messages: list[Message], runs: list[Run], n_lasting: int) -> tuple[int, range]:
         """What survives a shift: so many tokens at the start, and perhaps some further on."""
         n_tokens, roles = len(_joined(runs)), [message["role"] for message in messages]
 
         def n_before_first(role: str) -> int:
-            return self._place(messages, runs, roles.index(role)).start if role in roles else n_tokens
+            return (
+                self._place(messages, runs, roles.index(role)).start if role in roles else n_tokens
+            )
 
         asked = self._generator._keep
         keep = max(1, n_before_first("user"), n_before_first("assistant") if asked < 0 else asked)
