@@ -1,0 +1,204 @@
+"""What a request may hold.
+
+Both families of routes take the fields of both, as llama-server's do. A field that nobody knows is
+ignored, since clients send many. One that would change the answer elsewhere is refused by name.
+"""
+
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt, model_validator
+from starlette.requests import Request
+
+from . import limits
+from .refusals import Refusal
+
+_USUAL_SAMPLERS = "penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature".split()
+# Each with the values that ask for nothing, besides false, 0 and anything empty.
+_NOT_IMPLEMENTED: dict[str, list[Any]] = {
+    # llama-server's
+    "adaptive_target": [-1],
+    "add_generation_prompt": [True],
+    "dynatemp_range": [],
+    "grammar_lazy": [],
+    "lora": [],
+    "mirostat": [],
+    "n_cache_reuse": [],
+    "n_indent": [],
+    "post_sampling_probs": [],
+    "reasoning_format": ["auto", "deepseek"],
+    "response_fields": [],
+    "return_progress": [],
+    "samplers": [_USUAL_SAMPLERS],
+    "t_max_predict_ms": [-1],
+    # OpenAI's
+    "audio": [],
+    "best_of": [1],
+    "function_call": ["none"],
+    "functions": [],
+    "modalities": [["text"]],
+    "suffix": [],
+    "web_search_options": [],
+    # other servers'
+    "chat_template": [],
+    "guided_choice": [],
+    "guided_grammar": [],
+    "guided_json": [],
+    "guided_regex": [],
+    "min_tokens": [],
+    "mirostat_mode": [],
+    "stop_token_ids": [],
+    "structured_outputs": [],
+}
+
+Strings = Annotated[
+    list[Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]],
+    Field(max_length=limits.STOPS),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+
+
+def _also(*names: str, **how: Any) -> Any:
+    """A field that goes by several names. The first that is given counts."""
+    return Field(validation_alias=AliasChoices(*names), **{"default": None} | how)
+
+
+class Body(BaseModel):
+    @classmethod
+    async def of(cls, request: Request) -> Self:
+        return cls.model_validate_json((await request.body()).removeprefix(codecs.BOM_UTF8))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        """To OpenAI's clients, null means the default."""
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class Sampling(Body):
+    """The fields of `Sampler`, which checks their ranges. None leaves the server's default."""
+
+    temp: float | None = _also("temperature")
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    repeat_last_n: int | None = None
+    repeat_penalty: float | None = _also("repeat_penalty", "repetition_penalty")
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: Strings | None = None
+    min_keep: int | None = None
+    seed: int | None = None
+
+
+class _NamedSchema(Body):
+    content: dict[str, Any] = _also("schema", default={})
+
+
+class _ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _NamedSchema | None = None
+    content: dict[str, Any] | None = _also("schema")  # llama-server takes it here too
+
+    def wanted(self) -> dict[str, Any] | None:
+        if self.type == "json_object":
+            return self.content or {"type": "object"}
+        if self.type == "json_schema" and not self.json_schema and self.content is None:
+            raise Refusal("response_format has no json_schema", param="response_format")
+        return self.json_schema.content if self.json_schema else self.content
+
+
+class _StreamOptions(Body):
+    include_usage: bool = False
+
+
+class Generating(Sampling):
+    n_predict: int | None = _also("n_predict", "max_completion_tokens", "max_tokens", ge=-1)
+    n: int = _also("n", "n_cmpl", default=1, ge=1, le=limits.COMPLETIONS)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    stop: Strings = []
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    # By token id or by text, in an object or in a list of pairs. A bias of false forbids.
+    logit_bias: Annotated[
+        list[tuple[StrictInt | str, Literal[False] | float]],
+        Field(max_length=limits.LOGIT_BIASES),
+        BeforeValidator(lambda value: _pairs(value) if isinstance(value, dict) else value),
+    ] = []
+    response_format: _ResponseFormat = _ResponseFormat()
+    json_schema: dict[str, Any] | None = None
+    grammar: str = ""
+    regex: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _all_implemented(cls, fields: Any) -> Any:
+        for name, neutral in _NOT_IMPLEMENTED.items() if isinstance(fields, dict) else ():
+            value = fields.get(name)
+            is_given = value is not None if neutral == [True] else bool(value)
+            if is_given and value not in neutral:
+                raise Refusal(f"{name} is not implemented", param=name, code="unsupported_parameter")
+        return fields
+
+    def schema_wanted(self) -> dict[str, Any] | None:
+        wanted = self.response_format.wanted()
+        if wanted is not None and self.json_schema is not None:
+            raise Refusal("give only one of response_format and json_schema", param="json_schema")
+        return self.json_schema if wanted is None else wanted
+
+
+def _pairs(biases: dict[str, Any]) -> list[tuple[int | str, Any]]:
+    """A key of JSON's is always a string, so here digits are an id."""
+    return [(int(key) if key.isdecimal() else key, bias) for key, bias in biases.items()]
+
+
+class TextCompletion(Generating):
+    prompt: Any  # see `prompts.each_prompt`
+    echo: bool = False
+    n_top: TopCount | None = _also("logprobs", "n_probs")
+
+
+class NativeCompletion(Generating):
+    prompt: Any
+    n_probs: TopCount = 0
+    return_tokens: bool = False
+
+
+class ChatCompletion(Generating):
+    messages: list[dict[str, Any]] = Field(min_length=1)  # `Chat` checks these and the tools
+    tools: list[dict[str, Any]] = []
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+
+class Embeddings(Body):
+    input: Any
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+class Tokenize(Body):
+    content: Any = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Detokenize(Body):
+    tokens: list[StrictInt] = []
