@@ -17,7 +17,7 @@ import click
 
 from refengine.errors import Error
 
-from .foreign_flags import own_spelling
+from .foreign_flags import own_spelling, refuse_before_command
 from .paths import refuse_empty_paths
 from .terminal import announcing_compilation, say
 
@@ -52,6 +52,8 @@ def _ending_at_a_closed_pipe() -> Iterator[None]:
 
 class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            refuse_before_command(args)
         with _ending_at_a_closed_pipe():  # --help and --version write from here
             return super().parse_args(ctx, args)
 

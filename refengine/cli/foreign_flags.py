@@ -1,6 +1,7 @@
 """Reading flags as llama.cpp spells them, and refusing by name those that a command lacks.
 
-Many have one dash and several letters. Left to itself, click would read `-ngl` as `-n gl`.
+Many have one dash and several letters. Left to itself, click would read `-ngl` as `-n gl`. It
+needs no help with the others: it refuses an unknown `-x` or `--flag` by name.
 """
 
 from itertools import islice
@@ -19,28 +20,26 @@ _LLAMA_CPP = frozenset(
 )
 
 
-_HUB_FLAGS, _FILE_FLAGS = {"-hf", "-hfr", "--hf-repo"}, {"-m", "--model"}
-
-
 def own_spelling(command: click.Command, arguments: list[str]) -> list[str]:
     """The arguments with --ctx_size as --ctx-size, unless one of them has to be refused."""
     options = [each for each in command.params if isinstance(each, click.Option)]
     own = {flag: each for each in options for flag in (*each.opts, *each.secondary_opts)}
-    spelt, seen, words = [], set(), iter(arguments)
+    spelt, words = [], iter(arguments)
     for word in words:
         if word == "--":
-            spelt += [word, *words]
-            break
+            return [*spelt, word, *words]
         flag, equals, value = word.partition("=")
         if flag.startswith("--") and flag.replace("_", "-") in own:
             flag = flag.replace("_", "-")
         spelt.append(flag + equals + value)
-        if flag in own:
-            seen.add(flag)
-            if not (equals or own[flag].is_flag or own[flag].name == "color"):
-                spelt += islice(words, 1)  # its value, which may look like anything
-        elif flag in _LLAMA_CPP:
+        if flag in own and not (equals or own[flag].is_flag or own[flag].count):
+            spelt += islice(words, own[flag].nargs)  # its value, which may look like anything
+        elif flag not in own and flag in _LLAMA_CPP:
             raise click.UsageError(f"{flag} is a flag of llama.cpp that {command.name} lacks")
-    if seen & _HUB_FLAGS and seen & _FILE_FLAGS:  # one option here, but two in llama.cpp
-        raise click.UsageError("give only one of -m and -hf, such as -hf owner/name/file.gguf")
     return spelt
+
+
+def refuse_before_command(arguments: list[str]) -> None:
+    """There, click would take -hf for -h, print the help and report success."""
+    if arguments and arguments[0] in _LLAMA_CPP:
+        raise click.UsageError(f"name a command, such as run or chat, before {arguments[0]}")

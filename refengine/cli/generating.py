@@ -86,7 +86,7 @@ sampling = options.together(
     click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="End at this."),
     options.escape(default=True),
 )
-engine = options.together(  # for `context_settings`, but for -ctxcp, which is a `Generator`'s
+context = options.together(  # for `context_settings`
     options.engine,
     click.option("-tb", "--threads-batch", type=options.THREADS, help="The larger of -t and this."),
     click.option("-b", "--batch-size", default=2048, help="Most tokens in one decode."),
@@ -106,6 +106,11 @@ engine = options.together(  # for `context_settings`, but for -ctxcp, which is a
         help="There is no GPU to use.",
     ),
     options.swa_full,
+    options.kernels,
+    options.harmless,
+)
+engine = options.together(
+    context,
     click.option(
         "-ctxcp",
         "--ctx-checkpoints",
@@ -113,9 +118,7 @@ engine = options.together(  # for `context_settings`, but for -ctxcp, which is a
         default=8,
         help="For memory that cannot rewind.",
     ),
-    options.kernels,
     click.option("--jinja", is_flag=True, hidden=True),  # templates are always Jinja
-    options.harmless,
 )
 drafts = options.together(
     click.option(
@@ -199,7 +202,7 @@ def model_for(flags: dict[str, Any]) -> Model:
 
 
 def context_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """A `Context`'s arguments, from `engine` and, if the command has it, -c."""
+    """A `Context`'s arguments, from `context` and, if the command has it, -c."""
     settings = options.context_options(flags) | {"kernels": flags["kernels"]}
     settings["n_batch"] = flags["batch_size"]
     settings["flash_attn"] = values.SWITCH[flags["flash_attn"]] is not False
@@ -237,7 +240,7 @@ def generator_for(flags: dict[str, Any], text: str = "") -> Generator:
     """text: the input. Without -c the context has room for it, as far as the model was trained."""
     model, settings = model_for(flags), context_settings(flags)
     if settings["n_ctx"] is None:
-        needed = len(model.tokenizer.encode(text)) + _ROOM_TO_ANSWER
+        needed = len(model.tokenizer.encode(text)) + max(flags["n_predict"], _ROOM_TO_ANSWER)
         settings["n_ctx"] = max(_N_CTX, min(needed, model.n_ctx_train) * flags["parallel"])
     draft = draft_for(flags, settings)
     settings |= {"n_seq_max": flags["parallel"]} | draft_needs(flags, draft)

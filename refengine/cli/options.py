@@ -1,10 +1,11 @@
 """Options that several commands share, spelt as llama.cpp spells them."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import fields
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import Any, TextIO
 
 import click
 
@@ -56,11 +57,31 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def _noted(*flags: str, help: str) -> Decorator:
+    """An option that is left in `ctx.meta`, for the callback of another."""
+
+    def note(ctx: click.Context, option: click.Parameter, value: str | None) -> None:
+        ctx.meta[str(option.name)] = value
+
+    return click.option(*flags, help=help, callback=note, is_eager=True, expose_value=False)
+
+
+def _model_or_repository(ctx: click.Context, _: Any, model: str | None) -> str | None:
+    repository, file = ctx.meta["hf_repo"], ctx.meta["hf_file"]
+    if model and repository:
+        raise click.UsageError("give only one of -m and -hf; -hff names a file of the repository")
+    if file and not repository:
+        raise click.UsageError("-hff needs -hf")
+    return f"{repository.partition(':')[0]}/{file}" if file else model or repository
+
+
 model = together(
     click.argument("model", required=False),
     click.option(
-        "-m", "--model", "-hf", "-hfr", "--hf-repo", "model_option", help="MODEL, as an option."
+        "-m", "--model", "model_option", callback=_model_or_repository, help="MODEL, as an option."
     ),
+    _noted("-hf", "-hfr", "--hf-repo", help="Or a Hugging Face id, perhaps with :TAG."),
+    _noted("-hff", "--hf-file", help="The GGUF file to take from it."),
 )
 quantize = click.option(
     "-q", "--quantize", type=TYPE, help="Weight type for a Hugging Face model.  [default: f16]"
@@ -133,12 +154,11 @@ harmless = together(
     _ignored(
         *"""--warmup --no-warmup --mmap --no-mmap --mlock --repack --no-repack -nr --no-host
         --kv-offload --no-kv-offload -kvo -nkvo --op-offload --no-op-offload --cpu-moe -cmoe
-        --no-mmproj --simple-io --perf --no-perf --log-disable --log-prefix --no-log-prefix
-        --log-timestamps --no-log-timestamps""".split(),
+        --no-mmproj --no-mmproj-auto --simple-io --perf --no-perf --log-disable --log-prefix
+        --no-log-prefix --log-timestamps --no-log-timestamps""".split(),
         is_flag=True,
     ),
-    _ignored("-co", "--color", type=_SWITCH, is_flag=False, flag_value="on"),  # once had no value
-    _ignored("--log-colors", "-fit", "--fit", type=_SWITCH),
+    _ignored("-co", "--color", "--log-colors", "-fit", "--fit", type=_SWITCH),
     _ignored("--prio", "--poll", "-mg", "--main-gpu", "-ncmoe", "--n-cpu-moe", type=int),
     _ignored("--numa", type=click.Choice(["distribute", "isolate", "numactl"])),
     _ignored(
@@ -223,9 +243,11 @@ def one_prompt(
     prompt: str | None, file: TextIO | None, flags: str = "-p or -f", escape: bool = False
 ) -> str:
     if file is not None and prompt is None:
-        # A model gets tokens for a byte order mark and for carriage returns, as in llama.cpp.
-        cast(TextIOWrapper, file).reconfigure(encoding="utf-8", newline="")
-        prompt = read_text(file)
+        if isinstance(file, TextIOWrapper):
+            file.reconfigure(newline="")  # or Python would turn CRLF into LF
+        if "\r" in (prompt := read_text(file)):
+            note = "has carriage returns (CRLF), and the model gets them, as in llama.cpp"
+            warnings.warn(f"{file.name} {note}", stacklevel=2)
     elif file is not None or prompt is None:
         raise click.UsageError(f"give one prompt, with {flags}")
     return values.unescaped(prompt) if escape else prompt

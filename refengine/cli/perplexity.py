@@ -25,7 +25,7 @@ from .terminal import progress, report, show
 )
 @options.escape(default=False)
 @options.adapters
-@generating.engine
+@generating.context
 @options.as_json
 def perplexity(chunks: int, as_json: bool, **flags: Any) -> None:
     """Score the second half of each chunk of a text, as llama-perplexity does. Lower is better."""

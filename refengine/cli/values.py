@@ -34,8 +34,10 @@ def unescaped(text: str) -> str:
         return _CONTROLS.get(letter, letter) if letter else bytes([int(digits, 16) % 256])
 
     try:
-        return _ESCAPE.sub(meaning, text.encode(errors="surrogateescape")).decode()
-    except UnicodeError:
+        return _ESCAPE.sub(meaning, text.encode()).decode()
+    except UnicodeEncodeError:
+        return text  # it was not UTF-8 to begin with, and the tokenizer will say so
+    except UnicodeDecodeError:
         raise click.UsageError(
             "with its \\x escapes read, the text is not UTF-8; --no-escape leaves them"
         ) from None

@@ -63,6 +63,8 @@ class Architecture:
 
     name: ClassVar[str]  # general.architecture in GGUF
     rolls_back: ClassVar[bool] = False  # whether upstream honours n_rs_seq for it
+    # Weights to which upstream's graph applies no LoRA. We refuse an adapter that has one of them.
+    without_lora: ClassVar[tuple[str, ...]] = ()
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -80,8 +82,6 @@ class Decoder(Architecture):
     rounds_to: ClassVar[tuple[str, ...]] = ()
     # Whether converting to GGUF reorders each head of Q and K, to make RoPE's pairs neighbours.
     permuted_heads: ClassVar[bool] = False
-    # Weights to which upstream's graph applies no LoRA. We refuse an adapter that has one of them.
-    without_lora: ClassVar[tuple[str, ...]] = ()
     n_positions = MAX_POS + 1  # fewer, if it has an embedding for each
 
     def block(self, hp: Hyperparameters, layer: int) -> Layer:

@@ -25,7 +25,7 @@ def open_adapters(lora: Adapters | None, architecture: str) -> list[tuple[GgufFi
             raise InvalidArgument(
                 f"lora must be a path, or a list of paths and (path, scale) pairs, not {lora!r}"
             )
-        if not isinstance(scale, Real) or not -_MAX_SCALE <= scale <= _MAX_SCALE:
+        if not isinstance(scale, Real) or not abs(float(scale)) <= _MAX_SCALE:
             limits = f"from {-_MAX_SCALE:g} to {_MAX_SCALE:g}"
             raise InvalidArgument(f"the scale of {path} must be {limits}, not {scale!r}")
         adapters.append((_open(Path(path), architecture), float(scale)))
