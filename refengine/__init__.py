@@ -11,6 +11,7 @@ from .errors import CacheFull, Error, InvalidArgument, InvalidBatch, ModelError,
 
 if TYPE_CHECKING:
     from .context import Context
+    from .embedder import Embedder
     from .memory.batch import Batch
     from .memory.memory import Memory
     from .memory.protocol import Cell
@@ -30,6 +31,7 @@ __all__ = [
     "Completion",
     "Context",
     "DraftModel",
+    "Embedder",
     "Error",
     "Generator",
     "InvalidArgument",
@@ -49,6 +51,7 @@ _MODULES = {
     "Batch": "memory.batch",
     "Cell": "memory.protocol",
     "Context": "context",
+    "Embedder": "embedder",
     "Memory": "memory.memory",
     "Model": "models.model",
     "Chat": "text.chat",

@@ -1,7 +1,7 @@
 """A model, a memory and threads. Decoding is: batch -> plan -> forward -> commit -> logits."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -112,7 +112,12 @@ class Context:
             raise InvalidBatch("a Batch carries its own pos, seq and logits")
         return self._decode(tokens)[0]
 
-    def _decode(self, batch: Batch, observer: Observer | None = None) -> tuple[Floats, Plan]:
+    def _decode(
+        self, batch: Batch, observer: Observer | None = None, embeddings: bool = False
+    ) -> tuple[Floats, Plan]:
+        """embeddings: in place of logits, give the vectors [n_outputs, E] that they are made of."""
+        head = self._embeddings if embeddings else self._logits
+        width = self.model._network.embedding.table.row_length if embeddings else self.model.n_vocab
         if len(batch) > self.n_batch:
             raise InvalidBatch(
                 f"{len(batch)} tokens exceed n_batch={self.n_batch}: split them, or raise it"
@@ -121,22 +126,24 @@ class Context:
             with self._composite.lock:
                 plan = self._planner.plan(batch)
                 self._check_positions(plan)
-                logits = np.empty((plan.n_outputs, self.model.n_vocab), np.float32)
-                self._planner.carry_out(plan, lambda: self._run(plan, logits, observer))
+                out = np.empty((plan.n_outputs, width), np.float32)
+                self._planner.carry_out(plan, lambda: self._run(plan, head, out, observer))
         except MemoryError:
             raise InvalidArgument(
                 f"not enough memory to decode {len(batch)} tokens: lower n_ubatch, which is "
                 f"{self.n_ubatch}, or ask for fewer logits"
             ) from None
-        return logits, plan
+        return out, plan
 
     def _check_positions(self, plan: Plan) -> None:
         last = max(token.pos for ubatch in plan.ubatches for token in ubatch)
         if last >= (limit := self.model._network.n_positions):
             raise InvalidBatch(f"position {last} is out of range: this model has only {limit}")
 
-    def _run(self, plan: Plan, logits: Floats, observer: Observer | None) -> None:
-        """Pass each micro-batch through the model, which fills its cells, and fill `logits`."""
+    def _run(
+        self, plan: Plan, head: Callable[[Floats], Floats], out: Floats, observer: Observer | None
+    ) -> None:
+        """Pass each micro-batch through the model, which fills its cells, and fill `out`."""
         for index, ubatch in enumerate(plan.ubatches):
             ids = np.array([token.id for token in ubatch], np.int32)
             positions = np.array([token.pos for token in ubatch], np.int32)
@@ -149,7 +156,7 @@ class Context:
                 x = self._kernels.run(self._forward, ids, positions, placements)
             outputs = {i: t.output for i, t in enumerate(ubatch) if t.output is not None}
             if outputs:
-                logits[list(outputs.values())] = self._logits(x[list(outputs)])
+                out[list(outputs.values())] = head(x[list(outputs)])
 
     def _forward(
         self,
@@ -164,6 +171,9 @@ class Context:
 
     def _logits(self, x: Floats) -> Floats:
         return numbers_of(self.model._network.logits(Ops(self._kernels), Activation(x)))
+
+    def _embeddings(self, x: Floats) -> Floats:
+        return numbers_of(self.model._network.output_norm(Ops(self._kernels), Activation(x)))
 
     def past_key_values(self, seq: int = 0) -> list[tuple[Floats, Floats]]:
         """Each layer's keys and values in transformers' shape, [1, n_head_kv, n_tokens, head_dim],

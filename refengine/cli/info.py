@@ -11,7 +11,7 @@ import click
 from refengine.errors import ModelError
 from refengine.memory.protocol import Layout
 from refengine.memory.settings import Settings
-from refengine.models.architectures import read_layout
+from refengine.models.architectures import is_encoder, read_layout
 from refengine.models.obstacles import obstacle_to_text, obstacles
 from refengine.options import checked_settings, suited_to
 from refengine.weights.gguf_file import GgufFile
@@ -63,6 +63,7 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "tensor_types": dict(Counter(map(file.type_of, file.tensor_names())).most_common()),
         "n_ctx_train": n_ctx_train,
         "chat_template": "tokenizer.chat_template" in file.metadata,
+        "is_encoder": is_encoder(architecture),
         "cannot_run": problems[0] if problems else None,
         "obstacles": problems,
         "cannot_read_text": (no_text := obstacle_to_text(file)),
@@ -80,6 +81,7 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "chat template": "yes" if facts["chat_template"] else "no",
         "can run": "no" if problems else "on token ids only" if no_text else "yes",
         "no text": no_text,
+        "encoder": "it has no cache, and gives embeddings, not text" * facts["is_encoder"],
     }
     for name, cache in caches.items():
         window = f" of {cache['window']}" * bool(cache["window"])

@@ -3,7 +3,9 @@
 arch/               the architectures; llama.py is the one to read first
 ops/                all that a model may compute with
 layers/             norms, matrices, attention, experts: what several architectures share
-decoder.py          what every architecture has: embed, blocks, output
+decoder.py          what every decoder has: embed, blocks, output
+encoder.py          what an encoder has; arch/bert.py is one
+pooling.py          from the vectors of a text's tokens to its embedding
 hyperparameters.py  the metadata
 recipe.py           how an architecture describes its tiny model, for tests and goldens
 architectures.py    finding an architecture by its name

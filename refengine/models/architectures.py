@@ -11,6 +11,7 @@ from refengine.weights.gguf_file import GgufFile
 
 from . import arch
 from .decoder import Architecture, Decoder
+from .encoder import Encoder
 from .hyperparameters import Hyperparameters
 
 
@@ -27,15 +28,20 @@ def _defined() -> Mapping[str, type[Architecture]]:
 
 
 def architectures() -> dict[str, type[Decoder]]:
-    """Those that we can run."""
+    """The decoders that we can run. Each has a tiny model and goldens."""
     return {name: each for name, each in _defined().items() if issubclass(each, Decoder)}
 
 
-def architecture_of(file: GgufFile) -> type[Decoder]:
-    if (name := file.get("general.architecture", str)) not in (known := architectures()):
+def architecture_of(file: GgufFile) -> type[Decoder | Encoder]:
+    known = {name: each for name, each in _defined().items() if issubclass(each, Decoder | Encoder)}
+    if (name := file.get("general.architecture", str)) not in known:
         listed = ", ".join(known)
         raise ModelError(f"the architecture {name!r} is not implemented (these are: {listed})")
     return known[name]
+
+
+def is_encoder(name: str) -> bool:
+    return issubclass(_defined().get(name, Architecture), Encoder)
 
 
 def read_layout(file: GgufFile) -> Layout:

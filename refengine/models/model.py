@@ -12,6 +12,7 @@ from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import Source, find_gguf
 
 from .architectures import architecture_of
+from .decoder import Decoder
 from .hyperparameters import Hyperparameters
 
 
@@ -29,7 +30,8 @@ class Model:
             network = architecture_of(file)
             self.n_ctx_train: int = file.count(f"{self.architecture}.context_length")
             self.n_vocab: int = count_tokens(file, self.architecture)
-            self._network = network(Hyperparameters(file), self.n_vocab)
+            self._loaded = network(Hyperparameters(file), self.n_vocab)
+            self.is_encoder: bool = not isinstance(self._loaded, Decoder)
             # Ignoring a tensor would give fluent, wrong answers.
             for name in file.unused_tensors():
                 raise ModelError(f"the tensor {name} belongs to a feature that is not implemented")
@@ -41,6 +43,16 @@ class Model:
         The last two are converted to the type `quantize` (f16 if None), and the result is kept.
         """
         return cls(GgufFile(find_gguf(source, quantize)))
+
+    @cached_property
+    def _network(self) -> Decoder:
+        """For all that needs a cache or logits."""
+        if not isinstance(self._loaded, Decoder):
+            raise ModelError(
+                f"{self.path}: {self.architecture} is an encoder, which has no cache and writes no "
+                "text. It gives embeddings: use Embedder, or `refengine embed`"
+            )
+        return self._loaded
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -26,7 +26,7 @@ class _Noting(Hyperparameters):
 
 
 def obstacles(file: GgufFile) -> list[str]:
-    """Empty if we can decode token ids with it."""
+    """Empty if we can run it on token ids."""
     types = Counter(map(file.type_of, file.tensor_names()))
     found = [
         f"the tensor type {type.upper()} is not implemented ({n} tensors)"

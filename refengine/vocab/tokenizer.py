@@ -15,6 +15,7 @@ from .byte_bpe import ByteBpe
 from .pre_tokenizers import PRE_TOKENIZERS, SPACE, PreTokenizer, lower_case, pre_tokenizer_of
 from .sentencepiece import CharacterBpe, SentencePiece
 from .special import Kind, endings_and_kinds, space_swallowers
+from .wordpiece import WordPiece
 
 # Each `tokenizer.ggml.model`, with the ids that upstream assumes in a file that names none.
 _USUAL_IDS: dict[str, dict[str, int]] = {
@@ -22,6 +23,7 @@ _USUAL_IDS: dict[str, dict[str, int]] = {
     "whitespace": {"bos": 11, "eos": 11},
     "llama": {"bos": 1, "eos": 2},
     "gemma4": {},
+    "bert": {"bos": 101, "unknown": 100, "seperator": 102},  # upstream's spelling
 }
 _WITHOUT_USUAL_BOS = "chatglm-bpe", "glm4", "glm5", "inkling2"
 _ASCII_SPACES = " \t\n\v\f\r"
@@ -54,7 +56,7 @@ class Tokenizer:
             how = self._read_words(file, model, named("unknown"))
             self._adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, how.adds_bos)
             self._adds_bos |= how.forces_bos
-            self._adds_eos = file.get("tokenizer.ggml.add_eos_token", bool, False)
+            self._read_endings(file, model, named("seperator"))
 
             ids = dict(zip(self._tokens, range(self.n_vocab), strict=True))
             endings, changed_kinds = endings_and_kinds(ids, named, how.endings)
@@ -65,9 +67,21 @@ class Tokenizer:
                 int(id) for id in listed if 0 <= id < self.n_vocab
             )
 
+    def _read_endings(self, file: GgufFile, model: str, sep: int | None) -> None:
+        """The tokens that follow a text, and those between the two texts of a pair."""
+        adds_eos = file.get("tokenizer.ggml.add_eos_token", bool, False)
+        adds_sep = file.get("tokenizer.ggml.add_sep_token", bool, False)
+        if model == "bert":  # [CLS] text [SEP], whatever the file says
+            if self.bos is None or sep is None:
+                raise ModelError("a WordPiece vocabulary must name its tokens [CLS] and [SEP]")
+            self._closing, self._between = [sep], [sep]
+        else:
+            self._closing = [self.eos] if adds_eos and self.eos is not None else []
+            self._between = self._closing + ([sep] if adds_sep and sep is not None else [])
+
     def _read_words(self, file: GgufFile, model: str, unknown: int | None) -> PreTokenizer:
         """Set up the encoding of the text between special tokens."""
-        self._words: SentencePiece | ByteBpe | CharacterBpe
+        self._words: SentencePiece | ByteBpe | CharacterBpe | WordPiece
         self._adds_space = self._drops_spaces = self._lowers = False
         self._opens_with_space: tuple[str, ...] = ()  # if not empty: what counts as one already
         if model == "llama":
@@ -75,6 +89,11 @@ class Tokenizer:
             self._words = SentencePiece(self._tokens, scores)
             self._adds_space = file.get("tokenizer.ggml.add_space_prefix", bool, True)
             return PreTokenizer((), adds_bos=True)
+        if model == "bert":
+            if unknown is None:
+                raise ModelError("a WordPiece vocabulary must name its token [UNK]")
+            self._words, self._adds_space = WordPiece(file, self._tokens, unknown), True
+            return PreTokenizer((), forces_bos=True)
 
         how = PRE_TOKENIZERS[model] if model == "gemma4" else pre_tokenizer_of(file)
         if how is PRE_TOKENIZERS["kimi-k2"]:  # some of its files list no merges
@@ -118,11 +137,13 @@ class Tokenizer:
 
         parse_special: read text that spells a control token, such as <|im_end|>, as that token.
         """
-        ids = self._opening() if add_special else []
-        ids += self._encode(text, parse_special)
-        if add_special and self._adds_eos and self.eos is not None:
-            ids.append(self.eos)
-        return ids
+        ids = self._encode(text, parse_special)
+        return self._opening() + ids + self._closing if add_special else ids
+
+    def _encode_pair(self, query: str, document: str) -> list[int]:
+        """A reranker's input. Neither text can spell a control token."""
+        first, second = (self._encode(text, parse_special=False) for text in (query, document))
+        return self._opening() + first + self._between + second + self._closing
 
     def piece(self, token: int, special: bool = False) -> bytes:
         """One token's bytes, which may be part of a character. `special` shows control tokens."""

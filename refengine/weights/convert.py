@@ -1,6 +1,7 @@
 """Turning a Hugging Face folder into a GGUF file that upstream also loads."""
 
 import re
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -20,8 +21,10 @@ from refengine.kernels.jit import Bytes, Floats
 from refengine.kernels.spec.checks import check_writable
 
 from .gguf_file import LFS_ADVICE, LFS_POINTER
+from .hf_bert import Bert, wordpiece_metadata
 from .hf_config import Config, Mapped, read_json
 from .hf_families import read_config
+from .hf_pooling import pooling_type
 from .hf_vocab import vocab_metadata
 from .writing import PlannedTensor, write_gguf
 
@@ -79,6 +82,15 @@ def describe(folder: Path) -> tuple[Config, dict[str, Any]]:
         sampling = read_json(path, _GenerationConfig).model_dump(exclude_none=True)
         metadata |= {f"general.sampling.{key}": value for key, value in sampling.items()}
     try:
+        if (pooling := pooling_type(folder)) is not None:
+            metadata[f"{config.architecture}.pooling_type"] = pooling
+    except ModelError as error:
+        if config.is_encoder:
+            raise
+        warnings.warn(f"{error}, so the embeddings will not be the model's", stacklevel=2)
+    try:
+        if isinstance(config, Bert):
+            return config, metadata | wordpiece_metadata(folder, config)
         return config, metadata | vocab_metadata(folder, config)
     except UnicodeError as error:
         raise ModelError(f"cannot convert {folder}: {error}") from None
@@ -112,7 +124,7 @@ def _plan(
     config: Config, holders: dict[str, Any], format: Format, folder: Path
 ) -> list[PlannedTensor]:
     kernels = kernel_set()
-    stored_as = {re.sub(f"^{config.prefix}", "", name): name for name in holders}
+    stored_as = {config.usual_name(name): name for name in holders}
 
     def read(name: str) -> Floats:
         return np.asarray(holders[stored_as[name]].get_tensor(stored_as[name]), np.float32)
@@ -140,7 +152,7 @@ def _plan(
         )  # either may be the one kept
     for tensor in tensors:
         check(tensor)
-    if head.theirs in stored_as or not config.tie_word_embeddings:
+    if not config.is_encoder and (head.theirs in stored_as or not config.tie_word_embeddings):
         check(head)
         # transformers does not tie two matrices that differ, whatever config.json says.
         if not config.tie_word_embeddings or (read(head.theirs) != read(embeddings.theirs)).any():
@@ -153,7 +165,7 @@ def _plan(
 
     planned = []
     for tensor in tensors:
-        chosen = _format_for(tensor, format, is_output=tensor is output)
+        chosen = _format_for(tensor, format, is_output=tensor is output and not config.is_encoder)
         make = partial(convert, tensor, chosen)
         planned.append(PlannedTensor(tensor.ours, tensor.shape, chosen, make))
     for name, values in config.computed_tensors().items():
@@ -164,7 +176,7 @@ def _plan(
 
 
 def _format_for(tensor: Mapped, wanted: Format, is_output: bool) -> Format:
-    if len(tensor.shape) == 1 or tensor.ours == "position_embd.weight":
+    if len(tensor.shape) == 1 or tensor.ours.startswith(("position_embd.", "token_types.", "cls.")):
         return FORMATS["f32"]
     if tensor.shape[-1] % wanted.block_size:
         return FORMATS["f16"]

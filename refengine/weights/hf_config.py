@@ -1,6 +1,7 @@
 """What the config.json of every family has in common, as GGUF metadata and a list of tensors."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
@@ -61,6 +62,7 @@ class Config(BaseModel):
     """
 
     architecture: ClassVar[str]
+    is_encoder: ClassVar[bool] = False
     # What a checkpoint may put before the names below, and tensors of it that text does not need.
     prefix: ClassVar[str] = r"model\."
     unneeded: ClassVar[str] = r".*rotary_emb\.inv_freq"
@@ -128,14 +130,20 @@ class Config(BaseModel):
     def computed_tensors(self) -> dict[str, Floats]:
         return {}
 
-    def tensors(self) -> Iterator[Mapped]:
-        """All but the output matrix, which a checkpoint may or may not have."""
+    def usual_name(self, stored: str) -> str:
+        """A checkpoint's name for a tensor, as the tables above spell it."""
+        return re.sub(f"^{self.prefix}", "", stored)
+
+    def sizes(self) -> dict[str, int]:
         q, kv = self.num_attention_heads * self.head_size, self.n_head_kv * self.head_size
         sizes = {"q": q, "kv": kv, "qkv": q + 2 * kv, "head": self.head_size}
         sizes |= {"ff": self.intermediate_size, "2ff": 2 * self.intermediate_size}
         sizes |= {"vocab": self.vocab_size, "embd": self.hidden_size}
-        sizes |= {"context": self.max_position_embeddings}
-        layers = range(self.num_hidden_layers)
+        return sizes | {"context": self.max_position_embeddings}
+
+    def tensors(self) -> Iterator[Mapped]:
+        """All but the output matrix, which a checkpoint may or may not have."""
+        sizes, layers = self.sizes(), range(self.num_hidden_layers)
         stack = [(f"{self.layers}.{i}.", f"blk.{i}.", self.each_layer) for i in layers]
         for their_prefix, our_prefix, modules in ("", "", self.first), *stack, ("", "", self.last):
             for theirs, ours, dimensions in modules:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, PositiveFloat, model_validator
 from refengine.errors import ModelError
 from refengine.kernels.jit import Floats
 
+from .hf_bert import Bert
 from .hf_config import Config, Mapped, RopeScaling, RotaryConfig, Size, read_json
 
 _QK_NORMS = ("self_attn.q_norm", "attn_q_norm", "head"), ("self_attn.k_norm", "attn_k_norm", "head")
@@ -320,6 +321,7 @@ FAMILIES: dict[str, type[Config]] = {
     "phi3": Phi3,
     "smollm3": SmolLm3,
     "gpt2": Gpt2,
+    "bert": Bert,
 }
 
 

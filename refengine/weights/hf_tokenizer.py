@@ -42,7 +42,7 @@ class AddedToken(BaseModel):
     rstrip: bool = False
 
 
-class _NumberedToken(AddedToken):
+class NumberedToken(AddedToken):
     id: int
 
 
@@ -62,13 +62,13 @@ class _Bpe(BaseModel):
         return all(len(bpe.tokenize(token)) == 1 for token in self.vocab.keys() - added)
 
 
-class _Step(BaseModel):
+class Step(BaseModel):
     """A normalizer, a pre-tokenizer or a post-processor, or a sequence of them."""
 
     type: str
-    normalizers: list["_Step"] = []
-    pretokenizers: list["_Step"] = []
-    processors: list["_Step"] = []
+    normalizers: list["Step"] = []
+    pretokenizers: list["Step"] = []
+    processors: list["Step"] = []
     individual_digits: bool = False
     add_prefix_space: bool | None = None
     use_regex: bool = True
@@ -79,6 +79,17 @@ class _Step(BaseModel):
     prepend: str = ""
     prepend_scheme: str = "always"
     single: list[dict[str, Any]] = []
+    cls: tuple[str, int] | None = None
+    sep: tuple[str, int] | None = None
+
+    def wrapping(self) -> tuple[str, str]:
+        """The special tokens that a post-processor puts before and after a text, or ""."""
+        if self.cls and self.sep:
+            return self.cls[0], self.sep[0]
+        match self.single:
+            case [{"SpecialToken": {"id": str(first)}}, _, {"SpecialToken": {"id": str(last)}}]:
+                return first, last
+        return "", ""
 
     def summary(self) -> str:
         if self.type == "ByteLevel" and not self.add_prefix_space:
@@ -96,7 +107,7 @@ class _Step(BaseModel):
         return self.pattern.get("Regex", self.type) if keeps_matches else self.type
 
 
-def _flat(step: _Step | None) -> list[_Step]:
+def _flat(step: Step | None) -> list[Step]:
     if step is None or step.type != "Sequence":
         return [step] if step else []
     inner = step.normalizers + step.pretokenizers + step.processors
@@ -105,10 +116,10 @@ def _flat(step: _Step | None) -> list[_Step]:
 
 class TokenizerFile(BaseModel):
     model: _Bpe
-    added_tokens: list[_NumberedToken] = []
-    normalizer: _Step | None = None
-    pre_tokenizer: _Step | None = None
-    post_processor: _Step | None = None
+    added_tokens: list[NumberedToken] = []
+    normalizer: Step | None = None
+    pre_tokenizer: Step | None = None
+    post_processor: Step | None = None
 
     def pre_tokenizer_name(self, path: Path) -> str:
         """For byte-level BPE."""

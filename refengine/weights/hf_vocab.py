@@ -19,7 +19,7 @@ _LOOKS_SPECIAL = re.compile(
 _ADDED_SCORE, _PADDING_SCORE = -1000.0, -10000.0  # as upstream's converter writes them
 
 
-class _Token(NamedTuple):
+class Token(NamedTuple):
     text: str
     kind: int
     score: float = _ADDED_SCORE
@@ -77,9 +77,9 @@ def _options(path: Path) -> _TokenizerConfig:
 
 def _byte_level(file: TokenizerFile, n_vocab: int, path: Path) -> dict[str, Any]:
     pre = file.pre_tokenizer_name(path)
-    known = {id: _Token(text, TokenType.NORMAL) for text, id in file.model.vocab.items()}
-    known |= {token.id: _Token(token.content, _kind(token)) for token in file.added_tokens}
-    tokens, kinds, _ = _columns(known, n_vocab, path)
+    known = {id: Token(text, TokenType.NORMAL) for text, id in file.model.vocab.items()}
+    known |= {token.id: Token(token.content, kind_of(token)) for token in file.added_tokens}
+    tokens, kinds, _ = columns(known, n_vocab, path)
     keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "token_type": kinds}
     keys |= {"merges": [" ".join(pair) for pair in file.model.pairs()]}
     return keys | ({"normalizer.nfc": True} if file.composes() else {})
@@ -98,15 +98,15 @@ def _sentencepiece(
         adds_space = file.adds_space(folder / "tokenizer.json")
     for id, token in added.items():
         if id < n_vocab:  # Gemma 3's text models list an image token that they have no row for
-            kind = _kind(token)
+            kind = kind_of(token)
             text = token.content if kind == TokenType.CONTROL else token.content.replace(SPACE, " ")
-            known[id] = _Token(text, kind)
-    tokens, kinds, scores = _columns(known, n_vocab, path)
+            known[id] = Token(text, kind)
+    tokens, kinds, scores = columns(known, n_vocab, path)
     keys = {"model": "llama", "pre": "default", "tokens": tokens, "scores": scores}
     return keys | {"token_type": kinds, "add_space_prefix": adds_space}
 
 
-def _pieces_from_model(path: Path) -> tuple[dict[int, _Token], bool]:
+def _pieces_from_model(path: Path) -> tuple[dict[int, Token], bool]:
     """The pieces, and whether a space is put before the text."""
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
@@ -127,18 +127,18 @@ def _pieces_from_model(path: Path) -> tuple[dict[int, _Token], bool]:
     for id, piece in enumerate(model.pieces):  # GGUF numbers the types as SentencePiece does
         is_literal = piece.type == TokenType.USER_DEFINED
         text = piece.piece.replace(SPACE, " ") if is_literal else piece.piece
-        known[id] = _Token(text, piece.type, piece.score)
+        known[id] = Token(text, piece.type, piece.score)
     return known, normalizer.add_dummy_prefix
 
 
-def _pieces_from_merges(file: TokenizerFile) -> dict[int, _Token]:
+def _pieces_from_merges(file: TokenizerFile) -> dict[int, Token]:
     """tokenizer.json has no scores. These make the pieces in the order of its merges."""
     made = dict.fromkeys(left + right for left, right in file.model.pairs())
     scores = {text: -float(rank) for rank, text in enumerate(made)}
     known = {}
     for text, id in file.model.vocab.items():
         kind = TokenType.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", text) else TokenType.NORMAL
-        known[id] = _Token(text, kind, scores.get(text, -float(len(scores))))
+        known[id] = Token(text, kind, scores.get(text, -float(len(scores))))
     return known
 
 
@@ -154,13 +154,13 @@ def _added_tokens(
     return added | {token.id: token for token in (file.added_tokens if file else ())}
 
 
-def _kind(token: AddedToken) -> int:
+def kind_of(token: AddedToken) -> int:
     is_control = token.special or _LOOKS_SPECIAL.fullmatch(token.content)
     return TokenType.CONTROL if is_control else TokenType.USER_DEFINED
 
 
-def _columns(
-    known: dict[int, _Token], n_vocab: int, path: Path
+def columns(
+    known: dict[int, Token], n_vocab: int, path: Path
 ) -> tuple[list[str], list[int], list[float]]:
     if any(not 0 <= id < n_vocab for id in known):
         raise ModelError(f"{path}: it has token ids beyond the model's {n_vocab}")
@@ -168,7 +168,7 @@ def _columns(
         raise ModelError(f"{path}: it has {len(known)} tokens, and vocab_size is {n_vocab}")
     # Embeddings are often padded to a round number of rows.
     table = [
-        known.get(id) or _Token(f"[PAD{id}]", TokenType.UNUSED, _PADDING_SCORE)
+        known.get(id) or Token(f"[PAD{id}]", TokenType.UNUSED, _PADDING_SCORE)
         for id in range(n_vocab)
     ]
     return [t.text for t in table], [int(t.kind) for t in table], [t.score for t in table]

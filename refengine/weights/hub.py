@@ -26,6 +26,7 @@ _WEIGHTS = "model*.safetensors"
 _DESCRIPTIONS = [
     *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
+    *("modules.json", "*Pooling/config.json"),
 ]
 _HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w ./+-]*\.gguf)|:(\w[\w.+-]*))", re.ASCII)
 

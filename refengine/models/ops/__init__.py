@@ -3,6 +3,7 @@
 activation.py         the values that pass between operations, and why they are no arrays
 plain.py              `Ops`: norms, matrices, and arithmetic value by value
 ubatch.py             `UbatchOps`: those, and positions, the KV cache and recurrent state
+encoder.py            `EncoderOps`: the plain ones, and attention over a whole input
 
 Operations that only one family needs are functions, which take `ops` first:
 
@@ -18,7 +19,8 @@ so. The arithmetic is defined in kernels/spec/.
 """
 
 from .activation import Activation
+from .encoder import EncoderOps
 from .plain import Ops
 from .ubatch import Observer, Selection, UbatchOps
 
-__all__ = ["Activation", "Observer", "Ops", "Selection", "UbatchOps"]
+__all__ = ["Activation", "EncoderOps", "Observer", "Ops", "Selection", "UbatchOps"]
