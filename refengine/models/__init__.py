@@ -7,6 +7,7 @@ decoder.py          what every decoder has: embed, blocks, output
 encoder.py          what an encoder has; arch/bert.py is one
 pooling.py          from the vectors of a text's tokens to its embedding
 hyperparameters.py  the metadata
+overrides.py        what a user sets in place of it
 recipe.py           how an architecture describes its tiny model, for tests and goldens
 architectures.py    finding an architecture by its name
 obstacles.py        all that keeps us from running a file
