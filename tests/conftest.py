@@ -2,6 +2,7 @@ import signal
 
 import pytest
 from hypothesis import settings
+from support.encoders import converted, write_bert_folder
 from support.kinds import KINDS_OF_MEMORY
 from support.models import write_hf_folder
 
@@ -71,6 +72,12 @@ def talking_model(tmp_path_factory):
     folder = write_hf_folder(tmp_path_factory.mktemp("talking") / "hf")
     convert_folder(folder, folder.parent / "talking.gguf", "f32")
     return folder.parent / "talking.gguf"
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """The path of a tiny BERT."""
+    return converted(write_bert_folder(tmp_path_factory.mktemp("encoder")))
 
 
 @pytest.fixture(scope="session")

@@ -105,7 +105,7 @@ def edit_tokenizer(folder, **changes):
     [
         (lambda f: (f / "config.json").unlink(), "config.json: No such file"),
         (lambda f: (f / "config.json").write_text("{"), "config.json: not JSON"),
-        (lambda f: write_hf_folder(f, model_type="bert"), "model_type 'bert' cannot be converted"),
+        (lambda f: write_hf_folder(f, model_type="t5"), "model_type 't5' cannot be converted"),
         (lambda f: write_hf_folder(f, model_type="qwen2", use_sliding_window=True), "use_sliding"),
         (
             lambda f: write_hf_folder(f, model_type="smollm3", no_rope_layers=[0, 1]),

@@ -79,8 +79,8 @@ def test_nothing_is_downloaded_without_a_match(hub, request_):
 
 def test_a_family_that_we_lack_is_refused_before_its_weights_are_downloaded(hub):
     listing = ["config.json", "model.safetensors", "onnx/config.json"]
-    with pytest.raises(ModelError, match="'bert' cannot be converted"):
-        hub("owner/name", listing, {"config.json": json.dumps({"model_type": "bert"})})
+    with pytest.raises(ModelError, match="'t5' cannot be converted"):
+        hub("owner/name", listing, {"config.json": json.dumps({"model_type": "t5"})})
     assert hub.downloads == ["config.json"]
 
 

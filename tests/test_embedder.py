@@ -1,0 +1,165 @@
+"""Embeddings of tiny models. tests/upstream/test_embeddings.py compares them with upstream's."""
+
+import numpy as np
+import pytest
+from support.encoders import (
+    N_HEAD,
+    N_POSITIONS,
+    WIDTH,
+    bert_weights,
+    converted,
+    write_bert_folder,
+)
+from support.models import rewritten
+
+from refengine import Context, Embedder, InvalidArgument, Model, ModelError
+from refengine.oracle.compare.verdicts import nmse
+
+
+def inputs_of(*lengths):
+    return [[(7 * i * i + n) % 41 + 5 for i in range(n)] for n in lengths]
+
+
+@pytest.fixture(scope="module")
+def bert(encoder):
+    return Model.load(encoder)
+
+
+@pytest.fixture(scope="module")
+def reranker(tmp_path_factory):
+    return Model.load(converted(write_bert_folder(tmp_path_factory.mktemp("rank"), n_labels=3)))
+
+
+def by_the_paper(ids, types=0):
+    """BERT in float64: each token's vector, and the classifier's scores."""
+    weights = {name: np.float64(values) for name, values in bert_weights(3).items()}
+
+    def linear(name, x):
+        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+
+    def norm(name, x):
+        x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+        return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
+
+    rows = {"word": ids, "position": np.arange(len(ids)), "token_type": types}
+    x = sum(weights[f"embeddings.{name}_embeddings.weight"][at] for name, at in rows.items())
+    x = norm("embeddings", x)
+    for layer in "encoder.layer.0", "encoder.layer.1":
+        q, k, v = (
+            linear(f"{layer}.attention.self.{part}", x).reshape(len(x), N_HEAD, -1)
+            for part in ("query", "key", "value")
+        )
+        scores = np.exp(np.einsum("thd,shd->ths", q, k) / np.sqrt(q.shape[-1]))
+        mixed = np.einsum("ths,shd->thd", scores / scores.sum(-1, keepdims=True), v)
+        x += linear(f"{layer}.attention.output.dense", mixed.reshape(x.shape))
+        x = norm(f"{layer}.attention.output", x)
+        up = linear(f"{layer}.intermediate.dense", x)
+        up *= (1 + np.tanh(np.sqrt(2 / np.pi) * (up + 0.044715 * up**3))) / 2
+        x = norm(f"{layer}.output", x + linear(f"{layer}.output.dense", up))
+    return x, linear("classifier", np.tanh(linear("pooler.dense", x[0])))
+
+
+def test_bert_follows_its_paper(bert, reranker):
+    (ids,) = inputs_of(N_POSITIONS)
+    x, scores = by_the_paper(ids)
+    for pooling, expected in {"none": x, "mean": x.mean(0), "cls": x[0], "last": x[-1]}.items():
+        (found,) = Embedder(bert, pooling).embed([ids], normalize=False)
+        assert found.dtype == np.float32 and found.shape == expected.shape
+        assert nmse(found, expected) < 1e-6  # GELU is rounded to F16, as in upstream
+    assert nmse(Embedder(reranker).embed([ids])[0], scores) < 1e-6
+
+
+def test_a_decoders_vectors_are_those_that_its_logits_are_made_of(model):
+    (ids,) = inputs_of(20)
+    (x,) = Embedder(model, "none").embed([ids], normalize=False)
+    name = "output.weight" if "output.weight" in model._file else "token_embd.weight"
+    output = model._file.floats(name, model.n_vocab, x.shape[1])
+    assert nmse(x @ output.T, Context(model).decode(ids, logits="all")) < 1e-12
+
+
+def assert_the_same_alone(model, inputs, pooling="none", **options):
+    together = Embedder(model, pooling, n_threads=2, **options).embed(inputs)
+    alone = Embedder(model, pooling, n_threads=1, **options)
+    for ids, found in zip(inputs, together, strict=True):
+        assert alone.embed([ids])[0].tobytes() == found.tobytes()
+
+
+def test_an_inputs_bits_do_not_depend_on_the_others(bert, reranker, model):
+    inputs = inputs_of(1, 90, 2, 33, 96, 17, *[3] * 40, *range(70, 80))  # several groups
+    for each, pooling in (bert, "none"), (bert, "mean"), (reranker, "rank"), (model, "mean"):
+        assert_the_same_alone(each, inputs, pooling)
+
+
+def test_nor_do_they_in_any_kind_of_memory(each_kind):
+    assert_the_same_alone(each_kind.load()[0], inputs_of(1, 40, 7, 7), n_ctx=64)
+
+
+def test_the_definitions_give_the_same_bits(bert):
+    fast, spec = (Embedder(bert, kernels=name).embed(inputs_of(5, 19)) for name in ("fast", "spec"))
+    assert fast.tobytes() == spec.tobytes()
+
+
+def test_shapes_and_defaults(bert, reranker, model):
+    facts = [(m.is_encoder, Embedder(m).pooling, Embedder(m).n_ctx) for m in (bert, reranker, model)]
+    assert facts == [(True, "mean", 96), (True, "rank", 96), (False, "last", 4096)]
+    embedder = Embedder(bert, n_ctx=10**6)
+    assert (embedder.n_ctx, embedder.n_embd, Embedder(reranker).n_embd) == (96, WIDTH, 3)
+    assert embedder.embed([]).shape == (0, WIDTH)
+    one, two = embedder.embed("the play"), embedder.embed(["the play", embedder.tokenize("the")])
+    assert two.shape == (2, WIDTH) and np.array_equal(one, two[0])
+    assert np.linalg.norm(two, axis=1) == pytest.approx([1, 1])
+    assert Embedder(bert, "none").embed("the play").shape == (4, WIDTH)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (["a", "a " * 95], "input 1 has 97 tokens, and n_ctx is 96"),
+        ([""], "input 0 is empty"),
+        ([[]], "input 0 is empty"),
+        ([[1, 999]], "input 0: token ids must be from 0"),
+        ([[-1]], "input 0: token ids must be from 0"),
+        ([[1.5]], "input 0: "),
+        (["\udc80"], "input 0: the text is not valid Unicode"),
+        ([1, 2], "input 0 must be a str or a list of token ids, not int"),
+        ([b"a"], "not bytes"),
+        (None, "inputs must be a str or a list"),
+    ],
+)
+def test_a_bad_input_is_named(bert, inputs, message):
+    with pytest.raises(InvalidArgument, match=message):
+        Embedder(bert).embed(inputs)
+
+
+def test_a_decoder_takes_as_many_tokens_as_n_ctx_and_no_more(model):
+    embedder = Embedder(model, n_ctx=600)
+    assert embedder.embed(inputs_of(600, 3)).shape == (2, embedder.n_embd)
+    with pytest.raises(InvalidArgument, match="601 tokens, and n_ctx is 600"):
+        embedder.embed(inputs_of(601))
+
+
+def test_bad_options_are_named(bert, model):
+    for options in {"pooling": "max"}, {"n_ctx": -1}, {"n_threads": 0}, {"kernels": "gpu"}:
+        for each in bert, model:
+            with pytest.raises(InvalidArgument, match=next(iter(options))):
+                Embedder(each, **options)
+    with pytest.raises(ModelError, match="rank pooling needs a classifier"):
+        Embedder(bert, "rank")
+
+
+def test_an_encoder_has_no_context(bert):
+    with pytest.raises(ModelError, match=r"bert is an encoder.*use Embedder"):
+        Context(bert)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bert.attention.causal": True}, "causal attention"),
+        ({"bert.pooling_type": 9}, "pooling type 9"),
+        ({"bert.context_length": 97}, "position_embd.weight has shape"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused(encoder, tmp_path, changes, message):
+    with pytest.raises(ModelError, match=message):
+        Embedder(Model.load(rewritten(encoder, tmp_path / "m.gguf", changes)))
