@@ -14,6 +14,7 @@ from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import Source, find_gguf
 
 from .architectures import architecture_of
+from .decoder import Decoder
 from .hyperparameters import Hyperparameters
 from .overrides import RopeOverrides, Value, override_metadata
 
@@ -45,7 +46,8 @@ class Model:
             network = architecture_of(file)
             self.n_ctx_train: int = file.count(f"{self.architecture}.context_length")
             self.n_vocab: int = count_tokens(file, self.architecture)
-            self._network = network(Hyperparameters(file, rope), self.n_vocab)
+            self._loaded = network(Hyperparameters(file, rope), self.n_vocab)
+            self.is_encoder: bool = not isinstance(self._loaded, Decoder)
             # Ignoring a tensor would give fluent, wrong answers.
             for name in file.unused_tensors():
                 raise ModelError(f"the tensor {name} belongs to a feature that is not implemented")
@@ -100,6 +102,16 @@ class Model:
         adapters = [(adapter.digests(), scale) for adapter, scale in self._file.adapters]
         facts = self._file.digests(), adapters, self._overrides
         return hashlib.sha256(repr(facts).encode()).digest()
+
+    @cached_property
+    def _network(self) -> Decoder:
+        """For all that needs a cache or logits."""
+        if not isinstance(self._loaded, Decoder):
+            raise ModelError(
+                f"{self.path}: {self.architecture} is an encoder, which has no cache and writes no "
+                "text. It gives embeddings: use Embedder, or `refengine embed`"
+            )
+        return self._loaded
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
