@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from .memory.protocol import Cell
     from .models.model import Model
     from .options import cache_bytes
-    from .text.chat import Chat
+    from .text.chat.conversation import Chat
+    from .text.chat.reply import Reply, ToolCall
+    from .text.chat.reply_parser import Delta
     from .text.completion import Completion
     from .text.drafts import DraftModel, Lookahead, Lookup
     from .text.generation import Generator
@@ -30,6 +32,7 @@ __all__ = [
     "Chat",
     "Completion",
     "Context",
+    "Delta",
     "DraftModel",
     "Embedder",
     "Error",
@@ -41,8 +44,10 @@ __all__ = [
     "Memory",
     "Model",
     "ModelError",
+    "Reply",
     "StateError",
     "Tokenizer",
+    "ToolCall",
     "cache_bytes",
 ]
 
@@ -54,7 +59,10 @@ _MODULES = {
     "Embedder": "embedder",
     "Memory": "memory.memory",
     "Model": "models.model",
-    "Chat": "text.chat",
+    "Chat": "text.chat.conversation",
+    "Delta": "text.chat.reply_parser",
+    "Reply": "text.chat.reply",
+    "ToolCall": "text.chat.reply",
     "Completion": "text.completion",
     "DraftModel": "text.drafts",
     "Generator": "text.generation",

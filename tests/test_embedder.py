@@ -100,7 +100,9 @@ def test_the_definitions_give_the_same_bits(bert):
 
 
 def test_shapes_and_defaults(bert, reranker, model):
-    facts = [(m.is_encoder, Embedder(m).pooling, Embedder(m).n_ctx) for m in (bert, reranker, model)]
+    facts = [
+        (m.is_encoder, Embedder(m).pooling, Embedder(m).n_ctx) for m in (bert, reranker, model)
+    ]
     assert facts == [(True, "mean", 96), (True, "rank", 96), (False, "last", 4096)]
     embedder = Embedder(bert, n_ctx=10**6)
     assert (embedder.n_ctx, embedder.n_embd, Embedder(reranker).n_embd) == (96, WIDTH, 3)

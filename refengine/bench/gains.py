@@ -6,7 +6,7 @@ from statistics import median
 
 from refengine.context import Context
 from refengine.models.model import Model
-from refengine.text.chat import Chat
+from refengine.text.chat.conversation import Chat
 from refengine.text.drafts import Draft
 from refengine.text.generation import Generator
 

@@ -27,6 +27,7 @@ _BAD_INPUT, _BUG, _INTERRUPTED, _PIPE_CLOSED = 2, 70, 130, 141
 _MODULES = {
     "run": "run",
     "chat": "chat",
+    "serve": "serve",
     "embed": "embed",
     "convert": "convert",
     "info": "info",

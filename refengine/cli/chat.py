@@ -2,19 +2,27 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TextIO
 
 import click
 
 from refengine.errors import CacheFull, InvalidArgument
-from refengine.text.chat import Chat
-from refengine.text.completion import Completion
+from refengine.text.chat.adapting import n_system_messages
+from refengine.text.chat.conversation import Chat
+from refengine.text.chat.reply import Reply
 
-from . import generating, options
+from . import chatting, generating, options
+from .chat_input import typed_messages
 from .terminal import say, show
+
+_HELP = """\
+/regen   answer the last message again
+/clear   forget all but the system prompt
+/help    show this
+/exit    end the chat, as Ctrl-D does
+A line that ends in a backslash goes on. Ctrl-C stops an answer."""
 
 
 @click.command()
@@ -26,82 +34,106 @@ from .terminal import say, show
 @click.option(
     "--messages", type=options.TEXT_FILE, help="A conversation to go on with, as a JSON list."
 )
-@click.option("--chat-template-file", type=options.TEXT_FILE, help="Jinja, in place of the GGUF's.")
+@chatting.template
+@click.option(
+    "--reasoning-format",
+    type=click.Choice(["none", "deepseek", "auto"]),
+    default="none",
+    help="none prints reasoning as the model wrote it, and the others send it to stderr.",
+)
 @click.option("-st", "--single-turn", is_flag=True, help="Answer once, and exit.")
+@click.option("-mli", "--multiline-input", is_flag=True, help="Lines go on, until a backslash.")
 @click.option("-cnv", "--conversation", is_flag=True, hidden=True)  # which chat always is
 @generating.sampling
 @generating.cache
 def chat(messages: TextIO | None, single_turn: bool, **flags: Any) -> None:
-    """Talk to a model. -p or -f gives the first message.
+    """Talk to a model. -p or -f gives the first message, and /help lists the commands."""
+    first = _given(flags["prompt"], flags["file"], "-p or -f", flags["escape"])
+    system = _given(flags["system_prompt"], flags["system_prompt_file"], "-sys or -sysf", False)
+    earlier, settings = _read_messages(messages), chatting.chat_settings(flags)
+    chosen = generating.completion_options(flags)
+    all_text = json.dumps([system, earlier, first], ensure_ascii=False)  # only to be measured
+    generator = generating.generator_for(flags, all_text.encode(errors="replace").decode())
+    conversation = Chat(generator, system, earlier, **settings)
 
-    A line that ends in a backslash goes on. Ctrl-C stops an answer, and Ctrl-D or /exit ends.
-    """
-    first, system = (
-        None if text is None and file is None else options.one_prompt(text, file, names)
-        for text, file, names in (
-            (flags["prompt"], flags["file"], "-p or -f"),
-            (flags["system_prompt"], flags["system_prompt_file"], "-sys or -sysf"),
-        )
-    )
-    template = flags["chat_template_file"] and options.read_text(flags["chat_template_file"])
-    earlier, chosen = _read_messages(messages), generating.completion_options(flags)
-    conversation = Chat(generating.generator_for(flags), system, earlier, template)
-
-    for text in _turns(first, conversation):
+    def answer(ask: Callable[..., Reply]) -> None:
         try:
-            answer = conversation.reply if text is None else partial(conversation.say, text)
-            _stream(answer(**chosen))
+            _stream(ask(**chosen), flags["reasoning_format"] != "none")
         except (CacheFull, InvalidArgument) as error:
             if single_turn or not sys.stdin.isatty():
                 raise
             say(f"error: {error}")  # a person can try again
+        # The cache file is for the opening, and the same seed would repeat the same choices.
+        chosen.update(prompt_cache=None, seed=chosen["seed"] + 1)
+
+    last_role = conversation.messages[-1]["role"] if conversation.messages else None
+    is_untouched = first is None and last_role not in ("user", "tool")
+    if not is_untouched:
+        answer(conversation.reply if first is None else partial(conversation.say, first))
         if single_turn:
             return
-        # The cache file is for the opening, and the same seed would repeat the same choices.
-        chosen |= {"prompt_cache": None, "seed": chosen["seed"] + 1}
-
-
-def _turns(first: str | None, conversation: Chat) -> Iterator[str | None]:
-    """What the user says. None asks for a reply to the messages that were loaded."""
-    if first is not None or [each["role"] for each in conversation.messages[-1:]] == ["user"]:
-        yield first
-    at_terminal = sys.stdin.isatty()
-    if at_terminal:
-        with suppress(ImportError):
-            import readline  # noqa: F401 - it gives `input` line editing and history
-    while True:
-        try:
-            text = input("> " * at_terminal).removeprefix("\ufeff").removesuffix("\r")
-            while text.endswith("\\"):
-                text = f"{text[:-1]}\n{input('. ' * at_terminal).removesuffix(chr(13))}"
-        except EOFError:
-            show("\n" * at_terminal)
-            return
-        except UnicodeDecodeError:
-            raise click.UsageError("the input is not UTF-8 text") from None
-        except KeyboardInterrupt:
-            if not at_terminal:
-                raise
-            show("\n")
-            say("Ctrl-D or /exit ends the chat")
-            continue
+    for text in typed_messages(flags["multiline_input"]):
+        is_untouched = False
         if text.strip() == "/exit":
             return
-        if text.strip():
-            yield text
+        if ask := _obey(text, conversation):
+            answer(ask)
+            if single_turn:
+                return
+    if is_untouched and last_role == "assistant" and not sys.stdin.isatty():
+        answer(conversation.reply)  # nobody has anything to add, so that message is to go on
 
 
-def _stream(completion: Completion) -> None:
+def _obey(text: str, conversation: Chat) -> Callable[..., Reply] | None:
+    """Carry out a command, and return how to get the reply that is due, if one is."""
+    match text.strip():
+        case "/help":
+            for line in _HELP.splitlines():
+                say(line)
+        case "/clear":
+            conversation._take_back(n_system_messages(conversation.messages))
+            say("the conversation is cleared")
+        case "/regen":
+            roles = [message["role"] for message in conversation.messages]
+            if "user" in roles:
+                conversation._take_back(len(roles) - (roles[-1] == "assistant"))
+                return conversation.reply
+            say("there is no message to answer again")
+        case _:
+            return partial(conversation.say, text)
+    return None
+
+
+def _stream(reply: Reply, hides_reasoning: bool) -> None:
     try:
-        for piece in completion:
-            show(piece)
+        if hides_reasoning:
+            reasoning = ""
+            for delta in reply.deltas():
+                reasoning = _say_lines(reasoning + delta.reasoning, is_last=not delta.reasoning)
+                show(delta.content)
+            _say_lines(reasoning, is_last=True)
+        else:
+            for piece in reply:
+                show(piece)
     except KeyboardInterrupt:
-        completion.close()
+        reply.close()
         if not sys.stdin.isatty():
             raise
     finally:
         show("\n")
-    say(f"[{generating.summary(completion)}]")
+    say(f"[{generating.summary(reply)}]")
+
+
+def _say_lines(text: str, is_last: bool) -> str:
+    """Write the lines that are whole to stderr, and return the rest."""
+    *lines, rest = (text + "\n" * (is_last and bool(text))).split("\n")
+    for line in lines:
+        say(line)
+    return rest
+
+
+def _given(text: str | None, file: TextIO | None, flags: str, escape: bool) -> str | None:
+    return None if text is None and file is None else options.one_prompt(text, file, flags, escape)
 
 
 def _read_messages(file: TextIO | None) -> list[Any]:

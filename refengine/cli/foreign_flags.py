@@ -24,7 +24,8 @@ def own_spelling(command: click.Command, arguments: list[str]) -> list[str]:
     """The arguments with --ctx_size as --ctx-size, unless one of them has to be refused."""
     options = [each for each in command.params if isinstance(each, click.Option)]
     own = {flag: each for each in options for flag in (*each.opts, *each.secondary_opts)}
-    spelt, words = [], iter(arguments)
+    spelt: list[str] = []
+    words = iter(arguments)
     for word in words:
         if word == "--":
             return [*spelt, word, *words]

@@ -144,24 +144,24 @@ def escape(default: bool) -> Decorator:
     return click.option("-e", "--escape/--no-escape", default=default, help=help)
 
 
-def _ignored(*flags: str, **how: Any) -> Decorator:
+def ignored(*flags: str, **how: Any) -> Decorator:
     return click.option(*flags, hidden=True, expose_value=False, **how)
 
 
 _SWITCH = click.Choice(list(values.SWITCH))
 # These say how llama.cpp loads, logs or shares out its work, and change nothing that it writes.
 harmless = together(
-    _ignored(
+    ignored(
         *"""--warmup --no-warmup --mmap --no-mmap --mlock --repack --no-repack -nr --no-host
         --kv-offload --no-kv-offload -kvo -nkvo --op-offload --no-op-offload --cpu-moe -cmoe
         --no-mmproj --no-mmproj-auto --simple-io --perf --no-perf --log-disable --log-prefix
         --no-log-prefix --log-timestamps --no-log-timestamps""".split(),
         is_flag=True,
     ),
-    _ignored("-co", "--color", "--log-colors", "-fit", "--fit", type=_SWITCH),
-    _ignored("--prio", "--poll", "-mg", "--main-gpu", "-ncmoe", "--n-cpu-moe", type=int),
-    _ignored("--numa", type=click.Choice(["distribute", "isolate", "numactl"])),
-    _ignored(
+    ignored("-co", "--color", "--log-colors", "-fit", "--fit", type=_SWITCH),
+    ignored("--prio", "--poll", "-mg", "--main-gpu", "-ncmoe", "--n-cpu-moe", type=int),
+    ignored("--numa", type=click.Choice(["distribute", "isolate", "numactl"])),
+    ignored(
         "-lm",
         "--load-mode",
         type=click.Choice(["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]),
@@ -242,15 +242,16 @@ def context_options(flags: dict[str, Any]) -> dict[str, Any]:
 def one_prompt(
     prompt: str | None, file: TextIO | None, flags: str = "-p or -f", escape: bool = False
 ) -> str:
-    if file is not None and prompt is None:
+    if (prompt is None) == (file is None):
+        raise click.UsageError(f"give one prompt, with {flags}")
+    text = prompt or ""
+    if file is not None:
         if isinstance(file, TextIOWrapper):
             file.reconfigure(newline="")  # or Python would turn CRLF into LF
-        if "\r" in (prompt := read_text(file)):
+        if "\r" in (text := read_text(file)):
             note = "has carriage returns (CRLF), and the model gets them, as in llama.cpp"
             warnings.warn(f"{file.name} {note}", stacklevel=2)
-    elif file is not None or prompt is None:
-        raise click.UsageError(f"give one prompt, with {flags}")
-    return values.unescaped(prompt) if escape else prompt
+    return values.unescaped(text) if escape else text
 
 
 def read_text(file: TextIO) -> str:

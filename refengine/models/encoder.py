@@ -11,7 +11,6 @@ class Encoder(Architecture):
     """It gives `name` and `forward`, and `Embedder` runs it."""
 
     n_positions: int  # the most tokens in one input
-    without_lora: tuple[str, ...] = ()  # as a decoder's
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
         raise NotImplementedError

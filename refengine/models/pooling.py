@@ -35,7 +35,9 @@ class Pooling:
         usual = "rank" if can_rank else "mean" if is_encoder else "last"
         self.name = _named_in_file(hp, usual) if name is None else name
         if not isinstance(self.name, str) or self.name not in POOLING_TYPES:
-            raise InvalidArgument(f"pooling must be one of {', '.join(POOLING_TYPES)}, not {name!r}")
+            raise InvalidArgument(
+                f"pooling must be one of {', '.join(POOLING_TYPES)}, not {name!r}"
+            )
         if self.name == "rank":
             if not can_rank:
                 raise ModelError("rank pooling needs a classifier (cls.output), and there is none")

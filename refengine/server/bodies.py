@@ -7,7 +7,15 @@ ignored, since clients send many. One that would change the answer elsewhere is 
 import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
 from starlette.requests import Request
 
 from . import limits
@@ -59,9 +67,9 @@ Strings = Annotated[
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 
 
-def _also(*names: str, **how: Any) -> Any:
+def _also(*names: str, default: Any = None, **how: Any) -> Any:
     """A field that goes by several names. The first that is given counts."""
-    return Field(validation_alias=AliasChoices(*names), **{"default": None} | how)
+    return Field(default, validation_alias=AliasChoices(*names), **how)
 
 
 class Body(BaseModel):
@@ -133,7 +141,7 @@ class Generating(Sampling):
     cache_prompt: bool = True
     # By token id or by text, in an object or in a list of pairs. A bias of false forbids.
     logit_bias: Annotated[
-        list[tuple[StrictInt | str, Literal[False] | float]],
+        list[tuple[StrictInt | str, StrictBool | float]],
         Field(max_length=limits.LOGIT_BIASES),
         BeforeValidator(lambda value: _pairs(value) if isinstance(value, dict) else value),
     ] = []
@@ -149,7 +157,9 @@ class Generating(Sampling):
             value = fields.get(name)
             is_given = value is not None if neutral == [True] else bool(value)
             if is_given and value not in neutral:
-                raise Refusal(f"{name} is not implemented", param=name, code="unsupported_parameter")
+                raise Refusal(
+                    f"{name} is not implemented", param=name, code="unsupported_parameter"
+                )
         return fields
 
     def schema_wanted(self) -> dict[str, Any] | None:
@@ -165,7 +175,7 @@ def _pairs(biases: dict[str, Any]) -> list[tuple[int | str, Any]]:
 
 
 class TextCompletion(Generating):
-    prompt: Any  # see `prompts.each_prompt`
+    prompt: Any  # see `Service.each_prompt`
     echo: bool = False
     n_top: TopCount | None = _also("logprobs", "n_probs")
 

@@ -1,10 +1,12 @@
 """Errors, in OpenAI's shape."""
 
+import json
+import logging
 from typing import Any
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from refengine.errors import CacheFull, Error, InvalidArgument, InvalidBatch
 from refengine.system.files import first_problem
@@ -28,7 +30,8 @@ class Refusal(Exception):
 
     def response(self) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-        return JSONResponse(self.body(), self.status, headers.get(self.status))
+        text = json.dumps(self.body())  # in ASCII, whatever the message quotes
+        return Response(text, self.status, headers.get(self.status), "application/json")
 
 
 def too_long(what: str) -> Refusal:
@@ -50,4 +53,5 @@ def refusal_for(error: Exception) -> Refusal:
             return Refusal(str(error))
         case Error():
             return Refusal(str(error), 500)
+    logging.getLogger(__name__).error("a request failed", exc_info=error)
     return Refusal(f"this is a bug in refengine: {type(error).__name__}", 500)

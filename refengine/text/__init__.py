@@ -12,7 +12,6 @@ generation.py   the loop, which serves all requests with one batch a step
 speculation.py  checking many drafted tokens in one decode
 drafts.py       three ways to draft them
 self_extend.py  squeezing positions, so that a model reads more than it was trained on
-template.py     messages to text
-chat.py         a conversation that decodes only what is new
+chat/           a conversation that decodes only what is new, with reasoning and tools
 perplexity.py   how well a model predicts a text
 """

@@ -64,7 +64,8 @@ class Job:
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from its second token on
-    ending: Logprobs | None = None  # of the token that ended the text, which is not in the output
+    end_token: int | None = None  # the one that ended the text, which is not in the output
+    ending: Logprobs | None = None  # that token's
     times: list[float] = field(default_factory=lambda: [time.perf_counter()] * 3)
     finish_reason: str | None = None
     error: Exception | None = None
@@ -109,6 +110,7 @@ class Job:
         if token is None or token in endings:
             if token is not None and self.n_logprobs is not None:
                 self.ending = logprobs_of(logits, token, self.n_logprobs)
+            self.end_token = token
             self.finish("eos")
             return None
 
@@ -158,7 +160,8 @@ class Job:
     def finish(self, reason: str, error: Exception | None = None) -> None:
         if not self.finish_reason:
             self.pieces.append(self.stream.add(b"", is_last=True))
-            self.finish_reason, self.error = reason, error
+            self.error = error  # first, since another thread may be waiting for the reason
+            self.finish_reason = reason
 
 
 def _checked(returned: object, like: Floats) -> Floats:

@@ -5,7 +5,8 @@ banned, and the sampler then works as ever.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
@@ -19,56 +20,98 @@ MAX_CHARACTERS = 2**18  # of a schema, an expression or a grammar
 # A small model that may write any amount of white space often never stops.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-_tries: WeakKeyDictionary[Tokenizer, Any] = WeakKeyDictionary()  # each is slow to build
+Part = dict[str, Any]  # one of llguidance's grammars. In a list, the first refers to the others.
+
+# Each is slow to build. They are kept by the control tokens that count as text.
+_tries: WeakKeyDictionary[Tokenizer, dict[frozenset[int], Any]] = WeakKeyDictionary()
 
 
 def constraint_from(
-    tokenizer: Tokenizer | None,
-    json_schema: Mapping[str, Any] | str | None,
-    regex: str | None,
-    grammar: str | None,
+    tokenizer: Tokenizer | None, json_schema: Any, regex: str | None, grammar: str | None
 ) -> "Constraint | None":
+    kind, part = one_part(json_schema, regex, grammar)
+    if part is None:
+        return None
+    if tokenizer is None:
+        raise InvalidArgument(f"{kind} needs a model that has a vocabulary")
+    return Constraint(kind, [part], tokenizer)
+
+
+def one_part(json_schema: Any, regex: str | None, grammar: str | None) -> tuple[str, Part | None]:
+    """The name of the argument that is given, and what it compiles to."""
     sources = {"json_schema": json_schema, "regex": regex, "grammar": grammar}
     if not (given := {name: value for name, value in sources.items() if value is not None}):
-        return None
+        return "", None
     if len(given) > 1:
         raise InvalidArgument(f"give only one of {' and '.join(given)}")
     ((kind, source),) = given.items()
-    if tokenizer is None:
-        raise InvalidArgument(f"{kind} needs a model that has a vocabulary")
-    return Constraint(kind, _compiled(kind, source), tokenizer)
-
-
-def _compiled(kind: str, source: Any) -> str:
+    if kind == "json_schema":
+        return kind, json_part(kind, source)
     import llguidance  # only when it is needed, so that a plain run starts sooner
 
+    with _blaming(kind):
+        if kind == "regex":
+            return kind, _only_part(llguidance.grammar_from("regex", _text(source)))
+        return kind, {"lark_grammar": llguidance.grammar_from("gbnf", _text(source))}
+
+
+def json_part(kind: str, schema: Any, is_lenient: bool = False) -> Part:
+    """is_lenient: ignore the keywords that cannot be enforced, and do not refuse them."""
+    import llguidance
+
+    with _blaming(kind):
+        if isinstance(schema, Mapping):
+            schema = json.dumps(dict(schema), allow_nan=False)
+        options = _ONE_LINE | {"lenient": is_lenient}
+        text = _text(schema, "text or a dict")
+        return _only_part(llguidance.LLMatcher.grammar_from_json_schema(text, defaults=options))
+
+
+def _text(source: Any, expected: str = "text") -> str:
+    if not isinstance(source, str):
+        raise ValueError(f"it must be {expected}")
+    if len(source) > MAX_CHARACTERS:
+        raise ValueError(f"it is over the limit of {MAX_CHARACTERS} characters")
+    source.encode()  # which fails on half of a surrogate pair
+    return source
+
+
+def _only_part(grammars: str) -> Part:
+    return dict(json.loads(grammars)["grammars"][0])
+
+
+@contextmanager
+def _blaming(kind: str) -> Iterator[None]:
     try:
-        if kind == "json_schema" and isinstance(source, Mapping):
-            source = json.dumps(dict(source), allow_nan=False)
-        if not isinstance(source, str):
-            raise ValueError(f"it must be text{' or a dict' * (kind == 'json_schema')}")
-        if len(source) > MAX_CHARACTERS:
-            raise ValueError(f"it is over the limit of {MAX_CHARACTERS} characters")
-        source.encode()  # which fails on half of a surrogate pair
-        if kind == "json_schema":
-            return llguidance.LLMatcher.grammar_from_json_schema(source, defaults=_ONE_LINE)
-        return llguidance.grammar_from("regex" if kind == "regex" else "gbnf", source)
+        yield
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidArgument(f"{kind}: {_in_one_line(error)}") from None
 
 
 class Constraint:
-    """It follows one text as that is written."""
+    """It follows one text as that is written.
 
-    def __init__(self, kind: str, grammar: str, tokenizer: Tokenizer) -> None:
+    kind: what to blame for an error. spelt: control tokens that count as their spelling.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        parts: list[Part],
+        tokenizer: Tokenizer,
+        spelt: frozenset[int] = frozenset(),
+    ) -> None:
         import llguidance
 
-        if tokenizer not in _tries:
-            wrapped = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
-            _tries[tokenizer] = llguidance.LLTokenizer(wrapped)
+        tries = _tries.setdefault(tokenizer, {})
+        if spelt not in tries:
+            wrapped = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, spelt))
+            tries[spelt] = llguidance.LLTokenizer(wrapped)
         self._kind, self._tokenizer = kind, tokenizer
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher = llguidance.LLMatcher(_tries[tokenizer], grammar, log_level=0, limits=limits)
+        with _blaming(kind):
+            grammar = json.dumps({"grammars": parts})
+            self._matcher = llguidance.LLMatcher(tries[spelt], grammar, log_level=0, limits=limits)
         self._check()
 
     def allowed(self) -> np.ndarray:
@@ -107,9 +150,10 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, spelt: frozenset[int]) -> None:
         self._tokenizer, self.eos_token_id = proxy(tokenizer), tokenizer.n_vocab
-        pieces = [*map(tokenizer.piece, range(tokenizer.n_vocab)), b""]
+        self._parses_special = bool(spelt)
+        pieces = [*(tokenizer.piece(id, id in spelt) for id in range(tokenizer.n_vocab)), b""]
         for id in tokenizer.end_of_generation:
             pieces[id] = b""
         # It takes a token that starts with 0xFF, as no UTF-8 does, for one that is not text.
@@ -120,7 +164,8 @@ class _Vocabulary:
     def __call__(self, data: bytes) -> list[int]:
         """Where only one text can follow, it is written in the tokens that a model expects."""
         after = next(iter(self._bytes.values()), None)  # a plain token, so that no space is added
-        ids: list[int] = self._tokenizer._encode(data.decode(errors="replace"), False, after)
+        text = data.decode(errors="replace")
+        ids: list[int] = self._tokenizer._encode(text, self._parses_special, after)
         if b"".join(self.tokens[id] for id in ids) == data:
             return ids
         # The tokenizer changes some text, such as capitals or the spelling of a token that ends.

@@ -14,8 +14,6 @@ from dataclasses import fields
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
 from refengine.context import Context
 from refengine.errors import CacheFull, Error, InvalidArgument
 from refengine.memory.batch import Batch, token_ids
@@ -101,6 +99,7 @@ class Generator:
         self._waiting: list[Job] = []
         self._running: dict[Job, Slot] = {}  # the oldest first
         self._crowded = False  # nobody joins until somebody leaves
+        self._n_batches = self._n_shares = 0  # so far; a share is one job's part of a batch
         self._lock = fork_safe_lock()
         ctx.memory.clear()
 
@@ -151,14 +150,17 @@ class Generator:
         options |= {"logits_processor": logits_processor, "prompt_logprobs": prompt_logprobs}
         options |= {"prompt_cache": prompt_cache, "cache_prompt": cache_prompt}
         keep = len(tokens) if self._keep < 0 else self._keep
-        return self._submit(Prompt(tokens, keep), n_predict, **options)
+        job = self._job_for(Prompt(tokens, keep), n_predict, **options)
+        completion = Completion(job, self._step)
+        self._enqueue(job)
+        return completion
 
     def save_conversations(self) -> None:
         """Write what is still in memory to `cache_dir`. Call it before the program ends."""
         with self._working():
             self._reuse.save_all()
 
-    def _submit(
+    def _job_for(
         self,
         prompt: Prompt,
         /,
@@ -175,7 +177,7 @@ class Generator:
         prompt_logprobs: int | None = None,
         cache_prompt: bool = True,
         **sampling: Any,
-    ) -> Completion:
+    ) -> Job:
         model, known = self.ctx.model, [each.name for each in fields(Sampler)]
         if not (tokens := prompt.tokens):
             raise InvalidArgument("the prompt is empty, and this model has no token to begin with")
@@ -194,7 +196,7 @@ class Generator:
         if prompt_logprobs is not None:
             prompt_logprobs = whole("prompt_logprobs", prompt_logprobs, 0, MOST)
         tokenizer = model.tokenizer if model._has_vocabulary else None
-        job = Job(
+        return Job(
             tokens,
             # Models park spare attention on the first token, and babble without it.
             keep=max(1, min(prompt.keep, len(tokens))),
@@ -218,9 +220,13 @@ class Generator:
             n_prompt_logprobs=prompt_logprobs,
             reuses=bool(cache_prompt),
         )
-        completion = Completion(job, self._step)
+
+    def _enqueue(self, job: Job) -> None:
         self._waiting.append(job)  # without the lock, which another thread may hold for a long step
-        return completion
+
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self._running or self._waiting)
 
     def _most_to_write(self, n_predict: int, n_prompt: int) -> int:
         if n_predict == -2:
@@ -267,9 +273,12 @@ class Generator:
 
     def _decode(self, active: dict[Job, Slot]) -> None:
         shares, batch = shares_of(active, self.ctx), Batch()
-        for job, slot, tokens, outputs, _ in shares:
+        if not shares:
+            return
+        for _, slot, tokens, outputs, _ in shares:
             batch.add(tokens, slot.position(len(slot.tokens)), slot.seq, outputs)
-        logits = self.ctx.decode(batch) if shares else np.empty(0, np.float32)
+        logits = self.ctx.decode(batch)
+        self._n_batches, self._n_shares = self._n_batches + 1, self._n_shares + len(shares)
 
         for job, slot, tokens, outputs, pauses in shares:
             n_rows = {"none": 0, "last": 1, "all": len(tokens)}[outputs]

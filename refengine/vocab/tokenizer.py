@@ -171,7 +171,9 @@ class Tokenizer:
     def _encode(
         self, text: str, parse_special: bool, after: int | None = None, mark: str = ""
     ) -> list[int]:
-        """after: the token before this text, if any. mark: what `_disarm` put in."""
+        """after: the token before this text, if any. mark: text to take out, once the
+        special tokens have been found.
+        """
         if not isinstance(text, str):
             raise InvalidArgument(f"only a str can be tokenized, not {type(text).__name__}")
         if surrogate := re.search("[\ud800-\udfff]", text):
@@ -191,14 +193,6 @@ class Tokenizer:
             for run in regex.findall(r"\S+", part) if self._drops_spaces else [part]:
                 ids += self._words.encode(run)
         return ids
-
-    def _disarm(self, text: str, mark: str) -> str:
-        """Put a mark inside each spelling of a control token, so that it is read as text."""
-        for id in filter(self._is_control, self._special):
-            token = self._tokens[id]
-            for _ in range(2):  # spellings may overlap
-                text = text.replace(token, token[0] + mark + token[1:])
-        return text
 
     def _partition(self, text: str, parse_special: bool) -> list[str | int]:
         """Cut out the special tokens, the longest first."""

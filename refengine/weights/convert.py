@@ -76,7 +76,7 @@ class _GenerationConfig(BaseModel):
 def describe(folder: Path) -> tuple[Config, dict[str, Any]]:
     """A model's configuration and GGUF metadata, for which its weights are not needed."""
     config = read_config(folder / "config.json")
-    metadata = {"general.architecture": config.architecture}
+    metadata: dict[str, Any] = {"general.architecture": config.architecture}
     metadata |= {f"{config.architecture}.{key}": value for key, value in config.keys().items()}
     if config.recommends_sampling and (path := folder / "generation_config.json").exists():
         sampling = read_json(path, _GenerationConfig).model_dump(exclude_none=True)

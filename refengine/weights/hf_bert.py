@@ -123,7 +123,12 @@ def wordpiece_metadata(folder: Path, config: Bert) -> dict[str, Any]:
     if not {opening, closing, file.model.unk_token} <= ids.keys():
         raise ModelError(f"{path}: it must have an unknown token, and one for each end of a text")
     keys = {f"{role}_token_id": ids[text] for role, text in named.items() if text}
-    metadata: dict[str, Any] = {"model": "bert", "tokens": tokens, "token_type": token_types, **keys}
+    metadata: dict[str, Any] = {
+        "model": "bert",
+        "tokens": tokens,
+        "token_type": token_types,
+        **keys,
+    }
     metadata |= {"token_type_count": config.type_vocab_size}
     metadata |= {"add_bos_token": True, "add_eos_token": True, "add_sep_token": False}
     metadata["normalizer.lowercase"] = file.normalizer.lowercase

@@ -20,7 +20,11 @@ def run(cli, talking_model):
 
 @pytest.mark.parametrize("name", refengine.list_commands(None))
 def test_what_a_command_lacks_is_refused_by_name(cli, name):
-    own = {flag for each in refengine.get_command(None, name).params for flag in each.opts}
+    own = {
+        flag
+        for each in refengine.get_command(None, name).params
+        for flag in each.opts + each.secondary_opts
+    }
     for flag in _LLAMA_CPP - own:
         assert cli(name, flag, "1") == (
             2,

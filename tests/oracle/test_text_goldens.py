@@ -14,8 +14,8 @@ from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens
 from refengine.oracle.matrix.tokenizer_table import families
 from refengine.text import sampling, stages
+from refengine.text.chat.template import Template
 from refengine.text.sampling import Sampler
-from refengine.text.template import Template
 from refengine.vocab import merging, special
 from refengine.vocab.byte_bpe import ByteBpe
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS

@@ -17,7 +17,7 @@ import pytest
 
 from refengine import Context, Model
 from refengine.memory.batch import Batch
-from refengine.text.template import Template
+from refengine.text.chat.template import Template
 
 
 class Mock:

@@ -6,7 +6,7 @@ from support.models import TOKENS
 
 import refengine
 from refengine import CacheFull, Chat, Context, Generator, Model, ModelError
-from refengine.text.template import Template
+from refengine.text.chat.template import Template
 
 SAMPLED = {"seed": 0, "ignore_eos": True}
 

@@ -21,7 +21,9 @@ class SelfAttention:
         self.n_head, self.head_dim = hp.n_head(layer), shape.key_dim
         hp.refuse("shared heads of K and V", shape.n_head_kv != self.n_head)
         if {self.n_head * shape.key_dim, self.n_head * shape.value_dim} != {width}:
-            raise ModelError(f"{self.n_head} heads of {self.head_dim} do not make up {width} values")
+            raise ModelError(
+                f"{self.n_head} heads of {self.head_dim} do not make up {width} values"
+            )
         if f"{name}_qkv.weight" in hp.file:
             self.qkv = Linears(hp.file, width, {f"{name}_qkv": [width] * 3})
         else:

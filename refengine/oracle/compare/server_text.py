@@ -12,7 +12,7 @@ from refengine.oracle.engines.server import ServerEngine
 from refengine.oracle.engines.server_http import Refused
 from refengine.oracle.engines.server_models import Shape, parsed
 from refengine.oracle.formats.protocol import Unsupported
-from refengine.text.template import Template
+from refengine.text.chat.template import Template
 from refengine.vocab.tokenizer import Tokenizer
 
 _TEXTS = (

@@ -6,8 +6,8 @@ import numpy as np
 
 from refengine.oracle.formats import text_requests as requests
 from refengine.oracle.formats.protocol import Reply
+from refengine.text.chat.template import Refused, Template
 from refengine.text.sampling import Sampler
-from refengine.text.template import Refused, Template
 from refengine.vocab.tokenizer import Tokenizer
 
 _tokenizer = lru_cache(maxsize=2)(Tokenizer.load)

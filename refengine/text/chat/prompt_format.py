@@ -4,6 +4,7 @@ import os
 import re
 import time
 import warnings
+from copy import copy
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,9 +13,10 @@ from refengine.models.model import Model
 from refengine.vocab.tokenizer import Tokenizer
 
 from .abilities import Abilities
-from .adapting import adapted
+from .adapting import adapted, with_tools_described
 from .escaping import Escaper, with_marks_restored
 from .messages import SYSTEM_ROLES, Message, checked_arguments, checked_tools
+from .reply_format import GENERIC, ReplyFormat
 from .template import Template
 
 CHATML = (
@@ -22,10 +24,9 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _HERE = "\ufdd2"  # stands for the text that is to be continued
-_OPEN_THOUGHT = re.compile(r"<([\w:|]*think\w*)>\s*\Z")
 
 
-class ChatFormat:
+class PromptFormat:
     """A template, with all that it is given besides the messages. The arguments are `Chat`'s."""
 
     def __init__(
@@ -38,14 +39,42 @@ class ChatFormat:
         prepared = _prepared(model.tokenizer, self.source)
         self._template, self.can, self.escape, self._escape_all = prepared
         self._variables = _variables(self.source, reasoning, self._escape_all(arguments))
-        self._reasoning = reasoning
+        self._reasoning, self._tags = reasoning, self.can.reasoning_tags
+        if self.tools and self.can.call_format is GENERIC:  # then history must be in it too
+            self.can = copy(self.can)
+            self.can.tool_calls = self.can.tool_results = False
+
+    def without_tools(self) -> "PromptFormat":
+        other = copy(self)
+        other.tools = []
+        return other
+
+    def of_reply(self, prompt: str, last: Message) -> ReplyFormat:
+        """What may follow a prompt from `text`, whose last message is given."""
+        tags, calls = self._tags, self.can.call_format if self.tools else None
+        is_assistants = last["role"] == "assistant"
+        if not tags or (is_assistants and last["content"]):
+            return ReplyFormat(calls=calls)
+        is_continued = is_assistants and "reasoning_content" in last
+        is_reasoning = is_continued or self._reasoning_start(prompt) is not None
+        ending = prompt.rstrip()
+        # Harmony's end of reasoning is also how it opens any reply.
+        is_over = ending.endswith(tags.start + tags.end if tags.before_content else tags.end)
+        may_reason = is_reasoning or not (is_over or self._reasoning is False)
+        return ReplyFormat(
+            tags if may_reason else None,
+            is_reasoning,
+            tags.before_content,
+            calls,
+            is_continued=is_continued,
+        )
 
     def text(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
         """The prompt, with escaping's marks. If the last message is the assistant's, it is open.
 
         tools: in place of this format's own.
         """
-        tools = self._escape_all(self.tools if tools is None else tools)
+        tools = self.tools if tools is None else tools
         if messages[-1]["role"] != "assistant":
             return self._opening_an_answer(messages, tools)
         if "tool_calls" in messages[-1]:
@@ -54,18 +83,30 @@ class ChatFormat:
 
     def _opening_an_answer(self, messages: list[Message], tools: Any) -> str:
         text = self._render(messages, tools, True)
-        if self._reasoning is False and (tag := _open_thought(text)):  # it has no switch
-            return f"{text}</{tag[1]}>"
+        if self._reasoning is False and (tags := self._tags):  # for templates with no switch
+            if self._reasoning_start(text) is not None:
+                return text + tags.end
+            if (
+                tags.before_content
+            ):  # gpt-oss always reasons, so it is given reasoning that is empty
+                return text + tags.start + tags.end
         return text
 
+    def _reasoning_start(self, text: str) -> int | None:
+        """Where the tag that opens reasoning is, if the text ends with it."""
+        text = text.rstrip()
+        is_open = self._tags and text.endswith(self._tags.start)
+        return len(text) - len(self._tags.start) if self._tags and is_open else None
+
     def _continuing(self, earlier: list[Message], last: Message, tools: Any) -> str:
-        thought, content = self.escape([last.get("reasoning_content", ""), last["content"]])
-        opening = self._opening_an_answer(earlier, tools)
-        tag = _open_thought(opening)
-        if not thought and (
-            not content or content.startswith(tag[0].strip() if tag else "<think>")
-        ):
-            return (opening[: tag.start()] if tag and content else opening) + content
+        thought, content = last.get("reasoning_content", ""), last["content"]
+        thought, content = self.escape([thought, content])
+        opening, tags = self._opening_an_answer(earlier, tools), self._tags
+        tag_at = self._reasoning_start(opening)
+        if not thought and not content:
+            return opening
+        if not thought and tags and content.startswith(tags.start):  # it brings its own tags
+            return opening[:tag_at] + content
 
         # What comes before an answer's words is best seen in a whole one.
         field, begun = ("content", content) if content else ("reasoning_content", thought)
@@ -74,16 +115,21 @@ class ChatFormat:
         )
         if found and (before.startswith(opening) or (thought and thought.strip() in before)):
             return before + begun
-        if tag:
-            return opening + thought + (f"</{tag[1]}>{content}" if content else "")
-        if not content:
+        if tags and tag_at is not None:
+            return opening + thought + (tags.end + content if content else "")
+        if content:
+            return opening + content
+        if not tags:
             raise InvalidArgument("this chat template has no place for reasoning_content to go on")
-        return opening + content
+        return opening + tags.start + thought
 
     def _render(self, messages: list[Message], tools: Any, add_generation_prompt: bool) -> str:
         if "<|channel|>" not in self.source:  # only gpt-oss and its kin tell the two apart
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if tools and self.can.call_format is GENERIC:
+            messages, tools = with_tools_described(messages, tools), []
         messages = [self._escaped(message) for message in adapted(messages, self.can)]
+        tools = self._escape_all(tools)
         text = self._template.render(messages, tools, add_generation_prompt, self._variables)
         return with_marks_restored(text)
 
@@ -91,13 +137,10 @@ class ChatFormat:
         # An answer may hold tags such as <think>, and a system prompt may teach them.
         is_trusted = message["role"] in ("assistant", *SYSTEM_ROLES)
         message = (self.escape if is_trusted else self._escape_all)(message)
-        if "reasoning_content" in message:
-            message.setdefault("thinking", message["reasoning_content"])  # its other name
+        # Reasoning has a second name, which gpt-oss's template refuses beside content and calls.
+        if "reasoning_content" in message and not (message["content"] and "tool_calls" in message):
+            message.setdefault("thinking", message["reasoning_content"])
         return self.can.in_its_form(message)
-
-
-def _open_thought(text: str) -> re.Match[str] | None:
-    return _OPEN_THOUGHT.search(text, max(0, len(text) - 64))
 
 
 def _source(model: Model, given: str | None, has_tools: bool) -> str:
@@ -130,7 +173,7 @@ def _prepared(tokenizer: Tokenizer, source: str) -> tuple[Template, Abilities, E
         # Other added tokens are often plain text, such as runs of spaces. Not so a template's tags.
         elif spelling[0] in "<[" and spelling in source:
             markup.append(spelling)
-    return template, Abilities(template), Escaper(control), Escaper(control + markup)
+    return template, Abilities(template, source), Escaper(control), Escaper(control + markup)
 
 
 def _variables(source: str, reasoning: bool | None, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -149,7 +192,7 @@ def _variables(source: str, reasoning: bool | None, arguments: dict[str, Any]) -
     if "reasoning_effort" in arguments:
         variables["reasoning_strength"] = arguments["reasoning_effort"]
     if reasoning is None:
-        return variables | arguments
+        return variables | {"enable_thinking": True} | arguments
     switch = "enable_thinking" if "enable_thinking" in source else "thinking"
     return variables | arguments | {switch: reasoning}
 

@@ -4,10 +4,12 @@ Each function returns a copy in one usual form, so that later code need not chec
 """
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from refengine.errors import InvalidArgument
+from refengine.text.constraints import MAX_CHARACTERS
 
 Message = dict[str, Any]
 
@@ -24,7 +26,7 @@ def checked_messages(messages: Any, between_parts: str) -> list[Message]:
 
 def checked_tools(tools: Any) -> list[dict[str, Any]]:
     """As in llama.cpp, a template sees just these fields, in this order."""
-    checked = []
+    checked, names = [], set()
     for tool in _listed("tools", () if tools is None else tools):
         function = _function("a tool", tool)
         name, description = function["name"], function.get("description") or ""
@@ -34,9 +36,34 @@ def checked_tools(tools: Any) -> list[dict[str, Any]]:
                 f"the tool {name!r:.60} must have text as its description, and a JSON Schema as "
                 "its parameters"
             )
+        if name in names or not re.fullmatch(r'[^\s"\\\x00-\x1f]+', name):
+            raise InvalidArgument(
+                f"a tool needs a name of its own, with no space, quote or backslash: {name!r:.60}"
+            )
+        names.add(name)
         function = {"name": name, "description": description, "parameters": _copy(parameters)}
         checked.append({"type": "function", "function": function})
+    if len(json.dumps(checked, default=str)) > MAX_CHARACTERS:
+        raise InvalidArgument(f"the tools are over the limit of {MAX_CHARACTERS} characters")
     return checked
+
+
+def functions_to_choose(tools: list[dict[str, Any]], choice: Any) -> tuple[dict[str, Any], bool]:
+    """The schema of each function that a reply may call, and whether it must call one."""
+    functions = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    if choice in (None, "auto", "none"):
+        return {} if choice == "none" else functions, False
+    if not functions:
+        raise InvalidArgument("tool_choice asks for a call, but there are no tools")
+    if choice == "required":
+        return functions, True
+    if isinstance(choice, str):
+        raise InvalidArgument(
+            f'tool_choice is "auto", "none", "required" or a function, not {choice!r:.60}'
+        )
+    if (name := _function("tool_choice", choice)["name"]) not in functions:
+        raise InvalidArgument(f"tool_choice names {name!r:.60}, which is not among the tools")
+    return {name: functions[name]}, True
 
 
 def checked_arguments(arguments: Any) -> dict[str, Any]:

@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from refengine.errors import CacheFull, InvalidArgument
+from refengine.text.completion import Job, Prompt
+from refengine.text.generation import Generator
+from refengine.text.slot import common_prefix
 
 from .adapting import n_system_messages
-from .chat_format import ChatFormat
-from .completion import Job, Prompt
 from .escaping import MARK
-from .generation import Generator
 from .messages import Message
-from .slot import common_prefix
+from .prompt_format import PromptFormat
 
 Run = tuple[str, list[int]]  # some text, and its tokens
 
@@ -36,7 +36,7 @@ class Turn:
 class Turns:
     """It holds no state of its own, and never touches the context."""
 
-    def __init__(self, generator: Generator, format: ChatFormat) -> None:
+    def __init__(self, generator: Generator, format: PromptFormat) -> None:
         self._generator, self._format = generator, format
         self._tokenizer = generator.ctx.model.tokenizer
 

@@ -10,6 +10,7 @@ from typing import Any
 from refengine.errors import Error
 
 from .messages import Message
+from .reply_format import GENERIC, call_format, reasoning_tags
 from .template import Template
 
 # Words that no template has of its own.
@@ -28,7 +29,7 @@ _TOOL = {
 
 
 class Abilities:
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, source: str) -> None:
         self._template = template
         self.needs_parts = self.needs_reasoning = False
         system, later = _from("system", _SYSTEM), _from("system", _LATER)
@@ -51,6 +52,8 @@ class Abilities:
         self.two_systems = self._shows([system, later, asked], _SYSTEM, _LATER)
         self.late_system = self._shows([system, asked, answer, later, again], _SYSTEM, _LATER)
 
+        self.reasoning_tags = reasoning_tags(source + self._text([asked]))
+
         # Tools
         self.tools = self._shows([asked], _ABOUT, tools=[_TOOL])
         as_dict = self._text([asked, *_call({"key": _VALUE})], [_TOOL])
@@ -60,6 +63,8 @@ class Abilities:
         self.tool_calls = _VALUE in as_dict + as_json
         arguments = {"key": _VALUE} if self.dict_arguments else f'{{"key": "{_VALUE}"}}'
         self.tool_results = _RESULT in as_dict + as_json
+        example = (as_dict if self.dict_arguments else as_json).partition(_ASKED)[2]
+        self.call_format = call_format(example, "look_up") if self.tools else GENERIC
         self.any_id = self._shows([asked, *_call(arguments, "call_0")], _ASKED, tools=[_TOOL])
         self.system_after_results = self._shows(
             [system, asked, *_call(arguments)], _SYSTEM, tools=[_TOOL]

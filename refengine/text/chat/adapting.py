@@ -29,6 +29,16 @@ def adapted(messages: list[Message], can: Abilities) -> list[Message]:
     return leading + rest
 
 
+def with_tools_described(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """For a template whose own format of calls we do not know, or that has none."""
+    lines = ["You can call these functions:", *(_json(tool["function"]) for tool in tools)]
+    example = _json({"tool_calls": [{"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}]})
+    lines += [f"To call one, write {example}", "Otherwise, answer in plain text."]
+    n = n_system_messages(messages)
+    content = "\n\n".join([*(each["content"] for each in messages[:n]), "\n".join(lines)])
+    return [{"role": "system", "content": content}, *messages[n:]]
+
+
 def n_system_messages(messages: list[Message]) -> int:
     """How many messages at the start make up the system prompt."""
     others = (i for i, each in enumerate(messages) if each["role"] not in SYSTEM_ROLES)

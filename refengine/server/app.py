@@ -1,0 +1,97 @@
+"""Putting the routes together, listening, and ending cleanly."""
+
+import asyncio
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from refengine.errors import Error, InvalidArgument
+
+from . import llama_routes, openai_routes
+from .guard import Guard
+from .refusals import Refusal, refusal_for
+from .service import Service
+from .worker import Worker
+
+GRACE_SECONDS = 5  # for answers that are under way when the server is told to end
+
+
+def bound_socket(host: str, port: int) -> socket.socket:
+    """It is bound before the model loads, so that a port in use is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InvalidArgument(f"cannot listen on {host}, port {port}: {cause}") from None
+    return listener
+
+
+def serve(
+    service: Service,
+    listener: socket.socket,
+    api_keys: Sequence[str],
+    max_requests: int,
+    cors_origins: Sequence[str],
+    on_ready: Callable[[], None],
+) -> None:
+    """Return after SIGTERM, or raise KeyboardInterrupt after Ctrl-C."""
+    try:
+        with Worker(service.generator_or_none) as worker:
+            app: ASGIApp = Guard(_routes(service, worker), api_keys, max_requests)
+            if cors_origins:
+                app = CORSMiddleware(app, cors_origins, ["GET", "POST"], ["*"])
+            server = _Server(app, worker, on_ready)
+            # Once it has shut down, uvicorn raises the signal again for the handler before its own.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            server.run([listener])
+    finally:
+        if service.generator_or_none:
+            service.generator.save_conversations()
+
+
+def _routes(service: Service, worker: Worker) -> Starlette:
+    async def refuse(_: Request, error: Exception) -> Response:
+        return refusal_for(error).response()
+
+    kinds = Refusal, Error, HTTPException, ValueError, Exception  # pydantic's is a ValueError
+    routes = [*openai_routes.ROUTES, *llama_routes.ROUTES]
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, refuse))
+    app.state.service, app.state.worker, app.state.started = service, worker, int(time.time())
+    return app
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, worker: Worker, on_ready: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            ws="none",
+            lifespan="off",
+            log_level="error",
+            proxy_headers=False,
+            timeout_keep_alive=75,  # longer than clients keep theirs, or the two could race
+            timeout_graceful_shutdown=2 * GRACE_SECONDS,
+        )
+        super().__init__(config)
+        self._worker, self._on_ready = worker, on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._worker.refuse_all)
+        await super().shutdown(sockets)

@@ -1,0 +1,145 @@
+"""A conversation: its messages, and the reply that is being written."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from refengine.errors import InvalidArgument
+from refengine.text.constraints import Constraint, one_part
+from refengine.text.generation import Generator
+
+from .escaping import MARK
+from .messages import Message, checked_messages, functions_to_choose
+from .prompt_format import PromptFormat
+from .reply import ParsedReply, Reply
+from .reply_format import ReplyFormat
+from .reply_grammar import reply_grammar
+from .turns import Turn, Turns
+
+
+class Chat:
+    """system: the system prompt. It survives every context shift.
+
+    messages: a conversation to go on with, in OpenAI's form: dicts with a "role" and a "content".
+    template: Jinja source to use in place of the model's own, or "chatml".
+    tools: the functions that the model may call, in OpenAI's form.
+    reasoning: switch the model's thinking on or off. None is on where the template has a switch.
+    template_arguments: further variables for the template, such as `reasoning_effort`.
+    """
+
+    def __init__(
+        self,
+        generator: Generator,
+        system: str | None = None,
+        messages: Iterable[Mapping[str, Any]] = (),
+        template: str | None = None,
+        *,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        reasoning: bool | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(generator, Generator):
+            raise InvalidArgument(f"a chat needs a Generator, not {generator!r}")
+        self._generator, model = generator, generator.ctx.model
+        self._format = PromptFormat(model, template, tools, reasoning, template_arguments)
+        self._source = self._format.source
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        self._messages = self._checked(opening) + self._checked(messages)
+        self._turn: Turn | None = None
+        self._latest: ParsedReply | None = None  # not its Reply, which must end if it is dropped
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the conversation, with as much of the latest reply as there is."""
+        return deepcopy(self._with_reply())
+
+    def add(self, *messages: Mapping[str, Any]) -> None:
+        """Add messages, such as the results of tool calls, without answering them."""
+        checked = self._checked(messages)
+        self._end_turn()
+        self._messages = self._messages + checked
+
+    def say(self, text: str, n_predict: int = -1, **options: Any) -> Reply:
+        """Add a user's message and answer it. The options are `reply`'s."""
+        return self._answer(self._checked([{"role": "user", "content": text}]), n_predict, options)
+
+    def reply(self, n_predict: int = -1, **options: Any) -> Reply:
+        """Answer the messages as they stand. If the last is the assistant's, continue it.
+
+        The options are `Generator.complete`'s, and these:
+        tool_choice: "auto", "none", "required", or one function in OpenAI's form.
+        parallel_tool_calls: whether a reply may have several calls.
+        """
+        return self._answer([], n_predict, options)
+
+    def _answer(self, new: list[Message], n_predict: int, options: dict[str, Any]) -> Reply:
+        functions, must_call = functions_to_choose(
+            self._format.tools, options.pop("tool_choice", None)
+        )
+        self._end_turn()
+        messages = _some(self._messages + new)
+        prompt_format = self._format if functions else self._format.without_tools()
+        turn = Turns(self._generator, prompt_format).next(messages, self._turn)
+
+        format = prompt_format.of_reply("".join(text for text, _ in turn.runs), messages[-1])
+        format = replace(format, functions=functions, must_call=must_call)
+        if not options.pop("parallel_tool_calls", True) and format.calls:
+            format = replace(format, calls=replace(format.calls, between=None))
+        spelt = format.control_tokens(self._generator.ctx.model.tokenizer)
+        constraint = self._constraint(format, spelt, options)
+        prompt = replace(turn.prompt, spelt=spelt, constraint=constraint)
+
+        job = self._generator._job_for(prompt, n_predict, **options)
+        reply = Reply(job, self._generator._step, format)
+        self._generator._enqueue(job)
+        self._messages, self._turn, self._latest = messages, turn, reply._parsed
+        return reply
+
+    def _constraint(
+        self, format: ReplyFormat, spelt: frozenset[int], options: dict[str, Any]
+    ) -> Constraint | None:
+        """None if the whole reply is content, to which the options then apply as they are."""
+        kind, content = one_part(*map(options.get, ("json_schema", "regex", "grammar")))
+        if not format.calls and not (content and (format.tags or format.before_content)):
+            return None
+        tokenizer = self._generator.ctx.model.tokenizer
+        kinds = " or ".join(filter(None, ["tools" * bool(format.calls), kind]))
+        return Constraint(kinds, reply_grammar(format, content), tokenizer, spelt)
+
+    def _with_reply(self) -> list[Message]:
+        if not self._latest:
+            return self._messages
+        *earlier, reply = self._messages
+        if reply["role"] != "assistant":
+            earlier, reply = self._messages, {"role": "assistant", "content": ""}
+        reply = reply | {"content": reply["content"] + self._latest.content()}
+        if reasoning := reply.get("reasoning_content", "") + self._latest.reasoning():
+            reply["reasoning_content"] = reasoning
+        if calls := self._latest.calls():
+            reply["tool_calls"] = [call._in_openai_form() for call in calls]
+        return [*earlier, reply]
+
+    def _end_turn(self) -> None:
+        if self._latest and self._turn:
+            self._latest.job.close()
+            self._turn = Turns(self._generator, self._format).answered(self._turn, self._latest.job)
+            self._messages, self._latest = self._with_reply(), None
+
+    def _take_back(self, n_kept: int) -> None:
+        """Forget all but the first messages."""
+        self._end_turn()
+        self._messages = self._messages[:n_kept]
+
+    def _prompt_text(self) -> str:
+        """What the template makes of the messages as they stand."""
+        return self._format.text(_some(self._with_reply())).replace(MARK, "")
+
+    def _checked(self, messages: Any) -> list[Message]:
+        return checked_messages(messages, self._format.can.between_parts)
+
+
+def _some(messages: list[Message]) -> list[Message]:
+    if not messages:
+        raise InvalidArgument("there is no message to reply to")
+    return messages

@@ -1,0 +1,92 @@
+"""A chat's answer, with its reasoning and its tool calls apart from its content."""
+
+import hashlib
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from refengine.text.completion import Completion, Job
+
+from .reply_format import ReplyFormat
+from .reply_parser import Delta, ReplyParser
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+    def _in_openai_form(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+class ParsedReply:
+    """A job's text, parsed as far as it has got. Unlike a `Reply`, it keeps no job alive."""
+
+    def __init__(self, job: Job, format: ReplyFormat) -> None:
+        self.job, self._has_ended = job, False
+        salt = hashlib.sha256(array("i", job.tokens)).digest()
+        self._parser = ReplyParser(format, salt)
+        self._by_piece: list[list[Delta]] = []
+
+    def by_piece(self) -> list[list[Delta]]:
+        """The deltas of each piece of the text, and at the end those of what was held back."""
+        if not self._has_ended:
+            self._has_ended = bool(self.job.finish_reason)  # first, since another thread may add
+            self._by_piece += map(self._parser.feed, self.job.pieces[len(self._by_piece) :])
+            if self._has_ended:
+                self._by_piece.append(self._parser.feed("", is_last=True))
+        return self._by_piece
+
+    def deltas(self) -> Iterator[Delta]:
+        return chain.from_iterable(self.by_piece())
+
+    def content(self) -> str:
+        return "".join(delta.content for delta in self.deltas())
+
+    def reasoning(self) -> str:
+        return "".join(delta.reasoning for delta in self.deltas())
+
+    def calls(self, only_whole: bool = True) -> list[ToolCall]:
+        by_call: dict[int, list[Delta]] = {}
+        for delta in self.deltas():
+            if delta.call is not None:
+                by_call.setdefault(delta.call, []).append(delta)
+        calls = [
+            ToolCall(deltas[0].id, deltas[0].name, "".join(each.arguments for each in deltas))
+            for deltas in by_call.values()
+        ]
+        return calls[: self._parser.n_whole_calls] if only_whole else calls
+
+
+class Reply(Completion):
+    """`text` is all that the model wrote, tags included. The other properties are parts of it."""
+
+    def __init__(self, job: Job, step: Callable[[Job], None], format: ReplyFormat) -> None:
+        super().__init__(job, step)
+        self._parsed = ParsedReply(job, format)
+
+    def deltas(self) -> Iterator[Delta]:
+        """Generate to the end, and yield each new part as it comes."""
+        n_seen = 0
+        for _ in chain(self, [""]):
+            new = self._parsed.by_piece()[n_seen:]
+            n_seen += len(new)
+            yield from chain.from_iterable(new)
+
+    @property
+    def content(self) -> str:
+        return self._parsed.content()
+
+    @property
+    def reasoning(self) -> str:
+        return self._parsed.reasoning()
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """One that was cut short is left out."""
+        return self._parsed.calls()
