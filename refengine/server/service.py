@@ -75,7 +75,8 @@ class Service:
 
     @cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self.model.tokenizer._tokens))
+        """Or more, since WordPiece drops spaces, and makes one token of a word that it lacks."""
+        return max(128, *map(len, self.model.tokenizer._tokens))
 
     # --- Completions
 
