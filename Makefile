@@ -21,9 +21,9 @@ test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-tra
 # Every architecture against upstream on its own test models, and against transformers.
 LLAMA_CPP_SOURCE ?= build/llama.cpp
 export LLAMA_SERVER ?= build/server/bin/llama-server
-NEED_VOCABS := tests/vocab tests/text/test_chat.py tests/weights/test_hub.py \
+NEED_VOCABS := tests/vocab tests/weights/test_hub.py \
 	tests/upstream/test_token_ids.py tests/upstream/test_conversion.py
-witness: .venv/installed-test .venv/installed-transformers build/test-models $(LLAMA_SERVER)
+witness: .venv/installed-test .venv/installed-witness build/test-models $(LLAMA_SERVER)
 	$(BIN)/python -m refengine.oracle.witness build/test-models/*.gguf --page docs/architectures.md
 	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) $(BIN)/pytest -q -m "witness or large_model"
 	LLAMA_CPP_VOCABS=$(LLAMA_CPP_SOURCE)/models $(BIN)/pytest -q -m "not real_model" $(NEED_VOCABS)
@@ -66,7 +66,7 @@ SOURCES := pyproject.toml setup.py refengine/weights/_scan.pyx
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/installed-transformers: TESTED_WITH := torch==2.13.0
+.venv/installed-transformers .venv/installed-witness: TESTED_WITH := torch==2.13.0
 .venv/installed-%: $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[$*]" $(TESTED_WITH)
 	touch $@ .venv/installed

@@ -5,9 +5,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from support.serving import Served
 
 from refengine.cli import main
 from refengine.oracle.engines.upstream import pinned_build
@@ -15,6 +17,7 @@ from refengine.quirks.names import QUIRKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+URL = "http://127.0.0.1:8080"
 
 
 def blocks(page, language):
@@ -34,6 +37,11 @@ def workplace(tmp_path, monkeypatch, talking_model):
     monkeypatch.chdir(tmp_path)
 
 
+def served(line):
+    """On a free port, in place of the example's."""
+    return Served(*shlex.split(line.removesuffix("&").replace("--port 8080", ""))[2:])
+
+
 def write_named_files(page):
     """A block of JSON or of `py` is the file that the sentence before it names last."""
     for name, _, text in re.findall(
@@ -48,7 +56,11 @@ def write_named_files(page):
 def test_python(page, code):
     """A page's blocks are one program, and its own asserts are the check."""
     assert "assert " in code
-    exec(compile(code, page.name, "exec"), {})
+    with ExitStack() as stack:
+        if URL in code:
+            line = re.search("^refengine serve .*", page.read_text(), re.M)[0]
+            code = code.replace(URL, stack.enter_context(served(line)).url)
+        exec(compile(code, page.name, "exec"), {})
 
 
 @pytest.mark.parametrize(
@@ -63,9 +75,15 @@ def test_commands(page, commands, request):
     write_named_files(page)
     if "state.bin" in commands:  # which the page's Python writes
         exec("".join(blocks(page, "python")), {})
-    for line in commands.replace("\\\n", "").splitlines():
-        if line.startswith("refengine "):
-            assert main(shlex.split(line, comments=True)[1:]) == 0, line
+    with ExitStack() as stack:
+        for line in commands.replace("\\\n", "").splitlines():
+            if line.startswith("refengine serve "):
+                server = stack.enter_context(served(line))
+            elif line.startswith("refengine "):
+                assert main(shlex.split(line, comments=True)[1:]) == 0, line
+            elif line.startswith(f"curl {URL}"):
+                _, url, _, body = shlex.split(line)
+                assert server.http.post(url.removeprefix(URL), content=body).json()["choices"]
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)

@@ -45,10 +45,9 @@ def _read_message(lines: list[str], at_terminal: bool, is_multiline: bool) -> No
     while True:
         line = input((". " if lines else "> ") * at_terminal)
         line = line.removeprefix("\ufeff").removesuffix("\r")
-        if at_terminal and select.select([sys.stdin], [], [], _PASTE_SECONDS)[0]:
-            lines.append(line)  # pasted into a terminal that does not mark a paste as such
-            continue
         is_command = not lines and line.startswith("/") and line[1:].strip().isalpha()
         lines.append(line.removesuffix("\\"))
+        if at_terminal and not is_command and select.select([sys.stdin], [], [], _PASTE_SECONDS)[0]:
+            continue  # it was pasted, into a terminal that does not mark a paste as such
         if is_command or line.endswith("\\") == is_multiline:
             return

@@ -31,6 +31,7 @@ class Prompt:
     spelt: frozenset[int] = frozenset()  # control tokens that belong in the text, as in a tool call
     checkpoints: tuple[int, ...] = ()  # numbers of tokens that a later prompt is likely to share
     pinned: range = range(0)  # tokens further on than `keep` that also survive a shift
+    latest: int = 0  # where a chat's latest message starts. A shift takes what is before it first.
     warns_of_shifts: bool = False
 
 
@@ -50,6 +51,7 @@ class Job:
     spelt: frozenset[int] = frozenset()
     checkpoints: set[int] = field(default_factory=set)
     pinned: range = range(0)
+    latest: int = 0
     warns_of_shifts: bool = False
     logits_processor: LogitsProcessor | None = None
     n_prompt_logprobs: int | None = None

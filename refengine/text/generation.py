@@ -215,6 +215,7 @@ class Generator:
             # Asking the same again needs the last token's logits, so it goes back to before that.
             checkpoints={*prompt.checkpoints, len(tokens) - 1},
             pinned=prompt.pinned,
+            latest=prompt.latest,
             warns_of_shifts=prompt.warns_of_shifts,
             logits_processor=logits_processor,
             n_prompt_logprobs=prompt_logprobs,
@@ -351,6 +352,8 @@ class Generator:
             )
         n_past = len(job.tokens) - 1 if job.output else len(slot.tokens)
         n = max(excess, (n_past - job.keep + 1) // 2)
+        if job.latest > job.keep:
+            n = min(n, job.latest - job.keep)
         if job.pinned:
             n = min(n, job.pinned.start - job.keep)
             job.pinned = range(job.pinned.start - n, job.pinned.stop - n)
@@ -360,7 +363,7 @@ class Generator:
             self._notices.append(partial(warnings.warn, message, stacklevel=2))
         slot.drop(job.keep, n)
         del job.tokens[job.keep : job.keep + n]
-        job.n_dropped += n
+        job.n_dropped, job.latest = job.n_dropped + n, job.latest - n
         job.checkpoints = {at if at <= job.keep else max(at - n, 0) for at in job.checkpoints}
         self._make_room(job, slot)  # pinned tokens may have stood in the way
 

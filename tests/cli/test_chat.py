@@ -2,6 +2,7 @@ import io
 import json
 
 import pytest
+from support.models import TOKENS
 from support.terminal import ChatTerminal
 
 MESSAGES = [{"role": "system", "content": "é"}, {"role": "user", "content": "hello"}]
@@ -50,3 +51,49 @@ def test_a_pipe_gives_a_turn_a_line(cli, talking_model, monkeypatch):
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
         results.append(cli("chat", talking_model, *ONCE))
     assert results[0][:2] == results[1][:2] and results[0][2].count("12 generated") == 2
+
+
+def test_a_paste_is_one_message_whether_or_not_the_terminal_marks_it(talking_model):
+    terminal = ChatTerminal(talking_model, "--regex", "[a-g]")
+    terminal.type("first\r")
+    for keys in "ab\rcd\ref\r", "\x1b[200~ab\rcd\ref\x1b[201~\r":
+        assert terminal.type(keys)[1] == 7 + len("ab\ncd\nef")
+    assert terminal.leave() == 0
+
+
+def piped(cli, monkeypatch, typed, *arguments):
+    monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    code, out, err = cli("chat", *arguments)
+    assert code == 0, err
+    return out.splitlines(), err
+
+
+def test_commands(cli, talking_model, monkeypatch):
+    flags = talking_model, "-sys", "S", "--regex", "[a-z]{20}"
+    typed = "/regen\n/help\none\ntwo\n/regen\n/clear\none\n/exit\nnever\n"
+    (one, two, regenerated, again), err = piped(cli, monkeypatch, typed, *flags, "--temp", 0)
+    assert (regenerated, again) == (two, one) and "/clear" in err and "no message" in err
+    first, second = piped(cli, monkeypatch, "one\n/regen\n", *flags, "--temp", 9, "-s", 1)[0]
+    assert first != second
+
+
+def test_multiline_input_goes_on_until_a_backslash(cli, talking_model, monkeypatch):
+    expected = cli("chat", talking_model, "-p", r"a\nb", "-st", *ONCE)[1].splitlines()
+    assert piped(cli, monkeypatch, "a\nb\\\n", talking_model, "-mli", *ONCE)[0] == expected
+
+
+def test_long_messages_get_room_and_any_cut_is_reported(cli, talking_model, tmp_path, monkeypatch):
+    turns = [{"role": role, "content": "x" * 300} for role in ["user", "assistant"] * 2]
+    (path := tmp_path / "m.json").write_text(json.dumps(turns))
+    flags = talking_model, "--messages", path, *ONCE
+    assert "[1211 prompt tokens" in piped(cli, monkeypatch, "", *flags)[1]  # it is continued
+    assert "oldest messages are forgotten" in piped(cli, monkeypatch, "y", *flags, "-c", 512)[1]
+
+
+def test_reasoning_can_go_to_stderr(cli, talking_model):
+    template = "{{ messages[0].content }}{{ tag }}{# </think> #}"
+    flags = "--chat-template", template, "--chat-template-kwargs", '{"tag": "<think>"}'
+    flags += "-p", "a", "-st", "-n", 4, "-l", f"{TOKENS.index('t')}+100"
+    assert cli("chat", talking_model, *flags)[1] == "tttt\n"
+    _, out, err = cli("chat", talking_model, *flags, "--reasoning-format", "deepseek")
+    assert out == "\n" and err.startswith("tttt\n")

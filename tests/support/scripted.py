@@ -1,4 +1,4 @@
-"""A tiny model that has the special tokens of real families, and a way to dictate what it writes."""
+"""A tiny model with the special tokens of real families, and a way to dictate what it writes."""
 
 import numpy as np
 

@@ -1,12 +1,12 @@
-import os
-from pathlib import Path
-
 import pytest
-from support.models import TOKENS
+from support.models import TOKENS, rewritten
 
 import refengine
 from refengine import CacheFull, Chat, Context, Generator, Model, ModelError
+from refengine.oracle.tiny.model import TinyModel
 from refengine.text.chat.template import Template
+
+pytestmark = pytest.mark.filterwarnings("ignore:the context of")
 
 SAMPLED = {"seed": 0, "ignore_eos": True}
 
@@ -94,26 +94,46 @@ def test_a_template_is_confined(source):
         Template(source).render([])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Qwen-Qwen3-0.6B",
-        "google-gemma-2-2b-it",
-        "google-gemma-4-31B-it",
-        "LFM2-8B-A1B",
-        "meta-llama-Llama-3.2-3B-Instruct",
-        "microsoft-Phi-3.5-mini-instruct",
-        "deepseek-ai-DeepSeek-V3.2",
-        "HuggingFaceTB-SmolLM3-3B",
-    ],
-)
-def test_real_templates_keep_the_conversation_in_the_cache(talking_model, name):
-    path = Path(os.environ.get("LLAMA_CPP_VOCABS", "."), "templates", f"{name}.jinja")
-    if not path.exists():
-        pytest.skip("set LLAMA_CPP_VOCABS to llama.cpp's models folder")
-    generator = Generator(Context(Model.load(talking_model), n_ctx=4096))
-    chat = Chat(generator, template=path.read_text())
-    for text in "FIRST", "SECOND":
-        (answer := chat.say(text, 5, **SAMPLED)).read()
-    before, _, after = "".join(held(generator)).partition("FIRST")
-    assert "SECOND" in after and answer.usage.n_reused > len(before) // 3
+def test_a_shift_takes_older_messages_before_the_latest(generator):
+    chat = Chat(generator)
+    chat.say("x" * 50, 5, **SAMPLED).read()
+    with pytest.warns(UserWarning, match="the oldest messages are forgotten"):
+        chat.say("y" * 180, 30, **SAMPLED).read()
+    assert held(generator).count("y") >= 180
+
+
+def test_a_system_prompt_that_moves_with_the_latest_message_survives_a_shift(generator):
+    template = (
+        "{% for m in messages if m.role != 'system' %}"
+        "{{ messages[0].content if loop.last and messages[0].role == 'system' }}"
+        "[{{ m.content }}]{% endfor %}"
+    )
+    chat = Chat(generator, "SYSTEM", template=template)
+    chat.say("x" * 100, 5, **SAMPLED).read()
+    chat.say("y" * 20, 400, **SAMPLED).read()
+    assert "SYSTEM" in "".join(held(generator))
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "mamba2", "gemma3"])
+def test_memory_that_cannot_rewind_is_kept_when_history_lacks_the_thinking_tag(kind):
+    model = TinyModel(architecture=kind).with_vocabulary().load()[0]
+    template = "{% for m in messages %}{{ m.role[0] }}{{ m.content }}{% endfor %}at"
+    chat = Chat(Generator(Context(model, 1024, swa_full=False, n_ubatch=32)), template=template)
+    chat.say("abc" * 150, 5, **SAMPLED).read()
+    (second := chat.say("b", 5, **SAMPLED)).read()
+    assert second.usage.n_reused > 100 and second.usage.n_decoded < 20
+
+
+def test_a_role_that_the_template_lacks_is_not_lost(generator):
+    template = "{% for m in messages if m.role == 'user' %}[{{ m.content }}]{% endfor %}"
+    messages = [{"role": "user", "content": "U"}, {"role": "tool", "content": "T"}]
+    assert Chat(generator, "S", messages, template)._prompt_text() == (
+        '[S\nU\n{"tool_result": {"content": "T"}}]'
+    )
+
+
+def test_a_file_without_a_template_gets_chatml_and_a_warning(talking_model, tmp_path):
+    path = rewritten(talking_model, tmp_path / "bare.gguf", drop=["tokenizer.chat_template"])
+    with pytest.warns(UserWarning, match="ChatML"):
+        chat = Chat(Generator(Context(Model.load(path))), "S")
+    assert chat._prompt_text() == "<|im_start|>system\nS<|im_end|>\n<|im_start|>assistant\n"

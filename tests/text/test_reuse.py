@@ -1,4 +1,4 @@
-"""What a server needs of the loop: shared prefixes, fair batches, scored prompts and a disk cache."""
+"""What a server needs of the loop: shared prefixes, fair batches, scores and a disk cache."""
 
 import shutil
 import warnings

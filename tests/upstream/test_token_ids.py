@@ -48,7 +48,9 @@ WORDS += ["IMGIMGABZ", "<sentinel:12>", "<mask>", " " * 9]
 # Not characters so new that `regex` has a category for them and upstream has none.
 SCRIPTS = [c for c in map(chr, range(0xA0, 0x800)) if unicodedata.ucd_3_2_0.category(c) != "Cn"]
 VOCABS = Path(os.environ.get("LLAMA_CPP_VOCABS", "."))
-REAL = "aquila baichuan command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 gpt-neox"
+REAL = (
+    "aquila baichuan bert-bge command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 gpt-neox"
+)
 REAL += " llama-bpe llama-spm mpt phi-3 qwen2 qwen35 refact starcoder"
 
 

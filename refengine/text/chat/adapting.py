@@ -70,8 +70,8 @@ def _as_users_text(message: Message) -> str:
 
 
 def _with_calls_adapted(message: Message, can: Abilities) -> Message:
-    if "tool_call_id" in message and can.tool_calls and not can.any_id:
-        message = message | {"tool_call_id": _nine_characters(message["tool_call_id"])}
+    if message["role"] == "tool" and can.tool_calls and not can.any_id:
+        message = message | {"tool_call_id": _nine_characters(message.get("tool_call_id", ""))}
     if "tool_calls" not in message:
         return message
     if can.tool_calls:

@@ -76,6 +76,7 @@ class Turns:
             exact=not n,
             checkpoints=(max(n_lasting - n, min(n_lasting, keep)),),
             pinned=range(pinned.start - n, pinned.stop - n),
+            latest=history_end - n,
             warns_of_shifts=True,
         )
         return Turn(runs, range(keep, keep + n), prompt)
