@@ -208,7 +208,7 @@ async def _respond(
         return {"usage": usage, "timings": timings(choices[0].completion)}
 
     def closing() -> list[Json | str]:
-        usage = common | {"choices": []} | totals()
+        usage: Json = common | {"choices": []} | totals()
         return [usage, "[DONE]"] if body.stream_options.include_usage else ["[DONE]"]
 
     def whole() -> Response:

@@ -35,7 +35,6 @@ def test_load_changes_no_answer(talking_model):
     check_same_under_load(60, 90, talking_model, "-t", 1, "-c", 1024)  # too few cells for all
 
 
-@pytest.mark.real_model
 @pytest.mark.large_model
 def test_load_changes_no_answer_of_a_real_model():
     check_same_under_load(200, 400, SMOLLM, "-q", "q8_0")

@@ -205,7 +205,7 @@ def test_reasoning_can_be_switched_off_and_arguments_reach_the_template(generato
         chat = Chat(generator, None, messages, source, **settings)
         return chat._prompt_text().rpartition("<|im_end|>")[2]
 
-    switched = template("", "{{ 'on' if enable_thinking else 'off' }}{{ effort }}")
+    switched = template("", "{{ 'on' if enable_thinking else 'off' }}{{ effort }}", "<think>")
     assert [ending(switched, reasoning=each) for each in (None, True, False)] == ["on", "on", "off"]
     assert ending(switched, template_arguments={"enable_thinking": False, "effort": 3}) == "off3"
     assert ending(template("", "<think>\n"), reasoning=False) == "<think>\n</think>"

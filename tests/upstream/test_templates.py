@@ -17,9 +17,8 @@ from refengine.text.chat.reply_format import GENERIC
 pytestmark = pytest.mark.witness
 
 FOLDER = Path(os.environ.get("LLAMA_CPP_SOURCE", "."), "models", "templates")
-# Those for speech and translation take no conversation.
-NOT_CHAT = "-tts", "-ASR", "translategemma"
-NAMES = [p.stem for p in sorted(FOLDER.glob("*.jinja")) if not any(s in p.stem for s in NOT_CHAT)]
+NAMES = [path.stem for path in sorted(FOLDER.glob("*.jinja"))]
+NOT_CHAT = "-tts", "-ASR", "translategemma"  # those for speech and translation
 
 SAMPLED = {"seed": 0, "ignore_eos": True, "regex": "[a-z]{20}"}
 CONVERSATION = [
@@ -35,6 +34,11 @@ FUNCTION = {
     "parameters": SCHEMA | {"required": ["city"]},
 }
 TOOLS = [{"type": "function", "function": FUNCTION}]
+CALL = {"name": "weather", "arguments": '{"city": "Paris"}'}
+CALLED = [
+    {"role": "assistant", "tool_calls": [{"type": "function", "id": "a" * 9, "function": CALL}]},
+    {"role": "tool", "tool_call_id": "a" * 9, "content": "SUNNY"},
+]
 
 
 @pytest.fixture(params=NAMES or [None])
@@ -43,6 +47,13 @@ def path(request):
         pytest.skip("LLAMA_CPP_SOURCE does not name llama.cpp's source; `make witness` fetches it")
     warnings.filterwarnings("ignore", "the context of")
     return FOLDER / f"{request.param}.jinja"
+
+
+@pytest.fixture
+def source(path):
+    if any(word in path.stem for word in NOT_CHAT):
+        pytest.skip("this template takes no conversation")
+    return path.read_text()
 
 
 @pytest.fixture(scope="module")
@@ -55,26 +66,28 @@ def held(generator):
 
 
 def test_it_renders_as_in_upstreams_server(path, talking_model):
-    generator = Generator(Context(Model.load(talking_model)))
+    generator, source = Generator(Context(Model.load(talking_model))), path.read_text()
     with llama_server("-m", talking_model, "--chat-template-file", path) as url:
         while httpx.get(f"{url}/health", trust_env=False).status_code != 200:
             pass
-        for messages in CONVERSATION[1:2], CONVERSATION[:2], CONVERSATION:
-            theirs = httpx.post(
-                f"{url}/apply-template", json={"messages": messages}, trust_env=False
-            )
-            ours = Chat(generator, None, messages, path.read_text())._prompt_text()
+        cases = [(CONVERSATION[1:2], None)]
+        if not any(word in path.stem for word in NOT_CHAT):
+            cases += [(CONVERSATION[:2], None), (CONVERSATION, None)]
+        if Chat(generator, template=source)._format.can.call_format is not GENERIC:
+            cases += [(CONVERSATION[:2], TOOLS), ([*CONVERSATION[:2], *CALLED], TOOLS)]
+        for messages, tools in cases:
+            body = {"messages": messages, "tools": tools or []}
+            theirs = httpx.post(f"{url}/apply-template", json=body, trust_env=False)
+            ours = Chat(generator, None, messages, source, tools=tools)._prompt_text()
             assert ours == theirs.json().get("prompt", theirs.text)
 
 
-def test_the_system_prompt_and_the_cache_outlast_a_full_context(path, model):
+def test_the_system_prompt_and_the_cache_outlast_a_full_context(source, model):
     size = len(
-        Chat(Generator(Context(model)), "SYSTEM", CONVERSATION[1:2], path.read_text())
-        ._prompt_text()
-        .encode()
+        Chat(Generator(Context(model)), "SYSTEM", CONVERSATION[1:2], source)._prompt_text().encode()
     )
     generator = Generator(Context(model, size + 700))
-    chat, n_decoded = Chat(generator, "SYSTEM", template=path.read_text(), reasoning=False), []
+    chat, n_decoded = Chat(generator, "SYSTEM", template=source, reasoning=False), []
     for turn in range(30):
         (reply := chat.say(f"turn {turn} " + "x" * 40, 40, **SAMPLED)).read()
         n_decoded.append(reply.usage.n_decoded)
@@ -83,22 +96,19 @@ def test_the_system_prompt_and_the_cache_outlast_a_full_context(path, model):
     assert max(n_decoded[10:]) <= max(n_decoded[1:3]) + 8 < 900
 
 
-def test_tools_go_there_and_back(path, model):
+def test_tools_go_there_and_back(source, model):
     generator = Generator(Context(model, 16384))
-    chat = Chat(generator, "SYSTEM", template=path.read_text(), tools=TOOLS, reasoning=False)
-    call = {"name": "weather", "arguments": {"city": "Paris"}}
-    asked, called = CONVERSATION[1], {"role": "assistant", "tool_calls": [{"function": call}]}
-    result = {"role": "tool", "content": "SUNNY"}
+    chat = Chat(generator, "SYSTEM", template=source, tools=TOOLS, reasoning=False)
     # The model writes the call just as the template would have.
-    history = Chat(generator, None, [asked, called, result], path.read_text(), tools=TOOLS)
+    history = Chat(generator, None, [CONVERSATION[1], *CALLED], source, tools=TOOLS)
     text, format = history._prompt_text(), history._format.can.call_format
     if format is GENERIC:
-        written = json.dumps({"tool_calls": [call]})
+        written = json.dumps({"tool_calls": [CALL | {"arguments": {"city": "Paris"}}]})
     else:
         written = re.findall(f"(?s)(?=({format.trigger}{format.before_name}weather.*))", text)[-1]
         written = written if isinstance(written, str) else written[0]
     (reply := chat.say("One", 200, parallel_tool_calls=False, **writing(model, written))).read()
     ((id, name, arguments),) = (vars(each).values() for each in reply.tool_calls)
     assert (name, json.loads(arguments), reply.content) == ("weather", {"city": "Paris"}, "")
-    chat.add(result | {"tool_call_id": id})
+    chat.add(CALLED[1] | {"tool_call_id": id})
     assert all(word in chat._prompt_text() for word in ("SYSTEM", "Look.", "Paris", "SUNNY"))

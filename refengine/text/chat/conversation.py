@@ -24,7 +24,7 @@ class Chat:
     messages: a conversation to go on with, in OpenAI's form: dicts with a "role" and a "content".
     template: Jinja source to use in place of the model's own, or "chatml".
     tools: the functions that the model may call, in OpenAI's form.
-    reasoning: switch the model's thinking on or off. None is on where the template has a switch.
+    reasoning: switch the model's thinking on or off. None is on, as in llama.cpp.
     template_arguments: further variables for the template, such as `reasoning_effort`.
     """
 

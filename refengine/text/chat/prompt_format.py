@@ -38,6 +38,8 @@ class PromptFormat:
         self.source = _source(model, template, bool(self.tools))
         prepared = _prepared(model.tokenizer, self.source)
         self._template, self.can, self.escape, self._escape_all = prepared
+        if reasoning is None and self.can.reasoning_tags:
+            arguments = {"enable_thinking": True} | arguments
         self._variables = _variables(self.source, reasoning, self._escape_all(arguments))
         self._reasoning, self._tags = reasoning, self.can.reasoning_tags
         if self.tools and self.can.call_format is GENERIC:  # then history must be in it too
@@ -192,7 +194,7 @@ def _variables(source: str, reasoning: bool | None, arguments: dict[str, Any]) -
     if "reasoning_effort" in arguments:
         variables["reasoning_strength"] = arguments["reasoning_effort"]
     if reasoning is None:
-        return variables | {"enable_thinking": True} | arguments
+        return variables | arguments
     switch = "enable_thinking" if "enable_thinking" in source else "thinking"
     return variables | arguments | {switch: reasoning}
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from jinja2 import Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from refengine.errors import InvalidArgument, ModelError
@@ -29,6 +30,7 @@ class Template:
         sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
+        sandbox.undefined = _Undefined
         sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
         sandbox.globals |= special_tokens
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
@@ -60,6 +62,15 @@ class Template:
                 if (size := size + len(part)) > MAX_CHARACTERS:
                     raise OverflowError(f"it wrote over {MAX_CHARACTERS} characters")
         return "".join(parts)
+
+
+class _Undefined(Undefined):
+    """As in llama.cpp, it can be added to a text, and adds nothing."""
+
+    def __add__(self, other: Any) -> Any:
+        return other if isinstance(other, str) else self._fail_with_undefined_error()
+
+    __radd__ = __add__
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
