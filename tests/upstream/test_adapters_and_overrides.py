@@ -123,14 +123,19 @@ def test_each_matrix_of_each_architecture(theirs, tmp_path, name, feature):
             if expected is not None and not np.array_equal(expected, plain):
                 wrong.append(f"{kind} is refused")
         else:
-            if expected is None or nmse(found, expected) > bound_of(model):
-                wrong.append(f"{kind}: {expected is None or nmse(found, expected)}")
+            if expected is None:
+                # Upstream aborts where the embeddings that it adapts are the output matrix too.
+                if kind != "token_embd.weight" or "output.weight" in model._file:
+                    wrong.append(f"{kind} is taken")
+            elif (error := nmse(found, expected)) > bound_of(model):
+                wrong.append(f"{kind}: {error}")
     assert not wrong
 
 
 def disagreements(theirs, recipe):
     model, wrong = recipe.load()[0], {}
-    start, shift = (FAR, -100) if recipe.can_move_positions() else (0, 0)
+    goes_far = recipe.can_move_positions() and model._network.n_positions > FAR
+    start, shift = (FAR, -100) if goes_far else (0, 0)
     for name, rope in OVERRIDES.items():
         how = {"start": start, "rope": rope, "shift": shift}
         if (error := nmse(ours(model.path, **how), theirs(model.path, **how))) > bound_of(model):

@@ -92,7 +92,7 @@ class LayerInputs:
 
 class Gemma4(Gemma3):
     name = "gemma4"
-    without_lora = ("per_layer_token_embd",)
+    without_lora = "per_layer_token_embd", "per_layer_model_proj"
     tiny = Recipe(
         {
             **TRANSFORMER,
