@@ -137,3 +137,13 @@ def test_a_file_without_a_template_gets_chatml_and_a_warning(talking_model, tmp_
     with pytest.warns(UserWarning, match="ChatML"):
         chat = Chat(Generator(Context(Model.load(path))), "S")
     assert chat._prompt_text() == "<|im_start|>system\nS<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_a_translators_template_finds_its_languages_in_the_message(generator):
+    template = (
+        "{% set part = messages[0].content[0] %}"
+        "{{ part.source_lang_code }} to {{ part.target_lang_code }}: {{ part.text }}"
+    )
+    messages, languages = [{"role": "user", "content": "U"}], {"target_lang_code": "de"}
+    chat = Chat(generator, None, messages, template, template_arguments=languages)
+    assert chat._prompt_text() == "en-GB to de: U"

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.witness
 FOLDER = Path(os.environ.get("LLAMA_CPP_SOURCE", "."), "models", "templates")
 NAMES = [path.stem for path in sorted(FOLDER.glob("*.jinja"))]
 NOT_CHAT = "-tts", "-ASR", "translategemma"  # those for speech and translation
+NOT_SERVED = "-tts"
 
 SAMPLED = {"seed": 0, "ignore_eos": True, "regex": "[a-z]{20}"}
 CONVERSATION = [
@@ -66,6 +67,8 @@ def held(generator):
 
 
 def test_it_renders_as_in_upstreams_server(path, talking_model):
+    if path.stem.endswith(NOT_SERVED):
+        pytest.skip("llama-server does not start with this template")
     generator, source = Generator(Context(Model.load(talking_model))), path.read_text()
     with llama_server("-m", talking_model, "--chat-template-file", path) as url:
         while httpx.get(f"{url}/health", trust_env=False).status_code != 200:
@@ -79,6 +82,9 @@ def test_it_renders_as_in_upstreams_server(path, talking_model):
             body = {"messages": messages, "tools": tools or []}
             theirs = httpx.post(f"{url}/apply-template", json=body, trust_env=False)
             ours = Chat(generator, None, messages, source, tools=tools)._prompt_text()
+            if "Mistral-Nemo" in path.stem and messages[-1]["role"] == "tool":
+                assert "Be é.\n\n" in ours  # the system prompt, which this template would lose here
+                ours = ours.replace("Be é.\n\n", "")
             assert ours == theirs.json().get("prompt", theirs.text)
 
 
@@ -93,7 +99,9 @@ def test_the_system_prompt_and_the_cache_outlast_a_full_context(source, model):
         n_decoded.append(reply.usage.n_decoded)
         assert "SYSTEM" in held(generator) and f"turn {turn} " in held(generator)
     assert "turn 1 " not in held(generator)
-    assert max(n_decoded[10:]) <= max(n_decoded[1:3]) + 8 < 900
+    # A turn costs its own text and the last answer, with whatever the template ends a prompt with.
+    ending = Chat(generator, None, CONVERSATION[1:2], source)._prompt_text().rpartition("One")[2]
+    assert max(n_decoded[10:]) <= max(n_decoded[1:3]) + 8 < len(ending) + 300
 
 
 def test_tools_go_there_and_back(source, model):

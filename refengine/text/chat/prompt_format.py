@@ -23,6 +23,7 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_LANGUAGE_KEYS = "source_lang_code", "target_lang_code"
 _HERE = "\ufdd2"  # stands for the text that is to be continued
 
 
@@ -88,9 +89,7 @@ class PromptFormat:
         if self._reasoning is False and (tags := self._tags):  # for templates with no switch
             if self._reasoning_start(text) is not None:
                 return text + tags.end
-            if (
-                tags.before_content
-            ):  # gpt-oss always reasons, so it is given reasoning that is empty
+            if tags.before_content:  # gpt-oss always reasons, so it gets reasoning that is empty
                 return text + tags.start + tags.end
         return text
 
@@ -142,7 +141,12 @@ class PromptFormat:
         # Reasoning has a second name, which gpt-oss's template refuses beside content and calls.
         if "reasoning_content" in message and not (message["content"] and "tool_calls" in message):
             message.setdefault("thinking", message["reasoning_content"])
-        return self.can.in_its_form(message)
+        message = self.can.in_its_form(message)
+        if self.can.needs_parts and "source_lang_code" in self.source and message["role"] == "user":
+            # TranslateGemma looks for its two languages in the message. The default is llama.cpp's.
+            codes = {key: self._variables.get(key, "en-GB") for key in _LANGUAGE_KEYS}
+            message = message | {"content": [part | codes for part in message["content"]]}
+        return message
 
 
 def _source(model: Model, given: str | None, has_tools: bool) -> str:
