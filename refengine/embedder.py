@@ -17,7 +17,7 @@ from .models.hyperparameters import Hyperparameters
 from .models.model import Model
 from .models.ops import EncoderOps, Ops
 from .models.ops.activation import numbers_of
-from .models.pooling import Pooling
+from .models.pooling import POOLING_TYPES, Pooling
 from .options import whole
 
 _USUAL_DECODER_CTX = 8192
@@ -44,6 +44,9 @@ class Embedder:
     ) -> None:
         if not isinstance(model, Model):
             raise InvalidArgument(f"an embedder needs a Model, from Model.load, not {model!r}")
+        if pooling is not None and (not isinstance(pooling, str) or pooling not in POOLING_TYPES):
+            names = ", ".join(POOLING_TYPES)
+            raise InvalidArgument(f"pooling must be one of {names}, not {pooling!r}")
         with model._file.blamed():
             self._pool = Pooling(Hyperparameters(model._file), pooling, model.is_encoder)
         self.model = model

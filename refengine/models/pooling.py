@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refengine.errors import InvalidArgument, ModelError
+from refengine.errors import ModelError
 from refengine.kernels.jit import Floats
 from refengine.kernels.spec.experts import Routing
 
@@ -34,10 +34,6 @@ class Pooling:
         can_rank = has_matrix and not self.projection
         usual = "rank" if can_rank else "mean" if is_encoder else "last"
         self.name = _named_in_file(hp, usual) if name is None else name
-        if not isinstance(self.name, str) or self.name not in POOLING_TYPES:
-            raise InvalidArgument(
-                f"pooling must be one of {', '.join(POOLING_TYPES)}, not {name!r}"
-            )
         if self.name == "rank":
             if not can_rank:
                 raise ModelError("rank pooling needs a classifier (cls.output), and there is none")

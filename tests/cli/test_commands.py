@@ -21,11 +21,22 @@ def test_run_continues_the_prompt_and_shifts(cli, talking_model):
     assert cli("run", "-m", talking_model, *arguments, "-t", 3, "-ub", 1)[1] == out
 
 
-@pytest.mark.parametrize("saved", [b"he\nllo\n", b"\xef\xbb\xbfhe\r\nllo\r\n", b"he\rllo"])
-def test_a_prompt_file_reads_the_same_however_it_was_saved(cli, talking_model, tmp_path, saved):
+@pytest.mark.parametrize(
+    ("saved", "read"),
+    [
+        (b"he\nllo\n", "he\nllo"),
+        (b"\xef\xbb\xbfhe\nllo", "he\nllo"),
+        (b"he\r\nllo\r\n", "he\r\nllo\r"),
+        (b"he\rllo", "he\rllo"),
+    ],
+)
+def test_a_prompt_file_keeps_its_carriage_returns_and_says_so(
+    cli, talking_model, tmp_path, saved, read
+):
     (tmp_path / "prompt.txt").write_bytes(saved)
-    expected = cli("run", talking_model, "-p", "he\nllo", *GREEDY)[:2]
-    assert cli("run", talking_model, "-f", tmp_path / "prompt.txt", *GREEDY)[:2] == expected
+    code, out, err = cli("run", talking_model, "-f", tmp_path / "prompt.txt", *GREEDY)
+    assert (code, out) == cli("run", talking_model, "-p", read, *GREEDY)[:2]
+    assert ("carriage returns" in err) == ("\r" in read)
 
 
 @pytest.mark.parametrize(

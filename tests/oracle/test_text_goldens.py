@@ -36,7 +36,7 @@ FAULTS = [
     ("special", "longest-special", Tokenizer._read_kinds, "-len(", "len("),
     ("special", "control-as-text", Tokenizer._partition, "= parse_special or", "= True or"),
     ("special", "user-defined-without-parse-special", Tokenizer._partition, " or not ", " and "),
-    ("special", "add-special", Tokenizer.encode, "self._adds_eos", "False"),
+    ("special", "add-special", Tokenizer.encode, " + self._closing", ""),
     ("special", "control-hidden", Tokenizer.piece, "and not special", "and False"),
     ("rstrip", "after", special.space_swallowers, "phi-?3", "phi3"),
     ("rstrip", "exceptions", special.space_swallowers, '"<s>", ', ""),
