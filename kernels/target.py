@@ -11,7 +11,9 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw"}
 _REQUIRES = {  # best first
     "avx512vnni": _AVX512 | {"avx512vnni"},
     "avx512": _AVX512,
+    "avxvnni": _AVX2 | {"avxvnni"},
     "avx2": _AVX2,
+    "neon": {"dotprod"},
     "portable": set(),
 }
 

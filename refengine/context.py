@@ -26,6 +26,8 @@ from .quirks.names import parse_quirks
 from .state.transfer import Transfer
 from .system.files import atomic_write, read_mapped
 
+_FEW_TOKENS = 16  # up to here, replaying a whole pass beats leaving some of its work out
+
 
 class Context:
     """The options are those of llama.h's `llama_context_params`. Use it from one thread at a time.
@@ -148,15 +150,18 @@ class Context:
             ids = np.array([token.id for token in ubatch], np.int32)
             positions = np.array([token.pos for token in ubatch], np.int32)
             placements = tuple(each[index] for each in plan.placements.values())
-            # `run` may capture the kernel calls of one pass, and replay them on these inputs
-            # without calling `_forward`. An observer needs the call.
+            outputs = {i: t.output for i, t in enumerate(ubatch) if t.output is not None}
+            rows = list(outputs) or [0]
             if observer:
                 x = self._forward(ids, positions, placements, observer)
+            elif len(ubatch) > max(len(rows), _FEW_TOKENS):
+                x = self._forward(ids, positions, placements, outputs=rows)
             else:
+                # `run` may capture the kernel calls of one pass, and replay them on these inputs
+                # without calling `_forward`.
                 x = self._kernels.run(self._forward, ids, positions, placements)
-            outputs = {i: t.output for i, t in enumerate(ubatch) if t.output is not None}
             if outputs:
-                out[list(outputs.values())] = head(x[list(outputs)])
+                out[list(outputs.values())] = head(x if len(x) == len(rows) else x[rows])
 
     def _forward(
         self,
@@ -164,9 +169,10 @@ class Context:
         positions: Ints,
         placements: tuple[Placement, ...],
         observer: Observer | None = None,
+        outputs: list[int] | None = None,  # the model may return just these tokens' rows
     ) -> Floats:
         caches = list(zip(self._composite.caches.values(), placements, strict=True))
-        ops = UbatchOps(self._kernels, ids, positions, caches, observer, self.n_ctx_seq)
+        ops = UbatchOps(self._kernels, ids, positions, caches, observer, self.n_ctx_seq, outputs)
         return numbers_of(self.model._network.forward(ops))
 
     def _logits(self, x: Floats) -> Floats:

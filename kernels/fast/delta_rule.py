@@ -1,8 +1,4 @@
-"""`spec/delta_rule.py` on threads. Each task takes a strip of one head's columns.
-
-The rows of a state lie a power of two apart, so in place they would compete for a few lines of
-the CPU's cache. A task therefore works on a compact copy of its strip.
-"""
+"""`spec/delta_rule.py` on threads. A task works on a copy of a strip, as in `recurrence.py`."""
 
 import numpy as np
 
@@ -10,11 +6,9 @@ from ..jit import Floats, Ints, helper, kernel
 from ..spec import delta_rule as spec
 from ..spec.bounds import check_rows
 from ..spec.scalar import f32
-from .pool import JobQueue, parallel
-from .tiles import LANES, filled, fma, load, store, zeros
-
-_VECTORS = 2
-_STRIP = _VECTORS * LANES  # columns, whose sums all fit in registers
+from .pool import N_THREADS, JobQueue, parallel
+from .recurrence import STRIP, VECTORS, fetch_state, follows, leave_state
+from .tiles import filled, fma, load, store, zeros
 
 
 @kernel
@@ -36,42 +30,33 @@ def delta_rule(
 ) -> None:
     check_rows(sources, targets, states)  # here too, because a task cannot raise
     operands = v, q, k, key_heads, alpha, beta, a, states, sources, targets, out
-    if states.shape[1] % _STRIP or start % _STRIP or stop % _STRIP:
+    if states.shape[1] % STRIP or start % STRIP or stop % STRIP:
         spec.delta_rule(start, stop, *operands)
     else:
-        parallel(queue, (stop - start) // _STRIP, _task, start, operands)
+        scratch = np.empty((queue[N_THREADS], states.shape[1], STRIP), np.float32)
+        parallel(queue, (stop - start) // STRIP, _task, start, scratch, operands)
 
 
 @helper
-def _task(_: int, i: int, start: int, operands: tuple) -> None:
-    _strip(start + i * _STRIP, operands)
-
-
-@kernel
-def _strip(first: int, operands: tuple) -> None:
+def _task(thread: int, index: int, start: int, scratch: Floats, operands: tuple) -> None:
     v, q, k, key_heads, alpha, beta, a, states, sources, targets, out = operands
-    depth = states.shape[1]
-    head, state = first // depth, np.empty((depth, _STRIP), np.float32)
-    key_head = key_heads[head]
+    first, state, none = start + index * STRIP, scratch[thread], zeros(f32, 1, VECTORS)
+    head, recalled = first // len(state), none
     for t in range(len(v)):
-        if t == 0 or sources[t] != targets[t - 1]:
-            for i in range(depth):
-                store(f32, state, (i, 0), load(f32, states, (sources[t], i, first), 1, _VECTORS))
+        query, key = q[t, key_heads[head]], k[t, key_heads[head]]
+        fetch_state(states, sources, targets, t, first, state)
+        if not follows(sources, targets, t):
+            recalled = none
+            for i in range(len(state)):
+                recalled = fma(load(f32, state, (i, 0), 1, VECTORS), filled(key[i]), recalled)
 
         decay, rate = spec.gates(alpha[t, head], beta[t, head], a[head])
-        recalled = zeros(f32, 1, _VECTORS)
-        for i in range(depth):
-            row = load(f32, state, (i, 0), 1, _VECTORS)
-            recalled = fma(row, filled(k[t, key_head, i]), recalled)
-        delta = (load(f32, v, (t, first), 1, _VECTORS) - recalled * decay) * rate
-        y = zeros(f32, 1, _VECTORS)
-        for i in range(depth):
-            row = load(f32, state, (i, 0), 1, _VECTORS)
-            row = fma(filled(k[t, key_head, i]), delta, row * decay)
+        delta = (load(f32, v, (t, first), 1, VECTORS) - recalled * decay) * rate
+        # The pass that updates the state also asks it what it recalls for the next token.
+        y, recalled, next_key = none, none, k[min(t + 1, len(v) - 1), key_heads[head]]
+        for i in range(len(state)):
+            row = fma(filled(key[i]), delta, load(f32, state, (i, 0), 1, VECTORS) * decay)
             store(f32, state, (i, 0), row)
-            y = fma(row, filled(q[t, key_head, i]), y)
+            y, recalled = fma(row, filled(query[i]), y), fma(row, filled(next_key[i]), recalled)
         store(f32, out, (t, first), y)
-
-        if t + 1 == len(v) or not sources[t + 1] == targets[t + 1] == targets[t]:
-            for i in range(depth):
-                store(f32, states, (targets[t], i, first), load(f32, state, (i, 0), 1, _VECTORS))
+        leave_state(states, sources, targets, t, first, state)

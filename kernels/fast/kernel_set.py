@@ -10,16 +10,17 @@ from numpy.typing import DTypeLike
 
 from ..formats import BLOCK, Format, Tensor
 from ..jit import Floats, Ints
-from ..spec import activations, hadamard, indexer, quantize, rope, shift
+from ..spec import activations, experts, hadamard, indexer, quantize, rope, shift
 from ..spec import attention as spec_attention
 from ..spec import delta_rule as spec_delta_rule
 from ..spec import recurrence as spec_recurrence
-from ..spec.checks import check_matrix
-from ..spec.kernel_set import Kernels
+from ..spec.checks import check_alike, check_matrix, check_uses
+from ..spec.kernel_set import Choices, Kernels
 from . import cache_writes, recurrence, rowwise
 from .attention import attention
 from .buffers import Buffers, detached
 from .delta_rule import delta_rule
+from .elementwise import OPERATIONS, as_three_axes, combining_kernel
 from .graph import MOST_TOKENS, Call, Graph, arrays_in, capacity
 from .matmul import matmul_for
 from .packing import Arena, Packed, pack, release
@@ -29,8 +30,12 @@ from .tiles import LANES
 
 # A SIMD kernel takes the pool's job queue, then its definition's arguments.
 _SIMD_KERNELS = {
+    activations.clamped_swiglu: rowwise.clamped_swiglu,
     activations.geglu: rowwise.geglu,
+    activations.sigmoids: rowwise.sigmoids,
     activations.swiglu: rowwise.swiglu,
+    experts.add_rows: rowwise.add_rows,
+    experts.weighted_sum: rowwise.weighted_sum,
     hadamard.hadamard_rows: rowwise.hadamard_rows,
     indexer.select_cells: rowwise.select_cells,
     quantize.quantize_rows: rowwise.quantize_rows,
@@ -40,6 +45,7 @@ _SIMD_KERNELS = {
     spec_recurrence.scan: recurrence.scan,
 }
 _MOST_GRAPHS = 2 * MOST_TOKENS
+_ONE_CHOICE = np.empty(0, np.int32)
 
 
 class FastKernels(Kernels):
@@ -101,11 +107,11 @@ class FastKernels(Kernels):
             raise
         return graph
 
-    def add(self, x: Floats, y: Floats) -> None:
-        if x.size == y.size and x.shape[-1] == y.shape[-1] and x.flags.carray and y.flags.carray:
-            self._call(rowwise.add, self._pool.queue, x.reshape(-1), y.reshape(-1))
+    def _combine(self, how: np.ufunc, x: Floats, y: Floats) -> None:
+        if views := as_three_axes(x, y):
+            self._call(combining_kernel(), self._pool.queue, OPERATIONS[how], *views)
         else:
-            super().add(x, y)
+            super()._combine(how, x, y)
 
     def as_activation(self, x: Floats, weights: Format) -> Floats:
         if weights.activation not in ("q8_0", "q8_1") or x.shape[-1] % BLOCK:
@@ -123,29 +129,40 @@ class FastKernels(Kernels):
         return rows
 
     def matmul(self, x: Floats, matrices: tuple[Tensor, ...]) -> list[Floats]:
-        n_tokens, results = len(x), []
-        for matrix in matrices:
+        return self._multiply(x, [matrices], _ONE_CHOICE, len(x))
+
+    def matmul_each(self, x: Floats, choices: Choices, which: Ints) -> list[Floats]:
+        check_uses(x, which)
+        return self._multiply(x, choices, which, len(which))
+
+    def _multiply(self, x: Floats, choices: Choices, which: Ints, n_rows: int) -> list[Floats]:
+        results = []
+        for matrix in choices[0]:
             check_matrix(x, matrix)
-        for packed in matrices[0].derived.get(matrices[1:]) or self._pack(matrices):
+        for packed in self._packed(choices):
             format, weights = packed.format, (packed.panels, packed.first_panels)
             rounded = x if format.quantized else self.as_activation(x, format)
-            out = self._empty((n_tokens * packed.columns[-1][1],))
-            if n_tokens:
-                self._call(matmul_for(format), self._pool.queue, *weights, rounded, out)
-            for first, last, n_rows in packed.columns:
-                result = out[n_tokens * first : n_tokens * last].reshape(n_tokens, last - first)
-                results.append(result if n_rows == last - first else self.copy(result[:, :n_rows]))
+            out = self._empty((n_rows * packed.columns[-1][1],))
+            if n_rows:
+                self._call(matmul_for(format), self._pool.queue, *weights, rounded, which, out)
+            for first, last, width in packed.columns:
+                result = out[n_rows * first : n_rows * last].reshape(n_rows, last - first)
+                results.append(result if width == last - first else self.copy(result[:, :width]))
         return results
 
-    def _pack(self, matrices: tuple[Tensor, ...]) -> list[Packed]:
+    def _packed(self, choices: Choices) -> list[Packed]:
         """Pack on first use, and keep the result with the weights, for every context to share."""
-        for matrix in matrices:
-            matmul_for(matrix.format)  # it refuses a type that packing would get wrong
-        self._pool.wake()
-        alike = groupby(matrices, lambda matrix: matrix.format)
-        packs = [pack(self._pool.queue, self._arena, list(group)) for _, group in alike]
-        matrices[0].derived[matrices[1:]] = packs
-        return packs
+        kept, key = choices[0][0].derived, (choices[0][1:], *choices[1:])
+        if key not in kept:
+            check_alike(choices)
+            for matrix in choices[0]:
+                matmul_for(matrix.format)  # it refuses a type that packing would get wrong
+            self._pool.wake()
+            packs = []
+            for _, alike in groupby(zip(*choices, strict=True), lambda stack: stack[0].format):
+                packs.append(pack(self._pool.queue, self._arena, list(zip(*alike, strict=True))))
+            kept[key] = packs
+        return kept[key]
 
 
 def _keep_freed_memory() -> None:

@@ -33,6 +33,19 @@ def _ints(value: int) -> Any:
     return INTS([value] * LANES)
 
 
+def _in_parts(builder: Any, n_parts: int, intrinsic: str, result: Any, *operands: Any) -> Any:
+    """Apply an instruction to each of the registers that one of our vectors fills."""
+    results, narrow = [], ir.VectorType(result.element, result.count // n_parts)
+    for i in range(n_parts):
+        sizes = [(vector, vector.type.count // n_parts) for vector in operands]
+        parts = [shuffle(builder, v, v, range(i * n, (i + 1) * n)) for v, n in sizes]
+        results.append(call_llvm(builder, intrinsic, narrow, *parts))
+    while len(results) > 1:
+        pairs = zip(results[::2], results[1::2], strict=True)
+        results = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return results[0]
+
+
 class Portable:
     """LLVM's own vector operations, which it can compile for anything."""
 
@@ -112,7 +125,19 @@ class Portable:
         return builder.or_(half, builder.and_(builder.lshr(bits, _ints(16)), _ints(0x8000)))
 
 
-class Avx2(Portable):
+class WithHalves(Portable):
+    """A CPU that converts halves itself."""
+
+    def half_to_float(self, builder: Any, halves: Any) -> Any:
+        narrow = builder.trunc(halves, ir.VectorType(I16, LANES))
+        return builder.fpext(builder.bitcast(narrow, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+
+    def float_to_half(self, builder: Any, floats: Any) -> Any:
+        halves = builder.fptrunc(floats, ir.VectorType(ir.HalfType(), LANES))
+        return builder.zext(builder.bitcast(halves, ir.VectorType(I16, LANES)), INTS)
+
+
+class Avx2(WithHalves):
     """Byte products arrive as pairs summed in 16 bits, which saturate if we let them."""
 
     tile_rows, tile_cols = 4, 1
@@ -141,25 +166,30 @@ class Avx2(Portable):
         found = self._x86(builder, "pshuf.b", BYTES, BYTES(table * 4), codes)
         return builder.bitcast(found, INTS)
 
-    def half_to_float(self, builder: Any, halves: Any) -> Any:
-        narrow = builder.trunc(halves, ir.VectorType(I16, LANES))
-        return builder.fpext(builder.bitcast(narrow, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-
-    def float_to_half(self, builder: Any, floats: Any) -> Any:
-        halves = builder.fptrunc(floats, ir.VectorType(ir.HalfType(), LANES))
-        return builder.zext(builder.bitcast(halves, ir.VectorType(I16, LANES)), INTS)
-
     def _times_sign(self, builder: Any, x: Any, signs: Any) -> Any:
         return self._x86(builder, "psign.b", BYTES, x, signs)
 
     def _x86(self, builder: Any, name: str, result: Any, *operands: Any) -> Any:
-        """Apply an AVX2 instruction to each half of our vectors, which fill two registers."""
-        n, halves = operands[0].type.count // 2, []
-        for start in (0, n):
-            parts = [shuffle(builder, v, v, range(start, start + n)) for v in operands]
-            half = ir.VectorType(result.element, result.count // 2)
-            halves.append(call_llvm(builder, f"llvm.x86.avx2.{name}", half, *parts))
-        return shuffle(builder, halves[0], halves[1], range(result.count))
+        intrinsic = f"avx512.{name}.256" if name == "vpdpbusd" else f"avx2.{name}"
+        return _in_parts(builder, 2, f"llvm.x86.{intrinsic}", result, *operands)
+
+
+class Vnni:
+    """One instruction does all of `dot_bytes`, in 32 bits, for unsigned weights."""
+
+    byte_bias = 128
+    _x86: Any
+
+    def dot_bytes(self, builder: Any, partial: Any, weights: Any, x: Any, bits: int) -> Any:
+        weights, x = builder.bitcast(weights, BYTES), builder.bitcast(x, BYTES)
+        return self._x86(builder, "vpdpbusd", INTS, partial, weights, x)
+
+    def is_narrow(self, bits: int) -> bool:
+        return False
+
+
+class AvxVnni(Vnni, Avx2):
+    """Intel's laptops have VNNI, but only for the registers of AVX2."""
 
 
 class Avx512(Avx2):
@@ -175,20 +205,35 @@ class Avx512(Avx2):
         return call_llvm(builder, f"llvm.x86.avx512.{name}.512", result, *operands)
 
 
-class Avx512Vnni(Avx512):
-    """One instruction does all of `dot_bytes`, in 32 bits, for unsigned weights."""
+class Avx512Vnni(Vnni, Avx512):
+    pass
 
-    byte_bias = 128
+
+class Neon(WithHalves):
+    """Arm's `sdot` does all of `dot_bytes`. Both sides are signed, so no weight needs a bias."""
+
+    tile_rows, tile_cols = 4, 1
 
     def dot_bytes(self, builder: Any, partial: Any, weights: Any, x: Any, bits: int) -> Any:
         weights, x = builder.bitcast(weights, BYTES), builder.bitcast(x, BYTES)
-        return self._x86(builder, "vpdpbusd", INTS, partial, weights, x)
+        return _in_parts(
+            builder, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, partial, weights, x
+        )
 
-    def is_narrow(self, bits: int) -> bool:
-        return False
+    def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
+        operands = BYTES(table * 4), builder.bitcast(codes, BYTES)
+        found = _in_parts(builder, 4, "llvm.aarch64.neon.tbl1.v16i8", BYTES, *operands)
+        return builder.bitcast(found, INTS)
 
 
-_CPU = {"portable": Portable, "avx2": Avx2, "avx512": Avx512, "avx512vnni": Avx512Vnni}[LOWERING]()
+_CPU = {
+    "portable": Portable,
+    "neon": Neon,
+    "avx2": Avx2,
+    "avxvnni": AvxVnni,
+    "avx512": Avx512,
+    "avx512vnni": Avx512Vnni,
+}[LOWERING]()
 
 BYTE_BIAS, TILE_ROWS, TILE_COLS = _CPU.byte_bias, _CPU.tile_rows, _CPU.tile_cols
 NARROW_SUMS = _CPU.is_narrow(4)

@@ -3,6 +3,10 @@
 A tile of accumulators covers a few tokens (its rows) by one panel of outputs (its lanes), so
 that each weight is unpacked once for several tokens. This file shares the tiles out among
 threads. `block_tile.py`, `k_tile.py` and `code_tile.py` work out a tile of quantized weights.
+
+One launch serves all the experts of a layer, or all its heads. Its rows are sorted by the
+matrices that they meet, and each tile's results go back to where their rows came from. A plain
+matmul is the case with one choice of matrices.
 """
 
 from functools import cache
@@ -16,12 +20,12 @@ from ..spec.checks import check_kind
 from ..spec.scalar import f32
 from . import block_tile, code_tile, k_tile
 from .code_layout import PACKED_AS
+from .grouping import SPARE_ROWS, group_rows, room_for_rows
 from .lowerings import TILE_COLS, TILE_ROWS, half_to_float
 from .panel import CACHE_LINE, PANEL, halves_at, signed_bytes_at, words_at
 from .pool import N_THREADS, JobQueue, parallel, share
-from .tiles import Tile, fma, from_bits, prefetch, splat, store, zeros
+from .tiles import Tile, fma, from_bits, prefetch, splat, store_rows, zeros
 
-_TOKENS_PER_TASK = 64  # their activations stay in the second-level cache while weights stream by
 _BYTES_PER_TASK = 1 << 20
 _PREFETCH_BYTES = 2048
 
@@ -38,81 +42,88 @@ def matmul_for(format: Format) -> Any:
     if format.kind in PACKED_AS:
         return matmul_for(FORMATS[PACKED_AS[format.kind]])
     kind, bits = format.kind, all_bits[format.kind]
+    is_float, is_block, is_k = kind in _FLOAT_BITS, kind in block_tile.BITS, kind in k_tile.BITS
 
-    def floats(queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
-        n_ranges, n_tasks = _plan(queue, panels, len(x))
-        parallel(queue, n_tasks, _float_task, n_ranges, kind, bits, panels, first_panels, x, out)
-
-    def blocks(queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
-        q = np.empty((len(x), x.shape[1] // BLOCK * block_tile.WORDS), np.int32)
-        n_tasks = min(queue[N_THREADS], (len(x) + 7) // 8)
-        parallel(queue, n_tasks, block_tile.quantize, n_tasks, kind, x, q)
-        n_ranges, n_tasks = _plan(queue, panels, len(x))
-        parallel(queue, n_tasks, _block_task, n_ranges, kind, bits, panels, first_panels, q, out)
-
-    def k_blocks(
-        queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats
+    def matmul(
+        queue: JobQueue,
+        panels: Bytes,  # [n_choices, n_panels, n_blocks, bytes]
+        first_panels: Ints,
+        x: Floats,
+        which: Ints,  # as in `Kernels.matmul_each`, or empty if there is one choice
+        out: Floats,  # flat: each matrix's [n_rows, its panels * PANEL], one after another
     ) -> None:
-        q = np.empty((len(x), x.shape[1] // K_BLOCK * k_tile.WORDS), np.int32)
-        n_tasks = min(queue[N_THREADS], (len(x) + 7) // 8)
-        parallel(queue, n_tasks, k_tile.quantize, n_tasks, kind, bits, x, q)
-        n_ranges, n_tasks = _plan(queue, panels, len(x))
-        parallel(queue, n_tasks, _k_task, n_ranges, kind, bits, panels, first_panels, q, out)
+        n = min(queue[N_THREADS], (len(x) + 7) // 8)
+        if is_float:
+            q = room_for_rows(len(x), x.shape[1])
+            parallel(queue, n, _copy_floats, n, x, q)
+        elif is_block:
+            q = room_for_rows(len(x), x.shape[1] // BLOCK * block_tile.WORDS)
+            parallel(queue, n, block_tile.quantize, n, kind, x, q)
+        elif is_k:
+            q = room_for_rows(len(x), x.shape[1] // K_BLOCK * k_tile.WORDS)
+            parallel(queue, n, k_tile.quantize, n, kind, bits, x, q)
+        else:
+            q = room_for_rows(len(x), code_tile.n_words(kind, x.shape[1]))
+            parallel(queue, n, code_tile.quantize, n, kind, bits, x, q)
 
-    def codes(queue: JobQueue, panels: Bytes, first_panels: Ints, x: Floats, out: Floats) -> None:
-        q = np.empty((len(x), code_tile.n_words(kind, x.shape[1])), np.int32)
-        n_tasks = min(queue[N_THREADS], (len(x) + 7) // 8)
-        parallel(queue, n_tasks, code_tile.quantize, n_tasks, kind, bits, x, q)
-        n_ranges, n_tasks = _plan(queue, panels, len(x))
-        parallel(queue, n_tasks, _code_task, n_ranges, kind, bits, panels, first_panels, q, out)
+        q, order, runs = group_rows(queue, q, which, len(panels))
+        n_ranges = _count_ranges(queue, panels[0], len(order))
+        n, operands = n_ranges * len(runs), (n_ranges, panels, first_panels, q, order, runs, out)
+        if is_float:
+            parallel(queue, n, _float_task, kind, bits, operands)
+        elif is_block:
+            parallel(queue, n, _block_task, kind, bits, operands)
+        elif is_k:
+            parallel(queue, n, _k_task, kind, bits, operands)
+        else:
+            parallel(queue, n, _code_task, kind, bits, operands)
 
-    quantized = blocks if kind in block_tile.BITS else k_blocks if kind in k_tile.BITS else codes
-    function = floats if kind in _FLOAT_BITS else quantized
-    function.__qualname__ = f"matmul_{format.name}"  # Numba names symbols and files after this
-    return kernel(function)
+    matmul.__qualname__ = f"matmul_{format.name}"  # Numba names symbols and files after this
+    return kernel(matmul)
 
 
 @helper
-def _plan(queue: JobQueue, panels: Bytes, n_tokens: int) -> tuple[int, int]:
-    """A task is some tokens by a range of panels. Return how many ranges, and how many tasks."""
+def _copy_floats(_: int, index: int, n_tasks: int, x: Floats, out: Ints) -> None:
+    for token in range(*share(len(x), n_tasks, index)):
+        source, target = x[token], out[token].view(np.float32)
+        for i in range(len(source)):
+            target[i] = source[i]
+
+
+@helper
+def _count_ranges(queue: JobQueue, panels: Bytes, n_rows: int) -> int:
+    """A task is a run of rows by a range of panels."""
     n_threads = queue[N_THREADS]
-    per_thread = max(1 + panels.size // (n_threads * _BYTES_PER_TASK), min(n_tokens // 16, 3))
-    n_ranges = min(len(panels), n_threads * per_thread)
-    return n_ranges, n_ranges * -(-n_tokens // _TOKENS_PER_TASK)
+    per_thread = max(1 + panels.size // (n_threads * _BYTES_PER_TASK), min(n_rows // 16, 3))
+    return min(len(panels), n_threads * per_thread)
 
 
 def _task_of(tile: Any, n_rows: int) -> Any:
-    def task(
-        thread: int,
-        index: int,
-        n_ranges: int,
-        kind: int,
-        bits: int,
-        panels: Bytes,
-        first_panels: Ints,
-        x: Any,
-        out: Floats,  # flat: each matrix's [n_tokens, its panels * PANEL], one after another
-    ) -> None:
-        first_token = index // n_ranges * _TOKENS_PER_TASK
-        last_token = min(first_token + _TOKENS_PER_TASK, len(x))
-        n_full, n_single = divmod(last_token - first_token, n_rows)
-        start, stop = share(len(panels), n_ranges, index % n_ranges)
+    assert n_rows <= SPARE_ROWS
+
+    def task(thread: int, index: int, kind: int, bits: int, operands: tuple) -> None:
+        n_ranges, all_panels, first_panels, q, order, runs, out = operands
+        run, part = divmod(index, n_ranges)
+        panels, rows = all_panels[runs[run, 0]], slice(runs[run, 1], runs[run, 2])
+        x, places = q[rows], order[rows]
+        start, stop = share(len(panels), n_ranges, part)
+        n_tiles = -(-len(x) // n_rows)
 
         for matrix in range(len(first_panels) - 1):
             first, last = first_panels[matrix], first_panels[matrix + 1]
-            result = out[len(x) * first * PANEL : len(x) * last * PANEL].reshape(len(x), -1)
+            result = out[len(order) * first * PANEL : len(order) * last * PANEL]
+            result = result.reshape(len(order), -1)
             for p in range(max(start, first), min(stop, last)):
-                token, column = first_token, (p - first) * PANEL
-                for i in range(n_full + n_single):
-                    ahead = _ahead(panels[p], i, n_full + n_single)
-                    if i < n_full:
+                for i in range(n_tiles):
+                    token, column = i * n_rows, (p - first) * PANEL
+                    ahead = _ahead(panels[p], i, n_tiles)
+                    # Two rows already cost less in a whole tile than one at a time.
+                    if token + 1 < len(x):
                         products = tile(kind, bits, panels[p], ahead, x, token, n_rows)
-                        store(f32, result, (token, column), products)
-                        token += n_rows
+                        store_rows(result, places[token:], column, products)
                     else:
                         product = tile(kind, bits, panels[p], ahead, x, token, 1)
-                        store(f32, result, (token, column), product)
-                        token += 1
+                        store_rows(result, places[token:], column, product)
 
     task.__qualname__ = f"task_of_{tile.__name__}"
     return helper(task)
@@ -135,7 +146,7 @@ def _ahead(panel: Bytes, i: int, n_tiles: int) -> tuple[int, int]:
 
 @helper
 def float_tile(
-    kind: int, _: int, panel: Bytes, ahead: tuple[int, int], x: Floats, token: int, n_tokens: int
+    kind: int, _: int, panel: Bytes, ahead: tuple[int, int], x: Ints, token: int, n_tokens: int
 ) -> Tile:
     total = zeros(f32, n_tokens, TILE_COLS)
     for i in range(len(panel)):

@@ -48,6 +48,8 @@ def encode(function: Any, arguments: tuple[Any, ...]) -> bytes | None:
             return None
     if tuple(key) not in _entries:
         compiled = function.overloads.get(tuple(map(function.typeof_pyval, arguments)))
+        if not function._can_compile:  # it has one signature, to which the arguments convert
+            (compiled,) = function.overloads.values()
         if compiled is None:
             return None
         _entries[tuple(key)] = _entry(compiled)

@@ -9,6 +9,7 @@
 import math
 import mmap
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Packed:
     """Matrices of one type and row length, stacked, so that one launch multiplies them all."""
 
     format: Format
-    panels: Bytes  # [n_panels, n_blocks, bytes]
+    panels: Bytes  # [n_choices, n_panels, n_blocks, bytes]
     first_panels: Ints  # [n_matrices + 1]: where each matrix starts
     columns: tuple[tuple[int, int, int], ...]  # each one's first and last column, and its n_rows
 
@@ -58,25 +59,30 @@ class Arena:
         return taken.reshape(shape)
 
 
-def pack(queue: JobQueue, arena: Arena, matrices: list[Tensor]) -> Packed:
-    format, row_length = matrices[0].format, matrices[0].row_length
-    first_panels = np.cumsum([0] + [-(-len(matrix.data) // PANEL) for matrix in matrices])
-    n_blocks = row_length // format.block_size
+def pack(queue: JobQueue, arena: Arena, choices: list[tuple[Tensor, ...]]) -> Packed:
+    """Each choice has matrices of the same shapes, and all are of one type."""
+    format, row_length = choices[0][0].format, choices[0][0].row_length
+    n_rows = [len(matrix.data) for matrix in choices[0]]
+    edges = [0, *accumulate(-(-n // PANEL) for n in n_rows)]
     layout = LAYOUTS.get(format.kind)
     block_bytes = layout.n_bytes if layout else format.block_bytes
-    panels = arena.take(int(first_panels[-1]), n_blocks, PANEL * block_bytes)
-    per_slab = max(1, _SLAB_BYTES // max(panels[0].size, 1))
+    n_blocks = row_length // format.block_size
+    panels = arena.take(len(choices), edges[-1], n_blocks, PANEL * block_bytes)
+    for matrices, its_panels in zip(choices, panels, strict=True):
+        for matrix, (first, last) in zip(matrices, pairwise(edges), strict=True):
+            _pack_matrix(queue, matrix, its_panels[first:last])
+    columns = [(a * PANEL, b * PANEL, n) for (a, b), n in zip(pairwise(edges), n_rows, strict=True)]
+    return Packed(format, panels, np.array(edges, np.int32), tuple(columns))
 
-    columns = []
-    for matrix, first, last in zip(matrices, first_panels, first_panels[1:], strict=False):
-        for start in range(0, last - first, per_slab):
-            rows = matrix.data[start * PANEL : (start + per_slab) * PANEL]
-            rows.flags.writeable = False  # one signature, and so one compilation, for all
-            blocks = recode(queue, format, rows) if layout else rows
-            _interleave(queue, format.kind, blocks, panels[first:last][start : start + per_slab])
-            release(rows)
-        columns.append((int(first) * PANEL, int(last) * PANEL, len(matrix.data)))
-    return Packed(format, panels, first_panels.astype(np.int32), tuple(columns))
+
+def _pack_matrix(queue: JobQueue, matrix: Tensor, panels: Bytes) -> None:
+    format, per_slab = matrix.format, max(1, _SLAB_BYTES // max(math.prod(panels.shape[1:]), 1))
+    for start in range(0, len(panels), per_slab):
+        rows = matrix.data[start * PANEL : (start + per_slab) * PANEL]
+        rows.flags.writeable = False  # one signature, and so one compilation, for all
+        blocks = recode(queue, format, rows) if format.kind in LAYOUTS else rows
+        _interleave(queue, format.kind, blocks, panels[start : start + per_slab])
+        release(rows)
 
 
 def release(rows: Bytes) -> None:

@@ -10,6 +10,7 @@ worker ever starts, and since tasks write separate outputs it does not matter wh
 """
 
 import os
+import platform
 import threading
 import weakref
 from queue import SimpleQueue
@@ -26,7 +27,6 @@ from refengine.errors import InvalidArgument
 from refengine.system.interrupts import uninterrupted
 
 from ..jit import helper, kernel
-from ..target import LOWERING
 from .tiles import call_llvm, primitive
 
 JobQueue = NDArray[np.int64]
@@ -245,7 +245,10 @@ def _call(_: Any, function: Any, thread: Any, index: Any, arguments: Any) -> Any
 @intrinsic
 def _pause(_: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        if LOWERING != "portable":
+        """Tell the CPU that this is a loop that waits."""
+        if platform.machine() == "x86_64":
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif platform.machine() in ("aarch64", "arm64"):
+            call_llvm(builder, "llvm.aarch64.hint", ir.VoidType(), ir.IntType(32)(1))  # yield
 
     return types.void(), generate

@@ -1,13 +1,23 @@
-"""The loops of `spec/recurrence.py` on threads. Each task takes a strip of channels."""
+"""The loops of `spec/recurrence.py` on threads. Each task takes a strip of channels.
+
+The rows of a state lie a power of two apart, so in place they would compete for a few lines of
+the CPU's cache. For a prompt, a task therefore works on a compact copy of a narrow strip. A state
+that is used only once is read where it lies, in wide strips that the CPU's prefetcher can follow.
+"""
+
+import numpy as np
 
 from ..jit import Floats, Ints, helper, kernel
 from ..spec import recurrence
 from ..spec.bounds import check_rows
-from .pool import JobQueue, parallel
+from ..spec.scalar import exp, f32, softplus
+from .lowerings import TILE_COLS
+from .pool import N_THREADS, JobQueue, parallel, share
+from .tiles import LANES, filled, fma, load, store, zeros
 
-_STRIP = (
-    256  # channels: so few that their state stays in the CPU's cache from one token to the next
-)
+VECTORS = 2 * TILE_COLS  # enough sums in flight to hide an instruction's latency
+STRIP = VECTORS * LANES  # channels
+_TOKENS_WORTH_A_COPY = 4
 
 
 @kernel
@@ -23,13 +33,13 @@ def convolve(
     out: Floats,
 ) -> None:
     check_rows(sources, targets, states)  # here too, because a task cannot raise
-    operands = x, taps, states, sources, targets, out
-    parallel(queue, -((start - stop) // _STRIP), _convolve, start, stop, operands)
+    n = queue[N_THREADS]
+    parallel(queue, n, _convolve, n, start, stop, (x, taps, states, sources, targets, out))
 
 
 @helper
-def _convolve(_: int, i: int, start: int, stop: int, operands: tuple) -> None:
-    recurrence.convolve(start + i * _STRIP, min(start + (i + 1) * _STRIP, stop), *operands)
+def _convolve(_: int, i: int, n: int, start: int, stop: int, operands: tuple) -> None:
+    recurrence.convolve(*wide_strip(start, stop, n, i), *operands)
 
 
 @kernel
@@ -48,10 +58,82 @@ def scan(
     out: Floats,
 ) -> None:
     check_rows(sources, targets, states)
-    operands = x, dt, a, b, c, states, sources, targets, out
-    parallel(queue, -((start - stop) // _STRIP), _scan, start, stop, operands)
+    operands, n = (x, dt, a, b, c, states, sources, targets, out), queue[N_THREADS]
+    in_strips = not (start % STRIP or stop % STRIP or x.shape[1] // b.shape[1] % STRIP)
+    if in_strips and len(a) == 1 and is_prompt(sources, targets):
+        scratch = np.empty((n, states.shape[1] + 2, STRIP), np.float32)
+        parallel(queue, (stop - start) // STRIP, _scan_a_copy, start, scratch, operands)
+    else:
+        parallel(queue, n, _scan_in_place, n, start, stop, operands)
 
 
 @helper
-def _scan(_: int, i: int, start: int, stop: int, operands: tuple) -> None:
-    recurrence.scan(start + i * _STRIP, min(start + (i + 1) * _STRIP, stop), *operands)
+def _scan_in_place(_: int, i: int, n: int, start: int, stop: int, operands: tuple) -> None:
+    first, last = wide_strip(start, stop, n, i)
+    if first < last:
+        recurrence.scan(first, last, *operands)
+
+
+@helper
+def _scan_a_copy(thread: int, index: int, start: int, scratch: Floats, operands: tuple) -> None:
+    """Mamba-2, in which all of a channel's state fades at one rate."""
+    x, dt, a, b, c, states, sources, targets, out = operands
+    first, state, factors = start + index * STRIP, scratch[thread, 2:], scratch[thread, :2]
+    group, step, fading = first // (x.shape[1] // b.shape[1]), factors[0], factors[1]
+    for t in range(len(x)):
+        fetch_state(states, sources, targets, t, first, state)
+        raw, rate = dt[t, first:], a[0, first:]
+        for i in range(len(step)):
+            step[i] = softplus(raw[i])
+        for i in range(len(step)):
+            fading[i] = exp(step[i] * rate[i])
+        written = load(f32, x, (t, first), 1, VECTORS) * load(f32, step, (0,), 1, VECTORS)
+        decay, y = load(f32, fading, (0,), 1, VECTORS), zeros(f32, 1, VECTORS)
+        write, read = b[t, group], c[t, group]
+        for n in range(len(state)):
+            row = fma(filled(write[n]), written, load(f32, state, (n, 0), 1, VECTORS) * decay)
+            store(f32, state, (n, 0), row)
+            y = fma(row, filled(read[n]), y)
+        store(f32, out, (t, first), y)
+        leave_state(states, sources, targets, t, first, state)
+
+
+@helper
+def wide_strip(start: int, stop: int, n_tasks: int, index: int) -> tuple[int, int]:
+    """A task's share of the channels. No two share a cache line."""
+    first, last = share(-((start - stop) // LANES), n_tasks, index)
+    return min(start + first * LANES, stop), min(start + last * LANES, stop)
+
+
+@helper
+def is_prompt(sources: Ints, targets: Ints) -> bool:
+    """Whether enough tokens go on from the one before for a copy of the state to pay."""
+    n_starts = 0
+    for t in range(len(sources)):
+        n_starts += not follows(sources, targets, t)
+    return n_starts * _TOKENS_WORTH_A_COPY <= len(sources)
+
+
+@helper
+def follows(sources: Ints, targets: Ints, t: int) -> bool:
+    return 0 < t < len(sources) and sources[t] == targets[t - 1]
+
+
+@helper
+def fetch_state(
+    states: Floats, sources: Ints, targets: Ints, t: int, first: int, copy: Floats
+) -> None:
+    """Copy the strip that token t starts from, unless the token before has left it in `copy`."""
+    if not follows(sources, targets, t):
+        for i in range(len(copy)):
+            store(f32, copy, (i, 0), load(f32, states, (sources[t], i, first), 1, VECTORS))
+
+
+@helper
+def leave_state(
+    states: Floats, sources: Ints, targets: Ints, t: int, first: int, copy: Floats
+) -> None:
+    """Write token t's strip back, unless the next token would overwrite it."""
+    if not (follows(sources, targets, t + 1) and targets[t + 1] == targets[t]):
+        for i in range(len(copy)):
+            store(f32, states, (targets[t], i, first), load(f32, copy, (i, 0), 1, VECTORS))

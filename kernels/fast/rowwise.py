@@ -7,8 +7,8 @@ import numpy as np
 
 from ..formats import BLOCK
 from ..jit import Bytes, Floats, Ints, helper, kernel
-from ..spec import activations, indexer, quantize
-from ..spec.bounds import check_cells, check_spans
+from ..spec import activations, experts, indexer, quantize
+from ..spec.bounds import check_cells, check_ids, check_spans
 from ..spec.scalar import f32
 from .pool import N_THREADS, JobQueue, parallel, share
 from .rotation import hadamard, rotate
@@ -21,21 +21,6 @@ _VALUES_PER_TASK = 8192  # below this, handing work over costs more than doing i
 @helper
 def n_tasks(queue: JobQueue, n_rows: int, n_values: int) -> int:
     return max(1, min(queue[N_THREADS], n_rows, n_values // _VALUES_PER_TASK))
-
-
-@kernel
-def add(queue: JobQueue, x: Floats, y: Floats) -> None:
-    """x += y, both flat."""
-    n = n_tasks(queue, len(x), len(x))
-    parallel(queue, n, _add, n, x, y)
-
-
-@helper
-def _add(_: int, i: int, n: int, x: Floats, y: Floats) -> None:
-    start, stop = share(len(x), n, i)
-    x, y = x[start:stop], y[start:stop]
-    for d in range(len(x)):
-        x[d] += y[d]
 
 
 @kernel
@@ -77,6 +62,66 @@ def swiglu(queue: JobQueue, gate: Floats, up: Floats, out: Floats) -> None:
 def _swiglu(_: int, i: int, n: int, gate: Floats, up: Floats, out: Floats) -> None:
     start, stop = share(len(gate), n, i)
     activations.swiglu(gate[start:stop], up[start:stop], out[start:stop])
+
+
+@kernel
+def clamped_swiglu(
+    queue: JobQueue,
+    gate: Floats,
+    up: Floats,
+    limit: float,
+    sharpness: float,
+    offset: float,
+    out: Floats,
+) -> None:
+    n = n_tasks(queue, len(gate), gate.size)
+    parallel(queue, n, _clamped_swiglu, n, gate, up, (limit, sharpness, offset), out)
+
+
+@helper
+def _clamped_swiglu(
+    _: int, i: int, n: int, gate: Floats, up: Floats, how: tuple, out: Floats
+) -> None:
+    (start, stop), (limit, sharpness, offset) = share(len(gate), n, i), how
+    rows = slice(start, stop)
+    activations.clamped_swiglu(gate[rows], up[rows], limit, sharpness, offset, out[rows])
+
+
+@kernel
+def sigmoids(queue: JobQueue, x: Floats, out: Floats) -> None:
+    n = n_tasks(queue, len(x), len(x))
+    parallel(queue, n, _sigmoids, n, x, out)
+
+
+@helper
+def _sigmoids(_: int, i: int, n: int, x: Floats, out: Floats) -> None:
+    start, stop = share(len(x), n, i)
+    activations.sigmoids(x[start:stop], out[start:stop])
+
+
+@kernel
+def add_rows(queue: JobQueue, x: Floats, table: Floats, ids: Ints) -> None:
+    check_ids(ids, len(table))
+    n = n_tasks(queue, len(x), x.size)
+    parallel(queue, n, _add_rows, n, x, table, ids)
+
+
+@helper
+def _add_rows(_: int, i: int, n: int, x: Floats, table: Floats, ids: Ints) -> None:
+    start, stop = share(len(x), n, i)
+    experts.add_rows(x[start:stop], table, ids[start:stop])
+
+
+@kernel
+def weighted_sum(queue: JobQueue, x: Floats, weights: Floats, out: Floats) -> None:
+    n = n_tasks(queue, len(x), x.size)
+    parallel(queue, n, _weighted_sum, n, x, weights, out)
+
+
+@helper
+def _weighted_sum(_: int, i: int, n: int, x: Floats, weights: Floats, out: Floats) -> None:
+    start, stop = share(len(x), n, i)
+    experts.weighted_sum(x[start:stop], weights[start:stop], out[start:stop])
 
 
 @kernel

@@ -359,6 +359,26 @@ def store(_: Any, dtype: Any, array: Any, at: Any, tile: Any) -> Any:
 
 
 @primitive
+def store_rows(_: Any, array: Any, rows: Any, column: Any, tile: Any) -> Any:
+    """Store a tile's rows to those of `array` that `rows` starts with, as far as it lists any."""
+    at = types.UniTuple(types.intp, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        listed = context.make_array(rows)(context, builder, values[1])
+        index = listed.nitems.type
+        for i in range(tile.rows):
+            with cgutils.if_likely(builder, builder.icmp_signed(">", listed.nitems, index(i))):
+                row = builder.sext(builder.load(builder.gep(listed.data, [index(i)])), index)
+                place = values[0], cgutils.pack_array(builder, [row, values[2]])
+                pointer = _pointer(context, builder, (array, at), place, 0, tile.vector)
+                for col in range(tile.cols):
+                    vector = tile.vector_at(builder, values[3], i, col)
+                    builder.store(vector, builder.gep(pointer, [I32(col)]), align=1)
+
+    return types.void(array, rows, types.intp, tile), generate
+
+
+@primitive
 def stream(_: Any, array: Any, at: Any, tile: Any) -> Any:
     """Store a (1, 1) tile past the caches. It must fill one cache line exactly."""
 

@@ -26,3 +26,10 @@ def check_rows(sources: Ints, targets: Ints, states: Floats) -> None:
     for token in range(len(sources)):
         if not (0 <= sources[token] < len(states) and 0 <= targets[token] < len(states)):
             raise InvalidArgument("a token's row lies outside the recurrent state")
+
+
+@helper
+def check_ids(ids: Ints, n_rows: int) -> None:
+    for i in range(len(ids)):
+        if not 0 <= ids[i] < n_rows:
+            raise InvalidArgument("an index lies outside its table")

@@ -3,14 +3,14 @@
 Each kernel lists the kinds that it has code for, so a type that is only in `FORMATS` is refused.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import numpy as np
 
 from refengine.errors import InvalidArgument
 
 from ..formats import Q8_K, Format, Tensor
-from ..jit import Floats
+from ..jit import Floats, Ints
 from . import dequantize, quantize
 
 
@@ -53,3 +53,14 @@ def check_row_length(x: Floats, expected: int) -> None:
 def check_hadamard(size: int, row_length: int) -> None:
     if size < 1 or size & (size - 1) or row_length % size:
         raise InvalidArgument(f"no Hadamard rotation of size {size} fits rows of {row_length}")
+
+
+def check_uses(x: Floats, which: Ints) -> None:
+    if which.ndim != 1 or len(which) != len(x) * max(1, len(which) // max(1, len(x))):
+        raise InvalidArgument(f"{len(x)} rows cannot share {which.shape} choices equally")
+
+
+def check_alike(choices: Sequence[tuple[Tensor, ...]]) -> None:
+    kinds = {tuple((m.format, m.data.shape) for m in matrices) for matrices in choices}
+    if len(kinds) > 1:
+        raise InvalidArgument("the matrices to choose from differ in their types or shapes")

@@ -1,10 +1,11 @@
-"""Routing in a mixture of experts: which few feed-forward networks each token goes to."""
+"""A mixture of experts: which few networks each token goes to, and how their results combine."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ..jit import Floats, Ints, helper, kernel
+from .bounds import check_ids
 from .scalar import exp, f32, sigmoid, softplus
 
 _LEAST_TOTAL = f32(2.0**-14)  # keeps the division finite
@@ -46,6 +47,27 @@ def route(
         total = max(total, _LEAST_TOTAL) if how.normalize else f32(1)
         for i in range(how.n_used):
             weights[token, i] = shares[chosen[token, i]] / total * f32(how.scale)
+
+
+@kernel
+def add_rows(x: Floats, table: Floats, ids: Ints) -> None:
+    """x [n, width] += table[ids], such as each row's own expert's bias."""
+    check_ids(ids, len(table))
+    for i in range(len(x)):
+        target, row = x[i], table[ids[i]]
+        for d in range(len(target)):
+            target[d] += row[d]
+
+
+@kernel
+def weighted_sum(x: Floats, weights: Floats, out: Floats) -> None:
+    """x [n_tokens, n_used, width], weights [n_tokens, n_used] -> out [n_tokens, width]"""
+    for token in range(len(x)):
+        total = out[token]
+        for i in range(x.shape[1]):
+            row, weight = x[token, i], weights[token, i]
+            for d in range(len(total)):
+                total[d] = total[d] + row[d] * weight if i else row[d] * weight
 
 
 @helper

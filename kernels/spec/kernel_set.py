@@ -1,9 +1,9 @@
 """The kernels as the cache and the models call them: shapes checked and results allocated."""
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,17 @@ from refengine.errors import InvalidArgument
 
 from ..formats import F32, K_BLOCK, Q8_K, Format, Tensor, format_named
 from ..jit import Bytes, Floats, Ints
-from . import activations, dequantize, k_quants, low_bit, matmul, recurrence
+from . import activations, dequantize, experts, k_quants, low_bit, matmul, recurrence
 from .attention import attention
 from .block_indexer import select_blocks
 from .checks import (
+    check_alike,
     check_hadamard,
     check_kind,
     check_matrix,
     check_row_length,
     check_shapes,
+    check_uses,
     check_writable,
     kind_of_cache,
 )
@@ -32,6 +34,8 @@ from .indexer import select_cells
 from .quantize import quantize_rows, set_rows
 from .rope import Rope, cos_sin_table, rope
 from .shift import shift_keys
+
+Choices = Sequence[tuple[Tensor, ...]]  # each expert's matrices for one input, or each head's
 
 _MATMULS = {
     **dict.fromkeys(dequantize.FLOAT_KINDS, matmul.matmul_float),
@@ -120,33 +124,59 @@ class Kernels:
             results.append(out)
         return results
 
-    def matmul_each(
-        self, x: Floats, choices: Sequence[tuple[Tensor, ...]], which: Ints
-    ) -> list[Floats]:
-        """As `matmul`, but row i of x is multiplied by the matrices `choices[which[i]]`."""
-        results = [self._empty((len(x), len(matrix.data))) for matrix in choices[0]]
-        # A graph keeps these arguments, and must not keep its own kernel set alive.
-        self._call(_matmul_by_choice, weakref.proxy(self), x, choices, which, *results)
+    def matmul_each(self, x: Floats, choices: Choices, which: Ints) -> list[Floats]:
+        """As `matmul`, but row i of the results comes from the matrices `choices[which[i]]`.
+
+        `which` may be some times as long as x. Each row of x is then used that many times running.
+        """
+        check_uses(x, which)
+        check_alike(choices)
+        if np.any((which < 0) | (which >= len(choices))):
+            raise InvalidArgument("a row names a matrix that does not exist")
+        results = [np.empty((len(which), len(m.data)), np.float32) for m in choices[0]]
+        for choice in np.unique(which):
+            rows = np.flatnonzero(which == choice)
+            products = self.matmul(x[rows * len(x) // len(which)], choices[choice])
+            for result, product in zip(results, products, strict=True):
+                result[rows] = product
         return results
 
     def copy(self, x: Floats) -> Floats:
         """A contiguous copy of any view."""
         out = self._empty(x.shape)
-        self._call(np.copyto, out, x)
+        self._combine(np.positive, out, x)
         return out
 
     def add(self, x: Floats, y: Floats) -> None:
         """x += y"""
-        self._call(np.add, x, y, x)
+        self._combine(np.add, x, y)
 
     def mul(self, x: Floats, y: Floats | float) -> None:
         """x *= y"""
-        self._call(np.multiply, x, np.float32(y) if isinstance(y, float) else y, x)
+        self._combine(np.multiply, x, np.asarray(y, np.float32))
 
     def concatenate(self, *parts: Floats) -> Floats:
         """Any views, joined along the last axis."""
-        out = self._empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)))
-        self._call(np.concatenate, parts, -1, out)
+        edges = [0, *accumulate(part.shape[-1] for part in parts)]
+        out = self._empty((*parts[0].shape[:-1], edges[-1]))
+        for part, (start, stop) in zip(parts, pairwise(edges), strict=True):
+            self._combine(np.positive, out[..., start:stop], part)
+        return out
+
+    def _combine(self, how: np.ufunc, x: Floats, y: Floats) -> None:
+        """x = how(x, y), or for `np.positive` x = y."""
+        self._call(how, *(x, y)[-how.nin :], x)
+
+    def add_rows(self, x: Floats, table: Floats, ids: Ints) -> None:
+        """x += table[ids]"""
+        check_shapes((x, (len(ids), table.shape[1])))
+        self._call(experts.add_rows, x, table, ids)
+
+    def weighted_sum(self, x: Floats, weights: Floats) -> Floats:
+        """x [n_tokens, n, width], weights [n_tokens, n] -> [n_tokens, width]"""
+        check_shapes((weights, x.shape[:2]))
+        out = self._empty((len(x), x.shape[2]))
+        self._call(experts.weighted_sum, x, weights, out)
         return out
 
     def layer_norm(self, x: Floats, eps: float) -> Floats:
@@ -356,16 +386,6 @@ class Kernels:
 
 
 _gelu_table = cache(activations.gelu_table)
-
-
-def _matmul_by_choice(
-    ops: Kernels, x: Floats, choices: Sequence[tuple[Tensor, ...]], which: Ints, *results: Floats
-) -> None:
-    order = np.argsort(which, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(which[order])) + 1):
-        products = ops.matmul(x[rows], choices[which[rows[0]]])
-        for result, product in zip(results, products, strict=True):
-            result[rows] = product
 
 
 def _rows(array: np.ndarray, length: int = 0) -> np.ndarray:

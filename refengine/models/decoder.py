@@ -38,7 +38,7 @@ class Block:
         residual_scale: float = 1.0,
     ) -> None:
         self.layer, self.mixer, self.feed_forward = layer, mixer, feed_forward
-        self.residual_scale = residual_scale
+        self.residual_scale, self.is_last = residual_scale, layer == hp.n_layer - 1
         self.attn_norm = norm(hp, f"blk.{layer}.attn_norm", hp.n_embd)
         if feed_forward:
             self.ffn_norm = norm(hp, f"blk.{layer}.{ffn_norm_name}", hp.n_embd)
@@ -47,6 +47,8 @@ class Block:
         normed = self.attn_norm(ops, x)
         ops.show("attn_norm", self.layer, normed)
         self._add(ops, x, self.mixer(ops, normed))
+        if self.is_last:
+            x = ops.only_outputs(x)
         if self.feed_forward:
             ops.show("ffn_inp", self.layer, x)
             self._add(ops, x, self.feed_forward(ops, self.ffn_norm(ops, x)))

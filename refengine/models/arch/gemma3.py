@@ -35,6 +35,8 @@ class GemmaBlock(Block):
         normed = self.attn_norm(ops, x)
         ops.show("attn_norm", self.layer, normed)
         ops.add(x, self.post_attention_norm(ops, self.mixer(ops, normed)))
+        if self.is_last:
+            x = ops.only_outputs(x)
         ops.add(x, self.post_ffw_norm(ops, self.per_token(ops, x)))
         return x
 

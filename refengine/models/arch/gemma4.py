@@ -163,6 +163,7 @@ class Gemma4(Gemma3):
         for layer, block in enumerate(self.blocks):
             x = block(ops, x)
             if self.inputs:
+                inputs = inputs if len(inputs) == len(x) else ops.only_outputs(inputs)
                 self.inputs.add(ops, x, inputs, layer)
             if layer in self.scales:
                 ops.mul(x, self.scales[layer])

@@ -7,6 +7,7 @@ import numpy as np
 
 from refengine.errors import ModelError
 from refengine.kernels.formats import Tensor
+from refengine.kernels.jit import Floats
 from refengine.kernels.spec.experts import Routing
 
 from ..hyperparameters import Hyperparameters
@@ -44,7 +45,7 @@ class Stacks:
         file = hp.file
         stacks: list[list[Tensor]] = []
         self.scales: list[tuple[int, Tensor]] = []  # each with the number of its matrix
-        self.biases: list[tuple[int, Tensor]] = []
+        self.biases: list[tuple[int, Floats]] = []
         self.loras: list[tuple[slice, Lora]] = []  # each with the numbers of its matrices
         for name, n_parts in parts.items():
             whole = read_stack(file, name, n, n_in, n_parts * n_out)
@@ -58,7 +59,7 @@ class Stacks:
                     self.scales.append((len(stacks), Tensor.of(scales)))
                 if f"{name}.bias" in file:
                     biases = file.floats(f"{name}.bias", n, n_parts * n_out)
-                    self.biases.append((len(stacks), Tensor.of(biases[:, start : start + n_out])))
+                    self.biases.append((len(stacks), biases[:, start : start + n_out].copy()))
                 stacks.append([Tensor(t.format, t.data[start : start + n_out]) for t in whole])
         self.by_expert = list(zip(*stacks, strict=True))
 
@@ -69,7 +70,7 @@ class Stacks:
         for parts, lora in self.loras:
             lora.add(ops, x, results[parts], experts)
         for i, biases in self.biases:
-            ops.add(results[i], ops.get_rows(biases, experts))
+            ops.add_rows(results[i], biases, experts)
         return results
 
 
@@ -128,20 +129,14 @@ class Experts:
 
     def mix(self, ops: Ops, x: Activation, chosen: Activation, weights: Activation) -> Activation:
         """Run each token's chosen experts [T, U], and add up their results by weights [T, U]."""
-        which, weights = chosen.reshape(-1), weights.reshape(-1, 1)
-        inputs = ops.copy(x[:, None].broadcast_to(*chosen.shape, x.shape[1]))
-        inputs = inputs.reshape(len(which), -1)  # [T * U, E]
+        which, inputs = chosen.reshape(-1), x
         if self.weigh_inputs:
-            ops.mul(inputs, weights)
+            inputs = ops.copy(x[:, None].broadcast_to(*chosen.shape, x.shape[1]))
+            ops.mul(inputs, weights[..., None])
+            inputs, weights = inputs.reshape(len(which), -1), ops.ones(*chosen.shape)
         products = self.gate_up(ops, inputs, which)  # [T * U, F] each
-        (outputs,) = self.down(ops, self.activation(ops, *products), which)
-        if not self.weigh_inputs:
-            ops.mul(outputs, weights)
-
-        best, *others = outputs.reshape(*chosen.shape, -1).swapaxes(0, 1)  # [T, E] each
-        total = ops.copy(best)
-        for output in others:
-            ops.add(total, output)
+        (outputs,) = self.down(ops, self.activation(ops, *products), which)  # [T * U, E]
+        total = ops.weighted_sum(outputs.reshape(*chosen.shape, -1), weights)
         if self.shared:
             shared = self.shared(ops, x)
             if self.shared_gate:

@@ -25,6 +25,9 @@ class Ops:
         """table [n, E] and ids [T] -> [T, E]"""
         return Activation(self._kernels.get_rows(table, ids._array))
 
+    def ones(self, *shape: int) -> Activation:
+        return Activation(np.ones(shape, np.float32))
+
     def copy(self, x: Activation) -> Activation:
         """A contiguous copy of any view."""
         return Activation(self._kernels.copy(x._array))
@@ -33,13 +36,17 @@ class Ops:
         """Any views, joined along the last axis."""
         return Activation(self._kernels.concatenate(*(part._array for part in parts)))
 
-    # --- Value by value. The first three change x in place, and y is any view that broadcasts.
+    # --- Value by value. The first four change x in place, and y is any view that broadcasts.
 
     def add(self, x: Activation, y: Activation | Floats) -> None:
         self._kernels.add(x._array, _operand(y))
 
     def mul(self, x: Activation, y: Activation | Floats | float) -> None:
         self._kernels.mul(x._array, _operand(y))
+
+    def add_rows(self, x: Activation, table: Floats, ids: Activation) -> None:
+        """x [T, E] += table[ids]"""
+        self._kernels.add_rows(x._array, table, ids._array)
 
     def soft_cap(self, x: Activation, cap: float) -> None:
         """x = cap * tanh(x / cap)"""
@@ -92,7 +99,10 @@ class Ops:
     def matmul_each(
         self, x: Activation, choices: Sequence[tuple[Tensor, ...]], which: Activation | Ints
     ) -> list[Activation]:
-        """As `matmul`, but row i of x meets the matrices `choices[which[i]]`."""
+        """As `matmul`, but each row of x meets the matrices of its own U choices, in turn.
+
+        x [T, n_in] and which [T * U] -> each [T * U, n_out]
+        """
         return list(map(Activation, self._kernels.matmul_each(x._array, choices, _operand(which))))
 
     def route(
@@ -101,6 +111,10 @@ class Ops:
         """logits [T, n_experts] -> each token's experts and their weights, both [T, n_used]"""
         chosen, weights = self._kernels.route(logits._array, bias, how)
         return Activation(chosen), Activation(weights)
+
+    def weighted_sum(self, x: Activation, weights: Activation) -> Activation:
+        """x [T, U, E] and weights [T, U] -> [T, E]"""
+        return Activation(self._kernels.weighted_sum(x._array, weights._array))
 
 
 def _operand(value: Activation | np.ndarray | float) -> Any:

@@ -31,12 +31,21 @@ class UbatchOps(Ops):
         caches: Sequence[tuple[SubCache, Placement]],
         observer: Observer | None,
         n_ctx_seq: int,
+        outputs: list[int] | None = None,
     ) -> None:
         super().__init__(kernels)
         self.token_ids = Activation(ids)  # [T]
         self.positions, self._n_ctx_seq = Activation(positions), n_ctx_seq
         self._positions, self._caches, self._observer = positions, caches, observer
         self._rope_tables: dict[Rope, Floats] = {}
+        self._outputs = outputs
+
+    def only_outputs(self, x: Activation) -> Activation:
+        """Drop the tokens whose results nobody reads, where that is worth the trouble.
+
+        This is for the last layer, once its tokens have seen each other.
+        """
+        return x if self._outputs is None else Activation(x._array[self._outputs])
 
     def show(self, name: str, layer: int, x: Activation) -> None:
         """Offer an intermediate to `refengine diff`. The names are upstream's."""
