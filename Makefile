@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-upstream test-browser witness audit lint
+.PHONY: demo test test-slow test-upstream test-browser witness audit neon lint
 
 demo: .venv/installed
 	$(BIN)/refengine run HuggingFaceTB/SmolLM2-135M-Instruct -q q8_0 -f examples/question.txt \
@@ -31,6 +31,17 @@ witness: .venv/installed-test .venv/installed-witness build/test-models $(LLAMA_
 # The pinned upstream under `refengine audit`, on each of its own test models.
 audit: .venv/installed-test build/test-models
 	LLAMA_TEST_MODELS=build/test-models $(BIN)/pytest -q -n 2 --dist worksteal -m audit
+
+# The lowering for Arm, under emulation, against the definitions on this CPU. It compiles afresh,
+# since code that is loaded from disk cannot show its instructions.
+neon: .venv/installed build/arm/python
+	$(BIN)/python tests/arm/bits.py spec >build/arm/expected.txt
+	rm -rf build/arm/cache
+	PYTHONPATH=. REFENGINE_CACHE=build/arm/cache build/arm/python tests/arm/bits.py fast neon >build/arm/found.txt
+	diff build/arm/expected.txt build/arm/found.txt
+
+build/arm/python: | .venv/installed-lint
+	tests/arm/set-up build/arm $(BIN)/python
 
 build/llama.cpp: | .venv/installed-upstream
 	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 -d build

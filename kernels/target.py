@@ -24,6 +24,8 @@ def available_lowerings() -> list[str]:
     if listed is None:
         listed = codegen.get_host_cpu_features()
     features = {name[1:] for name in listed.split(",") if name.startswith("+")}
+    if {"avx512vnni", "avx512vl"} <= features:  # the same instructions in another encoding
+        features.add("avxvnni")
     return [name for name, needs in _REQUIRES.items() if needs <= features]
 
 

@@ -1,17 +1,20 @@
 """The benchmark's models. Each is made on first use and kept."""
 
 import math
-from functools import partial
+import re
+from functools import cached_property, partial
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from refengine.kernels.formats import FORMATS, Format
+from refengine.kernels.formats import FORMATS, Format, Tensor
 from refengine.kernels.jit import Bytes
 from refengine.kernels.spec.kernel_set import Kernels
+from refengine.models.model import Model
 from refengine.oracle.engines.upstream import Upstream
+from refengine.oracle.tiny.model import InventedFile, TinyModel
 from refengine.oracle.tiny.seeded import seeded_blocks, seeded_floats
 from refengine.system.files import atomic_write, cache_folder
 from refengine.system.keeping import kept_file
@@ -19,22 +22,12 @@ from refengine.vocab.byte_bpe import BYTE_OF
 from refengine.weights.hub import find_gguf
 from refengine.weights.writing import PlannedTensor, write_gguf
 
+from .shapes import SHAPES, Shape
+
 REAL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 
-# Llama 3.2 1B's sizes. Its rows are whole K-quant blocks, and its weights fit no CPU's cache.
-_N_VOCAB, _N_LAYER, _N_EMBD, _N_FF, _N_KV = 128256, 16, 2048, 8192, 512
-_SIZES = {
-    "context_length": 131072,
-    "block_count": _N_LAYER,
-    "embedding_length": _N_EMBD,
-    "feed_forward_length": _N_FF,
-    "attention.head_count": 32,
-    "attention.head_count_kv": 8,
-    "attention.layer_norm_rms_epsilon": 1e-5,
-    "rope.freq_base": 500000.0,
-}
-# For each size: the layers and the vocabulary. The smaller is quick enough to time in every type.
-_SEEDED = {"1B": (_N_LAYER, _N_VOCAB), "250M": (4, 4096)}
+_NO_VOCABULARY = {"tokenizer.ggml.model": "no_vocab"}
+_FOR_SHORT_ROWS = {"q4_k": "q5_0", "q6_k": "q8_0"}  # if a row is not whole blocks of 256
 _DISTINCT_ROWS = 1024  # they repeat, which saves making them and changes no timing
 
 
@@ -57,46 +50,56 @@ def model_file(size: str, type: str, upstream: Upstream | None) -> Path | None:
 
 
 def _write_seeded(path: Path, size: str, type: str) -> None:
-    """At 1B each tensor has the type that `llama-quantize` would give it. At 250M all are alike."""
-    (n_layer, n_vocab), is_mixed = _SEEDED[size], type not in FORMATS
-    usual = FORMATS[type.removesuffix("_m") if is_mixed else type]
-    output = usual if size == "250M" or type in ("f16", "q8_0") else FORMATS["q6_k"]
-    tensors = [_matrix("token_embd", n_vocab, _N_EMBD, output), _norm("output_norm")]
-    for layer in range(n_layer):
-        eighth = _N_LAYER // 8
-        is_sensitive = not eighth <= layer < 7 * eighth or (layer - eighth) % 3 == 2
-        finer = FORMATS["q6_k"] if is_mixed and is_sensitive else usual
-        tensors += [_norm(f"blk.{layer}.{part}_norm") for part in ("attn", "ffn")]
-        tensors += [
-            _matrix(f"blk.{layer}.{name}", *shape)
-            for name, *shape in (
-                ("attn_q", _N_EMBD, _N_EMBD, usual),
-                ("attn_k", _N_KV, _N_EMBD, usual),
-                ("attn_v", _N_KV, _N_EMBD, finer),
-                ("attn_output", _N_EMBD, _N_EMBD, usual),
-                ("ffn_gate", _N_FF, _N_EMBD, usual),
-                ("ffn_up", _N_FF, _N_EMBD, usual),
-                ("ffn_down", _N_EMBD, _N_FF, finer),
-            )
-        ]
-    sizes = {f"llama.{key}": value for key, value in (_SIZES | {"block_count": n_layer}).items()}
-    write_gguf(path, {"general.architecture": "llama"} | sizes | _vocabulary(n_vocab), tensors)
+    shape = SHAPES[size]
+    metadata = {f"{shape.architecture}.{key}": value for key, value in shape.metadata.items()}
+    metadata["general.architecture"] = shape.architecture
+    file = _PlannedFile(TinyModel(architecture=shape.architecture), metadata | _NO_VOCABULARY)
+    Model(file)  # which asks the file for each tensor that it needs
+
+    tensors = [
+        PlannedTensor(name, sizes, tensor.format, partial(np.asarray, tensor.data))
+        for name, (sizes, tensor) in file.invented.items()
+    ]
+    output = "output.weight" if "output.weight" in file.matrices else "token_embd.weight"
+    for name, sizes in file.matrices.items():
+        format = FORMATS[type if size == "250M" else _type_of(name, sizes, output, shape, type)]
+        tensors.append(PlannedTensor(name, sizes, format, partial(_rows, name, sizes, format)))
+    write_gguf(path, metadata | _vocabulary(shape.metadata["vocab_size"]), tensors)
 
 
-def _norm(name: str) -> PlannedTensor:
-    ones = np.ones(_N_EMBD, np.float32).view(np.uint8)
-    return PlannedTensor(f"{name}.weight", (_N_EMBD,), FORMATS["f32"], ones.copy)
+class _PlannedFile(InventedFile):
+    """It only notes the shapes of the matrices, which are too large to hold all at once."""
+
+    @cached_property
+    def matrices(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        self.matrices[name] = shape
+        return Tensor.zeros(FORMATS["f8_e4m3"], *shape)  # its pages are never touched
 
 
-def _matrix(name: str, *facts: Any) -> PlannedTensor:
-    n_rows, row_length, format = facts
-    return PlannedTensor(
-        f"{name}.weight", (n_rows, row_length), format, partial(_rows, name, *facts)
-    )
+def _type_of(name: str, sizes: tuple[int, ...], output: str, shape: Shape, type: str) -> str:
+    """The main rules by which `llama-quantize` gives each tensor its type."""
+    if "ffn_gate_inp" in name:
+        return "f32"
+    if type == "mxfp4_moe":
+        return "mxfp4" if "_exps" in name else "q8_0"
+    chosen = type.removesuffix("_m")
+    if name == output and type not in ("f16", "q8_0"):
+        chosen = "q6_k"
+    if type.endswith("_m") and (found := re.match(r"blk.(\d+).(attn_v\.|attn_qkv|ffn_down)", name)):
+        layer, n_layer = int(found[1]), shape.metadata["block_count"]
+        if not n_layer // 8 <= layer < 7 * n_layer // 8 or (layer - n_layer // 8) % 3 == 2:
+            chosen = "q6_k"
+    return _FOR_SHORT_ROWS[chosen] if sizes[-1] % FORMATS[chosen].block_size else chosen
 
 
-def _rows(seed: str, n_rows: int, row_length: int, format: Format) -> Bytes:
-    scale, shape = math.sqrt(3 / row_length), (_DISTINCT_ROWS, row_length)
+def _rows(name: str, sizes: tuple[int, ...], format: Format) -> Bytes:
+    n_rows, row_length = math.prod(sizes[:-1]), sizes[-1]
+    # Embeddings must outweigh what the layers add, or all tokens would go to the same few experts.
+    scale = 4 if name == "token_embd.weight" else math.sqrt(3 / row_length)
+    seed, shape = name, (min(n_rows, _DISTINCT_ROWS), row_length)
     if format.writable:
         values = seeded_floats(seed, *shape) * np.float32(scale)
         rows = Kernels().quantize(values, format, runtime=False).data

@@ -18,6 +18,7 @@ AVX2, AVX512 = "+avx2,+fma,+f16c", "+avx512f,+avx512bw"
 LESSER_CPU = {
     "avx512vnni": {},
     "avx512": {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": f"{AVX2},{AVX512}"},
+    "avxvnni": {},  # in AVX-512's encoding, unless it is this CPU's best
     "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2},
     "portable": {"NUMBA_CPU_NAME": "generic"} if platform.machine() == "x86_64" else {},
 }
@@ -55,3 +56,20 @@ def test_the_logits_of_seeded_models_have_not_moved(kernels):
 
 def test_an_unknown_lowering_is_refused():
     assert "REFENGINE_SIMD is 'mmx'" in python("mmx", "-c", "import refengine.kernels").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for an Intel laptop")
+def test_a_cpu_with_avx_vnni_alone_gets_that_instruction(tmp_path):
+    program = """
+from numba import types as t
+from refengine.kernels.fast.matmul import matmul_for
+from refengine.kernels.formats import FORMATS
+kernel, ints = matmul_for(FORMATS["q4_0"]), t.int32[::1]
+kernel.compile((t.int64[::1], t.uint8[:, :, :, ::1], ints, t.float32[:, ::1], ints, t.float32[::1]))
+print(*kernel.inspect_asm().values())
+"""
+    laptop = {"NUMBA_CPU_NAME": "alderlake", "NUMBA_CPU_FEATURES": f"{AVX2},+avxvnni"}
+    env = os.environ | laptop | {"REFENGINE_CACHE": str(tmp_path), "REFENGINE_SIMD": ""}
+    assembly = subprocess.check_output([sys.executable, "-P", "-c", program], env=env, text=True)
+    assert "{vex}\tvpdpbusd" in assembly and "zmm" not in assembly

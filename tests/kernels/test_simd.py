@@ -41,10 +41,43 @@ def test_matmul(format):
         stored(format, 32, width),
         stored(FORMATS["f32"], 1, width),
     )
-    for n_tokens in 0, 1, 3, 4, 9, 135:
+    for n_tokens in 0, 1, 2, 3, 4, 9, 135:
         x = normal(n_tokens, width) * np.float32(np.logspace(-7, 4, n_tokens))[:, None]
         for fast, spec in zip(FAST.matmul(x, matrices), SPEC.matmul(x, matrices), strict=True):
             assert_same_bits(fast, spec)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "f16"])
+@pytest.mark.parametrize(("n_tokens", "n_uses"), [(0, 1), (1, 1), (1, 3), (7, 2), (230, 2)])
+def test_matmul_by_choice(name, n_tokens, n_uses):
+    formats = FORMATS[name], FORMATS[name], FORMATS["f32"]
+    choices = [
+        tuple(stored(f, n, 256, seed=i) for f, n in zip(formats, (40, 32, 3), strict=True))
+        for i in range(5)
+    ]
+    x, odds = normal(n_tokens, 256), [0.6, 0, 0.3, 0.09, 0.01]
+    which = np.random.default_rng(0).choice(5, n_tokens * n_uses, p=odds).astype(np.int32)
+    products = [SPEC.matmul(x, matrices) for matrices in choices]
+    for ops in SPEC, FAST:
+        for matrix, result in enumerate(ops.matmul_each(x, choices, which)):
+            expected = [products[c][matrix][row // n_uses] for row, c in enumerate(which)]
+            assert_same_bits(result, np.float32(expected).reshape(result.shape))
+
+
+@pytest.mark.parametrize("ops", [SPEC, FAST], ids=["spec", "fast"])
+def test_choices_are_checked_before_they_are_used(ops):
+    x, matrix = normal(2, 32), (stored(FORMATS["q4_0"], 8, 32),)
+    for choices, which, cause in (
+        ([matrix], [0, 1], "does not exist"),
+        ([matrix], [-1, 0], "does not exist"),
+        ([matrix], [0, 0, 0], "equally"),
+        ([matrix], [], "equally"),
+        ([matrix, (stored(FORMATS["q4_0"], 9, 32),)], [0, 1], "differ"),
+    ):
+        with pytest.raises(InvalidArgument, match=cause):
+            ops.matmul_each(x, choices, np.int32(which))
+    with pytest.raises(InvalidArgument, match="outside its table"):
+        ops.add_rows(x, normal(3, 32), np.int32([0, 3]))
 
 
 @each_matmul(f for f in WEIGHTS if f.quantized and f.kind not in low_bit.KINDS)
@@ -122,6 +155,37 @@ def test_rowwise_kernels(width):
     x, y = normal(300, width) * 9, normal(300, width, seed=1)
     assert_same_bits(FAST.rms_norm(x, y[0], 1e-5), SPEC.rms_norm(x, y[0], 1e-5))
     assert_same_bits(FAST.swiglu(x, y), SPEC.swiglu(x, y))
+    assert_same_bits(FAST.clamped_swiglu(x, y, 7, 1.7, 1), SPEC.clamped_swiglu(x, y, 7, 1.7, 1))
+    assert_same_bits(FAST.sigmoid(x), SPEC.sigmoid(x))
+
+    triples, weights, ids = x.reshape(100, 3, -1), normal(100, 3), np.int32([2, 0, 5] * 100)
+    a, b, c = (triples * weights[..., None]).swapaxes(0, 1)
+    for ops in SPEC, FAST:
+        assert_same_bits(ops.weighted_sum(triples, weights), a + b + c)
+        ops.add_rows(total := x.copy(), y, ids)
+        assert_same_bits(total, x + y[ids])
+
+
+@pytest.mark.parametrize("ops", [SPEC, FAST], ids=["spec", "fast"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda a: a,
+        lambda a: a[:, :1],
+        lambda a: a[..., :1],
+        lambda a: a[0, 0],
+        lambda a: a[::-1, :, ::-1],
+        lambda a: a.reshape(6, 60, 70).swapaxes(0, 1),
+    ],
+)
+def test_arithmetic_on_views_is_numpys(ops, view):
+    x, y = normal(60, 6, 140)[..., 3:73], view(normal(60, 6, 70, seed=1))
+    expected = (x + y) * y * np.float32(0.3)
+    ops.add(x, y)
+    ops.mul(x, y)
+    ops.mul(x, 0.3)
+    assert_same_bits(ops.copy(x), expected)
+    assert_same_bits(ops.concatenate(y, y[..., :5]), np.concatenate([y, y[..., :5]], -1))
 
 
 def test_gelu_and_the_indexer():
@@ -137,12 +201,16 @@ def test_gelu_and_the_indexer():
 
 
 @pytest.mark.parametrize("n_rates", [1, 16])
-def test_recurrences(n_rates):
-    rows, results = (np.int32([0, 1, 1, 2, 3]), np.int32([1, 1, 1, 3, 3])), []
-    x, a, b = normal(5, 600), -abs(normal(n_rates, 600)), normal(5, 2, 16)
+@pytest.mark.parametrize("width", [6, 600, 256])
+@pytest.mark.parametrize("n_more", [0, 20])
+def test_recurrences(n_rates, width, n_more):
+    rows = np.int32([0, 1, 1, 2, 3] + [3] * n_more), np.int32([1, 1, 1, 3, 3] + [3] * n_more)
+    rows[1][-1] = 0 if n_more else 3  # the state before the last token is kept too
+    x, a, b = normal(5 + n_more, width), -abs(normal(n_rates, width)), normal(5 + n_more, 2, 16)
+    results = []
     for ops in SPEC, FAST:
-        conv_state, ssm_state = normal(4, 3, 600), normal(4, 16, 600)
-        y = ops.convolve(x, normal(4, 600), conv_state, rows)
+        conv_state, ssm_state = normal(4, 3, width), normal(4, 16, width)
+        y = ops.convolve(x, normal(4, width), conv_state, rows)
         results.append([y, ops.scan(y, x, a, b, b * b, ssm_state, rows), conv_state, ssm_state])
     for spec, fast in zip(*results, strict=True):
         assert_same_bits(fast, spec)

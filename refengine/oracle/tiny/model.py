@@ -125,7 +125,7 @@ class TinyModel(Strict):
         """Its sub-caches. This makes no weights."""
         if path := self.own_file():
             return read_layout(GgufFile(path))
-        return read_layout(_InventedFile(self, self._file_metadata()))
+        return read_layout(InventedFile(self, self._file_metadata()))
 
     def attention_rows(self) -> list[LayerShape]:
         return [row for shape in self.layout().values() for row in shape.readers.values()]
@@ -163,7 +163,7 @@ class TinyModel(Strict):
                 shutil.copyfile(own, copy)
             return self.load()[1]
         metadata = self._file_metadata()
-        file = _InventedFile(self, metadata)
+        file = InventedFile(self, metadata)
         n_vocab = Model(file).n_vocab
         if self.vocabulary:
             metadata = {k: v for k, v in metadata.items() if v or not k.endswith(_LEFT_OUT_IF_ZERO)}
@@ -199,7 +199,7 @@ def _load(recipe: str) -> tuple[Model, str]:
     return Model.load(path.replace(path.with_name(name))), sha256
 
 
-class _InventedFile(GgufFile):
+class InventedFile(GgufFile):
     """A file that has whatever an architecture asks of it. Upstream then confirms the shapes."""
 
     def __init__(self, model: TinyModel, metadata: dict[str, Any]) -> None:
