@@ -1,10 +1,14 @@
 """Which instruction set the fast kernels are lowered to."""
 
 import os
+import platform
 
+from llvmlite import binding
 from numba.core import codegen, config
 
 from refengine.errors import InvalidArgument
+
+ARM = "aarch64", "arm64"  # as Linux and macOS name it
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw"}
@@ -16,6 +20,15 @@ _REQUIRES = {  # best first
     "neon": {"dotprod"},
     "portable": set(),
 }
+_SUM_OF_SQUARES = """
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+define i32 @sum_of_squares(<16 x i8> %bytes) {
+  %wide = sext <16 x i8> %bytes to <16 x i32>
+  %squares = mul <16 x i32> %wide, %wide
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %squares)
+  ret i32 %sum
+}
+"""
 
 
 def available_lowerings() -> list[str]:
@@ -26,7 +39,18 @@ def available_lowerings() -> list[str]:
     features = {name[1:] for name in listed.split(",") if name.startswith("+")}
     if {"avx512vnni", "avx512vl"} <= features:  # the same instructions in another encoding
         features.add("avxvnni")
+    if platform.machine() in ARM and _has_dot_product(listed):
+        features.add("dotprod")
     return [name for name, needs in _REQUIRES.items() if needs <= features]
+
+
+def _has_dot_product(features: str) -> bool:
+    """On Arm, LLVM lists few features and goes by the CPU's name. So see what code it writes."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    name = config.CPU_NAME or binding.get_host_cpu_name()
+    machine = binding.Target.from_default_triple().create_target_machine(name, features)
+    return "sdot" in machine.emit_assembly(binding.parse_assembly(_SUM_OF_SQUARES))
 
 
 def _choose() -> str:

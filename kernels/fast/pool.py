@@ -27,6 +27,7 @@ from refengine.errors import InvalidArgument
 from refengine.system.interrupts import uninterrupted
 
 from ..jit import helper, kernel
+from ..target import ARM
 from .tiles import call_llvm, primitive
 
 JobQueue = NDArray[np.int64]
@@ -248,7 +249,7 @@ def _pause(_: Any) -> Any:
         """Tell the CPU that this is a loop that waits."""
         if platform.machine() == "x86_64":
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
-        elif platform.machine() in ("aarch64", "arm64"):
+        elif platform.machine() in ARM:
             call_llvm(builder, "llvm.aarch64.hint", ir.VoidType(), ir.IntType(32)(1))  # yield
 
     return types.void(), generate

@@ -6,6 +6,7 @@ from support.checks import assert_same_bits
 from support.slow_types import SLOW_TYPES
 
 import refengine
+from refengine import InvalidArgument
 from refengine.kernels.api import kernel_set
 from refengine.kernels.formats import FORMATS, Tensor
 from refengine.kernels.spec import low_bit
