@@ -1,10 +1,23 @@
-from refengine.bench import targets
-from refengine.kernels.fast.limits import Limits
+import pytest
+
+from refengine.bench import roofline, targets, workloads
+from refengine.kernels.fast.limits import Peaks
+from refengine.oracle.formats.scenario import Options
+from refengine.oracle.tiny.model import TinyModel
 
 
-def test_a_slow_moment_lowers_the_bandwidth_but_not_the_arithmetic_peak(monkeypatch):
-    readings = iter([Limits(18, 267, 91), Limits(25, 448, 147), Limits(15, 300, 100)])
-    monkeypatch.setattr(targets, "measure_limits", lambda n_threads: next(readings))
+def test_a_slow_moment_does_not_lower_the_arithmetic_peak(monkeypatch, model):
+    readings = iter([Peaks(267, 91), Peaks(448, 147), Peaks(300, 100)])
+    monkeypatch.setattr(targets, "measure_peaks", lambda n_threads: next(readings))
     bench = targets.Bench(n_threads=2, n_rounds=1, upstream=None)
-    assert bench._limits_now() == Limits(25, 448, 147)
-    assert bench._limits_now() == Limits(15, 448, 147)
+    first, second = (bench._limit_now(model, workloads.prompt(), Options()) for _ in range(2))
+    assert first == second and bench.peaks == Peaks(448, 147)
+
+
+def test_a_token_reads_only_its_own_experts():
+    def n_bytes(n_used):
+        model = TinyModel(architecture="qwen3moe", metadata={"expert_used_count": n_used}).load()[0]
+        return roofline.bytes_read(model, workloads.generation(), Options())
+
+    n_layers, one_expert = 2, 3 * 64 * 32 * 4
+    assert n_bytes(3) - n_bytes(2) == pytest.approx(n_layers * one_expert)

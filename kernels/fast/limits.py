@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,52 +13,60 @@ from .lowerings import TILE_COLS, TILE_ROWS, dot_bytes
 from .pool import JobQueue, Pool, parallel
 from .tiles import LANES, fma, load, prefetch, splat, store, zeros
 
-_BYTES_TO_READ = 1 << 30  # more than any CPU's cache
 _N_STEPS = 1 << 22
 _ROWS = 2 * TILE_ROWS if TILE_COLS > 1 else TILE_ROWS + 1  # enough to hide an instruction's latency
 
 
-class Limits(NamedTuple):
+class Peaks(NamedTuple):
     """Each is per second. A multiply and an add are two operations."""
 
-    read_bytes: float
     int8_operations: float
     float_operations: float
 
 
-def measure_limits(n_threads: int) -> Limits:
-    pool = Pool(n_threads)
-
-    def best_time(loop: Callable[..., None], data: np.ndarray) -> float:
-        times = []
-        for _ in range(6):
-            pool.wake()
-            start = time.perf_counter()
-            loop(pool.queue, data)
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    large = np.ones((n_threads, _BYTES_TO_READ // n_threads // 4096 * 1024), np.int32)
-    small = np.zeros((n_threads, 64, 4 * LANES), np.int32)
+def measure_peaks(n_threads: int) -> Peaks:
+    pool, data = Pool(n_threads), np.zeros((n_threads, 64, 4 * LANES), np.int32)
     n_operations = 2 * n_threads * _N_STEPS * _ROWS * TILE_COLS * LANES
-    return Limits(
-        large.nbytes / best_time(_read, large),
-        4 * n_operations / best_time(_multiply_bytes, small),
-        n_operations / best_time(_multiply_floats, small.view(np.float32)),
+    return Peaks(
+        4 * n_operations / _best_time(pool, _multiply_bytes, data),
+        n_operations / _best_time(pool, _multiply_floats, data.view(np.float32)),
     )
 
 
+def measure_bandwidth(n_threads: int, n_bytes: int) -> float:
+    """Bytes a second, reading this many over and over, so that the CPU's cache keeps its share.
+
+    CPUs differ in how they read fastest, so this is the best of a few ways.
+    """
+    pool, n_tasks = Pool(n_threads), max(n_threads, n_bytes >> 22)
+    data = np.ones((n_tasks, max(1, n_bytes // n_tasks // 4096) * 1024), np.int32)
+    ways = product((1, 2, 4), (0, 512))
+    return data.nbytes / min(_best_time(pool, _read, data, *way) for way in ways)
+
+
+def _best_time(pool: Pool, loop: Callable[..., None], *arguments: Any) -> float:
+    times = []
+    for _ in range(5):
+        pool.wake()
+        start = time.perf_counter()
+        loop(pool.queue, *arguments)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
 @kernel
-def _read(queue: JobQueue, data: Ints) -> None:
-    parallel(queue, len(data), _read_task, data)
+def _read(queue: JobQueue, data: Ints, n_places: int, words_ahead: int) -> None:
+    parallel(queue, len(data), _read_task, data, n_places, words_ahead)
 
 
 @helper
-def _read_task(_: int, i: int, data: Ints) -> None:
-    total = zeros(np.int32, 1, 1)
-    for at in range(0, data.shape[1], LANES):
-        prefetch(data, (i, at + 1024))
-        total |= load(np.int32, data, (i, at), 1, 1)
+def _read_task(_: int, i: int, data: Ints, n_places: int, words_ahead: int) -> None:
+    total, length = zeros(np.int32, 1, 1), data.shape[1] // n_places
+    for at in range(0, length, LANES):
+        for place in range(n_places):
+            if words_ahead:
+                prefetch(data, (i, place * length + at + words_ahead))
+            total |= load(np.int32, data, (i, place * length + at), 1, 1)
     store(np.int32, data, (i, 0), total)
 
 

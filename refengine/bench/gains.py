@@ -5,6 +5,7 @@ from collections.abc import Callable
 from statistics import median
 
 from refengine.context import Context
+from refengine.memory.batch import Batch
 from refengine.models.model import Model
 from refengine.text.chat.conversation import Chat
 from refengine.text.drafts import Draft
@@ -37,6 +38,23 @@ def parallel(model: Model, n_sequences: int, n_threads: int) -> Rate:
         return sum(len(story.tokens) for story in stories) / (time.perf_counter() - start)
 
     return rate
+
+
+def step_seconds(model: Model, n_threads: int, n_rounds: int) -> list[float]:
+    """The time to decode one token for each of so many sequences, from 1 to 16."""
+    ctx = Context(model, n_ctx=256, n_seq_max=16, kv_unified=True, n_threads=n_threads)
+
+    def step(n_sequences: int) -> float:
+        ctx.memory.clear()
+        batch = Batch()
+        for seq in range(n_sequences):
+            batch.add(seq, 0, seq)
+        start = time.perf_counter()
+        ctx.decode(batch)
+        return time.perf_counter() - start
+
+    rounds = [[step(n) for n in range(1, 17)] for _ in range(2 + 4 * n_rounds)][2:]
+    return [median(each) for each in zip(*rounds, strict=True)]
 
 
 def copy_editing(model: Model, draft: Draft | None, n_threads: int) -> Rate:

@@ -1,33 +1,70 @@
-"""How fast a workload could go, if the machine did nothing but its arithmetic or its reading."""
+"""The least work that a model's token takes, to hold against what the machine can do.
+
+Whatever is uncertain is left out, so that no engine can beat the limit.
+"""
 
 import math
+from collections.abc import Iterator
 
-from refengine.kernels.fast.limits import Limits
+from refengine.kernels.fast.limits import Peaks
+from refengine.kernels.formats import Tensor, format_named
+from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.recurrent.shape import RecurrentShape
+from refengine.models.hyperparameters import Hyperparameters
 from refengine.models.model import Model
-from refengine.options import cache_bytes
 from refengine.oracle.formats.scenario import Options
 
 from .workloads import Workload
 
 
-def best_rate(model: Model, work: Workload, options: Options, limits: Limits) -> float:
-    """In the workload's own unit, for a llama model with tied embeddings."""
-    types = {"type_k": options.type_k, "type_v": options.type_v}
-    per_cell = sum(cache_bytes(model.path, n_ctx=256, **types).values()) / 256
-    if not work.per_call:  # a shift reads every key
-        return limits.read_bytes / (per_cell / 2)
+def bytes_read(model: Model, work: Workload, options: Options) -> float:
+    """For one generated token: its weights and its memory. For a shift: every key."""
+    keys, values = format_named(options.type_k), format_named(options.type_v)
+    n_bytes = 0.0
+    for _, shape, n_cells in _attention_layers(model, work):
+        n_bytes += n_cells * shape.n_head_kv * keys.row_bytes(shape.key_dim)
+        if work.per_call and shape.kind == "heads":
+            n_bytes += n_cells * shape.n_head_kv * values.row_bytes(shape.value_dim)
+    if work.per_call:
+        n_bytes += 4 * _n_state_values(model)
+        n_bytes += sum(share * tensor.data.size for _, tensor, share in _weights(model))
+    return n_bytes
 
-    file, n_cells = model._file, work.depth + work.n_tokens / 2
-    tensors = {name: file.tensor(name, *file.shape(name)) for name in file.tensor_names()}
-    if work.per_call == 1:  # a token reads every weight, and the cache
-        n_bytes = sum(tensor.data.size for tensor in tensors.values())
-        return limits.read_bytes / (n_bytes + n_cells * per_cell)
 
-    seconds = 0.0  # a prompt multiplies: by every weight, and by each key and value before it
-    for name, tensor in tensors.items():
-        if name.startswith("blk."):
-            rate = limits.int8_operations if tensor.format.quantized else limits.float_operations
-            seconds += 2 * math.prod(file.shape(name)) / rate
-        if name.endswith("attn_q.weight"):
-            seconds += 4 * len(tensor.data) * n_cells / limits.float_operations
-    return 1 / seconds
+def prompt_seconds(model: Model, work: Workload, peaks: Peaks) -> float:
+    """For one token. It meets no output matrix, and skips the last layer's feed-forward network."""
+    hp, seconds = Hyperparameters(model._file), 0.0
+    for name, tensor, share in _weights(model):
+        is_skipped = name.startswith(f"blk.{hp.n_layer - 1}.ffn")
+        if name.startswith("blk.") and tensor.data.ndim > 1 and not is_skipped:
+            n_weights = math.prod(tensor.data.shape[:-1]) * tensor.row_length
+            rate = peaks.int8_operations if tensor.format.quantized else peaks.float_operations
+            seconds += 2 * share * n_weights / rate
+    n_products = 2.0 * _n_state_values(model)  # each is written and read
+    for layer, shape, n_cells in _attention_layers(model, work):
+        n_products += hp.n_head(layer) * (shape.key_dim + shape.value_dim) * n_cells
+    return seconds + 2 * n_products / peaks.float_operations
+
+
+def _weights(model: Model) -> Iterator[tuple[str, Tensor, float]]:
+    """Each tensor, and the share of it that a token uses."""
+    file, hp = model._file, Hyperparameters(model._file)
+    of_experts = hp.get("expert_used_count", int, 0) / hp.get("expert_count", int, 1)
+    for name in file.tensor_names():
+        if name != "token_embd.weight" or "output.weight" not in file:
+            yield name, file.tensor(name, *file.shape(name)), of_experts if "_exps" in name else 1
+
+
+def _attention_layers(model: Model, work: Workload) -> Iterator[tuple[int, LayerShape, float]]:
+    """Each layer, its rows, and how many cells a token sees on average."""
+    for cache in model._network.layout.values():
+        if isinstance(cache, AttentionShape):
+            seen = [work.depth + i for i in range(work.n_tokens or 1)]
+            mean = sum(min(n, cache.window.size or n) for n in seen) / len(seen)
+            yield from ((layer, shape, mean) for layer, shape in cache.layers.items())
+
+
+def _n_state_values(model: Model) -> int:
+    caches = model._network.layout.values()
+    return sum(len(c.layers) * math.prod(c.ssm) for c in caches if isinstance(c, RecurrentShape))

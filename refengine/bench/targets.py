@@ -4,14 +4,15 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
 
 from refengine.context import Context
 from refengine.kernels import View, copy
-from refengine.kernels.fast.limits import Limits, measure_limits
+from refengine.kernels.fast.limits import Peaks, measure_bandwidth, measure_peaks
+from refengine.kernels.formats import FORMATS
 from refengine.kernels.target import LOWERING
 from refengine.models.model import Model
 from refengine.options import cache_bytes
@@ -21,7 +22,8 @@ from refengine.text.drafts import DraftModel, Lookahead, Lookup
 
 from . import footprint, gains, workloads
 from .models import REAL, model_file
-from .roofline import best_rate
+from .roofline import bytes_read, prompt_seconds
+from .shapes import SHAPES
 from .throughput import measure_throughput
 
 SIZES, TYPES = ("135M", "360M", "1B"), ("q4_0", "q5_0", "q8_0", "q4_k_m")
@@ -29,6 +31,8 @@ LOW_BIT_TYPES = (
     *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
     *("tq1_0", "tq2_0", "q1_0", "q2_0", "mxfp4", "nvfp4", "f8_e4m3"),
 )
+_FOR_PROMPTS = dict.fromkeys(["lfm2", "mamba2", "qwen35"], 2.0)
+_FOR_PROMPTS |= dict.fromkeys(["deepseek2", "qwen3moe", "gpt-oss"], 2.3)
 _DEPTH, _MB = 4096, 1e6
 
 
@@ -41,7 +45,11 @@ class Figure:
     ratio: float | None = None
     target: str = ""
     met: bool | None = None  # None: not judged, since there was nothing to compare with
-    of_limit: float | None = None  # the fraction of what the hardware allows
+    limit: float | None = None  # what the hardware allows, in the same unit
+
+    @property
+    def of_limit(self) -> float | None:
+        return self.ours / self.limit if self.limit else None
 
 
 Measure = Callable[[], Figure | None]  # None: its model takes upstream to make
@@ -52,43 +60,56 @@ class Bench:
         self.n_threads, self.n_rounds, self.upstream = n_threads, n_rounds, upstream
 
     @cached_property
-    def limits(self) -> Limits:
-        return measure_limits(self.n_threads)
+    def peaks(self) -> Peaks:
+        return measure_peaks(self.n_threads)
 
-    def _limits_now(self) -> Limits:
+    def _limit_now(self, model: Model, work: workloads.Workload, options: Options) -> float:
         """A shared machine's bandwidth changes by the minute. Its arithmetic has a fixed peak."""
-        best, now = self.limits, measure_limits(self.n_threads)
-        self.limits = Limits(*map(max, best, now))
-        return self.limits._replace(read_bytes=now.read_bytes)
+        if work.per_call > 1:
+            self.peaks = Peaks(*map(max, self.peaks, measure_peaks(self.n_threads)))
+            return 1 / prompt_seconds(model, work, self.peaks)
+        n_bytes = bytes_read(model, work, options)
+        n_units = 1 if work.per_call else work.depth  # a shift's rate is in cells
+        return n_units * measure_bandwidth(self.n_threads, int(n_bytes)) / n_bytes
 
     def rows(self) -> Iterator[tuple[str, Measure]]:
         prompt, generation = workloads.prompt, workloads.generation
-        for_prompts = 2.0 if LOWERING == "avx512vnni" else 1.5
-        for work, least in (prompt(), for_prompts), (generation(), 1.3):
-            for size, type in product(SIZES, TYPES):
-                yield self._race(work, size, type, "f16", least)
-        for work in prompt(depth=_DEPTH), generation(depth=_DEPTH):
-            for size, cache in product(SIZES, ("f16", "q8_0")):
-                yield self._race(work, size, "q4_0", cache, 1.5)
-        for work, size in product((prompt(), generation()), SIZES):
-            yield self._race(work, size, "f16", "f16", 1.0)
+        for_dense = {"avx512vnni": 2.7, "portable": 1.0}.get(LOWERING, 2.0)
+        for size, type in product(SIZES, TYPES):
+            yield self._race(prompt(), size, type, for_dense)
+            yield self._race(generation(), size, type, 1.3, or_of_limit=0.85)
+        for size in SIZES:
+            yield self._race(prompt(), size, "f16", 1.0)
+            yield self._race(generation(), size, "f16", 1.3, or_of_limit=0.85)
+        for size, least in (dict.fromkeys(["qwen3", "gemma3"], for_dense) | _FOR_PROMPTS).items():
+            yield self._race(prompt(), size, SHAPES[size].type, least)
+            yield self._race(generation(), size, SHAPES[size].type, 1.3, or_of_limit=0.85)
         for size, cache in product(SIZES, ("f16", "q8_0")):
-            yield self._race(workloads.shift(_DEPTH), size, "q4_0", cache, 1.0)
-        for type in LOW_BIT_TYPES:
-            yield self._short_race(prompt(128), type, 1.0)
-            yield self._short_race(generation(16), type, 0.9)
+            yield self._race(prompt(depth=_DEPTH), size, "q4_0", 1.5, cache=cache)
+            yield self._race(generation(depth=_DEPTH), size, "q4_0", 0, 0.6, cache=cache)
+            yield self._race(workloads.shift(_DEPTH), size, "q4_0", 1.0, cache=cache)
+        for type in "q4_0", *LOW_BIT_TYPES:
+            # A quantized cache needs flash attention, so upstream has only one setting to time.
+            race = partial(self._race, size="250M", type=type, cache="q8_0")
+            yield race(prompt(128), least=1.0)
+            if 8 * FORMATS[type].block_bytes < 4 * FORMATS[type].block_size:
+                yield race(generation(16), least=1.1)
+            else:
+                yield race(generation(16), least=1.3, or_of_limit=0.85)
         for size in REAL:
             yield self._on_file(f"parallel8 {size} q8_0", size, "q8_0", self._parallel)
+            yield self._on_file(f"batches {size} q8_0", size, "q8_0", self._batches)
             yield self._speculating("lookup", size, least=1.5)
         yield self._speculating("lookahead", "360M")
         yield self._speculating("draft", "360M")
         yield "copy contiguous", partial(self._copy, gap=0)
         yield "copy by rows", partial(self._copy, gap=1)
-        for size, type in product(SIZES, ("q4_0", "q4_k_m")):
+        for size in *SIZES, "deepseek2", "qwen3moe", "gpt-oss":
+            type = SHAPES[size].type if size in SHAPES else "q4_k_m"
             yield self._on_file(f"memory {size} {type}", size, type, self._memory)
         for size, type in product(SIZES, ("q4_0", "q4_k_m")):
             yield self._on_file(f"start {size} {type}", size, type, self._start)
-        for size, type in ("135M", "q4_0"), ("360M", "q4_k_m"):
+        for size, type in ("135M", "q4_0"), ("360M", "q4_k_m"), ("deepseek2", "q4_k_m"):
             yield self._on_file(f"first run {size} {type}", size, type, self._first_run)
 
     def _on_file(
@@ -101,43 +122,42 @@ class Bench:
         return name, made_and_measured
 
     def _race(
-        self, work: workloads.Workload, size: str, type: str, cache: str, least: float
+        self,
+        work: workloads.Workload,
+        size: str,
+        type: str,
+        least: float,  # the ratio to reach, or 0
+        or_of_limit: float = 0,
+        cache: str = "f16",
     ) -> tuple[str, Measure]:
         def measure(path: Path) -> Figure:
             model, options = Model.load(path), Options(type_k=cache, type_v=cache, flash_attn=True)
+            before = self._limit_now(model, work, options)
             row = measure_throughput(
                 model, work, options, self.n_threads, self.n_rounds, self.upstream
             )
-            of_limit = row.ours / best_rate(model, work, options, self._limits_now())
-            target, met = f"{least}x", None if row.ratio is None else row.ratio >= least
-            if work == workloads.generation() and type != "f16":
-                target, met = f"{target} or 85%", of_limit >= 0.85 or met
-            unit = "tokens/s" if work.per_call else "cells/s"
+            limit = max(before, self._limit_now(model, work, options))
+            met = None if least and row.ratio is None else 0 < least <= (row.ratio or 0)
+            met = 0 < or_of_limit <= row.ours / limit or met
+            targets = [f"{least}x"] * bool(least) + [f"{or_of_limit:.0%}"] * bool(or_of_limit)
+            unit, theirs = "tokens/s" if work.per_call else "cells/s", row.upstream
             return Figure(
-                row.ours, unit, "upstream", row.upstream, row.ratio, target, met, of_limit
+                row.ours, unit, "upstream", theirs, row.ratio, " or ".join(targets), met, limit
             )
 
         name = f"{work.name} {size} {type}" + f" cache {cache}" * bool(work.depth)
         return self._on_file(name, size, type, measure)
 
-    def _short_race(self, work: workloads.Workload, type: str, least: float) -> tuple[str, Measure]:
-        def measure(path: Path) -> Figure:
-            # A quantized cache needs flash attention, so upstream has only one setting to time.
-            options = Options(type_k="q8_0", type_v="q8_0", flash_attn=True)
-            row = measure_throughput(
-                Model.load(path), work, options, self.n_threads, self.n_rounds, self.upstream
-            )
-            met = None if row.ratio is None else row.ratio >= least
-            return Figure(
-                row.ours, "tokens/s", "upstream", row.upstream, row.ratio, f"{least}x", met
-            )
-
-        return self._on_file(f"{work.name} 250M {type}", "250M", type, measure)
-
     def _parallel(self, path: Path) -> Figure:
         model = Model.load(path)
         eight, one = (gains.parallel(model, n, self.n_threads) for n in (8, 1))
         return _gain(gains.in_turns(eight, one, self.n_rounds), "tokens/s", "one", 3.0)
+
+    def _batches(self, path: Path) -> Figure:
+        """The most by which a step for some sequences takes longer than one for more of them."""
+        seconds = gains.step_seconds(Model.load(path), self.n_threads, self.n_rounds)
+        ratio, ours, theirs = max((a / b, a, b) for a, b in combinations(seconds, 2))
+        return Figure(1e3 * ours, "ms", "a larger", 1e3 * theirs, ratio, "at most 1x", ratio <= 1)
 
     def _speculating(self, how: str, size: str, least: float = 0) -> tuple[str, Measure]:
         def measure(path: Path) -> Figure:
@@ -176,12 +196,12 @@ class Bench:
     def _start(self, path: Path) -> Figure:
         seconds, ratio = footprint.start_ratio(path, self.n_threads, self.n_rounds)
         return Figure(
-            seconds, "s", "import numba", seconds / ratio, ratio, "at most 4x", ratio <= 4
+            seconds, "s", "import numba", seconds / ratio, ratio, "at most 3x", ratio <= 3
         )
 
     def _first_run(self, path: Path) -> Figure:
         seconds = footprint.first_run_seconds(path, self.n_threads)
-        return Figure(seconds, "s", target="at most 60 s", met=seconds <= 60)
+        return Figure(seconds, "s", target="at most 40 s", met=seconds <= 40)
 
 
 def _gain(rates: tuple[float, float, float], unit: str, against: str, least: float) -> Figure:

@@ -12,6 +12,7 @@ from refengine.bench import workloads
 from refengine.bench.targets import Bench, Figure
 from refengine.bench.throughput import measure_throughput
 from refengine.kernels.api import default_threads
+from refengine.kernels.fast.limits import measure_bandwidth
 from refengine.kernels.target import LOWERING
 from refengine.models.model import Model
 from refengine.oracle.engines.upstream import Upstream, why_unavailable
@@ -95,27 +96,30 @@ def _targets(bench: Bench, keywords: tuple[str, ...], setup: dict[str, Any], as_
     rows = [row for row in bench.rows() if any(w <= set(row[0].split()) for w in wanted)]
     if not rows:
         raise click.UsageError("no target has those words; try -k 'pp512 135M'")
-    limits, results = bench.limits, []
+    results = []
     if not as_json:
         report(", ".join(f"{key} {value}" for key, value in setup.items()))
-        report(
-            f"limits: reads {limits.read_bytes / 1e9:.1f} GB/s, "
-            f"int8 {limits.int8_operations / 1e9:.0f} GOP/s, "
-            f"float32 {limits.float_operations / 1e9:.0f} GFLOP/s"
-        )
-        report(_line("work", "refengine", "against", "ratio", "of limit", "target"))
+        report(_line("work", "refengine", "against", "ratio", "limit", "of limit", "target"))
     for name, measure in progress(rows):
         figure = measure()
-        results.append({"work": name} | (asdict(figure) if figure else {"skipped": True}))
+        results.append({"work": name} | (_fields(figure) if figure else {"skipped": True}))
         if not as_json:
             report(_line(name, *_cells(figure)))
+    limits = {"read_bytes": measure_bandwidth(bench.n_threads, 1 << 30)} | bench.peaks._asdict()
     if as_json:
-        show(json.dumps(setup | {"limits": limits._asdict(), "results": results}, indent=2) + "\n")
+        show(json.dumps(setup | {"limits": limits, "results": results}, indent=2) + "\n")
+    else:
+        text = "limits: reads {:.1f} GB/s, int8 {:.0f} GOP/s, float32 {:.0f} GFLOP/s"
+        report(text.format(*(limit / 1e9 for limit in limits.values())))
+
+
+def _fields(figure: Figure) -> dict[str, Any]:
+    return asdict(figure) | {"of_limit": figure.of_limit}
 
 
 def _cells(figure: Figure | None) -> list[str]:
     if not figure:
-        return ["skipped", "", "", "", ""]
+        return ["skipped", "", "", "", "", ""]
 
     def number(value: float) -> str:
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
@@ -125,10 +129,11 @@ def _cells(figure: Figure | None) -> list[str]:
         f"{number(figure.ours)} {figure.unit}",
         f"{figure.against} {number(figure.theirs)}" if figure.theirs else "",
         f"{figure.ratio:.2f}x" if figure.ratio else "",
+        number(figure.limit) if figure.limit else "",
         f"{figure.of_limit:.0%}" if figure.of_limit else "",
         f"{figure.target}: {verdict}" if figure.target else "",
     ]
 
 
 def _line(*cells: str) -> str:
-    return "{:<33}{:>18}{:>20}{:>8}{:>10}  {}".format(*cells).rstrip()
+    return "{:<33}{:>18}{:>20}{:>8}{:>11}{:>10}  {}".format(*cells).rstrip()

@@ -21,6 +21,8 @@ MAX_DRAFT = 1024
 
 
 class Draft:
+    _n_texts: int | None = None  # how many it can draft for when several run; None for all
+
     def _check(self, ctx: Context) -> None:
         """Raise if it cannot draft for this context."""
 
@@ -60,6 +62,8 @@ class DraftModel(Draft):
 
     It stops after `n_max` tokens, or at one that it gives a probability below `p_min`.
     """
+
+    _n_texts = 1  # its context holds one
 
     def __init__(self, ctx: Context, n_max: int = 7, p_min: float = 0.5) -> None:
         if (
@@ -105,6 +109,8 @@ class Lookahead(Draft):
     The context needs `kv_unified=True`, and an `n_seq_max` of at least `window + n_guesses`.
     A sliding window needs `swa_full`, since cells that sequences share are not reused.
     """
+
+    _n_texts = 0  # it needs the other sequences
 
     def __init__(self, window: int = 3, ngram: int = 3, n_guesses: int = 3) -> None:
         self._window, self._ngram = whole("window", window, 1, 64), whole("ngram", ngram, 2, 64)

@@ -24,12 +24,12 @@ from refengine.system.interrupts import uninterrupted
 from .completion import Completion, Job, LogitsProcessor, Prompt
 from .constraints import constraint_from
 from .disk_cache import DiskCache
-from .drafts import Draft
+from .drafts import Draft, Path
 from .reuse import Slots
 from .sampling import MOST, Sampler, recommended_sampling
-from .scheduling import shares_of
+from .scheduling import Share, shares_of
 from .slot import Slot, common_prefix
-from .speculation import speculate
+from .speculation import check_draft, drafts_beside, speculate
 from .streaming import TextStream
 
 
@@ -42,7 +42,8 @@ class Generator:
     context_shift: when the context fills, drop the older half and go on. Otherwise, CacheFull.
     cache_reuse: beyond the common prefix, reuse runs of at least this many tokens by shifting.
     n_checkpoints: states kept for each sequence, if its memory cannot be rewound.
-    draft: a `Lookup`, `DraftModel` or `Lookahead`, used whenever one completion runs alone.
+    draft: a `Lookup`, `DraftModel` or `Lookahead`. When several completions run at once in a
+        unified cache, a `Lookup` drafts for all of them and a `DraftModel` for one.
     self_extend: (factor, width), llama.cpp's `--grp-attn-n` and `--grp-attn-w`.
     on_progress: called with the tokens done and the total, as a prompt is decoded. If it raises,
         that completion fails with its exception, and the others go on.
@@ -273,15 +274,23 @@ class Generator:
             self._relieve(list(active), error)
 
     def _decode(self, active: dict[Job, Slot]) -> None:
-        shares, batch = shares_of(active, self.ctx), Batch()
-        if not shares:
+        if not (shares := shares_of(active, self.ctx)):
             return
-        for _, slot, tokens, outputs, _ in shares:
-            batch.add(tokens, slot.position(len(slot.tokens)), slot.seq, outputs)
-        logits = self.ctx.decode(batch)
+        drafts = drafts_beside(shares, self._draft) if self._draft and len(active) > 1 else {}
+        try:
+            logits = self.ctx.decode(_batch_of(shares, drafts))
+        except CacheFull:
+            if not drafts:
+                raise
+            drafts, logits = {}, self.ctx.decode(_batch_of(shares, {}))
         self._n_batches, self._n_shares = self._n_batches + 1, self._n_shares + len(shares)
 
         for job, slot, tokens, outputs, pauses in shares:
+            if draft := drafts.get(job):
+                rows, logits = logits[: 1 + len(draft)], logits[1 + len(draft) :]
+                with _failing_alone(job):
+                    check_draft(job, slot, draft, rows)
+                continue
             n_rows = {"none": 0, "last": 1, "all": len(tokens)}[outputs]
             rows, logits = logits[:n_rows], logits[n_rows:]
             slot.tokens += tokens
@@ -381,6 +390,14 @@ class Generator:
             self._crowded = True
         elif len(self._running) == 1:
             jobs[0].finish("error", error)
+
+
+def _batch_of(shares: list[Share], drafts: dict[Job, Path]) -> Batch:
+    batch = Batch()
+    for job, slot, tokens, outputs, _ in shares:
+        draft, start = drafts.get(job, ()), slot.position(len(slot.tokens))
+        batch.add([*tokens, *draft], start, slot.seq, "all" if draft else outputs)
+    return batch
 
 
 def _usable(draft: Draft, ctx: Context) -> Draft | None:

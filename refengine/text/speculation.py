@@ -9,16 +9,22 @@ that a token sees its own branch and no other.
 
 A recurrent state takes a wrong draft back by rolling back. So it tries one draft, no longer than
 `n_rs_seq`.
+
+When several jobs run, each may have one draft, in its own sequence and in their shared batch.
 """
 
 from contextlib import suppress
 
 from refengine.errors import CacheFull
+from refengine.kernels.jit import Floats
 from refengine.memory.batch import Batch
 
 from .completion import Job
 from .drafts import Draft, Path
+from .scheduling import Share
 from .slot import Slot
+
+_CHEAP_BATCH = 16  # tokens; in a larger batch a wrong draft costs as much as a right one saves
 
 
 def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
@@ -26,9 +32,7 @@ def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
     start, ctx = len(slot.tokens), slot.ctx
     if len(job.tokens) != start + 1 or not job.output:
         return False
-    depth = slot.capacity - len(job.tokens)  # so that a shift comes just when it would have
-    if job.n_predict >= 0:
-        depth = min(depth, job.n_predict - len(job.output) - 1)
+    depth = _room_for_a_draft(job, slot)
     if slot.is_recurrent:
         depth, idle = min(depth, ctx.n_rs_seq), []
     drafts = [path[:depth] for path in draft._propose(job.tokens) if path] if depth else []
@@ -65,11 +69,48 @@ def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
     return bool(logits)
 
 
+def drafts_beside(shares: list[Share], draft: Draft) -> dict[Job, Path]:
+    """Drafts for the answers among these shares, in what is left of a cheap batch."""
+    ctx = shares[0].slot.ctx
+    # Separate streams and recurrent states would take drafts of unequal lengths in several passes.
+    if not ctx._composite.settings.kv_unified or ctx._composite.recurrent:
+        return {}
+    room, drafts = min(_CHEAP_BATCH, ctx.n_batch) - sum(len(each.tokens) for each in shares), {}
+    answers = [s for s in shares if s.job.output and len(s.job.tokens) == len(s.slot.tokens) + 1]
+    answers = answers[: draft._n_texts]
+    for i, (job, slot, *_, pauses) in enumerate(answers):
+        depth = min(_room_for_a_draft(job, slot), -(-room // (len(answers) - i)))
+        if depth > 0 and not pauses and (path := next(iter(draft._propose(job.tokens)), ())):
+            drafts[job] = path[:depth]
+            room -= len(drafts[job])
+    return drafts
+
+
+def check_draft(job: Job, slot: Slot, draft: Path, logits: Floats) -> None:
+    """`logits` are those of the job's latest token, and then of each that was drafted."""
+    n = 0
+    try:
+        while job.take(logits[n]) == (draft[n] if n < len(draft) else -1):
+            n += 1
+    finally:
+        _keep(slot, job.tokens, len(slot.tokens) + 1 + n)
+    job.n_drafted, job.n_accepted = job.n_drafted + len(draft), job.n_accepted + n
+
+
+def _room_for_a_draft(job: Job, slot: Slot) -> int:
+    room = slot.capacity - len(job.tokens)  # so that a shift comes just when it would have
+    return min(room, job.n_predict - len(job.output) - 1) if job.n_predict >= 0 else room
+
+
 def _keep_only(slot: Slot, tree: dict[Path, list[int]], path: Path, tokens: list[int]) -> None:
     start, memory = len(slot.tokens), slot.memory
     end = start + 1 + len(path)
     if slot.seq not in tree[path]:  # another sequence had the right draft: take over its cells
         memory.seq_rm(slot.seq, start, -1)
         memory.seq_cp(tree[path][0], slot.seq, start, end)
-    slot.tokens += [*tokens[start:end], -1]  # and whatever was drafted beyond, which now goes
+    _keep(slot, tokens, end)
+
+
+def _keep(slot: Slot, tokens: list[int], end: int) -> None:
+    slot.tokens += [*tokens[len(slot.tokens) : end], -1]  # and what was drafted beyond, which goes
     slot.rewind(end)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from refengine import CacheFull, Context, Generator, Model
+from refengine import CacheFull, Context, DraftModel, Generator, Lookup, Model
 from refengine.oracle.tiny.model import TinyModel
 from refengine.text.sampling import log_softmax
 from refengine.text.scheduling import BESIDE_ANSWERS
@@ -177,3 +177,19 @@ def test_a_file_of_version_1_still_resumes(tmp_path):
     resumed = finished(server_like(model, cache_dir=folder), tokens(0, 64))
     assert resumed.usage.n_reused == 63
     assert resumed.logprobs == finished(server_like(model), tokens(0, 64)).logprobs
+
+
+@pytest.mark.parametrize("n_ctx", [1024, 256])  # in the smaller, the cells run out
+@pytest.mark.parametrize("by_model", [False, True])
+def test_drafts_beside_other_requests_change_no_answer(model, by_model, n_ctx):
+    draft = DraftModel(Context(model), p_min=0) if by_model else Lookup()
+    generator = server_like(model, 3, n_ctx, draft=draft)
+    prompts = [tokens(i, 5) * 6 for i in range(3)]
+    together = [generator.complete(prompt, 80, **GREEDY) for prompt in prompts]
+    while len(together[0].tokens) < 40:
+        generator._step()
+    assert sum(each.usage.n_accepted for each in together) > 0
+    assert not any(each.finish_reason for each in together)
+    for completion, prompt in zip(together, prompts, strict=True):
+        completion.read()
+        assert completion.logprobs == finished(server_like(model), prompt, 80).logprobs
