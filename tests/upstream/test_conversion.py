@@ -111,7 +111,8 @@ def our_logits(path):
 
 
 def test_every_family_has_a_case():
-    assert {model_type for model_type, *_ in USUAL.values()} == set(FAMILIES)
+    decoders = set(FAMILIES) - {"bert"}  # which has no logits; test_embeddings.py converts it
+    assert {model_type for model_type, *_ in USUAL.values()} == decoders
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -216,6 +216,7 @@ def test_bench_compares_with_upstream(upstream, model, capfd):
         assert row["ratio"] == pytest.approx(row["ours"] / row["upstream"])
 
 
+@pytest.mark.witness  # `make test-upstream` checks every golden once already
 @pytest.mark.parametrize("flags", ["-t 3 -fa on", "-t 2 -fa off"])
 def test_upstream_raises_no_false_alarm(upstream, cli, flags):
     code, out, _ = cli("check", "--upstream", "--json", *flags.split())
