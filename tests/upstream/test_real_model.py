@@ -78,7 +78,14 @@ def test_our_q4_0_file_holds_the_bytes_that_upstream_would_write(upstream, tmp_p
 
 
 @pytest.mark.upstream
-@pytest.mark.parametrize(("type", "cache"), [("f16", "f16"), ("q4_0", "f16"), ("q8_0", "q8_0")])
+@pytest.mark.parametrize(
+    ("type", "cache"),
+    [
+        ("q4_0", "f16"),
+        pytest.param("f16", "f16", marks=pytest.mark.witness),
+        pytest.param("q8_0", "q8_0", marks=pytest.mark.witness),
+    ],
+)
 def test_perplexity_is_upstreams(upstream, cli, type, cache):
     # Quantized activations put about 0.1 of noise on each token's surprise, in upstream too. It
     # takes some thousands of tokens to bring the mean's well under 0.005: Python's manual has them.
