@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from refengine.kernels.fast.limits import Peaks
 from refengine.kernels.formats import Tensor, format_named
 from refengine.memory.attention.layer_shape import LayerShape
-from refengine.memory.attention.shape import AttentionShape
-from refengine.memory.recurrent.shape import RecurrentShape
 from refengine.models.hyperparameters import Hyperparameters
 from refengine.models.model import Model
+from refengine.options import cache_bytes
 from refengine.oracle.formats.scenario import Options
 
 from .workloads import Workload
@@ -58,13 +57,12 @@ def _weights(model: Model) -> Iterator[tuple[str, Tensor, float]]:
 
 def _attention_layers(model: Model, work: Workload) -> Iterator[tuple[int, LayerShape, float]]:
     """Each layer, its rows, and how many cells a token sees on average."""
-    for cache in model._network.layout.values():
-        if isinstance(cache, AttentionShape):
-            seen = [work.depth + i for i in range(work.n_tokens or 1)]
-            mean = sum(min(n, cache.window.size or n) for n in seen) / len(seen)
-            yield from ((layer, shape, mean) for layer, shape in cache.layers.items())
+    window = Hyperparameters(model._file).get("attention.sliding_window", int, 0)
+    for name, cache in model._network.layout.items():
+        seen = [work.depth + i for i in range(work.n_tokens or 1)]
+        mean = sum(min(n, window) if name == "swa" else n for n in seen) / len(seen)
+        yield from ((layer, shape, mean) for layer, shape in cache.readers.items())
 
 
 def _n_state_values(model: Model) -> int:
-    caches = model._network.layout.values()
-    return sum(len(c.layers) * math.prod(c.ssm) for c in caches if isinstance(c, RecurrentShape))
+    return cache_bytes(model.path, n_ctx=256).get("recurrent", 0) // 4

@@ -156,7 +156,7 @@ def start(*arguments, **streams):
 def test_a_terminal_gets_no_control_sequences(talking_model):
     ours, theirs = pty.openpty()
     assert start("run", talking_model, "-p", "\x1b[2J", *GREEDY, stdout=theirs).wait() == 0
-    shown = os.read(ours, 1000)
+    shown = os.read(ours, 1000).removesuffix(b"\x1b[0m")  # colorama's, if Numba finds that
     assert shown.startswith(rb"\x1b[2J") and b"\x1b" not in shown
 
 
