@@ -21,3 +21,10 @@ def test_a_token_reads_only_its_own_experts():
 
     n_layers, one_expert = 2, 3 * 64 * 32 * 4
     assert n_bytes(3) - n_bytes(2) == pytest.approx(n_layers * one_expert)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "deepseek4"])
+def test_a_token_sees_no_more_cells_than_its_window(architecture):
+    model = TinyModel(architecture=architecture).load()[0]
+    layers = roofline._attention_layers(model, workloads.generation(depth=4096))
+    assert min(n_cells for _, _, n_cells in layers) == 16

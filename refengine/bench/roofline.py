@@ -57,10 +57,9 @@ def _weights(model: Model) -> Iterator[tuple[str, Tensor, float]]:
 
 def _attention_layers(model: Model, work: Workload) -> Iterator[tuple[int, LayerShape, float]]:
     """Each layer, its rows, and how many cells a token sees on average."""
-    window = Hyperparameters(model._file).get("attention.sliding_window", int, 0)
-    for name, cache in model._network.layout.items():
-        seen = [work.depth + i for i in range(work.n_tokens or 1)]
-        mean = sum(min(n, window) if name == "swa" else n for n in seen) / len(seen)
+    seen = range(work.depth, work.depth + (work.n_tokens or 1))
+    for cache in model._network.layout.values():
+        mean = sum(min(n, cache.window.size or n) for n in seen) / len(seen)
         yield from ((layer, shape, mean) for layer, shape in cache.readers.items())
 
 
