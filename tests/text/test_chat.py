@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from support.models import TOKENS, rewritten
 
@@ -31,6 +32,29 @@ def test_each_turn_decodes_only_what_is_new_and_the_system_prompt_stays(generato
         assert answer.usage.n_decoded == 13
         assert "".join(held(generator)).startswith("s:SYSTEM<|im_end|>u:")
     assert len(chat.messages) == 63 and chat.messages[-1]["content"] == answer.text
+
+
+@pytest.mark.parametrize("ending", [b"\xc3", b"EN"], ids=["half a character", "half a stop string"])
+def test_an_answer_that_is_closed_with_text_held_back_stays_in_the_cache(generator, ending):
+    tokenizer = generator.ctx.model.tokenizer
+    token_of = {tokenizer.piece(token): token for token in range(len(TOKENS))}
+    # Tokenized afresh, the letters would merge in pairs.
+    script = iter([token_of[bytes([byte])] for byte in b"l" * 40 + ending])
+
+    def scripted(tokens, logits):
+        return np.where(np.arange(len(logits)) == next(script), 0, -np.inf)
+
+    chat = Chat(generator)
+    answer = chat.say("go", stop="END", logits_processor=scripted)
+    while len(answer.tokens) < 40 + len(ending):
+        generator._step(answer._job)
+    answer.close()
+    assert answer.text == "l" * 40
+
+    following = chat.say("go", 1)
+    following.read()
+    assert following.usage.n_decoded == 8  # <|im_end|>u:go<|im_end|>a:
+    assert held(generator).count("l") == 40
 
 
 def test_a_message_cannot_spell_a_special_token(generator):

@@ -84,17 +84,24 @@ class Turns:
     def answered(self, turn: Turn, job: Job) -> Turn:
         """The turn with its answer, and with what was dropped to make room for that."""
         dropped = range(turn.dropped.start, turn.dropped.stop + job.n_dropped)
+        tokens, shown = job.output, job.text.replace(MARK, "")
+        while text := self._text_of(tokens, job.spelt):
+            if shown.startswith(text.replace(MARK, "")):
+                return replace(turn, runs=[*turn.runs, (text, tokens)], dropped=dropped)
+            if job.finish_reason != "closed":  # a stop string has cut the text
+                break
+            tokens = tokens[:-1]  # its text was held back, as half a character is, and never shown
+        return replace(turn, dropped=dropped)
+
+    def _text_of(self, tokens: list[int], spelt: frozenset[int]) -> str:
         text, plain = "", b""
-        for token in job.output:
-            if token in job.spelt:  # the template will write this one itself
+        for token in tokens:
+            if token in spelt:  # the template will write this one itself
                 text += self._format.escape(plain.decode(errors="replace"))
                 text, plain = text + self._tokenizer.piece(token, special=True).decode(), b""
             else:
                 plain += self._tokenizer.piece(token)
-        text += self._format.escape(plain.decode(errors="replace"))
-        is_whole = text.replace(MARK, "").rstrip("\ufffd") == job.text.rstrip("\ufffd")
-        answer = [(text, job.output)] if is_whole and text else []  # a stop string cuts the text
-        return replace(turn, runs=turn.runs + answer, dropped=dropped)
+        return text + self._format.escape(plain.decode(errors="replace"))
 
     def _runs(self, text: str, known: list[Run]) -> list[Run]:
         runs, at = [], 0
