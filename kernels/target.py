@@ -9,6 +9,7 @@ from numba.core import codegen, config
 from refengine.errors import InvalidArgument
 
 ARM = "aarch64", "arm64"  # as Linux and macOS name it
+CPU_NAME = config.CPU_NAME or binding.get_host_cpu_name()  # the one that Numba compiles for
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw"}
@@ -48,8 +49,7 @@ def _has_dot_product(features: str) -> bool:
     """On Arm, LLVM lists few features and goes by the CPU's name. So see what code it writes."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    name = config.CPU_NAME or binding.get_host_cpu_name()
-    machine = binding.Target.from_default_triple().create_target_machine(name, features)
+    machine = binding.Target.from_default_triple().create_target_machine(CPU_NAME, features)
     return "sdot" in machine.emit_assembly(binding.parse_assembly(_SUM_OF_SQUARES))
 
 

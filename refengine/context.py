@@ -149,17 +149,19 @@ class Context:
         for index, ubatch in enumerate(plan.ubatches):
             ids = np.array([token.id for token in ubatch], np.int32)
             positions = np.array([token.pos for token in ubatch], np.int32)
-            placements = tuple(each[index] for each in plan.placements.values())
+            inputs = ids, positions, tuple(each[index] for each in plan.placements.values())
             outputs = {i: t.output for i, t in enumerate(ubatch) if t.output is not None}
             rows = list(outputs) or [0]
+            # `run` may capture the kernel calls of one pass, and replay them on later inputs.
+            if not observer and head == self._logits and len(outputs) == len(ubatch):
+                out[list(outputs.values())] = self._kernels.run(self._forward_to_logits, *inputs)
+                continue
             if observer:
-                x = self._forward(ids, positions, placements, observer)
+                x = self._forward(*inputs, observer)
             elif len(ubatch) > max(len(rows), _FEW_TOKENS):
-                x = self._forward(ids, positions, placements, outputs=rows)
+                x = self._forward(*inputs, outputs=rows)
             else:
-                # `run` may capture the kernel calls of one pass, and replay them on these inputs
-                # without calling `_forward`.
-                x = self._kernels.run(self._forward, ids, positions, placements)
+                x = self._kernels.run(self._forward, *inputs)
             if outputs:
                 out[list(outputs.values())] = head(x if len(x) == len(rows) else x[rows])
 
@@ -174,6 +176,9 @@ class Context:
         caches = list(zip(self._composite.caches.values(), placements, strict=True))
         ops = UbatchOps(self._kernels, ids, positions, caches, observer, self.n_ctx_seq, outputs)
         return numbers_of(self.model._network.forward(ops))
+
+    def _forward_to_logits(self, *inputs: Any) -> Floats:
+        return self._logits(self._forward(*inputs))
 
     def _logits(self, x: Floats) -> Floats:
         return numbers_of(self.model._network.logits(Ops(self._kernels), Activation(x)))

@@ -4,38 +4,36 @@ A task takes one head of K and V and a run of tokens. It puts those tokens' quer
 query heads of the group, in the rows of one matrix. The cache is read a chunk of cells at a time,
 and each chunk is dequantized once for all the rows. For scores each lane takes one cell, and for
 outputs each lane takes one dimension, so every sum keeps its defined order.
+
+One token may have too few heads to keep the threads busy. Each step is then a launch of its own,
+in which a task takes a part of a head: some cells to score, some rows to turn into weights, or some
+dimensions to mix.
 """
 
 import numpy as np
 
-from ..formats import F16
 from ..jit import Bytes, Floats, Ints, helper, kernel
 from ..spec.activations import soft_capped
 from ..spec.bounds import check_cells, check_spans
 from ..spec.scalar import exp, f32
-from .lowerings import TILE_COLS, half_to_float
-from .panel import CACHE_LINE
-from .pool import N_THREADS, JobQueue, parallel
-from .rows import read_row
-from .tiles import (
-    LANES,
-    fma,
-    load,
-    load_rows,
-    max_lane,
-    maximum,
-    prefetch,
-    splat,
-    store,
-    sum_lanes,
-    transpose,
-    zeros,
+from .cache_reads import (
+    CHUNK,
+    can_read_in_place,
+    cells_ahead,
+    read_columns,
+    read_in_place,
+    read_rows,
 )
+from .lowerings import TILE_COLS
+from .panel import PANEL
+from .pool import N_THREADS, JobQueue, parallel, share
+from .tiles import LANES, fma, load, max_lane, maximum, splat, store, sum_lanes, zeros
 
 _ROWS, _COLS = 4, TILE_COLS**2  # of a tile of accumulators
 _WIDTH = _COLS * LANES
-_CHUNK, _AHEAD = 64, 32  # cells
 _ROWS_PER_TASK = 48
+_PRODUCTS_WORTH_PARTS = 1 << 16  # in one head's scores
+_SCORE, _WEIGH, _MIX = 1, 2, 4  # the steps, as bits
 
 
 @kernel
@@ -55,24 +53,39 @@ def attention(
 ) -> None:
     check_cells(cells, keys)
     check_spans(spans, cells)
-    group = q.shape[1] // len(keys)
+    group, n_threads = q.shape[1] // len(keys), queue[N_THREADS]
     runs = np.empty((len(q), 4), np.int64)
     n_runs, most_tokens, most_cells = _find_runs(spans, max(1, _ROWS_PER_TASK // group), runs)
 
-    n_rows = _round_up(most_tokens * group, _ROWS)
+    n_heads, n_rows = n_runs * len(keys), _round_up(most_tokens * group, _ROWS)
     dim = _round_up(max(q.shape[2], out.shape[2]), _WIDTH)
-    # `_exponentiate` writes up to a vector past a row's end, so each row has one to spare. That
+    in_parts = (
+        most_tokens == 1
+        and can_read_in_place(value_kind, out.shape[2])
+        and n_heads % n_threads != 0
+        and n_heads < 4 * n_threads
+        and n_rows * most_cells * dim >= _PRODUCTS_WORTH_PARTS
+    )
+    # `_exponentiate` writes up to 15 lanes past a row's end, and the 16th holds the row's sum. This
     # also avoids a power-of-two stride, at which rows would compete for the same cache lines.
-    n_scores = _round_up(most_cells, _CHUNK) + LANES
-    per_thread = 2 * _CHUNK * dim + n_rows * (dim + n_scores + LANES)
-    raw = np.empty(queue[N_THREADS] * per_thread + LANES, np.float32)
-    skip = -(np.int64(raw.ctypes.data) // 4) % LANES
-    scratch = raw[skip : skip + len(raw) - LANES].reshape(-1, per_thread)
+    n_scores = _round_up(most_cells, CHUNK) + LANES
+    scores = _aligned(n_heads if in_parts else n_threads, n_rows, n_scores)
+    scratch = _aligned(n_threads, 2 * CHUNK + n_rows, dim)
+    ranges = np.empty((n_threads, n_rows + LANES, 2), np.int32)  # the cells that each row sees
 
-    cache, shape = (key_kind, keys, value_kind, values, cells), (n_rows, dim, n_scores)
-    n_tasks = n_runs * len(keys)
-    softmax = f32(scale), f32(cap), sinks
-    parallel(queue, n_tasks, _task, q, cache, spans, runs, softmax, scratch, shape, out)
+    cache, softmax = (key_kind, keys, value_kind, values, cells), (f32(scale), f32(cap), sinks)
+    operands = q, cache, spans, runs[:n_runs], softmax, (scratch, ranges, scores), out
+    n_parts = n_threads if in_parts else 1
+    for launch in range(3 if in_parts else 1):
+        steps = 1 << launch if in_parts else _SCORE | _WEIGH | _MIX
+        parallel(queue, n_heads * n_parts, _task, steps, n_parts, operands)
+
+
+@kernel
+def _aligned(n: int, n_rows: int, width: int) -> Floats:
+    raw = np.empty(n * n_rows * width + LANES, np.float32)
+    skip = -(np.int64(raw.ctypes.data) // 4) % LANES
+    return raw[skip : skip + len(raw) - LANES].reshape(n, n_rows, width)
 
 
 @helper
@@ -104,114 +117,81 @@ def _find_runs(spans: Ints, limit: int, runs: np.ndarray) -> tuple[int, int, int
 
 
 @helper
-def _task(
-    thread: int,
-    index: int,
-    q: Floats,
-    cache: tuple[int, Bytes, int, Bytes, Ints],
-    spans: Ints,
-    runs: np.ndarray,
-    softmax: tuple[f32, f32, Floats],
-    scratch: Floats,
-    shape: tuple[int, int, int],
-    out: Floats,
-) -> None:
+def _task(thread: int, index: int, steps: int, n_parts: int, operands: tuple) -> None:
+    q, cache, spans, runs, (scale, cap, sinks), (scratch, all_ranges, all_scores), out = operands
     key_kind, keys, value_kind, values, cells = cache
-    scale, cap, sinks = softmax
-    run, head = divmod(index, len(keys))
+    whole, part = divmod(index, n_parts)
+    head, run = divmod(whole, len(runs))
     first_token, last_token, start, stop = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
     group, key_dim, value_dim = q.shape[1] // len(keys), q.shape[2], out.shape[2]
     n_rows, cells = (last_token - first_token) * group, cells[start:stop]
 
-    most_rows, dim, n_scores = shape
-    memory = scratch[thread]
-    chunk, memory = memory[: _CHUNK * dim].reshape(_CHUNK, dim), memory[_CHUNK * dim :]
-    transposed, memory = memory[: _CHUNK * dim].reshape(dim, _CHUNK), memory[_CHUNK * dim :]
-    rows, memory = memory[: most_rows * dim].reshape(most_rows, dim), memory[most_rows * dim :]
-    scores = memory[: most_rows * n_scores].reshape(most_rows, n_scores)
-    totals = memory[most_rows * n_scores :]
-    ranges = totals[most_rows : 3 * most_rows].view(np.int32).reshape(most_rows, 2)
-    _clear(chunk)  # lanes beyond the data are never used, but a stray subnormal would be slow
-
+    scores, ranges = all_scores[whole if n_parts > 1 else thread], all_ranges[thread]
+    chunk, rows = scratch[thread, :CHUNK], scratch[thread, 2 * CHUNK :]
+    transposed = scratch[thread, CHUNK : 2 * CHUNK].reshape(-1, CHUNK)
     for row in range(_round_up(n_rows, _ROWS)):  # copies of the last row fill the last tile
-        token, member = divmod(min(row, n_rows - 1), group)
-        token += first_token
+        token = first_token + min(row, n_rows - 1) // group
         ranges[row, 0], ranges[row, 1] = spans[token, 0] - start, spans[token, 1] - start
-        for d in range(key_dim):
-            rows[row, d] = q[token, head * group + member, d]
 
-    for first in range(0, len(cells), _CHUNK):
-        part = cells[first : first + _CHUNK]
-        if key_kind == F16 and key_dim % LANES == 0:
-            _transpose_halves(keys[head], cells[first:], key_dim, transposed)
-        else:
-            _gather(key_kind, keys[head], cells[first:], key_dim, chunk)
-            for cell in range(0, _round_up(len(part), _WIDTH), LANES):
-                for d in range(0, key_dim, LANES):
-                    store(
-                        f32, transposed, (d, cell), transpose(load(f32, chunk, (cell, d), LANES, 1))
-                    )
-        _score(rows, n_rows, transposed[:key_dim], len(part), scale, scores, first)
+    if steps & _SCORE:
+        if len(cells) < CHUNK:  # lanes beyond the data are never used, but subnormals are slow
+            _clear(scratch[thread, : 2 * CHUNK])
+        for row in range(_round_up(n_rows, _ROWS)):
+            token, member = divmod(min(row, n_rows - 1), group)
+            query, its_row = q[first_token + token, head * group + member], rows[row]
+            for d in range(len(query)):
+                its_row[d] = query[d]
+        for i in range(*share(-(-len(cells) // CHUNK), n_parts, part)):
+            first = i * CHUNK
+            read_columns(key_kind, keys[head], cells[first:], key_dim, chunk, transposed)
+            n_cells = min(len(cells) - first, CHUNK)
+            _score(rows, n_rows, transposed[:key_dim], n_cells, scale, scores, first)
 
-    for row in range(n_rows):
-        seen, n_seen = scores[row, ranges[row, 0] :], ranges[row, 1] - ranges[row, 0]
-        for i in range(n_seen if cap else 0):
-            seen[i] = soft_capped(seen[i], cap)
-        sink = sinks[head * group + row % group] if len(sinks) else f32(-np.inf)
-        totals[row] = _exponentiate(seen, n_seen, sink)
+    if steps & _WEIGH:
+        for row in range(*share(n_rows, n_parts, part)):
+            seen, n_seen = scores[row, ranges[row, 0] :], ranges[row, 1] - ranges[row, 0]
+            for i in range(n_seen if cap else 0):
+                seen[i] = soft_capped(seen[i], cap)
+            sink = sinks[head * group + row % group] if len(sinks) else f32(-np.inf)
+            scores[row, -1] = _exponentiate(seen, n_seen, sink)
 
-    _clear(rows)  # the queries are done with; now these rows collect the outputs
-    for first in range(0, len(cells), _CHUNK):
-        part = cells[first : first + _CHUNK]
-        if value_kind == F16 and value_dim % _WIDTH == 0 and n_rows == group <= 2 * _ROWS:
+    if steps & _MIX:
+        low, high = share(-(-value_dim // CHUNK), n_parts, part)  # whole cache lines
+        low, high = min(low * CHUNK, value_dim), min(high * CHUNK, value_dim)
+        _clear(rows)  # the queries are done with; now these rows collect the outputs
+        if value_dim % _WIDTH:
+            _clear(chunk)
+        in_place = n_rows == group and can_read_in_place(value_kind, value_dim)
+        for first in range(0, len(cells), CHUNK):
+            last = min(first + CHUNK, len(cells))
+            if not in_place:
+                read_rows(value_kind, values[head], cells[first:], value_dim, chunk)
             for row in range(0, n_rows, _ROWS):
-                _mix_halves(scores, values[head], cells, first, len(part), value_dim, rows, row)
-            continue
-        _gather(value_kind, values[head], cells[first:], value_dim, chunk)
-        for row in range(0, n_rows, _ROWS):
-            _mix_tile(scores, ranges, chunk, first, first + len(part), value_dim, rows, row)
-
-    for row in range(n_rows):
-        token, member = divmod(row, group)
-        for d in range(value_dim):
-            out[first_token + token, head * group + member, d] = rows[row, d] / totals[row]
-
-
-@helper
-def _gather(kind: int, head: Bytes, cells: Ints, dim: int, chunk: Floats) -> None:
-    """Read the first _CHUNK of these cells, and start to fetch the next."""
-    for i in range(min(len(cells), _CHUNK)):
-        later = cells[min(i + _CHUNK, len(cells) - 1)]
-        for line in range(0, head.shape[1], CACHE_LINE):
-            prefetch(head, (later, line))
-        read_row(kind, head[cells[i]], chunk[i, :dim])
+                if in_place:
+                    area = first, last, low, high
+                    _mix_in_place(scores, value_kind, values[head], cells, area, rows, row)
+                else:
+                    _mix_tile(scores, ranges, chunk, first, last, value_dim, rows, row)
+        for row in range(n_rows):
+            token, member = divmod(row, group)
+            result = out[first_token + token, head * group + member, low:high]
+            mixed, total = rows[row, low:high], scores[row, -1]
+            for d in range(len(result)):
+                result[d] = mixed[d] / total
 
 
 @helper
-def _transpose_halves(head: Bytes, cells: Ints, dim: int, transposed: Floats) -> None:
-    """`_gather` and the transposition in one, for F16. The fetching is spread through the work."""
-    last = len(cells) - 1
-    for cell in range(0, _round_up(min(len(cells), _CHUNK), _WIDTH), LANES):
-        for d in range(0, dim, LANES):
-            first_later = cell + _AHEAD + (d & LANES) // 2  # a cache line lasts two steps of d
-            for later in range(first_later, first_later + LANES // 2):
-                prefetch(head, (cells[min(later, last)], 2 * d))
-            halves = load_rows(np.uint16, head, cells[min(cell, last) :], 2 * d)
-            store(f32, transposed, (d, cell), transpose(half_to_float(halves)))
-
-
-@helper
-def _mix_halves(
-    weights: Floats, head: Bytes, cells: Ints, first: int, n: int, dim: int, out: Floats, row: int
+def _mix_in_place(
+    weights: Floats, kind: int, head: Bytes, cells: Ints, area: tuple, out: Floats, row: int
 ) -> None:
-    """`_gather` and `_mix` in one, for F16 and one token, whose rows all see every cell."""
-    for d in range(0, dim, _WIDTH):
-        mixed = load(f32, out, (row, d), _ROWS, _COLS)
-        for i in range(first, first + n):
-            for line in range(0, 2 * _WIDTH, CACHE_LINE):
-                prefetch(head, (cells[min(i + _AHEAD, len(cells) - 1)], 2 * d + line))
-            value = half_to_float(load(np.uint16, head, (cells[i], 2 * d), 1, _COLS))
-            mixed = fma(splat(f32, weights, (row, i), _ROWS), value, mixed)
+    """For one token, whose rows all see every cell. `area` is a range of cells and one of dims."""
+    first, last, low, high = area
+    now, later = cells[first:last], cells[first + cells_ahead(head, cells[first:]) :]
+    for d in range(low, high, PANEL):
+        mixed = load(f32, out, (row, d), _ROWS, TILE_COLS)
+        for i in range(len(now)):
+            value = read_in_place(kind, head, now[i], later[i], d)
+            mixed = fma(splat(f32, weights, (row, first + i), _ROWS), value, mixed)
         store(f32, out, (row, d), mixed)
 
 
@@ -226,7 +206,7 @@ def _clear(array: Floats) -> None:
 def _score(
     queries: Floats, n_rows: int, keys: Floats, n_cells: int, scale: f32, scores: Floats, first: int
 ) -> None:
-    """queries [rows, key_dim] x keys [key_dim, _CHUNK] -> scores[:, first:]"""
+    """queries [rows, key_dim] x keys [key_dim, CHUNK] -> scores[:, first:]"""
     for row in range(0, n_rows, _ROWS):
         for cell in range(0, n_cells, _WIDTH):
             dots = zeros(f32, _ROWS, _COLS)
@@ -276,13 +256,13 @@ def _mix_tile(
         start, stop = max(start, ranges[r, 0]), min(stop, ranges[r, 1])
     start = min(start, last)
     stop = max(start, stop)
-    for r in range(row, row + _ROWS):
-        before = max(first, ranges[r, 0]), min(start, ranges[r, 1])
-        _mix(weights, chunk, first, before, value_dim, out, r, 1)
-    _mix(weights, chunk, first, (start, stop), value_dim, out, row, _ROWS)
-    for r in range(row, row + _ROWS):
-        after = max(stop, ranges[r, 0]), min(last, ranges[r, 1])
-        _mix(weights, chunk, first, after, value_dim, out, r, 1)
+    for is_after in range(2):
+        for r in range(row, row + _ROWS if start > first or stop < last else row):
+            low, high = (stop, last) if is_after else (first, start)
+            alone = max(low, ranges[r, 0]), min(high, ranges[r, 1])
+            _mix(weights, chunk, first, alone, value_dim, out, r, 1)
+        if not is_after:
+            _mix(weights, chunk, first, (start, stop), value_dim, out, row, _ROWS)
 
 
 @helper

@@ -7,6 +7,7 @@ too, since only one runs at a time.
 """
 
 import math
+import mmap
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -14,8 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from refengine.system.pages import new_pages
 
-class _Buffer(bytearray):
+
+class _Buffer(mmap.mmap):
     lent: "weakref.ref[np.ndarray] | None" = None  # every view of that array keeps it alive
 
 
@@ -34,7 +37,7 @@ class Buffers:
         for buffer in self._by_size[size]:
             if buffer.lent is None or buffer.lent() is None:
                 return buffer
-        self._by_size[size].append(_Buffer(size))
+        self._by_size[size].append(new_pages(size, large=True, kind=_Buffer))
         return self._by_size[size][-1]
 
 

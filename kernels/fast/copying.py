@@ -7,13 +7,11 @@ streaming stores, but a memcpy for each row cannot know how much is to come.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
 from ..jit import Bytes, Ints, kernel
 from ..spec.copy import advance, copy_bytes, move_pieces
 from .panel import CACHE_LINE
-from .tiles import load, primitive, stream
+from .tiles import finish_streaming, load, stream
 
 _LEAST_BYTES, _LEAST_PIECE = 16 << 20, 512
 _AT_ONCE = 4  # pieces, so that memory is never idle while one of them starts
@@ -46,14 +44,4 @@ def _stream_pieces(
         for i in range(0, middle, CACHE_LINE):
             for k in range(n):
                 stream(target, (writes[k] + i,), load(np.int32, source, (reads[k] + i,), 1, 1))
-    _finish_streaming()
-
-
-@primitive
-def _finish_streaming(_: Any) -> Any:
-    """Wait until other threads can see the streaming stores."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), generate
+    finish_streaming()

@@ -1,4 +1,4 @@
-"""`spec/delta_rule.py` on threads. A task works on a copy of a strip, as in `recurrence.py`."""
+"""`spec/delta_rule.py` on threads. Tasks take strips of channels, as in `recurrence.py`."""
 
 import numpy as np
 
@@ -7,8 +7,18 @@ from ..spec import delta_rule as spec
 from ..spec.bounds import check_rows
 from ..spec.scalar import f32
 from .pool import N_THREADS, JobQueue, parallel
-from .recurrence import STRIP, VECTORS, fetch_state, follows, leave_state
-from .tiles import filled, fma, load, store, zeros
+from .recurrence import (
+    STRIP,
+    VECTORS,
+    fetch_state,
+    follows,
+    is_prompt,
+    leave_state,
+    rows_ahead,
+    update_in_place,
+    whole_strips,
+)
+from .tiles import LANES, filled, fma, load, prefetch, store, zeros
 
 
 @kernel
@@ -30,15 +40,57 @@ def delta_rule(
 ) -> None:
     check_rows(sources, targets, states)  # here too, because a task cannot raise
     operands = v, q, k, key_heads, alpha, beta, a, states, sources, targets, out
+    n = queue[N_THREADS]
     if states.shape[1] % STRIP or start % STRIP or stop % STRIP:
         spec.delta_rule(start, stop, *operands)
+    elif is_prompt(sources, targets):
+        scratch = np.empty((n, states.shape[1], STRIP), np.float32)
+        parallel(queue, (stop - start) // STRIP, _on_a_copy, start, scratch, operands)
     else:
-        scratch = np.empty((queue[N_THREADS], states.shape[1], STRIP), np.float32)
-        parallel(queue, (stop - start) // STRIP, _task, start, scratch, operands)
+        factors = np.empty((2, v.shape[1]), np.float32)
+        groups = np.empty(v.shape[1] // STRIP, np.int32)
+        for strip in range(len(groups)):
+            groups[strip] = key_heads[strip * STRIP // states.shape[1]]
+        parallel(queue, n, _in_place, n, start, stop, factors, groups, operands)
 
 
 @helper
-def _task(thread: int, index: int, start: int, scratch: Floats, operands: tuple) -> None:
+def _in_place(
+    _: int,
+    index: int,
+    n: int,
+    start: int,
+    stop: int,
+    factors: Floats,
+    groups: Ints,
+    operands: tuple,
+) -> None:
+    v, q, k, _key_heads, alpha, beta, a, states, sources, targets, out = operands
+    first, last = whole_strips(start, stop, n, index)
+    ahead = rows_ahead(first, last)
+    for t in range(len(v)):
+        old, new, recalled = states[sources[t]], states[targets[t]], out[t]
+        for at in range(first, last, STRIP):
+            store(f32, recalled, (at,), zeros(f32, 1, VECTORS))
+        for i in range(len(old)):
+            for at in range(first, last, STRIP):
+                for lane in range(at, at + STRIP, LANES):
+                    prefetch(old, (i + ahead, lane))
+                row, key = load(f32, old, (i, at), 1, VECTORS), k[t, groups[at // STRIP], i]
+                total = fma(row, filled(key), load(f32, recalled, (at,), 1, VECTORS))
+                store(f32, recalled, (at,), total)
+
+        for at in range(first, last, STRIP):
+            head = at // len(old)
+            decay, rate = spec.gates(alpha[t, head], beta[t, head], a[head])
+            for channel in range(at, at + STRIP):
+                factors[0, channel] = decay
+                factors[1, channel] = (v[t, channel] - recalled[channel] * decay) * rate
+        update_in_place(old, new, first, last, factors, groups, k[t], q[t], out[t])
+
+
+@helper
+def _on_a_copy(thread: int, index: int, start: int, scratch: Floats, operands: tuple) -> None:
     v, q, k, key_heads, alpha, beta, a, states, sources, targets, out = operands
     first, state, none = start + index * STRIP, scratch[thread], zeros(f32, 1, VECTORS)
     head, recalled = first // len(state), none

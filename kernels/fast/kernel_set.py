@@ -1,5 +1,6 @@
 """The kernel set with the SIMD kernels in place."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
@@ -24,6 +25,7 @@ from .elementwise import OPERATIONS, as_three_axes, combining_kernel
 from .graph import MOST_TOKENS, Call, Graph, arrays_in, capacity
 from .matmul import matmul_for
 from .packing import Arena, Packed, pack, release
+from .panel import CACHE_LINE
 from .pool import Pool
 from .rows import can_read, can_write
 from .tiles import LANES
@@ -45,6 +47,7 @@ _SIMD_KERNELS = {
     spec_recurrence.scan: recurrence.scan,
 }
 _MOST_GRAPHS = 2 * MOST_TOKENS
+_MALLOC_KEEPS, _MOST_KEPT = 30 << 20, 128 << 20
 _ONE_CHOICE = np.empty(0, np.int32)
 
 
@@ -53,6 +56,7 @@ class FastKernels(Kernels):
 
     def __init__(self, n_threads: int) -> None:
         self._pool, self._arena, self._buffers = Pool(n_threads), Arena(), Buffers()
+        self._large = Buffers()
         self._graphs: dict[Any, Graph] = {}  # the most recently used comes last
         self._capturing: Graph | None = None
         _keep_freed_memory()
@@ -66,7 +70,15 @@ class FastKernels(Kernels):
             self._capturing = graph
 
     def _empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
-        return self._buffers.lend(shape, dtype) if self._capturing else np.empty(shape, dtype)
+        if self._capturing:
+            return self._buffers.lend(shape, dtype)
+        n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if _MALLOC_KEEPS <= n_bytes <= _MOST_KEPT:
+            return self._large.lend(shape, dtype)
+        if n_bytes < 1 << 16:
+            return np.empty(shape, dtype)
+        raw = np.empty(n_bytes + CACHE_LINE, np.uint8)
+        return raw[-raw.ctypes.data % CACHE_LINE :][:n_bytes].view(dtype).reshape(shape)
 
     def _bind(self, loop: Callable[..., Any], *arguments: Any) -> Callable[[], None]:
         loop, arguments = self._faster(loop, arguments)
@@ -83,7 +95,7 @@ class FastKernels(Kernels):
         n_tokens = len(inputs[0])
         if n_tokens > MOST_TOKENS:
             return forward(*inputs)
-        key = tuple(capacity(array, n_tokens) for array in arrays_in(inputs))
+        key = forward.__name__, *(capacity(array, n_tokens) for array in arrays_in(inputs))
         if graph := self._graphs.pop(key, None):
             graph.load(inputs)
             self._pool.wake()

@@ -10,10 +10,11 @@ import numpy as np
 from ..jit import Floats, Ints, helper, kernel
 from ..spec.scalar import f32
 from .lowerings import TILE_COLS, TILE_ROWS, dot_bytes
+from .panel import PREFETCH_BYTES
 from .pool import JobQueue, Pool, parallel
 from .tiles import LANES, fma, load, prefetch, splat, store, zeros
 
-_N_STEPS = 1 << 22
+_N_STEPS, _READ_SECONDS = 1 << 22, 0.03
 _ROWS = 2 * TILE_ROWS if TILE_COLS > 1 else TILE_ROWS + 1  # enough to hide an instruction's latency
 
 
@@ -33,15 +34,25 @@ def measure_peaks(n_threads: int) -> Peaks:
     )
 
 
-def measure_bandwidth(n_threads: int, n_bytes: int) -> float:
-    """Bytes a second, reading this many over and over, so that the CPU's cache keeps its share.
+class Reader:
+    """Reads so many bytes over and over, so that the CPU's cache keeps its share of them."""
 
-    CPUs differ in how they read fastest, so this is the best of a few ways.
-    """
-    pool, n_tasks = Pool(n_threads), max(n_threads, n_bytes >> 22)
-    data = np.ones((n_tasks, max(1, n_bytes // n_tasks // 4096) * 1024), np.int32)
-    ways = product((1, 2, 4), (0, 512))
-    return data.nbytes / min(_best_time(pool, _read, data, *way) for way in ways)
+    def __init__(self, n_threads: int, n_bytes: int) -> None:
+        self._pool, n_tasks = Pool(n_threads), max(n_threads, n_bytes >> 22)
+        self._data = np.ones((n_tasks, max(1, n_bytes // n_tasks // 4096) * 1024), np.int32)
+        _read(self._pool.queue, self._data, 1, 0)  # so that compiling it is not timed
+
+    def bandwidth(self) -> float:
+        """Bytes a second. CPUs differ in how they read fastest, so it is the best of a few ways."""
+        return max(self._rate(*way) for way in product((1, 2, 4), (0, PREFETCH_BYTES // 4)))
+
+    def _rate(self, n_places: int, words_ahead: int) -> float:
+        self._pool.wake()
+        n_bytes, start = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - start) < _READ_SECONDS or not n_bytes:
+            _read(self._pool.queue, self._data, n_places, words_ahead)
+            n_bytes += self._data.nbytes
+        return n_bytes / seconds
 
 
 def _best_time(pool: Pool, loop: Callable[..., None], *arguments: Any) -> float:

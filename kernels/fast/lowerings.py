@@ -22,7 +22,7 @@ from typing import Any
 from llvmlite import ir
 
 from ..formats import IQ4_QUANTS
-from ..target import LOWERING
+from ..target import CPU_NAME, LOWERING
 from .tiles import FLOATS, INTS, LANES, call_llvm, lanewise, primitive, shuffle
 
 I8, I16 = ir.IntType(8), ir.IntType(16)
@@ -238,9 +238,9 @@ _CPU = {
 BYTE_BIAS, TILE_ROWS, TILE_COLS = _CPU.byte_bias, _CPU.tile_rows, _CPU.tile_cols
 NARROW_SUMS = _CPU.is_narrow(4)
 
-# For one token, memory sets the speed. Prefetching the weights gains a seventh or more on Zen 3,
-# which has only AVX2. On Zen 4 it gets in the way of the CPU's own prefetcher.
-ALWAYS_PREFETCH = LOWERING == "avx2"
+# For one token, memory sets the speed. Prefetching the weights gains a seventh on Zen 3, and up to
+# a third on Zen 5. On Zen 4 it gets in the way of the CPU's own prefetcher.
+ALWAYS_PREFETCH = CPU_NAME != "znver4"
 
 
 @primitive

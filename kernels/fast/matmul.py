@@ -22,12 +22,11 @@ from . import block_tile, code_tile, k_tile
 from .code_layout import PACKED_AS
 from .grouping import SPARE_ROWS, group_rows, room_for_rows
 from .lowerings import TILE_COLS, TILE_ROWS, half_to_float
-from .panel import CACHE_LINE, PANEL, halves_at, signed_bytes_at, words_at
+from .panel import CACHE_LINE, PANEL, PREFETCH_BYTES, halves_at, signed_bytes_at, words_at
 from .pool import N_THREADS, JobQueue, parallel, share
 from .tiles import Tile, fma, from_bits, prefetch, splat, store_rows, zeros
 
-_BYTES_PER_TASK = 1 << 20
-_PREFETCH_BYTES = 2048
+_BYTES_PER_TASK = 1 << 17
 
 # The kinds that `float_tile` handles. The other tiles have such a table too. Tiles run in tasks
 # and cannot raise, so `matmul_for` refuses any kind that is in none of them.
@@ -139,7 +138,7 @@ def _ahead(panel: Bytes, i: int, n_tiles: int) -> tuple[int, int]:
     """
     size = panel.shape[1]
     if n_tiles == 1:
-        return max(size, _PREFETCH_BYTES), max(size, _PREFETCH_BYTES) + size
+        return max(size, PREFETCH_BYTES), max(size, PREFETCH_BYTES) + size
     start, stop = share(-(-size // CACHE_LINE), n_tiles, i)
     return panel.size + start * CACHE_LINE, panel.size + stop * CACHE_LINE
 

@@ -6,6 +6,7 @@ instructions that load the words and make the call. There is one for each signat
 """
 
 import struct
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -35,7 +36,7 @@ def encode(function: Any, arguments: tuple[Any, ...]) -> bytes | None:
     if not hasattr(function, "overloads"):
         return None
     words, key = [], [function]
-    for value in arguments:
+    for value in _flat(arguments):
         if isinstance(value, np.ndarray):
             fields = [0, 0, value.size, value.itemsize, value.ctypes.data]  # 0, 0: it has no owner
             fields += value.shape + value.strides
@@ -54,6 +55,12 @@ def encode(function: Any, arguments: tuple[Any, ...]) -> bytes | None:
             return None
         _entries[tuple(key)] = _entry(compiled)
     return struct.pack("3q", *_entries[tuple(key)], sum(map(len, words)) // 8) + b"".join(words)
+
+
+def _flat(arguments: tuple[Any, ...]) -> Iterator[Any]:
+    """Numba passes a tuple as its items."""
+    for value in arguments:
+        yield from _flat(value) if isinstance(value, tuple) else [value]
 
 
 @kernel

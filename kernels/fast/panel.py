@@ -16,6 +16,7 @@ from .tiles import LANES, Tile, load, store
 
 PANEL = LANES * TILE_COLS
 CACHE_LINE = 64
+PREFETCH_BYTES = 8192  # how far ahead to ask for memory, so that it has arrived when it is read
 
 
 @helper

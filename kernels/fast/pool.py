@@ -5,8 +5,10 @@ are either too slow for that or break under `fork` and concurrent callers, so th
 ordinary Python threads that wait in compiled code, watching a shared array, the *job queue*.
 It holds one job at a time: a function, its arguments, and counts of the tasks that are left.
 
-The caller posts a job and then takes its tasks like any worker. So a job finishes even if no
-worker ever starts, and since tasks write separate outputs it does not matter who does which.
+Each thread has a share of the tasks, which it takes in order. So it reads weights in one long
+stream, and mostly meets the tokens that are in its own cache from the launch before. A thread that
+has finished its share helps with the others'. The caller is such a thread, so a job finishes even
+if no worker ever starts. Since tasks write separate outputs, it does not matter who does which.
 """
 
 import os
@@ -32,10 +34,11 @@ from .tiles import call_llvm, primitive
 
 JobQueue = NDArray[np.int64]
 
-# The queue's fields, in three groups that do not share a cache line.
+# The queue's fields are in groups that do not share a cache line: two, then one for each thread.
+_GROUP = 16
 N_THREADS, _STOP = 0, 1
-_UNCLAIMED, _FUNCTION, _ARGUMENTS = 16, 17, 18
-_UNFINISHED = 32
+_UNFINISHED = _GROUP
+_UNCLAIMED, _END, _FUNCTION, _ARGUMENTS = range(2 * _GROUP, 2 * _GROUP + 4)  # those of thread 0
 
 _SPINS_BEFORE_YIELDING = 2_000
 _SPINS_BEFORE_SLEEPING = 10_000  # a few milliseconds: longer than the gap between two tokens
@@ -43,7 +46,7 @@ _SPINS_BEFORE_SLEEPING = 10_000  # a few milliseconds: longer than the gap betwe
 
 class Pool:
     def __init__(self, n_threads: int) -> None:
-        self.queue = np.zeros(48, np.int64)
+        self.queue = np.zeros((2 + n_threads) * _GROUP, np.int64)
         self.queue[N_THREADS] = n_threads
         self._workers: list[_Worker] = []
         if n_threads > 1:
@@ -60,7 +63,7 @@ class Pool:
 
     def _reset(self) -> None:
         """No job, and workers whose threads start when they are first woken."""
-        self.queue[_UNCLAIMED:] = 0
+        self.queue[_UNFINISHED:] = 0
         self._workers[:] = [_Worker(self.queue, i) for i in range(1, self.queue[N_THREADS])]
 
 
@@ -166,8 +169,14 @@ def _post(queue: JobQueue, n_tasks: int, function: int, arguments: int) -> None:
     if n_tasks == 1:
         _call(function, 0, 0, arguments)
         return
-    queue[_FUNCTION], queue[_ARGUMENTS], queue[_UNFINISHED] = function, arguments, n_tasks
-    _exchange(queue, _UNCLAIMED, n_tasks)
+    queue[_UNFINISHED] = n_tasks
+    for thread in range(queue[N_THREADS]):
+        # Shares are counted from the end, so that the caller has one even if there are few tasks.
+        first, last = share(n_tasks, queue[N_THREADS], queue[N_THREADS] - 1 - thread)
+        at = thread * _GROUP
+        queue[at + _END] = n_tasks - first
+        queue[at + _FUNCTION], queue[at + _ARGUMENTS] = function, arguments
+        _write(queue, at + _UNCLAIMED, last - first)
     _work(queue, 0)
     spins = 0
     while _read(queue, _UNFINISHED) > 0:
@@ -178,20 +187,25 @@ def _post(queue: JobQueue, n_tasks: int, function: int, arguments: int) -> None:
 def _serve(queue: JobQueue, thread: int, patience: int) -> None:
     spins = 0
     while spins < patience and not _read(queue, _STOP):
-        spins = 0 if _work(queue, thread) else _idle(spins)
+        if _read(queue, thread * _GROUP + _UNCLAIMED) > 0:
+            _work(queue, thread)
+            spins = 0
+        else:
+            spins = _idle(spins)
 
 
 @helper
-def _work(queue: JobQueue, thread: int) -> bool:
-    n_done = 0
-    while _read(queue, _UNCLAIMED) > 0:
-        index = _add(queue, _UNCLAIMED, -1) - 1
-        if index >= 0:  # the job cannot end before our task does, so its fields are current
-            _call(queue[_FUNCTION], thread, index, queue[_ARGUMENTS])
-            n_done += 1
-    if n_done:
-        _add(queue, _UNFINISHED, -n_done)
-    return n_done > 0
+def _work(queue: JobQueue, thread: int) -> None:
+    for turn in range(queue[N_THREADS]):
+        at, n_done = (thread + turn) % queue[N_THREADS] * _GROUP, 0
+        while _read(queue, at + _UNCLAIMED) > 0:
+            n_left = _add(queue, at + _UNCLAIMED, -1)
+            if n_left > 0:  # the job cannot end before our task does, so its fields are current
+                index = queue[at + _END] - n_left
+                _call(queue[at + _FUNCTION], thread, index, queue[at + _ARGUMENTS])
+                n_done += 1
+        if n_done:
+            _add(queue, _UNFINISHED, -n_done)
 
 
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
@@ -211,20 +225,23 @@ def _field(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return builder.gep(queue.data, [values[1]])
 
 
-def _atomic(operation: str) -> Any:
-    """Update a field and return what it held."""
+@intrinsic
+def _add(_: Any, queue: Any, field: Any, value: Any) -> Any:
+    """Return what the field held before."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         field = _field(context, builder, signature, values)
-        return builder.atomic_rmw(operation, field, values[2], "acq_rel")
+        return builder.atomic_rmw("add", field, values[2], "acq_rel")
 
-    def typer(_: Any, queue: Any, field: Any, value: Any) -> Any:
-        return types.int64(queue, types.int64, types.int64), generate
-
-    return intrinsic(typer)
+    return types.int64(queue, types.int64, types.int64), generate
 
 
-_add, _exchange = _atomic("add"), _atomic("xchg")
+@intrinsic
+def _write(_: Any, queue: Any, field: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store_atomic(values[2], _field(context, builder, signature, values), "release", 8)
+
+    return types.void(queue, types.int64, types.int64), generate
 
 
 @intrinsic

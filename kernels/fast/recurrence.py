@@ -2,7 +2,7 @@
 
 The rows of a state lie a power of two apart, so in place they would compete for a few lines of
 the CPU's cache. For a prompt, a task therefore works on a compact copy of a narrow strip. A state
-that is used only once is read where it lies, in wide strips that the CPU's prefetcher can follow.
+that is used only once is read where it lies, row by row, in one wide strip for each thread.
 """
 
 import numpy as np
@@ -12,8 +12,9 @@ from ..spec import recurrence
 from ..spec.bounds import check_rows
 from ..spec.scalar import exp, f32, softplus
 from .lowerings import TILE_COLS
+from .panel import CACHE_LINE, PREFETCH_BYTES
 from .pool import N_THREADS, JobQueue, parallel, share
-from .tiles import LANES, filled, fma, load, store, zeros
+from .tiles import LANES, filled, finish_streaming, fma, load, prefetch, store, stream, zeros
 
 VECTORS = 2 * TILE_COLS  # enough sums in flight to hide an instruction's latency
 STRIP = VECTORS * LANES  # channels
@@ -60,15 +61,94 @@ def scan(
     check_rows(sources, targets, states)
     operands, n = (x, dt, a, b, c, states, sources, targets, out), queue[N_THREADS]
     in_strips = not (start % STRIP or stop % STRIP or x.shape[1] // b.shape[1] % STRIP)
-    if in_strips and len(a) == 1 and is_prompt(sources, targets):
+    if not in_strips or len(a) > 1:
+        parallel(queue, n, _scan_plainly, n, start, stop, operands)
+    elif is_prompt(sources, targets):
         scratch = np.empty((n, states.shape[1] + 2, STRIP), np.float32)
         parallel(queue, (stop - start) // STRIP, _scan_a_copy, start, scratch, operands)
     else:
-        parallel(queue, n, _scan_in_place, n, start, stop, operands)
+        factors = np.empty((2, x.shape[1]), np.float32)
+        groups = np.empty(x.shape[1] // STRIP, np.int32)
+        for strip in range(len(groups)):
+            groups[strip] = strip * b.shape[1] // len(groups)
+        parallel(queue, n, _scan_in_place, n, start, stop, factors, groups, operands)
 
 
 @helper
-def _scan_in_place(_: int, i: int, n: int, start: int, stop: int, operands: tuple) -> None:
+def _scan_in_place(
+    _: int,
+    index: int,
+    n: int,
+    start: int,
+    stop: int,
+    factors: Floats,
+    groups: Ints,
+    operands: tuple,
+) -> None:
+    x, dt, a, b, c, states, sources, targets, out = operands
+    first, last = whole_strips(start, stop, n, index)
+    decay, written = factors[0, first:last], factors[1, first:last]
+    for t in range(len(x)):
+        _factors(x[t, first:], dt[t, first:], a[0, first:], decay, written)
+        old, new = states[sources[t]], states[targets[t]]
+        update_in_place(old, new, first, last, factors, groups, b[t], c[t], out[t])
+
+
+@helper
+def _factors(x: Floats, dt: Floats, a: Floats, decay: Floats, written: Floats) -> None:
+    for i in range(len(decay)):
+        written[i] = softplus(dt[i])
+    for i in range(len(decay)):
+        decay[i] = exp(written[i] * a[i])
+    for i in range(len(decay)):
+        written[i] = x[i] * written[i]
+
+
+@helper
+def update_in_place(
+    old: Floats,  # [depth, n_channels]
+    new: Floats,
+    first: int,
+    last: int,
+    factors: Floats,  # [2, n_channels]: the share of the state that stays, and what is written
+    groups: Ints,  # [n_strips]: the row of `write` and of `read` that each strip uses
+    write: Floats,  # [n_groups, depth]
+    read: Floats,
+    y: Floats,  # [n_channels]
+) -> None:
+    """One token's step for the channels from first to last. The delta rule ends with it too."""
+    for at in range(first, last, STRIP):
+        store(f32, y, (at,), zeros(f32, 1, VECTORS))
+    ahead, is_aligned = rows_ahead(first, last), new.ctypes.data % CACHE_LINE == 0
+    for n in range(len(old)):
+        for at in range(first, last, STRIP):
+            group = groups[at // STRIP]
+            for lane in range(at, at + STRIP, LANES):
+                prefetch(old, (n + ahead, lane))
+                faded = load(f32, old, (n, lane), 1, 1) * load(f32, factors, (0, lane), 1, 1)
+                row = fma(filled(write[group, n]), load(f32, factors, (1, lane), 1, 1), faded)
+                if is_aligned:  # an ordinary store would first read what it replaces
+                    stream(new, (n, lane), row)
+                else:
+                    store(f32, new, (n, lane), row)
+                total = fma(row, filled(read[group, n]), load(f32, y, (lane,), 1, 1))
+                store(f32, y, (lane,), total)
+    finish_streaming()
+
+
+@helper
+def rows_ahead(first: int, last: int) -> int:
+    return -(-PREFETCH_BYTES // (4 * max(last - first, 1)))
+
+
+@helper
+def whole_strips(start: int, stop: int, n_tasks: int, index: int) -> tuple[int, int]:
+    first, last = share((stop - start) // STRIP, n_tasks, index)
+    return start + first * STRIP, start + last * STRIP
+
+
+@helper
+def _scan_plainly(_: int, i: int, n: int, start: int, stop: int, operands: tuple) -> None:
     first, last = wide_strip(start, stop, n, i)
     if first < last:
         recurrence.scan(first, last, *operands)
@@ -79,17 +159,13 @@ def _scan_a_copy(thread: int, index: int, start: int, scratch: Floats, operands:
     """Mamba-2, in which all of a channel's state fades at one rate."""
     x, dt, a, b, c, states, sources, targets, out = operands
     first, state, factors = start + index * STRIP, scratch[thread, 2:], scratch[thread, :2]
-    group, step, fading = first // (x.shape[1] // b.shape[1]), factors[0], factors[1]
+    group = first // (x.shape[1] // b.shape[1])
     for t in range(len(x)):
         fetch_state(states, sources, targets, t, first, state)
-        raw, rate = dt[t, first:], a[0, first:]
-        for i in range(len(step)):
-            step[i] = softplus(raw[i])
-        for i in range(len(step)):
-            fading[i] = exp(step[i] * rate[i])
-        written = load(f32, x, (t, first), 1, VECTORS) * load(f32, step, (0,), 1, VECTORS)
-        decay, y = load(f32, fading, (0,), 1, VECTORS), zeros(f32, 1, VECTORS)
-        write, read = b[t, group], c[t, group]
+        _factors(x[t, first:], dt[t, first:], a[0, first:], factors[0], factors[1])
+        decay = load(f32, factors, (0, 0), 1, VECTORS)
+        written = load(f32, factors, (1, 0), 1, VECTORS)
+        write, read, y = b[t, group], c[t, group], zeros(f32, 1, VECTORS)
         for n in range(len(state)):
             row = fma(filled(write[n]), written, load(f32, state, (n, 0), 1, VECTORS) * decay)
             store(f32, state, (n, 0), row)

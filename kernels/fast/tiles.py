@@ -280,29 +280,41 @@ def load(_: Any, dtype: Any, array: Any, at: Any, rows: Any, cols: Any) -> Any:
     return tile(dtype, array, at, rows, cols), generate
 
 
-@primitive
-def load_rows(_: Any, dtype: Any, array: Any, rows: Any, column: Any) -> Any:
-    """A (16, 1) tile of narrow unsigned integers, from the rows of `array` that `rows` starts with.
+def _listed(context: Any, builder: Any, kinds: Any, values: Any, element: Any) -> list[Any]:
+    """Load array[rows[i], column] for each lane i. If `rows` is too short, its last repeats."""
+    listed = context.make_array(kinds[1])(context, builder, values[1])
+    last, at = builder.sub(listed.nitems, listed.nitems.type(1)), types.UniTuple(types.intp, 2)
+    loaded = []
+    for i in range(LANES):
+        index = call_llvm(builder, "llvm.smin.i64", last.type, last, last.type(i))
+        row = builder.sext(builder.load(builder.gep(listed.data, [index])), last.type)
+        place = values[0], cgutils.pack_array(builder, [row, values[2]])
+        pointer = _pointer(context, builder, (kinds[0], at), place, 0, element)
+        loaded.append(builder.load(pointer, align=1))
+    return loaded
 
-    If it lists fewer, its last is repeated.
-    """
-    tile, at = TileType(False, LANES, 1), types.UniTuple(types.intp, 2)
+
+@primitive
+def load_rows(_: Any, array: Any, rows: Any, column: Any) -> Any:
+    """A (16, 1) tile of int32, from the rows of `array` that `rows` starts with."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        stored = ir.VectorType(context.get_value_type(dtype.dtype), LANES)
-        listed = context.make_array(rows)(context, builder, values[2])
-        last = builder.sub(listed.nitems, listed.nitems.type(1))
+        return cgutils.pack_array(builder, _listed(context, builder, signature.args, values, INTS))
 
-        def vector_at(i: int, col: int) -> Any:
-            index = call_llvm(builder, "llvm.smin.i64", last.type, last, last.type(i))
-            row = builder.sext(builder.load(builder.gep(listed.data, [index])), last.type)
-            place = values[1], cgutils.pack_array(builder, [row, values[3]])
-            pointer = _pointer(context, builder, (array, at), place, 0, stored)
-            return builder.zext(builder.load(pointer, align=1), INTS)
+    return TileType(False, LANES, 1)(array, rows, types.intp), generate
 
-        return tile.build(builder, vector_at)
 
-    return tile(dtype, array, rows, types.intp), generate
+@primitive
+def load_lanes(_: Any, array: Any, rows: Any, column: Any) -> Any:
+    """A (1, 1) tile with one int32 from each of the rows of `array` that `rows` starts with."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = INTS(None)
+        for lane, word in enumerate(_listed(context, builder, signature.args, values, I32)):
+            vector = builder.insert_element(vector, word, I32(lane))
+        return cgutils.pack_array(builder, [vector])
+
+    return TileType(False, 1, 1)(array, rows, types.intp), generate
 
 
 @primitive
@@ -388,6 +400,16 @@ def stream(_: Any, array: Any, at: Any, tile: Any) -> Any:
         stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
     return types.void(array, at, tile), generate
+
+
+@primitive
+def finish_streaming(_: Any) -> Any:
+    """Wait until other threads can see the streaming stores."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
 
 
 @primitive

@@ -64,8 +64,8 @@ class Kernels:
         """Run a forward pass on index arrays, or tuples of them. The first has one per token.
 
         `forward` may reshape what it gets, but must compute with these methods alone, since
-        a kernel set is free to repeat the calls without it. So a set serves one `forward`, and
-        what that computes, the result included, lasts only until the next run.
+        a kernel set is free to repeat the calls without it. So a set serves one `forward` of each
+        name, and what that computes, the result included, lasts only until the next run.
         """
         return forward(*inputs)
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import combinations, product
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
 from refengine.context import Context
 from refengine.kernels import View, copy
-from refengine.kernels.fast.limits import Peaks, measure_bandwidth, measure_peaks
+from refengine.kernels.fast.limits import Peaks, Reader, measure_peaks
 from refengine.kernels.formats import FORMATS
 from refengine.kernels.target import LOWERING
 from refengine.models.model import Model
@@ -63,14 +64,15 @@ class Bench:
     def peaks(self) -> Peaks:
         return measure_peaks(self.n_threads)
 
-    def _limit_now(self, model: Model, work: workloads.Workload, options: Options) -> float:
-        """A shared machine's bandwidth changes by the minute. Its arithmetic has a fixed peak."""
+    def _limit_of(self, model: Model, work: workloads.Workload, options: Options) -> gains.Rate:
+        """A shared machine's bandwidth changes by the second. Its arithmetic has a fixed peak."""
         if work.per_call > 1:
             self.peaks = Peaks(*map(max, self.peaks, measure_peaks(self.n_threads)))
-            return 1 / prompt_seconds(model, work, self.peaks)
+            return lambda: 1 / prompt_seconds(model, work, self.peaks)
         n_bytes = bytes_read(model, work, options)
+        reader = Reader(self.n_threads, int(n_bytes))
         n_units = 1 if work.per_call else work.depth  # a shift's rate is in cells
-        return n_units * measure_bandwidth(self.n_threads, int(n_bytes)) / n_bytes
+        return lambda: n_units * reader.bandwidth() / n_bytes
 
     def rows(self) -> Iterator[tuple[str, Measure]]:
         prompt, generation = workloads.prompt, workloads.generation
@@ -94,6 +96,7 @@ class Bench:
             yield race(prompt(128), least=1.0)
             if 8 * FORMATS[type].block_bytes < 4 * FORMATS[type].block_size:
                 yield race(generation(16), least=1.1)
+                yield self._on_file(f"versus q4_0 250M {type}", "250M", type, self._versus_q4_0)
             else:
                 yield race(generation(16), least=1.3, or_of_limit=0.85)
         for size in REAL:
@@ -132,11 +135,10 @@ class Bench:
     ) -> tuple[str, Measure]:
         def measure(path: Path) -> Figure:
             model, options = Model.load(path), Options(type_k=cache, type_v=cache, flash_attn=True)
-            before = self._limit_now(model, work, options)
-            row = measure_throughput(
-                model, work, options, self.n_threads, self.n_rounds, self.upstream
-            )
-            limit = max(before, self._limit_now(model, work, options))
+            limit_now, limits = self._limit_of(model, work, options), list[float]()
+            turns = self.n_threads, self.n_rounds, self.upstream, lambda: limits.append(limit_now())
+            row = measure_throughput(model, work, options, *turns)
+            limit = median(limits[1:])
             met = None if least and row.ratio is None else 0 < least <= (row.ratio or 0)
             met = 0 < or_of_limit <= row.ours / limit or met
             targets = [f"{least}x"] * bool(least) + [f"{or_of_limit:.0%}"] * bool(or_of_limit)
@@ -147,6 +149,15 @@ class Bench:
 
         name = f"{work.name} {size} {type}" + f" cache {cache}" * bool(work.depth)
         return self._on_file(name, size, type, measure)
+
+    def _versus_q4_0(self, path: Path) -> Figure:
+        def rate(path: Path | None) -> gains.Rate:
+            assert path
+            runner = workloads.OurRunner(Model.load(path), Options(flash_attn=True), self.n_threads)
+            return partial(workloads.generation(16).run, runner)
+
+        rates = rate(path), rate(model_file("250M", "q4_0", self.upstream))
+        return _gain(gains.in_turns(*rates, self.n_rounds), "tokens/s", "our Q4_0", 1.0)
 
     def _parallel(self, path: Path) -> Figure:
         model = Model.load(path)

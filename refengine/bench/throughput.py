@@ -36,6 +36,7 @@ def measure_throughput(
     n_threads: int,
     n_rounds: int,
     upstream: Upstream | None,
+    after_ours: Callable[[], None] = lambda: None,  # a third party to the turns
 ) -> Row:
     n_ctx = workload.depth + workload.n_tokens
     options = options.model_copy(update={"n_ctx": n_ctx, "flash_attn": True})
@@ -50,6 +51,7 @@ def measure_throughput(
     rates: dict[bool, list[float]] = {setting: [] for setting in theirs}
     for round in range(n_rounds + 1):  # the first only warms up
         our_rates.append(_settled(ours))
+        after_ours()
         for setting in rates:
             rates[setting].append(_settled(theirs[setting]))
         if round and rates:

@@ -1,24 +1,39 @@
-"""Large arrays that cost memory only where they are written."""
+"""Memory straight from the system, which provides each page when it is first written."""
 
 import math
 import mmap
 from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+Pages = TypeVar("Pages", bound=mmap.mmap)
+
+
+def new_pages(n_bytes: int, large: bool, kind: type[Pages]) -> Pages:
+    """Zeros, in pages of 2 MB if `large` is set and the system has those."""
+    try:
+        pages = kind(-1, n_bytes, mmap.MAP_PRIVATE)  # a forked child gets a copy
+    except (OSError, OverflowError):
+        raise MemoryError from None
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # a system without large pages refuses the advice
+            pages.madvise(mmap.MADV_HUGEPAGE if large else mmap.MADV_NOHUGEPAGE)
+    return pages
+
 
 def sparse_zeros(*shape: int) -> NDArray[np.uint8]:
-    """Bytes that the system provides a small page at a time, as each is first written.
+    """Bytes that cost memory a small page at a time.
 
     NumPy asks for pages of 2 MB when an array is large. A few tokens in a long KV cache would then
     cost 2 MB for every head of every layer.
     """
-    try:
-        pages = mmap.mmap(-1, math.prod(shape), mmap.MAP_PRIVATE)  # a forked child gets a copy
-    except (OSError, OverflowError):
-        raise MemoryError from None
-    if hasattr(mmap, "MADV_NOHUGEPAGE"):
-        with suppress(OSError):  # a system without large pages refuses the advice
-            pages.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(pages, np.uint8).reshape(shape)
+    return np.frombuffer(new_pages(math.prod(shape), False, mmap.mmap), np.uint8).reshape(shape)
+
+
+def aligned_zeros(*shape: int) -> NDArray[np.float32]:
+    """Floats that start at a cache line, as NumPy's own may not."""
+    n_values = math.prod(shape)
+    pages = new_pages(4 * n_values or 1, True, mmap.mmap)
+    return np.frombuffer(pages, np.float32, n_values).reshape(shape)

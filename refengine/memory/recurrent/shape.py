@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from refengine.kernels.spec.kernel_set import Kernels
+from refengine.system.pages import aligned_zeros
 
 from ..attention.layer_shape import LayerShape
 from ..attention.window import Window
@@ -53,7 +54,7 @@ class RecurrentShape:
         layers = {
             layer: StateStorage(
                 np.zeros((n_rows, *self.conv), np.float32),
-                np.zeros((n_rows, *self.ssm), np.float32),
+                aligned_zeros(n_rows, *self.ssm),
                 np.zeros((n_rows, *self.ple.get(layer, (0, 0))), np.float32),
             )
             for layer in self.layers
