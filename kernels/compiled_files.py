@@ -83,8 +83,13 @@ def _checksum(path: Path, code: bytes) -> bytes:
 
 @cache
 def _folder() -> Path:
-    """A folder for this exact source, since a kernel holds code from its helpers' files too."""
+    return cache_folder() / "kernels" / version_of_kernels()
+
+
+@cache
+def version_of_kernels() -> str:
+    """A name for this exact source, since a kernel holds code from its helpers' files too."""
     digest = hashlib.sha256()
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    return cache_folder() / "kernels" / f"{digest.hexdigest()[:16]}-{LOWERING}"
+    return f"{digest.hexdigest()[:16]}-{LOWERING}"

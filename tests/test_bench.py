@@ -10,7 +10,7 @@ def test_a_slow_moment_does_not_lower_the_arithmetic_peak(monkeypatch, model):
     readings = iter([Peaks(267, 91), Peaks(448, 147), Peaks(300, 100)])
     monkeypatch.setattr(targets, "measure_peaks", lambda n_threads: next(readings))
     bench = targets.Bench(n_threads=2, n_rounds=1, upstream=None)
-    first, second = (bench._limit_now(model, workloads.prompt(), Options()) for _ in range(2))
+    first, second = (bench._limit_of(model, workloads.prompt(), Options())() for _ in range(2))
     assert first == second and bench.peaks == Peaks(448, 147)
 
 

@@ -27,9 +27,9 @@ from .cache_reads import (
 from .lowerings import TILE_COLS
 from .panel import PANEL
 from .pool import N_THREADS, JobQueue, parallel, share
-from .tiles import LANES, fma, load, max_lane, maximum, splat, store, sum_lanes, zeros
+from .tiles import LANES, filled, fma, load, max_lane, maximum, splat, store, sum_lanes, zeros
 
-_ROWS, _COLS = 4, TILE_COLS**2  # of a tile of accumulators
+ROWS, _COLS = 4, TILE_COLS**2  # of a tile of accumulators
 _WIDTH = _COLS * LANES
 _ROWS_PER_TASK = 48
 _PRODUCTS_WORTH_PARTS = 1 << 16  # in one head's scores
@@ -57,8 +57,8 @@ def attention(
     runs = np.empty((len(q), 4), np.int64)
     n_runs, most_tokens, most_cells = _find_runs(spans, max(1, _ROWS_PER_TASK // group), runs)
 
-    n_heads, n_rows = n_runs * len(keys), _round_up(most_tokens * group, _ROWS)
-    dim = _round_up(max(q.shape[2], out.shape[2]), _WIDTH)
+    n_heads, n_rows = n_runs * len(keys), round_up(most_tokens * group, ROWS)
+    dim = round_up(max(q.shape[2], out.shape[2]), _WIDTH)
     in_parts = (
         most_tokens == 1
         and can_read_in_place(value_kind, out.shape[2])
@@ -66,11 +66,11 @@ def attention(
         and n_heads < 4 * n_threads
         and n_rows * most_cells * dim >= _PRODUCTS_WORTH_PARTS
     )
-    # `_exponentiate` writes up to 15 lanes past a row's end, and the 16th holds the row's sum. This
-    # also avoids a power-of-two stride, at which rows would compete for the same cache lines.
-    n_scores = _round_up(most_cells, CHUNK) + LANES
-    scores = _aligned(n_heads if in_parts else n_threads, n_rows, n_scores)
-    scratch = _aligned(n_threads, 2 * CHUNK + n_rows, dim)
+    # `_exponentiate` writes up to a chunk past a row's end. One more vector holds the row's sum,
+    # and avoids a power-of-two stride, at which rows would compete for the same cache lines.
+    n_scores = round_up(most_cells, CHUNK) + CHUNK + LANES
+    scores = aligned_floats(n_heads if in_parts else n_threads, n_rows, n_scores)
+    scratch = aligned_floats(n_threads, 2 * CHUNK + n_rows, dim)
     ranges = np.empty((n_threads, n_rows + LANES, 2), np.int32)  # the cells that each row sees
 
     cache, softmax = (key_kind, keys, value_kind, values, cells), (f32(scale), f32(cap), sinks)
@@ -82,14 +82,14 @@ def attention(
 
 
 @kernel
-def _aligned(n: int, n_rows: int, width: int) -> Floats:
+def aligned_floats(n: int, n_rows: int, width: int) -> Floats:
     raw = np.empty(n * n_rows * width + LANES, np.float32)
     skip = -(np.int64(raw.ctypes.data) // 4) % LANES
     return raw[skip : skip + len(raw) - LANES].reshape(n, n_rows, width)
 
 
 @helper
-def _round_up(n: int, multiple: int) -> int:
+def round_up(n: int, multiple: int) -> int:
     return -(-n // multiple) * multiple
 
 
@@ -129,14 +129,14 @@ def _task(thread: int, index: int, steps: int, n_parts: int, operands: tuple) ->
     scores, ranges = all_scores[whole if n_parts > 1 else thread], all_ranges[thread]
     chunk, rows = scratch[thread, :CHUNK], scratch[thread, 2 * CHUNK :]
     transposed = scratch[thread, CHUNK : 2 * CHUNK].reshape(-1, CHUNK)
-    for row in range(_round_up(n_rows, _ROWS)):  # copies of the last row fill the last tile
+    for row in range(round_up(n_rows, ROWS)):  # copies of the last row fill the last tile
         token = first_token + min(row, n_rows - 1) // group
         ranges[row, 0], ranges[row, 1] = spans[token, 0] - start, spans[token, 1] - start
 
     if steps & _SCORE:
         if len(cells) < CHUNK:  # lanes beyond the data are never used, but subnormals are slow
             _clear(scratch[thread, : 2 * CHUNK])
-        for row in range(_round_up(n_rows, _ROWS)):
+        for row in range(round_up(n_rows, ROWS)):
             token, member = divmod(min(row, n_rows - 1), group)
             query, its_row = q[first_token + token, head * group + member], rows[row]
             for d in range(len(query)):
@@ -145,7 +145,7 @@ def _task(thread: int, index: int, steps: int, n_parts: int, operands: tuple) ->
             first = i * CHUNK
             read_columns(key_kind, keys[head], cells[first:], key_dim, chunk, transposed)
             n_cells = min(len(cells) - first, CHUNK)
-            _score(rows, n_rows, transposed[:key_dim], n_cells, scale, scores, first)
+            score_chunk(rows, n_rows, transposed[:key_dim], n_cells, scale, scores, first)
 
     if steps & _WEIGH:
         for row in range(*share(n_rows, n_parts, part)):
@@ -166,7 +166,7 @@ def _task(thread: int, index: int, steps: int, n_parts: int, operands: tuple) ->
             last = min(first + CHUNK, len(cells))
             if not in_place:
                 read_rows(value_kind, values[head], cells[first:], value_dim, chunk)
-            for row in range(0, n_rows, _ROWS):
+            for row in range(0, n_rows, ROWS):
                 if in_place:
                     area = first, last, low, high
                     _mix_in_place(scores, value_kind, values[head], cells, area, rows, row)
@@ -188,10 +188,10 @@ def _mix_in_place(
     first, last, low, high = area
     now, later = cells[first:last], cells[first + cells_ahead(head, cells[first:]) :]
     for d in range(low, high, PANEL):
-        mixed = load(f32, out, (row, d), _ROWS, TILE_COLS)
+        mixed = load(f32, out, (row, d), ROWS, TILE_COLS)
         for i in range(len(now)):
             value = read_in_place(kind, head, now[i], later[i], d)
-            mixed = fma(splat(f32, weights, (row, first + i), _ROWS), value, mixed)
+            mixed = fma(splat(f32, weights, (row, first + i), ROWS), value, mixed)
         store(f32, out, (row, d), mixed)
 
 
@@ -203,25 +203,25 @@ def _clear(array: Floats) -> None:
 
 
 @helper
-def _score(
+def score_chunk(
     queries: Floats, n_rows: int, keys: Floats, n_cells: int, scale: f32, scores: Floats, first: int
 ) -> None:
     """queries [rows, key_dim] x keys [key_dim, CHUNK] -> scores[:, first:]"""
-    for row in range(0, n_rows, _ROWS):
+    for row in range(0, n_rows, ROWS):
         for cell in range(0, n_cells, _WIDTH):
-            dots = zeros(f32, _ROWS, _COLS)
+            dots = zeros(f32, ROWS, _COLS)
             for d in range(len(keys)):
                 key = load(f32, keys, (d, cell), 1, _COLS)
-                dots = fma(splat(f32, queries, (row, d), _ROWS), key, dots)
+                dots = fma(splat(f32, queries, (row, d), ROWS), key, dots)
             store(f32, scores, (row, first + cell), dots * scale)
 
 
 @helper
 def _exponentiate(scores: Floats, n: int, sink: f32) -> f32:
-    """Replace scores[:n] by weights and return their sum. Up to 15 more may be overwritten."""
-    padded = _round_up(n, LANES)
-    for i in range(n, padded):
-        scores[i] = -np.inf  # a weight of zero, which changes no sum
+    """Replace scores[:n] by weights and return their sum. A CHUNK more are overwritten."""
+    padded = round_up(n, CHUNK)  # the compiler would work out the last few one at a time
+    for i in range(0, CHUNK, LANES):
+        store(f32, scores, (n + i,), filled(f32(-np.inf)))  # a weight of zero changes no sum
     bests = load(f32, scores, (0,), 1, 1)
     for i in range(LANES, padded, LANES):
         bests = maximum(bests, load(f32, scores, (i,), 1, 1))
@@ -245,24 +245,24 @@ def _mix_tile(
     out: Floats,
     row: int,
 ) -> None:
-    """Add a chunk's values into _ROWS outputs.
+    """Add a chunk's values into ROWS outputs.
 
     A cell that a row may not see can hold NaN, and 0 * NaN is NaN, so a weight of zero cannot mask
     it. Only the cells that all these rows see are done together. Each row adds its other cells
     alone, before and after those.
     """
     start, stop = first, last
-    for r in range(row, row + _ROWS):
+    for r in range(row, row + ROWS):
         start, stop = max(start, ranges[r, 0]), min(stop, ranges[r, 1])
     start = min(start, last)
     stop = max(start, stop)
     for is_after in range(2):
-        for r in range(row, row + _ROWS if start > first or stop < last else row):
+        for r in range(row, row + ROWS if start > first or stop < last else row):
             low, high = (stop, last) if is_after else (first, start)
             alone = max(low, ranges[r, 0]), min(high, ranges[r, 1])
             _mix(weights, chunk, first, alone, value_dim, out, r, 1)
         if not is_after:
-            _mix(weights, chunk, first, (start, stop), value_dim, out, row, _ROWS)
+            _mix(weights, chunk, first, (start, stop), value_dim, out, row, ROWS)
 
 
 @helper

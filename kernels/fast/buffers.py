@@ -4,12 +4,14 @@ While a pass is captured, each result is an array lent from a buffer. Once the m
 that array and every view of it, no later call can read it, so the buffer is lent again. A replay
 makes the same calls in the same order, so the same sharing is safe there. Graphs share the buffers
 too, since only one runs at a time.
+
+A prompt's largest results are lent in the same way, because fresh pages are slow to get.
 """
 
 import math
 import mmap
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -23,8 +25,8 @@ class _Buffer(mmap.mmap):
 
 
 class Buffers:
-    def __init__(self) -> None:
-        self._by_size: dict[int, list[_Buffer]] = defaultdict(list)
+    def __init__(self, most_of_a_size: int | None = None) -> None:
+        self._by_size: dict[int, deque[_Buffer]] = defaultdict(lambda: deque(maxlen=most_of_a_size))
 
     def lend(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         n_bytes = math.prod(shape) * np.dtype(dtype).itemsize

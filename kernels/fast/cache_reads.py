@@ -66,37 +66,40 @@ def read_columns(kind: int, head: Bytes, cells: Ints, dim: int, spare: Floats, o
     words, later = spare.reshape(-1, LANES).view(np.int32), cells[cells_ahead(head, cells) :]
     for cell in range(0, n, LANES):
         for d in range(0, dim, step):
+            columns = out.reshape(-1)[d * CHUNK + cell :]  # flat, so that its offsets are constants
             at = 2 * d if kind == F16 else (d >> 5) * _Q8_BYTES
-            for i in range(cell, min(cell + LANES, n)):
-                prefetch(head, (later[i], at))
-                if kind == Q8_0:  # two blocks are a little more than a cache line
-                    prefetch(head, (later[i], at + CACHE_LINE))
+            if cell + LANES <= n:
+                for i in range(LANES):
+                    later_cell = later[np.uint64(cell + i)]  # unsigned: it needs no test of sign
+                    prefetch(head, (later_cell, at))
+                    if kind == Q8_0:  # two blocks are a little more than a cache line
+                        prefetch(head, (later_cell, at + CACHE_LINE))
             store(np.int32, words, (0, 0), transpose(load_rows(head, cells[cell:], at)))
             if kind == F16:
-                _from_halves(words, out[d:], cell)
+                _from_halves(words, columns)
             else:
                 store(np.int32, words, (LANES, 0), load_lanes(head, cells[cell:], at + 4 * LANES))
-                _from_q8(words, 0, out[d:], cell)
-                _from_q8(words, _Q8_BYTES, out[d + BLOCK :], cell)
+                _from_q8(words, 0, columns)
+                _from_q8(words, _Q8_BYTES, columns[BLOCK * CHUNK :])
 
 
 @helper
-def _from_halves(words: Ints, out: Floats, cell: int) -> None:
+def _from_halves(words: Ints, out: Floats) -> None:
     for w in range(LANES):
         both = load(np.int32, words, (w, 0), 1, 1)
-        store(f32, out, (2 * w, cell), half_to_float(both))
-        store(f32, out, (2 * w + 1, cell), half_to_float(both >> 16))
+        store(f32, out, (2 * w * CHUNK,), half_to_float(both))
+        store(f32, out, ((2 * w + 1) * CHUNK,), half_to_float(both >> 16))
 
 
 @helper
-def _from_q8(words: Ints, start: int, out: Floats, cell: int) -> None:
+def _from_q8(words: Ints, start: int, out: Floats) -> None:
     """The block that begins `start` bytes into each lane's words."""
     d = half_to_float(load(np.int32, words, (start >> 2, 0), 1, 1) >> 8 * (start & 3))
     for four in range(BLOCK // 4):
         for i in range(4):
             at = start + 2 + i
             quants = load(np.int32, words, (four + (at >> 2), 0), 1, 1) << 24 - 8 * (at & 3) >> 24
-            store(f32, out, (4 * four + i, cell), d * to_float(quants))
+            store(f32, out, ((4 * four + i) * CHUNK,), d * to_float(quants))
 
 
 @helper

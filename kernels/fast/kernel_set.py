@@ -23,6 +23,7 @@ from .buffers import Buffers, detached
 from .delta_rule import delta_rule
 from .elementwise import OPERATIONS, as_three_axes, combining_kernel
 from .graph import MOST_TOKENS, Call, Graph, arrays_in, capacity
+from .indexer import select_cells
 from .matmul import matmul_for
 from .packing import Arena, Packed, pack, release
 from .panel import CACHE_LINE
@@ -39,7 +40,6 @@ _SIMD_KERNELS = {
     experts.add_rows: rowwise.add_rows,
     experts.weighted_sum: rowwise.weighted_sum,
     hadamard.hadamard_rows: rowwise.hadamard_rows,
-    indexer.select_cells: rowwise.select_cells,
     quantize.quantize_rows: rowwise.quantize_rows,
     rope.rope: rowwise.rope,
     spec_delta_rule.delta_rule: delta_rule,
@@ -47,7 +47,8 @@ _SIMD_KERNELS = {
     spec_recurrence.scan: recurrence.scan,
 }
 _MOST_GRAPHS = 2 * MOST_TOKENS
-_MALLOC_KEEPS, _MOST_KEPT = 30 << 20, 128 << 20
+_MALLOC_KEEPS, _MOST_KEPT = 30 << 20, 128 << 20  # bytes; see `_keep_freed_memory`
+_WORTH_ALIGNING = 1 << 16
 _ONE_CHOICE = np.empty(0, np.int32)
 
 
@@ -56,7 +57,7 @@ class FastKernels(Kernels):
 
     def __init__(self, n_threads: int) -> None:
         self._pool, self._arena, self._buffers = Pool(n_threads), Arena(), Buffers()
-        self._large = Buffers()
+        self._large = Buffers(most_of_a_size=3)
         self._graphs: dict[Any, Graph] = {}  # the most recently used comes last
         self._capturing: Graph | None = None
         _keep_freed_memory()
@@ -75,9 +76,9 @@ class FastKernels(Kernels):
         n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
         if _MALLOC_KEEPS <= n_bytes <= _MOST_KEPT:
             return self._large.lend(shape, dtype)
-        if n_bytes < 1 << 16:
+        if n_bytes < _WORTH_ALIGNING:
             return np.empty(shape, dtype)
-        raw = np.empty(n_bytes + CACHE_LINE, np.uint8)
+        raw = np.empty(n_bytes + CACHE_LINE, np.uint8)  # so that no vector spans two cache lines
         return raw[-raw.ctypes.data % CACHE_LINE :][:n_bytes].view(dtype).reshape(shape)
 
     def _bind(self, loop: Callable[..., Any], *arguments: Any) -> Callable[[], None]:
@@ -196,6 +197,9 @@ def _simd_kernel_for(loop: Callable[..., Any], arguments: tuple[Any, ...]) -> An
     if loop is spec_attention.attention:
         _, key_kind, _, value_kind, *_ = arguments
         return attention if can_read(key_kind) and can_read(value_kind) else None
+    if loop is indexer.select_cells:
+        _, _, kind, *_ = arguments
+        return select_cells if can_read(kind) else None
     if loop is activations.rms_norm:
         return None if arguments[0].shape[1] % LANES else rowwise.rms_norm
     return _SIMD_KERNELS.get(loop)

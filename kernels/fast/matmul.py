@@ -116,8 +116,8 @@ def _task_of(tile: Any, n_rows: int) -> Any:
                 for i in range(n_tiles):
                     token, column = i * n_rows, (p - first) * PANEL
                     ahead = _ahead(panels[p], i, n_tiles)
-                    # Two rows already cost less in a whole tile than one at a time.
-                    if token + 1 < len(x):
+                    # Once the weights are in the cache, a row alone takes as long as a whole tile.
+                    if len(x) > 1:
                         products = tile(kind, bits, panels[p], ahead, x, token, n_rows)
                         store_rows(result, places[token:], column, products)
                     else:

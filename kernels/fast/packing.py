@@ -9,12 +9,15 @@
 import math
 import mmap
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
+from refengine.system.pages import place_in_file
+
 from ..formats import IQ4_XS, Q2_K, Q3_K, Q5_0, Q5_1, Q6_K, Q8_0, Q8_1, Format, Tensor
 from ..jit import Bytes, Ints, helper, kernel
+from . import packed_files
 from .code_layout import LAYOUTS, recode
 from .k_layout import ONES, rearrange
 from .lowerings import BYTE_BIAS
@@ -67,10 +70,16 @@ def pack(queue: JobQueue, arena: Arena, choices: list[tuple[Tensor, ...]]) -> Pa
     layout = LAYOUTS.get(format.kind)
     block_bytes = layout.n_bytes if layout else format.block_bytes
     n_blocks = row_length // format.block_size
-    panels = arena.take(len(choices), edges[-1], n_blocks, PANEL * block_bytes)
-    for matrices, its_panels in zip(choices, panels, strict=True):
-        for matrix, (first, last) in zip(matrices, pairwise(edges), strict=True):
-            _pack_matrix(queue, matrix, its_panels[first:last])
+    shape = len(choices), edges[-1], n_blocks, PANEL * block_bytes
+    path = packed_files.path_for(chain(*choices), math.prod(shape))
+    panels = packed_files.load(path, shape) if path else None
+    if panels is None:
+        panels = arena.take(*shape)
+        for matrices, its_panels in zip(choices, panels, strict=True):
+            for matrix, (first, last) in zip(matrices, pairwise(edges), strict=True):
+                _pack_matrix(queue, matrix, its_panels[first:last])
+        if path:
+            packed_files.save(path, panels)
     columns = [(a * PANEL, b * PANEL, n) for (a, b), n in zip(pairwise(edges), n_rows, strict=True)]
     return Packed(format, panels, np.array(edges, np.int32), tuple(columns))
 
@@ -87,16 +96,10 @@ def _pack_matrix(queue: JobQueue, matrix: Tensor, panels: Bytes) -> None:
 
 def release(rows: Bytes) -> None:
     """If these bytes are in a mapped file, free their pages. Reading them loads them again."""
-    owner = rows
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    view = owner.base
-    if isinstance(view, memoryview) and view.readonly and isinstance(view.obj, mmap.mmap):
-        whole = np.frombuffer(view.obj, np.uint8)
-        if not whole.flags.writeable:  # a writable mapping may hold changes, which would be lost
-            start = rows.ctypes.data - whole.ctypes.data
-            before = start % _HUGE_PAGE  # reading a page maps its neighbours too
-            view.obj.madvise(mmap.MADV_DONTNEED, start - before, before + rows.size)
+    if place := place_in_file(rows):
+        file, start = place
+        before = start % _HUGE_PAGE  # reading a page maps its neighbours too
+        file.madvise(mmap.MADV_DONTNEED, start - before, before + rows.size)
 
 
 @kernel

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..formats import BLOCK
 from ..jit import Bytes, Floats, Ints, helper, kernel
-from ..spec import activations, experts, indexer, quantize
-from ..spec.bounds import check_cells, check_ids, check_spans
+from ..spec import activations, experts, quantize
+from ..spec.bounds import check_ids
 from ..spec.scalar import f32
 from .pool import N_THREADS, JobQueue, parallel, share
 from .rotation import hadamard, rotate
@@ -134,32 +134,6 @@ def geglu(queue: JobQueue, gate: Floats, up: Floats, table: Floats, out: Floats)
 def _geglu(_: int, i: int, n: int, gate: Floats, up: Floats, table: Floats, out: Floats) -> None:
     start, stop = share(len(gate), n, i)
     activations.geglu(gate[start:stop], up[start:stop], table, out[start:stop])
-
-
-@kernel
-def select_cells(
-    queue: JobQueue,
-    q: Floats,
-    weights: Floats,
-    kind: int,
-    keys: Bytes,
-    cells: Ints,
-    spans: Ints,
-    chosen: Ints,
-    n_chosen: Ints,
-) -> None:
-    check_cells(cells, keys)
-    check_spans(spans, cells)
-    parallel(queue, len(q), _select_cells, q, weights, (kind, keys, cells), spans, chosen, n_chosen)
-
-
-@helper
-def _select_cells(
-    _: int, i: int, q: Floats, weights: Floats, cache: tuple, spans: Ints, chosen: Ints, n: Ints
-) -> None:
-    one = slice(i, i + 1)
-    kind, keys, cells = cache
-    indexer.select_cells(q[one], weights[one], kind, keys, cells, spans[one], chosen[one], n[one])
 
 
 @kernel

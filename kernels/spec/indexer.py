@@ -31,7 +31,7 @@ def select_cells(
             for i, cell in enumerate(visible):
                 dequantize_row(kind, keys[0, cell], key)
                 scores[i] = _score(q[token], weights[token], key, dots)
-        _keep_best(visible, scores, np.sort(scores)[-n], chosen[token, :n])
+        keep_best(visible, scores, np.sort(scores)[-n], chosen[token, :n])
         chosen[token, n:] = 0
 
 
@@ -50,7 +50,7 @@ def _score(q: Floats, weights: Floats, key: Floats, dots: Floats) -> f32:
 
 
 @helper
-def _keep_best(cells: Ints, scores: Floats, least: f32, out: Ints) -> None:
+def keep_best(cells: Ints, scores: Floats, least: f32, out: Ints) -> None:
     room_for_ties, n = len(out), 0
     for score in scores:
         room_for_ties -= score > least

@@ -1,32 +1,36 @@
 """What `refengine run` costs as a process: its time to start, and its memory."""
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-# The kernel's count of a child's peak memory starts from its parent's, so the child reads its own.
-_RUN = """
-import sys
-from refengine.cli import main
-main(sys.argv[1:])
-print(open("/proc/self/status").read())
+# The system's count of a child's peak memory starts from its parent's, so that must be small.
+_PEAK_OF = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
+_PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
+_RUN = sys.executable, "-P", "-m", "refengine", "run"
 
 
-def start_ratio(model: Path, n_threads: int, n_rounds: int) -> tuple[float, float]:
+def start_ratio(
+    model: Path, n_threads: int, n_rounds: int, keep_packed: bool
+) -> tuple[float, float]:
     """Seconds to the first token, and that as a multiple of importing Numba."""
-    _to_first_token(model, n_threads)
+    run = partial(_to_first_token, model, n_threads, REFENGINE_KEEP_PACKED=str(int(keep_packed)))
+    run()
     times, ratios = [], []
     for _ in range(n_rounds):
         start = time.perf_counter()
         subprocess.run([sys.executable, "-P", "-c", "import numba"], check=True)
         importing = time.perf_counter() - start
-        times.append(_to_first_token(model, n_threads))
+        times.append(run())
         ratios.append(times[-1] / importing)
     return median(times), median(ratios)
 
@@ -39,14 +43,13 @@ def first_run_seconds(model: Path, n_threads: int) -> float:
 def peak_bytes(model: Path, n_threads: int, n_ctx: int) -> int:
     """Of a prompt of about 512 tokens, then 64 more."""
     flags = "-p", "1 2 3 4 " * 64, "-n", "64", "-c", str(n_ctx), "-t", str(n_threads)
-    command = [sys.executable, "-P", "-c", _RUN, "run", str(model), *flags, "--ignore-eos"]
-    status = subprocess.run(command, capture_output=True, check=True).stdout
-    return 1024 * int(re.findall(rb"VmHWM:\s*(\d+) kB", status)[-1])
+    command = [sys.executable, "-P", "-c", _PEAK_OF, *_RUN, str(model), *flags, "--ignore-eos"]
+    return _PEAK_UNIT * int(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def _to_first_token(model: Path, n_threads: int, **environment: str) -> float:
     flags = "-p", "The capital of France is", "-n", "1", "-t", str(n_threads)
-    command = [sys.executable, "-P", "-m", "refengine", "run", str(model), *flags]
+    command = [*_RUN, str(model), *flags]
     start, pipe = time.perf_counter(), subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, env=os.environ | environment) as child:
         assert child.stdout

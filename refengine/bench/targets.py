@@ -112,6 +112,8 @@ class Bench:
             yield self._on_file(f"memory {size} {type}", size, type, self._memory)
         for size, type in product(SIZES, ("q4_0", "q4_k_m")):
             yield self._on_file(f"start {size} {type}", size, type, self._start)
+        kept = partial(self._start, keep_packed=True)
+        yield self._on_file("start 1B q4_k_m kept packed", "1B", "q4_k_m", kept)
         for size, type in ("135M", "q4_0"), ("360M", "q4_k_m"), ("deepseek2", "q4_k_m"):
             yield self._on_file(f"first run {size} {type}", size, type, self._first_run)
 
@@ -138,7 +140,7 @@ class Bench:
             limit_now, limits = self._limit_of(model, work, options), list[float]()
             turns = self.n_threads, self.n_rounds, self.upstream, lambda: limits.append(limit_now())
             row = measure_throughput(model, work, options, *turns)
-            limit = median(limits[1:])
+            limit = median(map(max, limits[2::2], limits[3::2]))  # the first round only warms up
             met = None if least and row.ratio is None else 0 < least <= (row.ratio or 0)
             met = 0 < or_of_limit <= row.ours / limit or met
             targets = [f"{least}x"] * bool(least) + [f"{or_of_limit:.0%}"] * bool(or_of_limit)
@@ -204,8 +206,8 @@ class Bench:
         ratio = peak / allowed
         return Figure(peak / _MB, "MB", "allowed", allowed / _MB, ratio, "at most 1x", ratio <= 1)
 
-    def _start(self, path: Path) -> Figure:
-        seconds, ratio = footprint.start_ratio(path, self.n_threads, self.n_rounds)
+    def _start(self, path: Path, keep_packed: bool = False) -> Figure:
+        seconds, ratio = footprint.start_ratio(path, self.n_threads, self.n_rounds, keep_packed)
         return Figure(
             seconds, "s", "import numba", seconds / ratio, ratio, "at most 3x", ratio <= 3
         )

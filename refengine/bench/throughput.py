@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
+from typing import TypeVar
 
 from refengine.kernels.formats import format_named
 from refengine.models.model import Model
@@ -12,6 +13,8 @@ from refengine.oracle.engines.upstream import Upstream
 from refengine.oracle.formats.scenario import Options
 
 from .workloads import OurRunner, Workload
+
+T = TypeVar("T")
 
 _SETTLE_SECONDS = 0.05  # both engines' threads spin for a while after their work
 _FAR_BEHIND = 0.85  # a setting of upstream's that is this slow twice is not timed again
@@ -36,7 +39,7 @@ def measure_throughput(
     n_threads: int,
     n_rounds: int,
     upstream: Upstream | None,
-    after_ours: Callable[[], None] = lambda: None,  # a third party to the turns
+    around_ours: Callable[[], None] = lambda: None,  # called just before each turn, and after it
 ) -> Row:
     n_ctx = workload.depth + workload.n_tokens
     options = options.model_copy(update={"n_ctx": n_ctx, "flash_attn": True})
@@ -50,8 +53,9 @@ def measure_throughput(
     our_rates: list[float] = []
     rates: dict[bool, list[float]] = {setting: [] for setting in theirs}
     for round in range(n_rounds + 1):  # the first only warms up
+        _settled(around_ours)
         our_rates.append(_settled(ours))
-        after_ours()
+        _settled(around_ours)
         for setting in rates:
             rates[setting].append(_settled(theirs[setting]))
         if round and rates:
@@ -70,6 +74,6 @@ def measure_throughput(
 _RUNNER = "refengine.bench.upstream_runner"
 
 
-def _settled(run: Callable[[], float]) -> float:
+def _settled(run: Callable[[], T]) -> T:
     time.sleep(_SETTLE_SECONDS)
     return run()

@@ -1,9 +1,10 @@
-"""Memory straight from the system, which provides each page when it is first written."""
+"""Memory straight from the system, which provides each page when it is first touched."""
 
 import math
 import mmap
+import os
 from contextlib import suppress
-from typing import TypeVar
+from typing import BinaryIO, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,3 +38,28 @@ def aligned_zeros(*shape: int) -> NDArray[np.float32]:
     n_values = math.prod(shape)
     pages = new_pages(4 * n_values or 1, True, mmap.mmap)
     return np.frombuffer(pages, np.float32, n_values).reshape(shape)
+
+
+class MappedFile(mmap.mmap):
+    """A whole file, read-only. `stamp` changes if the file is written to or replaced."""
+
+    path: str
+    stamp: tuple[int, ...]
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> Self:
+        mapped, facts = cls(file.fileno(), 0, access=mmap.ACCESS_READ), os.fstat(file.fileno())
+        mapped.path = os.path.realpath(file.name)
+        mapped.stamp = facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+        return mapped
+
+
+def place_in_file(array: np.ndarray) -> tuple[MappedFile, int] | None:
+    """The file that this array is a view of, and the offset of its first byte."""
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    view = owner.base
+    if not (isinstance(view, memoryview) and isinstance(view.obj, MappedFile)):
+        return None
+    return view.obj, array.ctypes.data - np.frombuffer(view.obj, np.uint8).ctypes.data

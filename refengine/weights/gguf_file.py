@@ -16,6 +16,7 @@ from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.formats import FORMATS, Format, Tensor
 from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
+from refengine.system.pages import MappedFile
 
 from ._scan import scan
 
@@ -197,7 +198,7 @@ def _open(path: Path) -> mmap.mmap:
             raise ModelError("a big-endian GGUF file; get the model's little-endian one")
         if len(start) >= 8 and version not in (2, 3):
             raise ModelError(f"GGUF version {version}; versions 2 and 3 are read")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return MappedFile.of(file)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -39,6 +39,15 @@ def test_both_kernels_follow_the_formula(depth):
     assert_same_bits(fast[3], spec[3])
 
 
+@pytest.mark.parametrize("last_row", [1, 2])
+def test_a_prompt_is_worked_on_a_copy_to_the_same_bits(last_row):
+    rows = np.int32([0, 1, 1, 1, 1, 1]), np.int32([1, 1, 1, 1, 1, last_row])
+    spec, fast = operands(64)[:-1], operands(64)[:-1]
+    found = run_delta_rule(kernel_set("fast", 3), *fast, rows)
+    assert_same_bits(found, run_delta_rule(kernel_set("spec"), *spec, rows))
+    assert_same_bits(fast[3], spec[3])
+
+
 def test_a_key_head_that_does_not_exist_is_refused():
     qkv, _, *rest = operands(5)
     with pytest.raises(InvalidArgument, match="key head"):

@@ -2,10 +2,14 @@ import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
+import numpy as np
 import pytest
 from support.checks import assert_same_bits
 
 from refengine import Context, Error
+from refengine.kernels.fast.pool import Pool, parallel
+from refengine.kernels.jit import helper
 
 
 def talk(ctx):
@@ -55,3 +59,23 @@ def test_no_more_threads(model, monkeypatch):
         ctx.decode([1])
     assert ctx.memory.seq_pos_max(0) == -1
     assert_same_bits(talk(ctx), expected)
+
+
+@pytest.mark.parametrize("n_threads", [1, 2, 5])
+def test_each_task_runs_once_however_few_there_are(n_threads):
+    pool = Pool(n_threads)
+    for n_tasks in [*range(12), 1000] * 50:
+        pool.wake()
+        counts = np.zeros(n_tasks + 2, np.int64)
+        _count_tasks(pool.queue, counts)
+        assert counts.tolist() == [0, *[1] * n_tasks, 0]
+
+
+@numba.njit(nogil=True)
+def _count_tasks(queue, counts):
+    parallel(queue, len(counts) - 2, _count, counts)
+
+
+@helper
+def _count(thread, index, counts):
+    counts[index + 1] += 1

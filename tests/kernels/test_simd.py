@@ -12,6 +12,7 @@ from refengine.kernels.formats import FORMATS, Tensor
 from refengine.kernels.spec import low_bit
 from refengine.kernels.spec.rope import Rope
 from refengine.oracle.tiny import seeded
+from refengine.system.pages import aligned_zeros
 
 SPEC, FAST = kernel_set("spec"), kernel_set("fast", 3)
 WEIGHTS = [format for format in FORMATS.values() if format.activation]
@@ -135,6 +136,18 @@ def test_attention(format, pattern):
         assert_same_bits(FAST.attention(*arguments), SPEC.attention(*arguments))
 
 
+@pytest.mark.parametrize("type", ["f16", "q8_0"])
+@pytest.mark.parametrize(
+    ("n_tokens", "n_head_kv", "group", "dim"), [(1, 1, 6, 576), (1, 5, 3, 64), (2, 1, 1, 256)]
+)
+def test_attention_of_fewer_heads_than_suit_the_threads(type, n_tokens, n_head_kv, group, dim):
+    keys, values = (stored(FORMATS[type], n_head_kv, 700, dim, seed=seed) for seed in (0, 1))
+    cells = np.random.default_rng(0).permutation(700).astype(np.int32)
+    spans, q = np.int32([[3, 400], [400, 700]])[:n_tokens], normal(n_tokens, n_head_kv * group, dim)
+    arguments = q, keys, values, cells, spans, 0.1, min(dim, 480), 30.0, normal(q.shape[1])
+    assert_same_bits(FAST.attention(*arguments), SPEC.attention(*arguments))
+
+
 @pytest.mark.parametrize("ops", [SPEC, FAST], ids=["spec", "fast"])
 def test_a_nan_reaches_only_the_tokens_that_see_it(ops):
     keys, values = normal(1, 20, 16), normal(1, 20, 16, seed=1)
@@ -189,12 +202,22 @@ def test_arithmetic_on_views_is_numpys(ops, view):
     assert_same_bits(ops.concatenate(y, y[..., :5]), np.concatenate([y, y[..., :5]], -1))
 
 
-def test_gelu_and_the_indexer():
+def test_gelu():
     x, y = normal(300, 100) * 9, normal(300, 100, seed=1)
     assert_same_bits(FAST.geglu(x, y), SPEC.geglu(x, y))
-    keys, cells = stored(FORMATS["f16"], 1, 90, 64), np.arange(90, dtype=np.int32)
-    spans = spans_of("random", 20, 90).astype(np.int32)
-    arguments = normal(20, 32, 64), normal(20, 32), keys, cells, spans, 8
+
+
+@pytest.mark.parametrize(
+    ("type", "dim", "n_head"), [("f16", 64, 32), ("q8_0", 128, 3), ("f32", 20, 1), ("q4_0", 32, 5)]
+)
+@pytest.mark.parametrize("top_k", [1, 8, 100])
+@pytest.mark.parametrize("odd", [None, 0.0, -0.0, np.nan, np.inf, 1e-42])
+def test_the_indexer(type, dim, n_head, top_k, odd):
+    keys, cells = stored(FORMATS[type], 1, 150, dim), np.arange(150, dtype=np.int32)[::-1].copy()
+    q, weights = normal(20, n_head, dim), normal(20, n_head)
+    if odd is not None:  # ties, and scores at the ends of the floats
+        weights[::2], q[1::4, 0, 0] = odd, odd
+    arguments = q, weights, keys, cells, spans_of("random", 20, 150).astype(np.int32), top_k
     for fast, spec in zip(
         FAST.select_cells(*arguments), SPEC.select_cells(*arguments), strict=True
     ):
@@ -204,13 +227,16 @@ def test_gelu_and_the_indexer():
 @pytest.mark.parametrize("n_rates", [1, 16])
 @pytest.mark.parametrize("width", [6, 600, 256])
 @pytest.mark.parametrize("n_more", [0, 20])
-def test_recurrences(n_rates, width, n_more):
+@pytest.mark.parametrize("offset", [0, 4])  # of the states, from a cache line
+def test_recurrences(n_rates, width, n_more, offset):
     rows = np.int32([0, 1, 1, 2, 3] + [3] * n_more), np.int32([1, 1, 1, 3, 3] + [3] * n_more)
     rows[1][-1] = 0 if n_more else 3  # the state before the last token is kept too
     x, a, b = normal(5 + n_more, width), -abs(normal(n_rates, width)), normal(5 + n_more, 2, 16)
     results = []
     for ops in SPEC, FAST:
-        conv_state, ssm_state = normal(4, 3, width), normal(4, 16, width)
+        conv_state, ssm_state = normal(4, 3, width), aligned_zeros(64 * width + offset)[offset:]
+        ssm_state = ssm_state.reshape(4, 16, width)
+        ssm_state[:] = normal(4, 16, width)
         y = ops.convolve(x, normal(4, width), conv_state, rows)
         results.append([y, ops.scan(y, x, a, b, b * b, ssm_state, rows), conv_state, ssm_state])
     for spec, fast in zip(*results, strict=True):

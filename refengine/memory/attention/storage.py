@@ -107,6 +107,8 @@ class LayerStorage:
         self, q: Floats, weights: Floats, visible: Ints, spans: Ints, top_k: int
     ) -> tuple[Ints, Ints]:
         """For an indexer: narrow `visible` and `spans` to the cells whose keys score highest."""
+        if top_k >= len(visible):  # every token keeps all that it sees
+            return visible, spans
         q = self.kernels.hadamard(q, self.hadamard_k)
         return self.kernels.select_cells(q, weights, self.keys, visible, spans, top_k)
 
