@@ -11,6 +11,7 @@ from refengine.errors import Error
 
 from .compiled_files import CompiledFiles
 from .ctrl_c import ctrl_c_between_passes
+from .helper_compiler import HelperCompiler
 
 if numba.config.DISABLE_JIT:
     raise Error("NUMBA_DISABLE_JIT is set, but refengine's kernels run only compiled; unset it")
@@ -40,4 +41,4 @@ def helper(function: Callable[..., Any]) -> Any:
     counts, which are atomic and would make threads queue for them.
     """
     options = {"_nrt": False, "no_cpython_wrapper": True, "forceinline": True}
-    return numba.njit(**options, **_ARITHMETIC)(function)
+    return numba.njit(pipeline_class=HelperCompiler, **options, **_ARITHMETIC)(function)
