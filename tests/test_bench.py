@@ -1,7 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
-from refengine.bench import roofline, targets, workloads
-from refengine.kernels.fast.limits import Peaks
+from refengine.bench import bandwidth, roofline, targets, workloads
+from refengine.kernels.fast.limits import WAYS_TO_READ, Peaks
 from refengine.oracle.formats.scenario import Options
 from refengine.oracle.tiny.model import TinyModel
 
@@ -10,8 +12,27 @@ def test_a_slow_moment_does_not_lower_the_arithmetic_peak(monkeypatch, model):
     readings = iter([Peaks(267, 91), Peaks(448, 147), Peaks(300, 100)])
     monkeypatch.setattr(targets, "measure_peaks", lambda n_threads: next(readings))
     bench = targets.Bench(n_threads=2, n_rounds=1, upstream=None)
-    first, second = (bench._limit_of(model, workloads.prompt(), Options())() for _ in range(2))
+    first, second = (bench._limit(model, workloads.prompt(), Options(), 1) for _ in range(2))
     assert first == second and bench.peaks == Peaks(448, 147)
+
+
+@pytest.mark.parametrize("work", [workloads.generation(16), workloads.shift(256)])
+def test_a_step_is_held_against_the_fastest_read_of_its_own_moment(monkeypatch, model, work):
+    """The machine gets slower with each step, and a step always takes as long as two best reads."""
+    clock = SimpleNamespace(now=0, slowness=1)
+
+    def step(*_):
+        clock.slowness += 1
+        clock.now += 2 * clock.slowness
+
+    def seconds(_, way):
+        return clock.slowness * (1 if way == WAYS_TO_READ[3] else 1.5)
+
+    monkeypatch.setattr(bandwidth, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(bandwidth.Reader, "seconds", seconds)
+    runner = workloads.OurRunner(model, work.fitted(Options()), 1)
+    runner.feed = runner.shift = step
+    assert bandwidth.share_of_bandwidth(runner, work, 1 << 16) == 0.5
 
 
 def test_a_token_reads_only_its_own_experts():

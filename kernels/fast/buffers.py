@@ -5,7 +5,8 @@ that array and every view of it, no later call can read it, so the buffer is len
 makes the same calls in the same order, so the same sharing is safe there. Graphs share the buffers
 too, since only one runs at a time.
 
-A prompt's largest results are lent in the same way, because fresh pages are slow to get.
+A prompt's large results are lent in the same way. Fresh pages are slow to get, and these buffers
+start at a cache line, which NumPy's do not.
 """
 
 import math

@@ -180,7 +180,7 @@ def quantize(
                 sums = none
                 for i in range(group * size, (group + 1) * size, LANES):
                     quants = quants_of(load(f32, values, (i,), 1, 1) * per_step)
-                    if has_minimums(kind):
+                    if has_minimums(kind) or not NARROW_SUMS:
                         sums += quants
                     elif _bias(kind):  # `dot_bytes` gives it the layout of the sum that it starts
                         store(np.int8, words, (i // 4,), none - quants)
@@ -190,5 +190,7 @@ def quantize(
                     store(np.int8, words, (i // 4,), quants)
                 if has_minimums(kind):
                     short_sums[group & ~3 | (group & 1) << 1 | group >> 1 & 1] = -sum_lanes(sums)
-                else:
+                elif NARROW_SUMS:
                     words[_SUMS + group] = first_lane(sums)
+                else:
+                    words[_SUMS + group] = -_bias(kind) * sum_lanes(sums)

@@ -26,7 +26,6 @@ from .graph import MOST_TOKENS, Call, Graph, arrays_in, capacity
 from .indexer import select_cells
 from .matmul import matmul_for
 from .packing import Arena, Packed, pack, release
-from .panel import CACHE_LINE
 from .pool import Pool
 from .rows import can_read, can_write
 from .tiles import LANES
@@ -47,8 +46,7 @@ _SIMD_KERNELS = {
     spec_recurrence.scan: recurrence.scan,
 }
 _MOST_GRAPHS = 2 * MOST_TOKENS
-_MALLOC_KEEPS, _MOST_KEPT = 30 << 20, 128 << 20  # bytes; see `_keep_freed_memory`
-_WORTH_ALIGNING = 1 << 16
+_LEAST_LENT, _MOST_LENT = 1 << 18, 1 << 27  # bytes
 _ONE_CHOICE = np.empty(0, np.int32)
 
 
@@ -57,7 +55,7 @@ class FastKernels(Kernels):
 
     def __init__(self, n_threads: int) -> None:
         self._pool, self._arena, self._buffers = Pool(n_threads), Arena(), Buffers()
-        self._large = Buffers(most_of_a_size=3)
+        self._large = Buffers(most_of_a_size=8)
         self._graphs: dict[Any, Graph] = {}  # the most recently used comes last
         self._capturing: Graph | None = None
         _keep_freed_memory()
@@ -73,13 +71,9 @@ class FastKernels(Kernels):
     def _empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
         if self._capturing:
             return self._buffers.lend(shape, dtype)
-        n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-        if _MALLOC_KEEPS <= n_bytes <= _MOST_KEPT:
+        if _LEAST_LENT <= math.prod(shape) * np.dtype(dtype).itemsize <= _MOST_LENT:
             return self._large.lend(shape, dtype)
-        if n_bytes < _WORTH_ALIGNING:
-            return np.empty(shape, dtype)
-        raw = np.empty(n_bytes + CACHE_LINE, np.uint8)  # so that no vector spans two cache lines
-        return raw[-raw.ctypes.data % CACHE_LINE :][:n_bytes].view(dtype).reshape(shape)
+        return np.empty(shape, dtype)
 
     def _bind(self, loop: Callable[..., Any], *arguments: Any) -> Callable[[], None]:
         loop, arguments = self._faster(loop, arguments)

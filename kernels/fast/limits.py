@@ -11,10 +11,13 @@ from ..jit import Floats, Ints, helper, kernel
 from ..spec.scalar import f32
 from .lowerings import TILE_COLS, TILE_ROWS, dot_bytes
 from .panel import PREFETCH_BYTES
-from .pool import JobQueue, Pool, parallel
+from .pool import N_THREADS, JobQueue, Pool, parallel
 from .tiles import LANES, fma, load, prefetch, splat, store, zeros
 
-_N_STEPS, _READ_SECONDS = 1 << 22, 0.03
+# CPUs differ in how they read fastest: at how many places at once, and how many words ahead.
+WAYS_TO_READ = list(product((1, 2, 4), (0, PREFETCH_BYTES // 4)))
+
+_N_STEPS = 1 << 22
 _ROWS = 2 * TILE_ROWS if TILE_COLS > 1 else TILE_ROWS + 1  # enough to hide an instruction's latency
 
 
@@ -35,24 +38,23 @@ def measure_peaks(n_threads: int) -> Peaks:
 
 
 class Reader:
-    """Reads so many bytes over and over, so that the CPU's cache keeps its share of them."""
-
-    def __init__(self, n_threads: int, n_bytes: int) -> None:
-        self._pool, n_tasks = Pool(n_threads), max(n_threads, n_bytes >> 22)
+    def __init__(self, pool: Pool, n_bytes: int) -> None:
+        self._pool, n_tasks = pool, max(pool.queue[N_THREADS], n_bytes >> 20)
         self._data = np.ones((n_tasks, max(1, n_bytes // n_tasks // 4096) * 1024), np.int32)
-        _read(self._pool.queue, self._data, 1, 0)  # so that compiling it is not timed
+        self._scale = n_bytes / self._data.nbytes
 
-    def bandwidth(self) -> float:
-        """Bytes a second. CPUs differ in how they read fastest, so it is the best of a few ways."""
-        return max(self._rate(*way) for way in product((1, 2, 4), (0, PREFETCH_BYTES // 4)))
-
-    def _rate(self, n_places: int, words_ahead: int) -> float:
+    def seconds(self, way: tuple[int, int]) -> float:
+        """To read the bytes once, in one of `WAYS_TO_READ`."""
         self._pool.wake()
-        n_bytes, start = 0, time.perf_counter()
-        while (seconds := time.perf_counter() - start) < _READ_SECONDS or not n_bytes:
-            _read(self._pool.queue, self._data, n_places, words_ahead)
-            n_bytes += self._data.nbytes
-        return n_bytes / seconds
+        start = time.perf_counter()
+        _read(self._pool.queue, self._data, *way)
+        return self._scale * (time.perf_counter() - start)
+
+
+def measure_bandwidth(n_threads: int, n_bytes: int) -> float:
+    """Bytes a second, at best."""
+    reader = Reader(Pool(n_threads), n_bytes)
+    return n_bytes / min(map(reader.seconds, 5 * WAYS_TO_READ))
 
 
 def _best_time(pool: Pool, loop: Callable[..., None], *arguments: Any) -> float:

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import combinations, product
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
 from refengine.context import Context
 from refengine.kernels import View, copy
-from refengine.kernels.fast.limits import Peaks, Reader, measure_peaks
+from refengine.kernels.fast.limits import Peaks, measure_peaks
 from refengine.kernels.formats import FORMATS
 from refengine.kernels.target import LOWERING
 from refengine.models.model import Model
@@ -22,6 +21,7 @@ from refengine.oracle.formats.scenario import Options
 from refengine.text.drafts import DraftModel, Lookahead, Lookup
 
 from . import footprint, gains, workloads
+from .bandwidth import share_of_bandwidth
 from .models import REAL, model_file
 from .roofline import bytes_read, prompt_seconds
 from .shapes import SHAPES
@@ -64,15 +64,15 @@ class Bench:
     def peaks(self) -> Peaks:
         return measure_peaks(self.n_threads)
 
-    def _limit_of(self, model: Model, work: workloads.Workload, options: Options) -> gains.Rate:
-        """A shared machine's bandwidth changes by the second. Its arithmetic has a fixed peak."""
+    def _limit(
+        self, model: Model, work: workloads.Workload, options: Options, ours: float
+    ) -> float:
+        """A shared machine's bandwidth changes all the time. Its arithmetic has a fixed peak."""
         if work.per_call > 1:
             self.peaks = Peaks(*map(max, self.peaks, measure_peaks(self.n_threads)))
-            return lambda: 1 / prompt_seconds(model, work, self.peaks)
-        n_bytes = bytes_read(model, work, options)
-        reader = Reader(self.n_threads, int(n_bytes))
-        n_units = 1 if work.per_call else work.depth  # a shift's rate is in cells
-        return lambda: n_units * reader.bandwidth() / n_bytes
+            return 1 / prompt_seconds(model, work, self.peaks)
+        runner = workloads.OurRunner(model, work.fitted(options), self.n_threads)
+        return ours / share_of_bandwidth(runner, work, int(bytes_read(model, work, options)))
 
     def rows(self) -> Iterator[tuple[str, Measure]]:
         prompt, generation = workloads.prompt, workloads.generation
@@ -137,10 +137,10 @@ class Bench:
     ) -> tuple[str, Measure]:
         def measure(path: Path) -> Figure:
             model, options = Model.load(path), Options(type_k=cache, type_v=cache, flash_attn=True)
-            limit_now, limits = self._limit_of(model, work, options), list[float]()
-            turns = self.n_threads, self.n_rounds, self.upstream, lambda: limits.append(limit_now())
-            row = measure_throughput(model, work, options, *turns)
-            limit = median(map(max, limits[2::2], limits[3::2]))  # the first round only warms up
+            row = measure_throughput(
+                model, work, options, self.n_threads, self.n_rounds, self.upstream
+            )
+            limit = self._limit(model, work, options, row.ours)
             met = None if least and row.ratio is None else 0 < least <= (row.ratio or 0)
             met = 0 < or_of_limit <= row.ours / limit or met
             targets = [f"{least}x"] * bool(least) + [f"{or_of_limit:.0%}"] * bool(or_of_limit)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from typing import TypeVar
 
 from refengine.kernels.formats import format_named
 from refengine.models.model import Model
@@ -13,8 +12,6 @@ from refengine.oracle.engines.upstream import Upstream
 from refengine.oracle.formats.scenario import Options
 
 from .workloads import OurRunner, Workload
-
-T = TypeVar("T")
 
 _SETTLE_SECONDS = 0.05  # both engines' threads spin for a while after their work
 _FAR_BEHIND = 0.85  # a setting of upstream's that is this slow twice is not timed again
@@ -39,10 +36,8 @@ def measure_throughput(
     n_threads: int,
     n_rounds: int,
     upstream: Upstream | None,
-    around_ours: Callable[[], None] = lambda: None,  # called just before each turn, and after it
 ) -> Row:
-    n_ctx = workload.depth + workload.n_tokens
-    options = options.model_copy(update={"n_ctx": n_ctx, "flash_attn": True})
+    options = workload.fitted(options)
     ours = partial(workload.run, OurRunner(model, options, n_threads))
     theirs: dict[bool, Callable[[], float]] = {}
     for flash_attn in [True] if format_named(options.type_v).quantized else [True, False]:
@@ -53,9 +48,7 @@ def measure_throughput(
     our_rates: list[float] = []
     rates: dict[bool, list[float]] = {setting: [] for setting in theirs}
     for round in range(n_rounds + 1):  # the first only warms up
-        _settled(around_ours)
         our_rates.append(_settled(ours))
-        _settled(around_ours)
         for setting in rates:
             rates[setting].append(_settled(theirs[setting]))
         if round and rates:
@@ -74,6 +67,6 @@ def measure_throughput(
 _RUNNER = "refengine.bench.upstream_runner"
 
 
-def _settled(run: Callable[[], T]) -> T:
+def _settled(run: Callable[[], float]) -> float:
     time.sleep(_SETTLE_SECONDS)
     return run()

@@ -34,6 +34,10 @@ class Workload:
     per_call: int  # 0 for a shift, which decodes nothing
     depth: int = 0
 
+    def fitted(self, options: Options) -> Options:
+        """These options, with room for just this work."""
+        return options.model_copy(update={"n_ctx": self.depth + self.n_tokens, "flash_attn": True})
+
     def run(self, runner: Runner) -> float:
         """Return the tokens decoded, or the cells shifted, per second."""
         tokens = [7919 * (i + 1) % runner.n_vocab for i in range(self.n_tokens)]

@@ -12,7 +12,7 @@ from refengine.bench import workloads
 from refengine.bench.targets import Bench, Figure
 from refengine.bench.throughput import measure_throughput
 from refengine.kernels.api import default_threads
-from refengine.kernels.fast.limits import Reader
+from refengine.kernels.fast.limits import measure_bandwidth
 from refengine.kernels.target import LOWERING
 from refengine.models.model import Model
 from refengine.oracle.engines.upstream import Upstream, why_unavailable
@@ -105,7 +105,7 @@ def _targets(bench: Bench, keywords: tuple[str, ...], setup: dict[str, Any], as_
         results.append({"work": name} | (_fields(figure) if figure else {"skipped": True}))
         if not as_json:
             report(_line(name, *_cells(figure)))
-    limits = {"read_bytes": Reader(bench.n_threads, 1 << 30).bandwidth()} | bench.peaks._asdict()
+    limits = {"read_bytes": measure_bandwidth(bench.n_threads, 1 << 30)} | bench.peaks._asdict()
     if as_json:
         show(json.dumps(setup | {"limits": limits, "results": results}, indent=2) + "\n")
     else:
