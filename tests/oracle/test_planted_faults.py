@@ -38,7 +38,7 @@ FAST_FAULTS = {
         "both >> 4 & _NIBBLES, both &",
     ),
     "k-quants/matmul-q6_k": ("k_layout.py", "2 * (run & 2), 15)", "4 * (run & 1), 15)"),
-    "kernels/attention/q8_0": ("attention.py", "scores[i] = -np.inf", "scores[i] = 0"),
+    "kernels/attention/q8_0": ("attention.py", "filled(f32(-np.inf))", "filled(f32(0))"),
 }
 # These move tokens to other cells or change saved bytes, and leave every logit as it was.
 ONLY_LAYOUT = {"cache/slot-search", "cache/splitting", "qwen3vl/state-unified-f32"}
