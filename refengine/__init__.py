@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .memory.protocol import Cell
     from .models.model import Model
     from .options import cache_bytes
+    from .oracle.tiny.model import tiny_model
     from .text.chat.conversation import Chat
     from .text.chat.reply import Reply, ToolCall
     from .text.chat.reply_parser import Delta
@@ -49,6 +50,7 @@ __all__ = [
     "Tokenizer",
     "ToolCall",
     "cache_bytes",
+    "tiny_model",
 ]
 
 # Imported on first use: every run of pytest loads our plugin, and should not load Numba with it.
@@ -70,6 +72,7 @@ _MODULES = {
     "Lookup": "text.drafts",
     "Tokenizer": "vocab.tokenizer",
     "cache_bytes": "options",
+    "tiny_model": "oracle.tiny.model",
     "kernels": "kernels",
 }
 

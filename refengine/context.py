@@ -83,7 +83,7 @@ class Context:
         self._composite = with_quirks(Composite(caches, settings), named)
         self._planner = with_quirks(Planner(self._composite, model.n_vocab), named)
         self._transfer = with_quirks(Transfer(self._composite, model.architecture), named)
-        self.memory = Memory(self._composite, MemoryMaps(model._spell))
+        self.memory = Memory(self._composite, MemoryMaps(model._piece))
 
     def _allocate(self, settings: Settings) -> dict[str, SubCache]:
         layout = self.model._network.layout

@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 from support.serving import Served
 
 from refengine.cli import main
+from refengine.explain.topics import CHAPTERS
 from refengine.oracle.engines.upstream import pinned_build
 from refengine.quirks.names import QUIRKS
 
@@ -50,11 +52,16 @@ def write_named_files(page):
         Path(name).write_text(text)
 
 
-@pytest.mark.parametrize(
-    ("page", "code"), [case(p, "".join(b)) for p in PAGES if (b := blocks(p, "python"))]
-)
+def programs(page):
+    """A page's blocks are one program. If only its end needs upstream, its start is another."""
+    every = blocks(page, "python")
+    start = takewhile(lambda block: "llama_cpp" not in block, every)
+    return filter(None, dict.fromkeys(["".join(start), "".join(every)]))
+
+
+@pytest.mark.parametrize(("page", "code"), [case(p, code) for p in PAGES for code in programs(p)])
 def test_python(page, code):
-    """A page's blocks are one program, and its own asserts are the check."""
+    """A program's own asserts are the check."""
     assert "assert " in code
     with ExitStack() as stack:
         if URL in code:
@@ -80,7 +87,8 @@ def test_commands(page, commands, request):
             if line.startswith("refengine serve "):
                 server = stack.enter_context(served(line))
             elif line.startswith("refengine "):
-                assert main(shlex.split(line, comments=True)[1:]) == 0, line
+                expected = int(line.endswith("# exits with 1"))
+                assert main(shlex.split(line, comments=True)[1:]) == expected, line
             elif line.startswith(f"curl {URL}"):
                 _, url, _, body = shlex.split(line)
                 assert server.http.post(url.removeprefix(URL), content=body).json()["choices"]
@@ -113,3 +121,15 @@ def test_every_defect_has_its_row():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+        headings = re.findall("^#+ (.+)", (page.parent / target if target else page).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_each_chapter_of_the_guide_has_an_example_and_names_its_topics():
+    pages = sorted((ROOT / "docs/guide").glob("[0-9]*.md"))
+    for page, (chapter, topics) in zip(pages, CHAPTERS.items(), strict=True):
+        text = page.read_text()
+        assert text.startswith(f"# {chapter}") and blocks(page, "python")
+        named = re.findall(r"([\w-]+)`", text.split("\nSee ")[-1])
+        assert named == [topic.name for topic in topics]

@@ -2,15 +2,18 @@
 
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 import click
 
-from refengine.drawing.as_html import page_html
 from refengine.drawing.as_text import frame_text, paragraph
 from refengine.drawing.panels import Story
-from refengine.explain import TOPICS, your_own
+from refengine.explain import pages, your_own
+from refengine.explain.topic import Topic
+from refengine.explain.topics import TOPICS, topic_after
 from refengine.models.model import Model
 from refengine.oracle.engines.targets import Target
 from refengine.oracle.formats import goldens
@@ -18,18 +21,27 @@ from refengine.oracle.search.diff import first_divergence
 from refengine.system.files import atomic_write
 
 from . import options
-from .terminal import say, show
+from .terminal import progress, say, show
 
 _BACK, _QUIT = ("b", "p", "\x7f", "\x1b[D", "\x1bOD"), ("q", "\x1b")
+_LISTED = "\n".join(f"  {name:<16}{topic.title}" for name, topic in TOPICS.items())
 
 
-@click.command(epilog=f"\b\nTopics:\n{chr(10).join(f'  {topic}' for topic in TOPICS)}")
+@click.command(epilog=f"\b\nTopics:\n{_LISTED}")
 @click.argument("subject", metavar="TOPIC|SCENARIO|MODEL", required=False)
 @click.option("-m", "--model", help="MODEL, given as an option.")
 @options.quantize
 @options.prompt
 @click.option(
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Write one page to this file."
+)
+@click.option(
+    "--site",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write every topic to this folder, as linked pages.",
+)
+@click.option(
+    "--set", "changed", multiple=True, metavar="NAME=VALUE", help="Change something in a topic."
 )
 @click.option("--all", "at_once", is_flag=True, help="Print every step, without waiting for a key.")
 @options.target
@@ -40,6 +52,8 @@ def explain(
     prompt: str | None,
     file: TextIO | None,
     html: Path | None,
+    site: Path | None,
+    changed: tuple[str, ...],
     at_once: bool,
     **target_options: Any,
 ) -> None:
@@ -49,27 +63,54 @@ def explain(
     which that engine diverges is marked. With -p or -f, give a MODEL instead.
     """
     target, has_prompt = Target(**target_options), prompt is not None or file is not None
-    if not target.is_ours and (has_prompt or subject in TOPICS):
+    topic = None if has_prompt or model else TOPICS.get(subject or "")
+    if site:
+        if subject or model or has_prompt or html or changed or not target.is_ours:
+            raise click.UsageError("--site writes every topic; for one page, use --html alone")
+        return _write_site(site)
+    if not target.is_ours and (has_prompt or topic):
         raise click.UsageError("an engine is compared on a scenario; for a prompt, use `diff`")
-    if has_prompt or model:
+    if changed and not topic:
+        raise click.UsageError("--set is for a topic")
+    settings = {name: value for name, _, value in (each.partition("=") for each in changed)}
+
+    if topic and html:
+        return _write_page(html, pages.topic_page(topic, settings))
+    if topic:
+        story = topic.story(settings)
+    elif has_prompt or model:
         text = options.one_prompt(prompt, file)
         story = your_own.of_prompt(Model.load(options.one_model(subject, model), quantize), text)
-    elif subject in TOPICS:
-        story = TOPICS[subject]()
     else:
         story = _of_scenario(subject or "", target)
-
     if html:
-        try:
-            with atomic_write(html) as partial:
-                partial.write_text(page_html(story), encoding="utf-8")
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise click.UsageError(f"cannot write {html}: {error.strerror}") from None
-        say(f"wrote {html}")
-    else:
-        _tell(story, waits=not at_once and sys.stdin.isatty() and sys.stdout.isatty())
+        return _write_page(html, pages.story_page(story))
+    _tell(story, topic, waits=not at_once and sys.stdin.isatty() and sys.stdout.isatty())
+
+
+def _write_page(path: Path, html: str) -> None:
+    with _writing(path), atomic_write(path) as partial:
+        partial.write_text(html, encoding="utf-8")
+    say(f"wrote {path}")
+
+
+def _write_site(folder: Path) -> None:
+    with _writing(folder):
+        (folder / "source").mkdir(parents=True, exist_ok=True)
+    for name, html in progress(pages.site(), unit="page"):
+        with _writing(folder / name), atomic_write(folder / name) as partial:
+            partial.write_text(html, encoding="utf-8")
+    say(f"wrote {len(TOPICS)} topics; open {folder / 'index.html'}")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise click.UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _of_scenario(name: str, target: Target) -> Story:
@@ -83,7 +124,7 @@ def _of_scenario(name: str, target: Target) -> Story:
     return your_own.of_scenario(str(goldens.name_of(Path(name))), scenario, divergence)
 
 
-def _tell(story: Story, waits: bool) -> None:
+def _tell(story: Story, topic: Topic | None, waits: bool) -> None:
     width, n = min(max(shutil.get_terminal_size((100, 24)).columns, 30), 120), len(story.frames)
     show(f"{paragraph(story.title, width)}\n{paragraph(story.about, width)}\n")
     index = 0
@@ -94,3 +135,8 @@ def _tell(story: Story, waits: bool) -> None:
             show(f"\nEnter: {'next' if index + 1 < n else 'finish'}   b: back   q: quit\n")
             key = click.getchar()
         index = n if key in _QUIT else max(index - 1, 0) if key in _BACK else index + 1
+    if topic and topic.choices:
+        show("\n" + paragraph(f"To change it, add --set with {topic.ways_to_change()}", width))
+    if topic and (following := topic_after(topic)):
+        show("\n" + paragraph(f"Next topic: refengine explain {following.name}", width))
+    show("\n" * bool(topic))

@@ -7,16 +7,17 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from .panels import Panel, Story, visible
+from .panels import Panel
+from .spelling import visible
 
 
 def panels_html(panels: Iterable[Panel]) -> str:
-    return _templates().get_template("fragment.html").render(panels=panels)
+    return render("fragment.html", panels=panels)
 
 
-def page_html(story: Story) -> str:
-    """One file, which fetches nothing."""
-    return _templates().get_template("page.html").render(story=story)
+def render(template: str, **values: Any) -> str:
+    """Each template says what it needs. A page is one file, which fetches nothing."""
+    return _templates().get_template(template).render(**values)
 
 
 @cache

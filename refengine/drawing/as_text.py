@@ -1,11 +1,11 @@
 """Panels for a terminal."""
 
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from wcwidth import wcswidth
+from wcwidth import wcswidth, wrap
 
-from .panels import Bars, Dials, Frame, Matrix, Panel, Strip, Table, visible
+from .panels import Bars, Dials, Equations, Frame, Matrix, Panel, Quote, Strip, Table
+from .spelling import visible
 
 _HEIGHTS = " ▁▂▃▄▅▆▇█"
 _ARROWS = "→↗↑↖←↙↓↘"
@@ -13,12 +13,22 @@ _ARROWS = "→↗↑↖←↙↓↘"
 
 def frame_text(frame: Frame, place: str, width: int) -> str:
     parts = [paragraph(f"{place} {frame.title}", width), paragraph(frame.caption, width)]
-    parts += ["\n".join(paragraph(f"* {fact}", width, indent="  ") for fact in frame.facts)]
-    return "\n\n".join(filter(None, [*parts, panels_text(frame.panels, width)]))
+    parts += [_listed((f"* {fact}" for fact in frame.facts), width)]
+    parts += [panels_text(frame.panels, width)]
+    parts += [_listed((f"{term}: {meaning}" for term, meaning in frame.terms.items()), width)]
+    sources = (f"Source: {each.path}:{each.first} ({each.name})" for each in frame.sources)
+    return "\n\n".join(filter(None, [*parts, _listed(sources, width)]))
+
+
+def _listed(items: Iterable[str], width: int) -> str:
+    return "\n".join(paragraph(item, width, indent="  ") for item in items)
 
 
 def paragraph(text: str, width: int, indent: str = "") -> str:
-    return textwrap.fill(visible(text), width, subsequent_indent=indent, break_on_hyphens=False)
+    lines = wrap(
+        visible(text), width, subsequent_indent=indent, break_on_hyphens=False, line_break="ascii"
+    )
+    return "\n".join(lines)
 
 
 def panels_text(panels: Iterable[Panel], width: int) -> str:
@@ -50,10 +60,16 @@ def _lines(panel: Panel, width: int) -> Iterator[str]:
             yield f"a full bar is {panel.limit:.3g}"
         case Dials():
             columns = [
-                (d.label, f"{_ARROWS[round(d.now / 45) % 8]} {d.now % 360:.0f}°", d.note)
-                for d in panel.dials
+                (label, f"{before:.2f}°", f"{now:.2f}°", _ARROWS[round(now / 45) % 8])
+                for label, before, now in panel.dials
             ]
-            yield from _wrapped(["", "points", "turned"], columns, width)
+            yield from _wrapped(["", "before", "now", ""], columns, width)
+        case Equations():
+            lines = (f"{what}: {formula} = {result}" for what, formula, result in panel.equations)
+            yield from _listed(lines, width).split("\n")
+        case Quote():
+            for line in panel.text.split("\n"):
+                yield from paragraph(line, width).split("\n")
 
 
 def _wrapped(

@@ -1,18 +1,18 @@
 """A stream of cells as a strip of boxes, with what changed since an earlier look."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import Any
 
 from refengine.memory.protocol import Cell, StreamView
 
 from .panels import Box, Strip
+from .spelling import Piece, token_names
 
-Spell = Callable[[int], str]  # a token's text
+LOST = "freed", "replaced"  # the changes in which a cell loses its token
 
-_LABELS = "cell", "token", "pos", "seqs", "shift", "change", ""
+_LABELS = "cell", "token", "pos", "seqs", "shift", "change", "was", ""
 _MOST_BOXES = 300
-_LONGEST_TOKEN = 24
 
 
 def change(old: Cell | None, new: Cell | None) -> str:
@@ -28,19 +28,20 @@ def change(old: Cell | None, new: Cell | None) -> str:
     return "rotated" if old.shift != new.shift else ""
 
 
-def cell_map(now: StreamView, spell: Spell, fold_above: int, before: StreamView | None) -> Strip:
+def cell_map(now: StreamView, piece: Piece, fold_above: int, before: StreamView | None) -> Strip:
     """With more than `fold_above` cells in use, only the ends of a run of like cells are drawn."""
-    old = before.cells if before else now.cells
+    old, names = before.cells if before else now.cells, token_names(now.cells.values(), piece)
+    old_names = token_names(old.values(), piece) if before else names
 
     def box(first: int, last: int) -> Box:
         a, b, what = now.cells.get(first), now.cells.get(last), word(first)
         place, head = _span(first, last), "^head" * (first == now.head)
+        was = "" if what not in LOST else old_names[first] if first == last else "..."
         if not a or not b:
-            return Box([place, "free", "", "", "", what, head], "changed" if what else "free")
-        token = "..." if a is not b else "?" if a.token is None else spell(a.token)
-        token = token if len(token) <= _LONGEST_TOKEN else f"{token[:_LONGEST_TOKEN]}..."
+            return Box([place, "free", "", "", "", what, was, head], "changed" if what else "free")
+        token = names[first] if first == last else "..."
         seqs, shift = ",".join(map(str, a.seqs)), f"{a.shift:+}" * bool(a.shift)
-        lines = [place, token.replace(" ", "␣"), _span(a.pos, b.pos), seqs, shift, what, head]
+        lines = [place, token, _span(a.pos, b.pos), seqs, shift, what, was, head]
         return Box(lines, "changed" if what else "used")
 
     def word(index: int) -> str:
@@ -66,7 +67,7 @@ def cell_map(now: StreamView, spell: Spell, fold_above: int, before: StreamView 
     listed = list(spans())
     boxes = [box(*span) for span in listed[:_MOST_BOXES]]
     if len(listed) > _MOST_BOXES:
-        boxes.append(Box([_span(listed[_MOST_BOXES][0], now.size - 1), "not drawn", *[""] * 5]))
+        boxes.append(Box([_span(listed[_MOST_BOXES][0], now.size - 1), "not drawn", *[""] * 6]))
     kept = [i for i in range(len(_LABELS)) if any(each.lines[i] for each in boxes)]
     return Strip(
         f"{now.name}: {len(now.cells)} of {now.size} cells used",

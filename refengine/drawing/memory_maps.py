@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 from refengine.memory.protocol import StreamView
 
-from .cell_map import Spell, cell_map
+from .cell_map import cell_map
 from .panels import Strip
+from .spelling import Piece
 
 
 @dataclass(frozen=True)
 class MemoryMaps:
     """Every context has one of these and few are printed, so the renderers are imported late."""
 
-    spell: Spell
+    piece: Piece
 
     def text(self, views: list[StreamView]) -> str:
         from .as_text import panels_text
@@ -26,4 +27,4 @@ class MemoryMaps:
 
     def _strips(self, views: list[StreamView]) -> list[Strip]:
         in_use = [view for view in views if view.cells] or views[:1]
-        return [cell_map(view, self.spell, fold_above=32, before=None) for view in in_use]
+        return [cell_map(view, self.piece, fold_above=32, before=None) for view in in_use]

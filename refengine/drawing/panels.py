@@ -1,8 +1,8 @@
 """What can be drawn. Every string is plain text, and no meaning rests on colour."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,10 @@ class Bars:
     limit: float  # the size of a full bar
 
 
-@dataclass(frozen=True)
-class Dial:
+class Dial(NamedTuple):
     label: str
-    before: float  # degrees, anticlockwise from the right
+    before: float  # degrees from 0 to 360, anticlockwise from the right
     now: float
-    note: str
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,43 @@ class Dials:
     dials: Sequence[Dial]
 
 
-Panel = Strip | Matrix | Table | Bars | Dials
+class Equation(NamedTuple):
+    """The formula is Python, with its numbers written out. It must give the result's digits."""
+
+    what: str
+    formula: str
+    result: str
+
+
+@dataclass(frozen=True)
+class Equations:
+    title: str
+    equations: Sequence[Equation]
+
+
+@dataclass(frozen=True)
+class Quote:
+    """A text with its line breaks kept."""
+
+    title: str
+    text: str
+
+
+Panel = Strip | Matrix | Table | Bars | Dials | Equations | Quote
+
+
+@dataclass(frozen=True)
+class Source:
+    """A few lines of refengine."""
+
+    name: str  # of the function
+    module: str
+    first: int  # the number of its first line
+    lines: Sequence[str]
+
+    @property
+    def path(self) -> str:
+        return f"{self.module.replace('.', '/')}.py"
 
 
 @dataclass
@@ -67,6 +101,8 @@ class Frame:
     caption: str = ""
     facts: list[str] = field(default_factory=list)  # what came of it
     panels: list[Panel] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)  # the code that does it
+    terms: dict[str, str] = field(default_factory=dict)  # those that it is the first to use
 
 
 @dataclass(frozen=True)
@@ -74,8 +110,12 @@ class Story:
     title: str
     about: str
     frames: list[Frame]
+    settings: Mapping[str, str] = field(default_factory=dict)  # what the reader has chosen
 
 
-def visible(text: str) -> str:
-    """Spell out line breaks, escapes and whatever else would act on a terminal or not show."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+class Choice(NamedTuple):
+    """Something that the reader can change. There is a story for each of its values."""
+
+    label: str
+    values: Sequence[int | str]
+    default: int | str

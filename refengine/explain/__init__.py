@@ -1,23 +1,13 @@
 """`refengine explain`: a real run of the engine, told a step at a time.
 
-tour.py        runs each step, and draws the cells and the mask that it leaves
-cache.py       the topics on cells, sequences and shifts
-kinds.py       the topics on other kinds of memory
-numbers.py     the topics on what lies inside a cell: RoPE, blocks and saved bytes
-your_own.py    a scenario, or a real model and a prompt
+topics/       one file for each chapter of the guide
+your_own.py   a scenario, or a real model and a prompt
+topic.py      what a topic is, and what its reader can change
+tour.py       runs each step, and keeps a frame of it
+changes.py    what a step did to the cells, in words
+masks.py      what a decode's tokens saw
+sources.py    the lines of source that do a step
+terms.py      the terms, and the step that first uses each
+watching.py   the operands that a kernel was given
+pages.py      one page, or a site of all topics
 """
-
-from . import cache, kinds, numbers
-
-TOPICS = {
-    "context-shift": cache.context_shift,
-    "sequences": cache.sequences,
-    "sliding-window": kinds.sliding_window,
-    "mla": kinds.mla,
-    "dsa": kinds.dsa,
-    "recurrent": kinds.recurrent,
-    "self-extend": cache.self_extend,
-    "rope": numbers.rope,
-    "quantization": numbers.quantization,
-    "state": numbers.state,
-}

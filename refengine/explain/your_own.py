@@ -2,16 +2,19 @@
 
 import numpy as np
 
-from refengine.drawing.panels import Story
+from refengine.drawing.panels import Quote, Story
+from refengine.drawing.spelling import NO_CHARACTER, readable
 from refengine.errors import InvalidArgument
 from refengine.models.model import Model
 from refengine.oracle.compare.scenario_verdicts import bound_for
 from refengine.oracle.compare.verdicts import Comparison
+from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
 from refengine.oracle.formats.scenario import MAX_TRACED, Options, Scenario
 from refengine.oracle.search.diff import Divergence
 from refengine.quirks.names import QUIRKS
 
+from .terms import with_terms
 from .tour import Tour
 
 MAX_STEPS = 1000
@@ -24,7 +27,7 @@ def of_scenario(name: str, scenario: Scenario, divergence: Divergence | None = N
             f"{name} has {len(scenario.steps)} steps; at most {MAX_STEPS} are drawn"
         )
     model, _ = scenario.model.load()
-    tour = Tour(model, scenario.context, model._spell)
+    tour = Tour(OurEngine(), model, scenario.context, model._piece)
     comparison = Comparison(bound_for(scenario, model), "swa" in model._network.layout)
     for index, (request, reply) in enumerate(play(scenario, tour.engine, model)):
         tour.record(request, reply)
@@ -45,7 +48,7 @@ def of_scenario(name: str, scenario: Scenario, divergence: Divergence | None = N
     if divergence:
         where = "nowhere" if divergence.step is None else f"at step {divergence.step}"
         about.append(f"The engine under test diverges {where}.")
-    return Story(name, " ".join(filter(None, about)), tour.frames)
+    return with_terms(Story(name, " ".join(filter(None, about)), tour.frames))
 
 
 def of_prompt(model: Model, prompt: str) -> Story:
@@ -53,25 +56,30 @@ def of_prompt(model: Model, prompt: str) -> Story:
     if not 0 < len(tokens) <= MAX_TRACED:
         raise InvalidArgument(f"the prompt has {len(tokens)} tokens, and needs 1 to {MAX_TRACED}")
     options = Options(n_ctx=2 * MAX_TRACED, type_k="f16", type_v="f16", flash_attn=True)
-    tour = Tour(model, options, model._spell, fold_above=2 * MAX_TRACED)
+    tour = Tour(OurEngine(), model, options, model._piece, fold_above=2 * MAX_TRACED)
+    text = list(tokens)  # and then each token that the model finds likeliest
 
-    def go_on(ids: list[int], caption: str) -> list[int]:
-        likeliest = int(np.argmax(tour.decode({0: ids}, caption).logits or ()))
-        tour.frames[-1].facts.append(f"The likeliest next token is {model._spell(likeliest)!r}.")
-        return [likeliest]
+    def go_on(ids: list[int], caption: str) -> None:
+        text.append(int(np.argmax(tour.decode({0: ids}, caption).logits or ())))
+        name = readable([model._piece(id) for id in text])[-1]
+        shown = "a part of a character" if NO_CHARACTER in name else f'"{name}"'
+        tour.tell(f"The likeliest next token is {shown}, with the id {text[-1]}.")
 
-    following = go_on(tokens, "The prompt is decoded in one batch.")
-    following = go_on(following, "The likeliest token is fed back. Only it is computed.")
-    n = (len(tokens) + 1) // 2
-    if len(tokens) > 1:
-        tour.call(
-            "seq_rm",
-            "A context shift drops the older half, but for the first token,",
-            seq=0,
-            p0=1,
-            p1=1 + n,
-        )
-        tour.call("seq_add", "and closes the gap.", seq=0, p0=1 + n, delta=-n)
-        go_on(following, "Generation goes on, without what was dropped.")
+    go_on(tokens, "The prompt is cut into tokens, and they are decoded in one batch.")
+    tour.frames[-1].panels.insert(0, Quote(f"Your prompt, of {len(tokens)} tokens", prompt))
+    go_on(text[-1:], "The likeliest token is fed back. Only it is computed.")
+    p0, p1 = _older_half([model._piece(id) for id in tokens])
+    if p0 < p1 and tour.ctx.memory.can_shift() and not tour.ctx._composite.recurrent:
+        caption = "A context shift keeps the start, and drops the older half of the rest."
+        tour.call("seq_rm", caption, seq=0, p0=p0, p1=p1)
+        tour.call("seq_add", "Then it closes the gap.", seq=0, p0=p1, delta=p0 - p1)
+        go_on(text[-1:], "Generation goes on, without what was dropped.")
     about = f"A real run of this {model.architecture} model on your prompt."
-    return Story(model.path.name, about, tour.frames)
+    return with_terms(Story(model.path.name, about, tour.frames))
+
+
+def _older_half(pieces: list[bytes]) -> tuple[int, int]:
+    """A range of tokens after the first. It cuts no character in two, so that both stay legible."""
+    inside = [b"\x80" <= piece[:1] <= b"\xbf" for piece in pieces]  # as UTF-8 marks such a byte
+    edges = [i for i in range(1, len(pieces)) if not inside[i]] + [len(pieces)]
+    return edges[0], next(i for i in edges if 2 * i > edges[0] + len(pieces) or i == len(pieces))

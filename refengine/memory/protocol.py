@@ -144,7 +144,7 @@ class SubCache(Protocol):
         """
 
     def update(self) -> tuple[Self, list[Write]]:
-        """Bring the tensors up to date with the bookkeeping, as `llama_memory_update` does."""
+        """Bring the tensors up to date with the bookkeeping, as upstream's `memory_update` does."""
 
     def place(self, ubatches: list[list[Token]]) -> tuple[Self, list[Placement]]:
         """Give each micro-batch its cells, or raise CacheFull."""

@@ -118,12 +118,12 @@ class Model:
         """Raises ModelError if the file has no vocabulary."""
         return Tokenizer(self._file)
 
-    def _spell(self, token: int) -> str:
-        """A token's text for a picture or, without a vocabulary that we can read, its id."""
+    def _piece(self, token: int) -> bytes:
+        """A token's bytes or, without a vocabulary that we can read, its id."""
         try:
-            return self.tokenizer.piece(token, special=True).decode(errors="backslashreplace")
+            return self.tokenizer.piece(token, special=True)
         except Error:
-            return f"id{token}"
+            return f"id{token}".encode()
 
     def __repr__(self) -> str:
         return f"<Model {self.architecture} from {str(self.path)!r}>"

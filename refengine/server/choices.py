@@ -57,9 +57,7 @@ class Choice:
         return "".join(self.job.pieces[len(self.job.output) :])
 
     def bytes_of(self, token: int) -> bytes:
-        if not self.model._has_vocabulary:
-            return self.model._spell(token).encode()
-        return self.model.tokenizer.piece(token, special=True)
+        return self.model._piece(token)
 
     def described(self, each: Logprobs) -> Json:
         """A token's log-probabilities, in the form of both OpenAI's chat and llama-server."""

@@ -9,7 +9,7 @@ from refengine import Batch, CacheFull, Cell, Context, InvalidBatch
 from refengine.options import CACHE_TYPES
 from refengine.oracle.compare.verdicts import nmse
 
-MANUAL = Path(__file__).parents[2] / "docs/guide/3-context-shift.md"
+MANUAL = Path(__file__).parents[2] / "docs/guide/03-context-shift.md"
 TOKENS = list(range(16))
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
 # Twice the error of storing a key once, with room to spare: a shift stores it again.

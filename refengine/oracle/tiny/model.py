@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import Field, FiniteFloat, StrictBool, ValidationInfo, model_validator
+from pydantic import Field, FiniteFloat, StrictBool, ValidationError, ValidationInfo, model_validator
 
-from refengine.errors import ModelError
+from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.formats import FORMATS, Tensor, format_named
 from refengine.kernels.jit import Floats, Ints
 from refengine.memory.attention.layer_shape import LayerShape
@@ -21,7 +21,7 @@ from refengine.memory.protocol import Layout
 from refengine.models.architectures import read_layout
 from refengine.models.model import Model
 from refengine.oracle.formats.documents import Strict
-from refengine.system.files import atomic_write
+from refengine.system.files import atomic_write, first_problem
 from refengine.weights.gguf_file import INDICES, GgufFile
 from refengine.weights.writing import PlannedTensor, write_gguf
 
@@ -184,6 +184,19 @@ class TinyModel(Strict):
             )
         write_gguf(path, metadata, planned)
         return digest.hexdigest()
+
+
+def tiny_model(architecture: str, metadata: dict[str, Any] | None = None) -> Model:
+    """A model of two or three layers with seeded weights, to try out an architecture's memory.
+
+    It has no tokenizer, so give it token ids. `metadata` sets GGUF keys, without the
+    architecture's name before them: {"attention.sliding_window": 4}.
+    """
+    try:
+        recipe = TinyModel(architecture=architecture, metadata={} if metadata is None else metadata)
+    except ValidationError as error:
+        raise InvalidArgument(first_problem(error)) from None
+    return recipe.load()[0]
 
 
 @cache

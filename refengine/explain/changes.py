@@ -1,0 +1,39 @@
+"""What a step did to a stream's cells, in words."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from refengine.drawing.cell_map import LOST, change
+from refengine.drawing.spelling import Piece, token_names
+from refengine.memory.protocol import StreamView
+from refengine.oracle.formats.scenario import ranges
+
+_MEANINGS = {
+    "new": "filled",
+    "freed": "freed",
+    "replaced": "overwritten",
+    "shifted": "given other positions; the keys wait for the next decode",
+    "shared": "joined by a sequence",
+    "left": "left by a sequence, and still in use",
+    "rotated": "keys rotated to match the positions",
+}
+_MOST_NAMED = 12
+
+
+def changes(before: StreamView, now: StreamView, piece: Piece) -> Iterator[str]:
+    by_change = defaultdict(list)
+    for index in sorted(before.cells.keys() | now.cells.keys()):
+        by_change[change(before.cells.get(index), now.cells.get(index))].append(index)
+    for word, meaning in _MEANINGS.items():
+        if cells := by_change[word]:
+            lost = _lost(before, cells, piece) if word in LOST else ""
+            yield f"{now.name}, cell{'s' * (len(cells) > 1)} {ranges(cells)}: {meaning}.{lost}"
+
+
+def _lost(view: StreamView, indices: list[int], piece: Piece) -> str:
+    cells = sorted((view.cells[i] for i in indices), key=lambda cell: cell.pos)
+    names = token_names(view.cells.values(), piece)
+    tokens = [names[cell.index] for cell in cells if cell.token is not None]
+    more = f", and {len(tokens) - _MOST_NAMED} more" * (len(tokens) > _MOST_NAMED)
+    held = "They held" if len(cells) > 1 else "It held"
+    return f' {held} "{" ".join(tokens[:_MOST_NAMED])}"{more}.' if tokens else ""

@@ -1,0 +1,66 @@
+"""Chapter 3: the context shift."""
+
+from refengine.drawing.panels import Choice, Equations
+
+from ..topic import topic
+from ..tour import TinyTour
+from .parts import WIDE_HEADS, cache_type, nmse_equation
+
+_KEPT = 4
+
+
+@topic(
+    "The context shift",
+    "How generation goes on when the cache is full.",
+    drop=Choice("Tokens to drop", (1, 2, 4, 6), 4),
+    type=cache_type("f32"),
+)
+def context_shift(drop: int, type: str) -> TinyTour:
+    tour = TinyTour("llama", WIDE_HEADS, type_k=type)
+    tour.say(
+        "Once upon a time there was a small grey cat who slept",
+        "Each token gets a cell, which holds its keys and values for every layer. A token attends "
+        "to itself and to every earlier position. Suppose that these 12 cells were all we had.",
+    )
+    tour.call(
+        "seq_rm",
+        f"To make room, keep the first {_KEPT} tokens and drop the next {drop}. Their cells are "
+        "marked free, and nothing is erased. The positions now have a gap.",
+        seq=0,
+        p0=_KEPT,
+        p1=_KEPT + drop,
+    )
+    tour.cite("memory.attention.cells:Cells.remove")
+    tour.call(
+        "seq_add",
+        f"Adding -{drop} to the later positions closes the gap. No token changes its cell. The "
+        "keys still carry their old positions, so each cell notes its pending shift. The head "
+        "goes back to cell 0.",
+        seq=0,
+        p0=_KEPT + drop,
+        delta=-drop,
+    )
+    tour.say(
+        "all day",
+        "The next decode first rotates those keys by their shift. The new tokens take the first "
+        "free cells from the head, so they can lie before older tokens. That does no harm, since "
+        "attention goes by position.",
+    )
+    tour.cite("kernels.spec.shift:shift_keys", "memory.attention.cells:Cells.find_slots")
+
+    cells, fresh = sorted(tour.ctx.memory.cells(), key=lambda cell: cell.pos), tour.another()
+    fresh.decode([cell.token or 0 for cell in cells])
+    errors = [
+        nmse_equation(f"layer {layer}", tour.ctx.memory.keys(layer), fresh.memory.keys(layer))
+        for layer in range(2)
+    ]
+    tour.note(
+        "A shift is not a recomputation",
+        f"Decode the {len(cells)} tokens that are left in a new context, and compare the keys. "
+        "Layer 0's depend only on token and position, so they agree but for the rounding of "
+        f"{type}, which a shift does once more. Later layers' were computed while the dropped "
+        "tokens were in sight, and still carry their influence.",
+        Equations("The NMSE of the shifted keys, against fresh ones", errors),
+    )
+    tour.cite("kernels.spec.shift:shift_keys")
+    return tour
