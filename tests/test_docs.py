@@ -122,7 +122,9 @@ def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
-        headings = re.findall("^#+ (.+)", (page.parent / target if target else page).read_text(), re.M)
+        headings = re.findall(
+            "^#+ (.+)", (page.parent / target if target else page).read_text(), re.M
+        )
         assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 

@@ -22,7 +22,7 @@ def topic_page(topic: Topic, settings: Mapping[str, str]) -> str:
 
 def site() -> Iterator[tuple[str, str]]:
     """Each file's path and text. The index comes last, when its links lead somewhere."""
-    cited = {}
+    cited: dict[str, str] = {}
     for topic in TOPICS.values():
         stories = topic.stories({})
         frames = (frame for story in stories for frame in story.frames)

@@ -36,15 +36,15 @@ TERMS = {
     "recurrent": Term(
         r"\brecurrent\b.*cells used",
         "The sub-cache of layers that keep one state for a whole sequence. Its cell shows the "
-        "last token that went into the state.",
+        "last token that went into the state, and its head stays on the cell last used.",
     ),
     "compressed": Term(
         r"\bcompressed\b.*cells used", "The sliding window of a model that keeps blocks too."
     ),
     "csa, hca, lid": Term(
         r"\b(csa|hca|lid)\b",
-        "A row for each block of 4 positions, for each block of 128, and the indexer's keys for "
-        "csa. A block is shown at its first position.",
+        "csa has a row for each block of 4 positions, and hca for each of 128. A block is shown at "
+        "its first position. lid has the indexer's key for each row of csa, and is not drawn.",
     ),
     "^head": Term(
         r"\^head|[Tt]he head\b",
@@ -69,8 +69,9 @@ TERMS = {
     ),
     "seq_pos_min, seq_pos_max": Term(
         r"seq_pos_m",
-        "The first and last position that the memory holds of a sequence, or -1 if it is empty. "
-        "The next token must come at seq_pos_max + 1.",
+        "The first and last position that every sub-cache holds of a sequence, or -1 if it is "
+        "empty. A recurrent state or a compressed cache counts as holding only its last. The next "
+        "token must come at seq_pos_max + 1.",
     ),
     "shift": Term(
         r"(?m)^ +shift\b",
@@ -86,7 +87,7 @@ TERMS = {
         r"micro-batch|n_ubatch", "The tokens that pass through the model at once: up to n_ubatch."
     ),
     "slot": Term(r"\bslots?\b", "The cell that a new token is given."),
-    "n_ctx": Term(r"n_ctx", "The number of cells, for all sequences together."),
+    "n_ctx": Term(r"n_ctx", "How many tokens attention has room for, in all sequences together."),
     "n_seq_max": Term(r"n_seq_max", "How many sequences a context can hold."),
     "type_k, type_v": Term(
         r"type_[kv]",
@@ -111,6 +112,13 @@ TERMS = {
     "formula": Term(
         r"formula",
         "It is Python, with numpy and the functions of math. Its numbers come from this run.",
+    ),
+    "Hadamard": Term(
+        r"Hadamard",
+        "A mixing of a head's numbers that makes quantizing lose less. A size of 0 means none.",
+    ),
+    "V transposed": Term(
+        r"V transposed", "Whether values are saved number by number, and not cell by cell."
     ),
     "?": Term(
         r"\bload\(|\bcsa\b",

@@ -154,7 +154,7 @@ class TinyTour(Tour):
 
     def another(self, **options: Any) -> Context:
         """A new context like the tour's."""
-        usual = self.options.model_dump() | {"kernels": "spec", "n_threads": 1}
+        usual: dict[str, Any] = self.options.model_dump() | {"kernels": "spec", "n_threads": 1}
         return Context(self.model, **usual | options)
 
     def compare_with_fresh(self, reply: Reply, text: str) -> None:

@@ -1,3 +1,4 @@
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -9,29 +10,36 @@ from wcwidth import wcswidth
 
 from refengine.drawing.as_text import panels_text
 from refengine.drawing.panels import Box, Strip
-from refengine.explain import TOPICS
-
-# What each topic's captions claim, as its run must show it.
-CLAIMS = {
-    "context-shift": ["cells 4-7: freed", "cells 4-5: filled", "cells 8-11: keys rotated"],
-    "sequences": ["cells 0-2: joined", "grey (pos 3, seq 1) # # # . . # .", "cells 3-4,7: filled"],
-    "sliding-window": ["swa, cells 0-2: overwritten", "has lost positions 1 to 2"],
-    "mla": ["latent 96 + 32 for RoPE 128", "0" * 96],
-    "dsa": ["o not picked by the indexer", "indexer, cells 1-2: freed"],
-    "recurrent": ["It returns False", "token ? differently"],
-    "self-extend": ["pos 0 0 1 1 2 2 3 3", "decode(seq 0 at 8-10)", "19 of 256"],
-    "rope": ["turned +57.30° +18.12°"],
-    "quantization": ["The block: 18 bytes", "4.97206 refengine.kernels.matmul 4.97206"],
-    "state": ["0xaf143cd8", "token Save these three ? ? ?", "Refused: truncated"],
-}
+from refengine.explain.topics import TOPICS
+from refengine.oracle.tiny.model import TinyModel
 
 
 @pytest.mark.parametrize("topic", TOPICS)
-def test_a_topic_shows_what_it_claims(cli, topic, monkeypatch):
+def test_a_topic_fits_the_terminal_and_names_the_next(cli, topic, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
     code, out, _ = cli("explain", topic)
-    assert code == 0 and max(map(wcswidth, out.splitlines())) <= 100
-    assert [claim for claim in CLAIMS[topic] if claim not in " ".join(out.split())] == []
+    assert code == 0 and max(map(wcswidth, out.splitlines())) <= 100 and "Source: refengine/" in out
+    following = [*TOPICS, None][list(TOPICS).index(topic) + 1]
+    assert not following or out.endswith(f"Next topic: refengine explain {following}\n")
+
+
+def test_a_setting_changes_the_run(cli):
+    out = cli("explain", "context-shift", "--set", "drop=2", "--set", "type=Q8_0")[1]
+    assert "type_k=q8_0" in out and 'They held "there was".' in out
+
+
+def test_the_site_links_only_to_itself(cli, tmp_path):
+    site = tmp_path / "new" / "site"
+    assert cli("explain", "--site", site)[0] == 0
+    pages = {page: page.read_text() for page in site.rglob("*.html")}
+    reached = set()
+    for page, html in pages.items():
+        for link in re.findall(r'<\w[^>]* (?:href|src)="(?!data:)([^"]*)"', html):
+            name, _, anchor = link.partition("#")
+            target = (page.parent / name).resolve() if name else page
+            assert not anchor or f'id="{anchor}"' in pages[target]
+            reached |= {target} - {page}
+    assert reached == pages.keys() >= {site / f"{topic}.html" for topic in TOPICS}
 
 
 def test_stepping_in_a_terminal():
@@ -67,6 +75,18 @@ def test_a_real_prompt_shows_its_tokens_as_text(cli, talking_model, tmp_path):
     assert code == 0 and "\x1b" not in out and r"token hello ␣w \x1b[2J\n" in " ".join(out.split())
 
 
+def test_a_prompt_of_emoji_and_japanese_is_legible(cli, talking_model):
+    code, out, _ = cli("explain", talking_model, "-p", "猫が🐈\u200d⬛です")
+    assert code == 0 and "\n  猫が🐈\u200d⬛です\n" in out and not re.search(r"\\[xu][89a-f2]", out)
+    assert 'They held "が[1/3] が[2/3] が[3/3] 🐈' in out
+
+
+def test_a_memory_that_cannot_shift_is_not_shown_shifting(cli):
+    path = TinyModel(architecture="lfm2", vocabulary=True).load()[0].path
+    code, out, _ = cli("explain", path, "-p", "hello world")
+    assert code == 0 and "[2/2]" in out
+
+
 def test_wide_characters_keep_columns_straight():
     boxes = [Box(["猫", "0"]), Box(["a", "1"])]
     assert panels_text([Strip("", ["t", "p"], boxes)], 80).splitlines()[1:] == [
@@ -78,12 +98,17 @@ def test_wide_characters_keep_columns_straight():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ([], "one of the topics: context-shift"),
+        ([], "one of the topics: cells"),
         (["context_shift"], "one of the topics"),
         (["missing.json"], "missing.json"),
         (["model.gguf"], "needs a prompt"),
         (["rope", "--upstream"], "on a scenario"),
         (["rope", "--html", "no/such/folder.html"], "cannot write no/such/folder.html"),
+        (["rope", "--site", "site"], "--site writes every topic"),
+        (["--site", f"{__file__}/site"], "Not a directory"),
+        (["sliding-window", "--set", "window=5"], "has window=2|4|8, swa_full=False|True"),
+        (["mla", "--set", "window"], "mla has nothing to set"),
+        (["cache/context-shift", "--set", "drop=2"], "--set is for a topic"),
     ],
 )
 def test_a_mistake_is_named(cli, arguments, cause):

@@ -39,6 +39,6 @@ if __name__ == "__main__":
         main(["explain", "context-shift", "--html", f"{folder}/page.html"])
         resize(browser, 900)
         browser.get(f"file://{folder}/page.html#3")
-        shown = browser.find_element("css selector", "section:not([hidden])")
+        shown = browser.find_element("css selector", "article:not([hidden]) section:not([hidden])")
         browser.execute_script("arguments[0].style.padding = '1em'", shown)
         shown.screenshot(str(Path(__file__).parents[2] / "docs/context-shift.png"))

@@ -64,7 +64,7 @@ def _audit(tour: TinyTour, scenario: Scenario) -> None:
         "audit: a law is broken",
         "audit needs no second engine. It knows that seq_div must equal the seq_add calls that it "
         "implies, and that moving all positions alike changes nothing. So it asks the same engine "
-        "for the same logits in that other way, and the two answers differ.",
+        "for the same logits in that other way, with all positions 4 higher. The answers differ.",
         Quote(
             "What audit says of these calls", "\n".join(describing.lines(finding, facts.n_vocab))
         ),

@@ -31,10 +31,9 @@ def cells(type: str) -> TinyTour:
     row, per_cell = format.row_bytes(dim), total // tour.ctx.n_ctx
     size, n_bytes = format.block_size, format.block_bytes
     stored = f"{n_bytes} bytes for each {f'block of {size}' if size > 1 else 'number'}"
+    units = f"{dim} / {size}" if size > 1 else dim
     sizes = [
-        Equation(
-            f"One head's key: {dim} numbers, {stored}", f"{dim} / {size} * {n_bytes}", f"{row}"
-        ),
+        Equation(f"One head's key: {dim} numbers, {stored}", f"{units} * {n_bytes}", f"{row}"),
         Equation(
             f"A cell: {n_layers} layers, {n_heads} KV heads, a key and a value",
             f"{n_layers} * {n_heads} * 2 * {row}",

@@ -28,7 +28,7 @@ def sum_of_products(a: Iterable[np.floating], b: Iterable[np.floating]) -> str:
 def nmse_equation(what: str, found: Floats, expected: Floats) -> Equation:
     """The sum of the squared errors, over the sum of the squares."""
     wanted = expected.astype(np.float64)
-    formula = f"{np.square(found - wanted).sum():.4g} / {np.square(wanted).sum():.4g}"
+    formula = f"{np.square(found - wanted).sum():.6g} / {np.square(wanted).sum():.6g}"
     return Equation(what, formula, f"{nmse(found, expected):.1e}")
 
 

@@ -76,8 +76,8 @@ def self_extend() -> TinyTour:
     )
     tour.call(
         "seq_div",
-        "Dividing by 2 makes each pair of tokens share a position. Every cell gets a pending "
-        "shift of its own.",
+        "Dividing by 2 makes each pair of tokens share a position. Each cell that moves gets a "
+        "pending shift of its own.",
         seq=0,
         p0=0,
         p1=8,
@@ -96,6 +96,12 @@ def self_extend() -> TinyTour:
         p0=4,
         delta=4,
     )
-    tour.call("seq_div", "Then divide. The two shifts add up in each cell.", seq=0, p0=8, d=2)
+    tour.call(
+        "seq_div",
+        "Then divide. The two shifts add up in each cell, to 0 in cell 8.",
+        seq=0,
+        p0=8,
+        d=2,
+    )
     tour.say("The key is", "Nineteen tokens lie within positions 0 to 10, and all are in sight.")
     return tour

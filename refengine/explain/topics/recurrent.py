@@ -63,7 +63,7 @@ def deltanet() -> TinyTour:
         (
             "second",
             "Each token lets S fade, asks what S then recalls for its key, and corrects a share of "
-            "the error. So a key that comes again replaces its old value, and is not added to it.",
+            "the error. So a key that comes again moves towards its new value.",
         ),
     ):
         with watching(tour.ctx, delta_rule) as calls:

@@ -41,7 +41,7 @@ def same_bits() -> TinyTour:
 
     edge, steps = np.float32(20.5), []
     for value in edge, np.nextafter(edge, np.float32(21)):
-        quant = quantize([127, value] + [0] * 30, "q8_0", runtime=True)[3]
+        quant = quantize([127, float(value)] + [0] * 30, "q8_0", runtime=True)[3]
         steps.append(Equation("its quant", f"round({value:.9g} / 1.0)", str(quant)))
     tour.note(
         "Quantizing magnifies it",
@@ -52,7 +52,7 @@ def same_bits() -> TinyTour:
     )
     tour.cite("kernels.spec.quantize:_quantize_bytes")
 
-    rows = [
+    runs = [
         (how, f"{logits[0]:.9g}", hashlib.sha256(logits.tobytes()).hexdigest()[:8])
         for how, logits in _runs(
             tour, tour.ids("The same text gives the same bits however it is run")
@@ -60,9 +60,9 @@ def same_bits() -> TinyTour:
     ]
     tour.note(
         "One prompt, run in six ways",
-        "Here threads, lanes and batches share out the outputs, and never a sum. Attention reads "
+        "Here a thread or a lane computes whole sums, and never a part of one. Attention reads "
         "cells in the order of their positions, wherever they lie.",
-        Table("The last token's logits", ("run", "the first", "hash of all"), rows),
+        Table("The last token's logits", ("run", "the first", "hash of all"), runs),
     )
     tour.cite("memory.attention.cells:Cells.in_order", "kernels.spec.attention:attention")
     return tour

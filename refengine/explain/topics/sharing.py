@@ -60,7 +60,7 @@ def prefix_reuse() -> TinyTour:
     return tour
 
 
-@topic("Checkpoints", "How a memory that cannot forget goes back all the same.")
+@topic("Checkpoints", "How a memory that cannot lose its tail goes back all the same.")
 def checkpoint() -> TinyTour:
     tour, prefix = TinyTour("lfm2"), "You are kind ."
     tour.say(

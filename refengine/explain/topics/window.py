@@ -15,8 +15,8 @@ _BACK_TO = 4
     swa_full=Choice("swa_full", (False, True), False),
 )
 def sliding_window(window: int, swa_full: bool) -> TinyTour:
-    sizes = {"n_ctx": 1024, "n_ubatch": 64, "swa_full": swa_full}
-    tour = TinyTour("gemma3", {"attention.sliding_window": window}, **sizes)
+    metadata = {"attention.sliding_window": window}
+    tour = TinyTour("gemma3", metadata, n_ctx=1024, n_ubatch=64, swa_full=swa_full)
     tour.say(
         "The tide comes in and goes out all day long",
         f"In a sliding layer a token sees only {window} positions, its own among them. The other "

@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import Field, FiniteFloat, StrictBool, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    Field,
+    FiniteFloat,
+    StrictBool,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.formats import FORMATS, Tensor, format_named

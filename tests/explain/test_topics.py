@@ -1,0 +1,177 @@
+"""What the topics say, for every choice that a reader has."""
+
+import inspect
+import math
+import re
+from decimal import Decimal
+from functools import cache
+from importlib import import_module
+
+import numpy
+import pytest
+
+from refengine.drawing.as_text import frame_text
+from refengine.drawing.panels import Dials, Equations, Matrix
+from refengine.explain.terms import TERMS
+from refengine.explain.topics import TOPICS
+
+
+@cache
+def stories(name):
+    return TOPICS[name].stories({})
+
+
+def panels(story, title=""):
+    return [p for frame in story.frames for p in frame.panels if p.title.startswith(title)]
+
+
+def text(name, **settings):
+    story = TOPICS[name].story({key: str(value) for key, value in settings.items()})
+    return " ".join(" ".join(frame_text(frame, "", 200) for frame in story.frames).split())
+
+
+def adds_up(formula, result):
+    """Whether the formula, as it is shown, rounds to the digits that are shown."""
+    value = eval(formula, vars(math) | {"numpy": numpy})
+    return Decimal(float(value)).quantize(Decimal(result)) == Decimal(result)
+
+
+def test_a_wrong_last_digit_is_noticed():
+    assert adds_up("2 / 3", "0.667") and adds_up("2 / 3000", "6.7e-04")
+    assert not any(adds_up("2 / 3", wrong) for wrong in ("0.666", "0.668", "6.6e-01", "0"))
+
+
+WITHOUT_FORMULAS = "self-extend decode sequences prefix-reuse checkpoint recurrent rollback".split()
+
+
+@pytest.mark.parametrize("name", TOPICS)
+def test_every_formula_gives_the_digits_shown(name):
+    shown = [p for story in stories(name) for p in panels(story) if isinstance(p, Equations)]
+    equations = [equation for panel in shown for equation in panel.equations]
+    assert bool(equations) == (name not in WITHOUT_FORMULAS)
+    assert [each for each in equations if not adds_up(each.formula, each.result)] == []
+
+
+@pytest.mark.parametrize("name", TOPICS)
+def test_every_step_cites_a_few_real_lines(name):
+    for frame in (frame for story in stories(name) for frame in story.frames):
+        assert frame.sources and frame.panels and frame.caption.endswith((".", "?")), frame.title
+        for source in frame.sources:
+            lines = inspect.getsource(import_module(source.module)).splitlines()[source.first - 1 :]
+            assert list(map(str.strip, source.lines)) == [
+                line.strip() for line in lines[: len(source.lines)]
+            ]
+            assert len(source.lines) < 60
+
+
+@pytest.mark.parametrize("name", [name for name, topic in TOPICS.items() if topic.choices])
+def test_every_choice_has_the_same_steps_with_another_result(name):
+    every = stories(name)
+    assert len(every) == math.prod(len(choice.values) for choice in TOPICS[name].choices.values())
+    assert len({len(story.frames) for story in every}) == 1
+    assert len({repr(story.frames) for story in every}) == len(every)
+
+
+@pytest.mark.parametrize("name", TOPICS)
+def test_jargon_is_defined_where_it_first_appears(name):
+    uses = {"^head": "^head", "base:": "base", "p1=": "p0, p1", "NMSE": "NMSE"}
+    for story in stories(name):
+        defined = set()
+        for frame in story.frames:
+            assert not defined & frame.terms.keys()
+            defined |= frame.terms.keys()
+            shown = frame_text(frame, "", 200)
+            assert {term for use, term in uses.items() if use in shown} <= defined
+            assert not re.search(r"\blea(f|ves of)\b", shown)
+
+
+def test_every_term_is_used():
+    frames = (frame for name in TOPICS for story in stories(name) for frame in story.frames)
+    unused = TERMS.keys() - {term for frame in frames for term in frame.terms}
+    assert unused == {"␣", "[1/3]", "\ufffd"}  # those are for a real vocabulary
+
+
+# What the captions claim, as the runs must show it.
+CLAIMS = [
+    ("cells", {}, ['freed. They held "the dog run"', "256 * 1024 = 262144"]),
+    ("cells", {"type": "q4_0"}, ["64 / 32 * 18 = 36"]),
+    ("rope", {}, ["now 57.30° 18.12°", "now 0.00° 0.00°"]),
+    ("self-extend", {}, ["pos 0 0 1 1 2 2 3 3", "decode(seq 0 at 8-10)", "19 of 256"]),
+    ("context-shift", {}, ['4-7: freed. They held "there was a small"', "8-11: keys rotated"]),
+    ("context-shift", {"drop": 1}, ['It held "there"', "cells 4,12: filled"]),
+    ("state", {}, ["0xaf143cd8", "token Save these three ? ? ?", "Refused: truncated"]),
+    ("decode", {}, ["1 morning all 8-9", "96 of 96 logits", "returns -1", "returns 1"]),
+    (
+        "decode",
+        {},
+        ["would do it. * base, cell 5: keys rotated to match the positions. base: 4 of"],
+    ),
+    ("sequences", {}, ["0-2: joined", "grey (pos 3, seq 1) # # # . . # .", "3-4,7: filled"]),
+    ("sequences", {"kv_unified": False}, ["stream 1, cells 0-2: filled", "stream 2, cells 0-2: f"]),
+    ("prefix-reuse", {}, ["decode(seq 0 at 5-7)", "48 of 48 logits"]),
+    ("checkpoint", {}, ["It returns False", "raises InvalidBatch", "48 of 48 logits"]),
+    ("sliding-window", {}, ["swa, cells 0-2: overwritten", "has lost positions 1 to 2"]),
+    ("sliding-window", {"window": 2}, ["swa, cells 0-2: overwritten", "swa, cell 0: filled"]),
+    ("sliding-window", {"swa_full": True}, ["swa, cells 256-258: filled", "swa, cell 4: filled"]),
+    ("mla", {}, ["96 + 32 = 128", "0" * 96, "4 queries of 128 numbers"]),
+    ("dsa", {}, ["o visible, but not picked", "indexer, cells 1-2: freed"]),
+    ("msa", {"top_k": 1}, ["few (pos 13) o o o o o o o o o o o o # #"]),
+    ("compressed", {}, ["summed (pos 3) 0-3 0 none", "It returns False", "cannot shift"]),
+    ("recurrent", {}, ["It returns False", "token ? differently", "cell 1: freed"]),
+    ("deltanet", {}, ["S, before 0 1 2 3 0 0.0000", "It returns False"]),
+    ("rollback", {}, ["position: 7, 8, 9.", '8-9: freed. They held "a fish"', "48 of 48 logits"]),
+    ("rollback", {"n_rs_seq": 2}, ["stay in.", "* 0 of 48 logits"]),
+    ("quantization", {}, ["The block: 18 bytes", "= 806"]),
+    ("quantization", {"type": "q8_0"}, ["The block: 34 bytes"]),
+    ("same-bits", {}, ["+ 1 = 1", "(1e8) = 0", "1.0) = 20", "1.0) = 21"]),
+    ("cache-bug", {}, ["are off by NMSE", "Vcur the value 0.0e+00 kqv_out", "did by 3.00", "e-13"]),
+]
+
+
+@pytest.mark.parametrize(("name", "settings", "claims"), CLAIMS)
+def test_a_topic_shows_what_it_claims(name, settings, claims):
+    shown = text(name, **settings)
+    assert [claim for claim in claims if claim not in shown] == []
+
+
+def test_every_topic_has_claims():
+    assert {name for name, *_ in CLAIMS} == TOPICS.keys()
+
+
+def test_the_dials_show_the_angles_of_the_formulas():
+    for story in stories("rope"):
+        dials = [panel.dials for panel in panels(story) if isinstance(panel, Dials)]
+        for shown, worked in zip(dials, panels(story, "The same angles"), strict=True):
+            assert [dial.now for dial in shown] == [float(e.result) for e in worked.equations]
+        assert [dial.before for dial in dials[1]] == [dial.now for dial in dials[0]]
+
+
+def test_the_cells_that_dsa_read_have_the_best_of_the_scores_shown():
+    for story in stories("dsa"):
+        masks = [panel for panel in panels(story) if isinstance(panel, Matrix)]
+        for mask, strip in zip(masks, panels(story, "The last token's scores"), strict=True):
+            ranked = sorted((box.lines for box in strip.boxes), key=lambda box: -float(box[3]))
+            best = {box[0] for box in ranked[: int(story.settings["top_k"])]}
+            read = {
+                cell
+                for cell, mark in zip(mask.columns, mask.rows[-1][1], strict=True)
+                if mark == "#"
+            }
+            assert best == read == {box[0] for box in ranked if box[4]}
+
+
+def test_the_blocks_that_msa_read_have_the_best_of_the_scores_shown():
+    for story in stories("msa"):
+        pairs = zip(panels(story, "The last token's"), panels(story, "The blocks"), strict=True)
+        for strip, blocks in pairs:
+            scores = [float(equation.result) for equation in blocks.equations]
+            best = numpy.argsort(scores)[::-1][: int(story.settings["top_k"]) - 1]
+            picked = {int(box.lines[2]) // 4 for box in strip.boxes if box.lines[4]}
+            assert picked == {*best, len(scores)}
+
+
+def test_other_orders_differ_and_our_runs_do_not():
+    (story,) = stories("same-bits")
+    (sums,), (runs,) = panels(story, "The same 4096"), panels(story, "The last token's")
+    assert len({row[1] for row in sums.rows}) == 5
+    assert len(runs.rows) == 6 and len({row[2] for row in runs.rows}) == 1
