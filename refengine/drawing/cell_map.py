@@ -7,7 +7,7 @@ from typing import Any
 from refengine.memory.protocol import Cell, StreamView
 
 from .panels import Box, Strip
-from .spelling import Piece, token_names
+from .spelling import Piece, TokenNames
 
 LOST = "freed", "replaced"  # the changes in which a cell loses its token
 
@@ -30,16 +30,16 @@ def change(old: Cell | None, new: Cell | None) -> str:
 
 def cell_map(now: StreamView, piece: Piece, fold_above: int, before: StreamView | None) -> Strip:
     """With more than `fold_above` cells in use, only the ends of a run of like cells are drawn."""
-    old, names = before.cells if before else now.cells, token_names(now.cells.values(), piece)
-    old_names = token_names(old.values(), piece) if before else names
+    old = before.cells if before else now.cells
+    names, old_names = TokenNames(now.cells, piece), TokenNames(old, piece)
 
     def box(first: int, last: int) -> Box:
         a, b, what = now.cells.get(first), now.cells.get(last), word(first)
         place, head = _span(first, last), "^head" * (first == now.head)
-        was = "" if what not in LOST else old_names[first] if first == last else "..."
+        was = "" if what not in LOST else old_names.of(first) if first == last else "..."
         if not a or not b:
             return Box([place, "free", "", "", "", what, was, head], "changed" if what else "free")
-        token = names[first] if first == last else "..."
+        token = names.of(first) if first == last else "..."
         seqs, shift = ",".join(map(str, a.seqs)), f"{a.shift:+}" * bool(a.shift)
         lines = [place, token, _span(a.pos, b.pos), seqs, shift, what, was, head]
         return Box(lines, "changed" if what else "used")

@@ -1,7 +1,8 @@
 """Tokens and other text, as a reader can make them out."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import regex
 
@@ -46,13 +47,38 @@ def _tidy(name: str) -> str:
     return name if len(name) <= _LONGEST else f"{name[:_LONGEST]}..."
 
 
-def token_names(cells: Iterable[Cell], piece: Piece) -> dict[int, str]:
-    """The name of each cell's token, by the cell's index."""
-    texts = defaultdict(list)
-    for cell in sorted(cells, key=lambda cell: cell.pos):
-        texts[cell.seqs[0]].append(cell)
-    names: dict[int, str] = {}
-    for text in texts.values():
-        pieces = [b"?" if cell.token is None else piece(cell.token) for cell in text]
-        names.update(zip((cell.index for cell in text), readable(pieces), strict=True))
-    return names
+class TokenNames:
+    """The names of the tokens in a stream's cells. A cache is large, and few of them are drawn."""
+
+    def __init__(self, cells: Mapping[int, Cell], piece: Piece) -> None:
+        self._cells, self._piece = cells, piece
+        self._names: dict[int, str] = {}
+
+    @cached_property
+    def _in_order(self) -> list[Cell]:
+        return sorted(self._cells.values(), key=_place)
+
+    def of(self, index: int) -> str:
+        if index not in self._names:
+            first = last = bisect_left(self._in_order, _place(self._cells[index]), key=_place)
+            while self._may_join(first - 1):
+                first -= 1
+            while self._may_join(last):
+                last += 1
+            cells = self._in_order[first : last + 1]
+            names = readable(list(map(self._bytes, cells)))
+            self._names.update(zip((cell.index for cell in cells), names, strict=True))
+        return self._names[index]
+
+    def _may_join(self, i: int) -> bool:
+        """Whether a character may go on from the ith token to the next. ASCII starts a new one."""
+        pair = self._in_order[i : i + 2] if i >= 0 else []
+        is_one_text = len(pair) == 2 and pair[0].seqs[0] == pair[1].seqs[0]
+        return is_one_text and not self._bytes(pair[1])[:1].isascii()
+
+    def _bytes(self, cell: Cell) -> bytes:
+        return b"?" if cell.token is None else self._piece(cell.token)
+
+
+def _place(cell: Cell) -> tuple[int, int, int]:
+    return cell.seqs[0], cell.pos, cell.index

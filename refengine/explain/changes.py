@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from refengine.drawing.cell_map import LOST, change
-from refengine.drawing.spelling import Piece, token_names
+from refengine.drawing.spelling import Piece, TokenNames
 from refengine.memory.protocol import StreamView
 from refengine.oracle.formats.scenario import ranges
 
@@ -32,8 +32,8 @@ def changes(before: StreamView, now: StreamView, piece: Piece) -> Iterator[str]:
 
 def _lost(view: StreamView, indices: list[int], piece: Piece) -> str:
     cells = sorted((view.cells[i] for i in indices), key=lambda cell: cell.pos)
-    names = token_names(view.cells.values(), piece)
-    tokens = [names[cell.index] for cell in cells if cell.token is not None]
-    more = f", and {len(tokens) - _MOST_NAMED} more" * (len(tokens) > _MOST_NAMED)
+    known, names = [cell for cell in cells if cell.token is not None], TokenNames(view.cells, piece)
+    tokens = [names.of(cell.index) for cell in known[:_MOST_NAMED]]
+    more = f", and {len(known) - _MOST_NAMED} more" * (len(known) > _MOST_NAMED)
     held = "They held" if len(cells) > 1 else "It held"
-    return f' {held} "{" ".join(tokens[:_MOST_NAMED])}"{more}.' if tokens else ""
+    return f' {held} "{" ".join(tokens)}"{more}.' if tokens else ""

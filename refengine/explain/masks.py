@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from refengine.drawing.panels import Matrix, Panel, Table
-from refengine.drawing.spelling import Piece, readable, token_names
+from refengine.drawing.spelling import Piece, TokenNames
+from refengine.memory.protocol import StreamView
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.protocol import Reply
 from refengine.oracle.formats.scenario import numbers, ranges
@@ -15,16 +16,18 @@ _LEGEND = {"#": "read", "o": "visible, but not picked by the indexer", ".": "mas
 Rows = Sequence[Collection[int]]  # some cells for each token
 
 
-def masks(engine: OurEngine, reply: Reply, piece: Piece) -> Iterator[Panel]:
+def masks(
+    engine: OurEngine, reply: Reply, piece: Piece, views: Sequence[StreamView]
+) -> Iterator[Panel]:
     """One for each sub-cache that attention reads. An indexer sees what its attention does."""
-    labels = token_labels(engine, piece) if reply.masks else []
+    labels = token_labels(engine, piece, views) if reply.masks else []
     for name, its_masks in (reply.masks or {}).items():
         if name == "indexer":
             continue
-        views = [v for v in engine.ctx._composite.views() if v.name.split()[0] == name]
-        used = [stream * view.size + i for stream, view in enumerate(views) for i in view.cells]
+        streams = [view for view in views if view.name.split()[0] == name]
+        used = [n * stream.size + i for n, stream in enumerate(streams) for i in stream.cells]
         title = f"{name}: the attention mask, by cell"
-        title += f", where stream 1 starts at {views[0].size}" * (len(views) > 1)
+        title += f", where stream 1 starts at {streams[0].size}" * (len(streams) > 1)
         seen = [numbers(each) for each in its_masks[-_MOST_ROWS:]]
         if name == "mla" and engine.selected:
             yield mask(title, labels, used, seen, [each.tolist() for each in engine.selected])
@@ -55,16 +58,18 @@ def mask(
     return Matrix(title, list(map(str, columns)), list(zip(labels, marks, strict=True)), legend)
 
 
-def token_labels(engine: OurEngine, piece: Piece) -> list[str]:
-    """For the tokens of the latest decode. A token's name depends on its neighbours."""
-    names = {}
-    for view in reversed(engine.ctx._composite.views()):  # the first is the most complete
-        for index, name in token_names(view.cells.values(), piece).items():
-            cell = view.cells[index]
-            names[cell.token, cell.pos, cell.seqs[0]] = name
+def token_labels(engine: OurEngine, piece: Piece, views: Sequence[StreamView]) -> list[str]:
+    """For the tokens of the latest decode, which left these views.
 
-    labels = []
-    for id, pos, seqs, _ in engine.tokens_in_order():
-        name = names.get((id, pos, min(seqs))) or readable([piece(id)])[0]
-        labels.append(f"{name} (pos {pos}{f', seq {seqs[0]}' * (engine.ctx.n_seq_max > 1)})")
+    A token's name depends on those before it, so it is looked up in the first sub-cache. In
+    any memory with attention, that one keeps every token.
+    """
+    assert engine.plan
+    first, labels = next(iter(engine.plan.placements.values())), []
+    slots = [slot for placement in first for slot in placement.slots.tolist()]
+    names = [TokenNames(view.cells, piece) for view in views]
+    for token, slot in zip(engine.tokens_in_order(), slots, strict=True):
+        stream, index = divmod(slot, views[0].size)
+        whose = f", seq {token.seqs[0]}" * (engine.ctx.n_seq_max > 1)
+        labels.append(f"{names[stream].of(index)} (pos {token.pos}{whose})")
     return labels

@@ -27,7 +27,7 @@ TERMS = {
         "A model's memory has one for each kind of layer. Each strip of cells is one, under its "
         "name.",
     ),
-    "base": Term(r"\bbase\b", "The sub-cache that keeps every token."),
+    "base": Term(r"\bbase\b", "The sub-cache that has a cell for every token."),
     "swa": Term(r"\bswa\b", "The sub-cache of the layers with sliding-window attention."),
     "mla": Term(r"\bmla\b", "The sub-cache of multi-head latent attention: one row for a token."),
     "indexer": Term(
@@ -70,8 +70,8 @@ TERMS = {
     "seq_pos_min, seq_pos_max": Term(
         r"seq_pos_m",
         "The first and last position that every sub-cache holds of a sequence, or -1 if it is "
-        "empty. A recurrent state or a compressed cache counts as holding only its last. The next "
-        "token must come at seq_pos_max + 1.",
+        "empty. A recurrent state or a compressed cache counts as holding only its last. A "
+        "sequence that has tokens must go on at seq_pos_max + 1.",
     ),
     "shift": Term(
         r"(?m)^ +shift\b",

@@ -82,7 +82,7 @@ class Tour:
             frame.facts.insert(0, f"Refused: {refusal}.")
         elif isinstance(reply.returns, bool):
             frame.facts.insert(0, f"It returns {reply.returns}.")
-        frame.panels += masks(self.engine, reply, self.piece)
+        frame.panels += masks(self.engine, reply, self.piece, self.views)
         frame.sources = sources_of_step(request.op, reply, self.ctx._composite)
 
     def _ask(self, request: Any, caption: str) -> Reply:

@@ -11,6 +11,8 @@ from wcwidth import wcswidth
 from refengine.drawing.as_text import panels_text
 from refengine.drawing.panels import Box, Strip
 from refengine.explain.topics import TOPICS
+from refengine.explain.your_own import of_scenario
+from refengine.oracle.formats.scenario import Scenario
 from refengine.oracle.tiny.model import TinyModel
 
 
@@ -114,3 +116,12 @@ def test_wide_characters_keep_columns_straight():
 def test_a_mistake_is_named(cli, arguments, cause):
     code, out, err = cli("explain", *arguments)
     assert (code, out) == (2, "") and cause in err and err.count("\n") == 1
+
+
+def test_a_scenario_is_drawn_on_every_kind_of_memory(each_kind):
+    steps = [{"op": "decode", "batch": [{"seq": seq, "count": 3} for seq in (1, 0)]}]
+    steps += [{"op": "seq_rm", "seq": 0}, {"op": "can_shift"}, {"op": "clear"}]
+    document = {"format": "refengine-scenario", "version": 1, "steps": steps}
+    story = of_scenario("", Scenario(**document, model=each_kind, context={"n_seq_max": 2}))
+    assert all(frame.sources for frame in story.frames)
+    assert "freed. " in " ".join(story.frames[1].facts)

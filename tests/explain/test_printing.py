@@ -25,6 +25,18 @@ def test_printing_shows_the_cells_and_changes_nothing(talking_model):
     assert ">hello<" in ctx.memory._repr_html_() and ctx.memory.cells() == before
 
 
+def test_tokens_that_share_a_character_are_named_after_it(talking_model):
+    model = Model.load(talking_model)
+    ctx, (a, b, c) = Context(model, n_seq_max=2, kv_unified=True), model.tokenizer.encode("猫")
+    ctx.decode([a], seq=1)
+    ctx.decode([a, b], seq=0)
+    ctx.memory.seq_rm(1)
+    ctx.decode([c], seq=0)  # which lands before the others
+    ctx.decode([c], seq=1)
+    names = str(ctx.memory).splitlines()[2].split()
+    assert names == ["token", "猫[3/3]", "猫[1/3]", "猫[2/3]", "\ufffd", "free"]
+
+
 def test_a_large_cache_still_has_a_small_map(model):
     ctx = Context(model, n_ctx=4096, n_seq_max=2, kv_unified=True)
     ctx.decode([1] * 2000)

@@ -61,10 +61,10 @@ def _audit(tour: TinyTour, scenario: Scenario) -> None:
     auditor = Auditor(OurEngine("spec", [_DEFECT]), facts)
     (finding,) = *auditor.prepare(), *auditor.replay(describing.case_of(scenario, facts))
     tour.note(
-        "audit: a law is broken",
-        "audit needs no second engine. It knows that seq_div must equal the seq_add calls that it "
-        "implies, and that moving all positions alike changes nothing. So it asks the same engine "
-        "for the same logits in that other way, with all positions 4 higher. The answers differ.",
+        "audit: the engine disagrees with itself",
+        "audit needs no second engine. It asks the same one for the same logits in a plainer way. "
+        "Only distances matter, so here it leaves the last token at 7, and uses seq_add to move "
+        "each other token to where seq_div would put it, plus 4. The two answers differ.",
         Quote(
             "What audit says of these calls", "\n".join(describing.lines(finding, facts.n_vocab))
         ),

@@ -23,7 +23,7 @@ def compressed() -> TinyTour:
             tour.say(text, caption)
         n, size = tour.ctx.memory.seq_pos_max(0) + 1, tour.views[1].size
         rows = []
-        for i, label in list(enumerate(token_labels(tour.engine, tour.piece)))[-6:]:
+        for i, label in list(enumerate(token_labels(tour.engine, tour.piece, tour.views)))[-6:]:
             _, csa, hca = (call.cells[slice(*call.spans[i])] for call in calls)  # one for a layer
             blocks = (each[each >= size] - size for each in (csa, hca))  # they lie after the window
             rows.append([label, *(ranges(each) or "none" for each in (csa[csa < size], *blocks))])
@@ -51,7 +51,10 @@ def compressed() -> TinyTour:
     say("and on " * 58, "An hca layer has one row for each 128 positions, and reads all of them.")
     tour.cite("models.ops.compressed:window_and_all_blocks")
 
-    caption = "A token cannot be taken out of a row. So no part of a sequence can be removed."
+    caption = (
+        "A token cannot be taken out of a row, nor out of the compressor's state, where the last "
+        "one waits for its block to end. So no part of a sequence can be removed."
+    )
     tour.call("seq_rm", caption, seq=0, p0=128)
     tour.cite("memory.compressed.cache:CompressedCache.can_remove")
     tour.call("seq_add", "Blocks are cut by position, so no position can move.", seq=0, delta=4)

@@ -90,11 +90,15 @@ def _show_rule(tour: TinyTour, call: SimpleNamespace) -> None:
 
     steps = [
         worked(
-            "decay: the share of S that stays, from two of the layer's numbers",
+            "decay, the share of S that stays: exp(softplus(the token's alpha) * the layer's a)",
             f"exp(log(1 + exp({alpha:.6g})) * {digits(a)})",
             decay,
         ),
-        worked("beta: the share to correct, from a third", f"1 / (1 + exp({-beta:.6g}))", rate),
+        worked(
+            "beta, the share to correct: the sigmoid of a number that the token sets",
+            f"1 / (1 + exp({-beta:.6g}))",
+            rate,
+        ),
         worked("recalled: k . column 0 of S", sum_of_products(k, old[:, 0]), recalled),
         worked(
             "delta: beta * (v[0] - decay * recalled)",

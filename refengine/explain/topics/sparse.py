@@ -100,7 +100,7 @@ def msa(top_k: int) -> TinyTour:
 
 
 def _block_picks(tour: TinyTour, call: SimpleNamespace) -> Iterator[Panel]:
-    labels = token_labels(tour.engine, tour.piece)
+    labels = token_labels(tour.engine, tour.piece, tour.views)
     seen = [call.cells[start:stop].tolist() for start, stop in call.spans]
     picks = [
         [chosen[start:stop].tolist() for start, stop in spans]
