@@ -15,7 +15,7 @@ def test_metadata_reaches_the_model():
         (["lama"], ModelError, "there are deepseek2"),
         ([3], InvalidArgument, "architecture"),
         (["llama", {"block_count": None}], InvalidArgument, "metadata.block_count"),
-        (["llama", {"block_count": 10**6}], ModelError, "block_count"),
+        (["llama", {"block_count": 10**6}], ModelError, "the limit is 4096"),
     ],
 )
 def test_a_mistake_is_named(arguments, error, cause):
