@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,6 +11,7 @@ import click
 
 from refengine.drawing.as_text import frame_text, paragraph
 from refengine.drawing.panels import Story
+from refengine.errors import InvalidArgument
 from refengine.explain import pages, your_own
 from refengine.explain.topic import Topic
 from refengine.explain.topics import TOPICS, topic_after
@@ -24,6 +25,12 @@ from . import options
 from .terminal import progress, say, show
 
 _BACK, _QUIT = ("b", "p", "\x7f", "\x1b[D", "\x1bOD"), ("q", "\x1b")
+# These names always mean a topic. Any other gives way to a scenario file of the same name, so
+# that adding a topic never changes what someone's command does.
+_RESERVED = (
+    *("context-shift", "sequences", "sliding-window", "mla", "dsa"),
+    *("recurrent", "self-extend", "rope", "quantization", "state"),
+)
 _LISTED = "\n".join(f"  {name:<16}{topic.title}" for name, topic in TOPICS.items())
 
 
@@ -63,7 +70,7 @@ def explain(
     which that engine diverges is marked. With -p or -f, give a MODEL instead.
     """
     target, has_prompt = Target(**target_options), prompt is not None or file is not None
-    topic = None if has_prompt or model else TOPICS.get(subject or "")
+    topic = None if has_prompt or model else _topic_named(subject or "")
     if site:
         if subject or model or has_prompt or html or changed or not target.is_ours:
             raise click.UsageError("--site writes every topic; for one page, use --html alone")
@@ -86,6 +93,14 @@ def explain(
     if html:
         return _write_page(html, pages.story_page(story))
     _tell(story, topic, waits=not at_once and sys.stdin.isatty() and sys.stdout.isatty())
+
+
+def _topic_named(name: str) -> Topic | None:
+    if name in TOPICS and name not in _RESERVED and Path(name).is_file():
+        with suppress(InvalidArgument):
+            goldens.load_scenario(name)
+            return None
+    return TOPICS.get(name)
 
 
 def _write_page(path: Path, html: str) -> None:

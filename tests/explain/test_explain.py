@@ -1,5 +1,6 @@
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from refengine.drawing.as_text import panels_text
 from refengine.drawing.panels import Box, Strip
 from refengine.explain.topics import TOPICS
 from refengine.explain.your_own import of_scenario
+from refengine.oracle.formats.goldens import BUILT_IN
 from refengine.oracle.formats.scenario import Scenario
 from refengine.oracle.tiny.model import TinyModel
 
@@ -28,6 +30,17 @@ def test_a_topic_fits_the_terminal_and_names_the_next(cli, topic, monkeypatch):
 def test_a_setting_changes_the_run(cli):
     out = cli("explain", "context-shift", "--set", "drop=2", "--set", "type=Q8_0")[1]
     assert "type_k=q8_0" in out and 'They held "there was".' in out
+
+
+def test_a_scenario_file_may_have_a_topics_name(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("checkpoint", "state"):
+        shutil.copy(BUILT_IN / "cache" / "clear-unified.json", name)
+    Path("cells").write_text("not a scenario")
+    shown = {name: cli("explain", name) for name in ("checkpoint", "state", "cells")}
+    assert all(code == 0 for code, _, _ in shown.values())
+    as_topics = [name for name, (_, out, _) in shown.items() if "Next topic" in out]
+    assert as_topics == ["state", "cells"]
 
 
 def test_the_site_links_only_to_itself(cli, tmp_path):

@@ -134,6 +134,16 @@ class TinyModel(Strict):
             return read_layout(GgufFile(path))
         return read_layout(InventedFile(self, self._file_metadata()))
 
+    def unread_keys(self) -> list[str]:
+        """Its own keys that loading never asks for, such as a misspelt one."""
+        added = [key for key in self.metadata if key not in recipe_of(self.architecture).metadata]
+        if not added:
+            return []
+        file = InventedFile(self, self._file_metadata())
+        file.metadata = watched = _WatchedMetadata(file.metadata)
+        Model(file)
+        return [key for key in added if f"{self.architecture}.{key}" not in watched.asked]
+
     def attention_rows(self) -> list[LayerShape]:
         return [row for shape in self.layout().values() for row in shape.readers.values()]
 
@@ -203,6 +213,8 @@ def tiny_model(architecture: str, metadata: dict[str, Any] | None = None) -> Mod
         recipe = TinyModel(architecture=architecture, metadata={} if metadata is None else metadata)
     except ValidationError as error:
         raise InvalidArgument(first_problem(error)) from None
+    if unread := recipe.unread_keys():
+        raise InvalidArgument(f"this {architecture} model does not read the key {unread[0]!r}")
     return recipe.load()[0]
 
 
@@ -217,6 +229,22 @@ def _load(recipe: str) -> tuple[Model, str]:
     sha256 = TinyModel.model_validate_json(recipe).write(path)
     name = f"{json.loads(recipe)['architecture']}-{sha256[:16]}.gguf"  # which a server goes by
     return Model.load(path.replace(path.with_name(name))), sha256
+
+
+class _WatchedMetadata(dict[str, Any]):
+    """It notes each key whose value is asked for."""
+
+    def __init__(self, metadata: dict[str, Any]) -> None:
+        super().__init__(metadata)
+        self.asked: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.asked.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        self.asked.add(key)
+        return super().get(key, default)
 
 
 class InventedFile(GgufFile):
