@@ -197,12 +197,6 @@ class ChatCompletion(Generating):
     top_logprobs: TopCount = 0
 
 
-class Embeddings(Body):
-    input: Any
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
-
-
 class Tokenize(Body):
     content: Any = ""
     add_special: bool = False

@@ -1,13 +1,11 @@
 """OpenAI's routes."""
 
 import asyncio
-import base64
 import codecs
 import math
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -23,14 +21,12 @@ from refengine.text.completion import Completion
 from refengine.text.sampling import Logprobs
 
 from . import limits
-from .bodies import ChatCompletion, Embeddings, Generating, TextCompletion
+from .bodies import ChatCompletion, Generating, TextCompletion
 from .choices import Choice, EventStream, Json, chunks_of, json_response
+from .embeddings import embeddings
 from .metrics import n_sampled, timings
-from .refusals import Refusal, too_long
+from .refusals import Refusal
 from .service import Service
-
-_EMBEDDED_AT_ONCE = 16  # inputs; other requests get a turn in between
-
 
 # --- /v1/chat/completions
 
@@ -218,46 +214,6 @@ async def _respond(
         return EventStream(chunks_of(worker, choices, lambda c: common | {"choices": [c]}, closing))
     await worker.finish([choice.completion for choice in choices])
     return await asyncio.to_thread(whole)
-
-
-# --- /v1/embeddings
-
-
-async def embeddings(request: Request) -> Response:
-    service, worker = request.app.state.service, request.app.state.worker
-    body = await Embeddings.of(request)
-    inputs = service.each_prompt(body.input, "input", limits.EMBEDDING_INPUTS)
-    embedder = await worker.call(lambda: service.embedder)
-    if embedder.pooling in ("none", "rank"):
-        raise Refusal(f"the pooling {embedder.pooling} gives no vector for a text: set --pooling")
-    if body.dimensions not in (None, embedder.n_embd):
-        raise Refusal(f"dimensions must be the model's, {embedder.n_embd}", param="dimensions")
-    tokenized = await asyncio.to_thread(_embedding_inputs, service, inputs)
-
-    data: list[Json] = []
-    for start in range(0, len(tokenized), _EMBEDDED_AT_ONCE):
-        group = tokenized[start : start + _EMBEDDED_AT_ONCE]
-        for vector in await worker.call(partial(embedder.embed, group)):
-            if not np.isfinite(vector).all():
-                raise Refusal("the embeddings are not finite: the weights may be damaged", 500)
-            is_packed = body.encoding_format == "base64"
-            value = (
-                base64.b64encode(vector.astype("<f4")).decode() if is_packed else vector.tolist()
-            )
-            data.append({"object": "embedding", "index": len(data), "embedding": value})
-    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, tokenized)))
-    return json_response({"object": "list", "model": service.name, "data": data, "usage": usage})
-
-
-def _embedding_inputs(service: Service, inputs: list[Any]) -> list[list[int]]:
-    tokenized, n_ctx = [], service.embedder.n_ctx
-    for i, each in enumerate(inputs):
-        service.check_length(each)
-        tokens = service.tokens_of(each, "input") if each != "" else []
-        if len(tokens) > n_ctx:
-            raise too_long(f"input {i} has {len(tokens)} tokens of {n_ctx}")
-        tokenized.append(service.embedder._ids_of(tokens, f"input {i}"))
-    return tokenized
 
 
 # --- /v1/models

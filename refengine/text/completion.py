@@ -12,7 +12,7 @@ from refengine.errors import InvalidArgument
 from refengine.kernels.jit import Floats
 from refengine.vocab.tokenizer import Tokenizer
 
-from .constraints import Constraint
+from .constraints.constraint import Constraint
 from .sampling import Logprobs, Sampler, logprobs_of
 from .streaming import TextStream
 

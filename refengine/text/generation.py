@@ -22,7 +22,7 @@ from refengine.system.forking import fork_safe_lock
 from refengine.system.interrupts import uninterrupted
 
 from .completion import Completion, Job, LogitsProcessor, Prompt
-from .constraints import constraint_from
+from .constraints.constraint import constraint_from
 from .disk_cache import DiskCache
 from .drafts import Draft, Path
 from .reuse import Slots

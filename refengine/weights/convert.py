@@ -1,7 +1,6 @@
 """Turning a Hugging Face folder into a GGUF file that upstream also loads."""
 
 import re
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -24,7 +23,7 @@ from .gguf_file import LFS_ADVICE, LFS_POINTER
 from .hf_bert import Bert, wordpiece_metadata
 from .hf_config import Config, Mapped, read_json
 from .hf_families import read_config
-from .hf_pooling import pooling_type
+from .hf_pooling import embedding_metadata
 from .hf_vocab import vocab_metadata
 from .writing import PlannedTensor, write_gguf
 
@@ -81,13 +80,7 @@ def describe(folder: Path) -> tuple[Config, dict[str, Any]]:
     if config.recommends_sampling and (path := folder / "generation_config.json").exists():
         sampling = read_json(path, _GenerationConfig).model_dump(exclude_none=True)
         metadata |= {f"general.sampling.{key}": value for key, value in sampling.items()}
-    try:
-        if (pooling := pooling_type(folder)) is not None:
-            metadata[f"{config.architecture}.pooling_type"] = pooling
-    except ModelError as error:
-        if config.is_encoder:
-            raise
-        warnings.warn(f"{error}, so the embeddings will not be the model's", stacklevel=2)
+    metadata |= embedding_metadata(folder, config)
     try:
         if isinstance(config, Bert):
             return config, metadata | wordpiece_metadata(folder, config)

@@ -1,13 +1,15 @@
 """The pooling that a sentence-transformers model lists in modules.json, as GGUF's pooling_type."""
 
+import warnings
 from pathlib import Path
+from typing import Any
 
 from gguf import PoolingType
 from pydantic import BaseModel, RootModel
 
 from refengine.errors import ModelError
 
-from .hf_config import read_json
+from .hf_config import Config, read_json
 
 # By the value of pooling_mode and, in older files, the ending of a key that is true.
 _TYPES = {
@@ -30,6 +32,17 @@ class _Pooling(BaseModel, extra="allow"):
             return [self.pooling_mode] if isinstance(self.pooling_mode, str) else self.pooling_mode
         chosen = (key.partition("pooling_mode_") for key, value in self if value is True)
         return [mode for _, found, mode in chosen if found]
+
+
+def embedding_metadata(folder: Path, config: Config) -> dict[str, Any]:
+    try:
+        if (pooling := pooling_type(folder)) is not None:
+            return {f"{config.architecture}.pooling_type": pooling}
+    except ModelError as error:
+        if config.is_encoder:
+            raise
+        warnings.warn(f"{error}, so the embeddings will not be the model's", stacklevel=2)
+    return {}
 
 
 def pooling_type(folder: Path) -> int | None:

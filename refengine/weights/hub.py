@@ -21,12 +21,13 @@ from .choosing import files_named, files_tagged
 
 Source = str | os.PathLike[str]
 
-_CONVERTER_VERSION = 2  # raise it when conversion changes, so that kept results are made again
+_CONVERTER_VERSION = 3  # raise it when conversion changes, so that kept results are made again
 _WEIGHTS = "model*.safetensors"
 _DESCRIPTIONS = [
     *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
-    *("modules.json", "*Pooling/config.json"),
+    *("special_tokens_map.json", "modules.json", "[0-9]*_*/config.json"),
+    *("sentence_*_config.json", "config_sentence_transformers.json"),
 ]
 _HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w ./+-]*\.gguf)|:(\w[\w.+-]*))", re.ASCII)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from refengine.errors import InvalidArgument
-from refengine.text.constraints import Constraint, one_part
+from refengine.text.constraints.constraint import Constraint, one_part
 from refengine.text.generation import Generator
 
 from .escaping import MARK

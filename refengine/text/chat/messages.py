@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from refengine.errors import InvalidArgument
-from refengine.text.constraints import MAX_CHARACTERS
+from refengine.text.constraints.part import MAX_CHARACTERS
 
 Message = dict[str, Any]
 

@@ -9,7 +9,8 @@ import re
 from typing import Any
 
 from refengine.errors import InvalidArgument
-from refengine.text.constraints import Part, json_part
+from refengine.text.constraints.json_schema import json_part
+from refengine.text.constraints.part import Part
 
 from .reply_format import SPACE, XML_PARAMETER_END, CallFormat, ReplyFormat, as_text
 

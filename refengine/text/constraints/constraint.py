@@ -1,12 +1,6 @@
-"""Structured output: text that must fit a JSON Schema, a regular expression or a grammar.
-
-Before each token, llguidance says which tokens could still lead to such a text. The rest are
-banned, and the sampler then works as ever.
-"""
+"""Following one text as it is written, and saying which tokens may come next."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
@@ -15,12 +9,10 @@ import numpy as np
 from refengine.errors import InvalidArgument
 from refengine.vocab.tokenizer import Tokenizer
 
-MAX_CHARACTERS = 2**18  # of a schema, an expression or a grammar
-
-# A small model that may write any amount of white space often never stops.
-_ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-Part = dict[str, Any]  # one of llguidance's grammars. In a list, the first refers to the others.
+from .expression import regex_part
+from .gbnf import gbnf_part
+from .json_schema import json_part
+from .part import Part, blaming, in_one_line
 
 # Each is slow to build. They are kept by the control tokens that count as text.
 _tries: WeakKeyDictionary[Tokenizer, dict[frozenset[int], Any]] = WeakKeyDictionary()
@@ -47,45 +39,7 @@ def one_part(json_schema: Any, regex: str | None, grammar: str | None) -> tuple[
     ((kind, source),) = given.items()
     if kind == "json_schema":
         return kind, json_part(kind, source)
-    import llguidance  # only when it is needed, so that a plain run starts sooner
-
-    with _blaming(kind):
-        if kind == "regex":
-            return kind, _only_part(llguidance.grammar_from("regex", _text(source)))
-        return kind, {"lark_grammar": llguidance.grammar_from("gbnf", _text(source))}
-
-
-def json_part(kind: str, schema: Any, is_lenient: bool = False) -> Part:
-    """is_lenient: ignore the keywords that cannot be enforced, and do not refuse them."""
-    import llguidance
-
-    with _blaming(kind):
-        if isinstance(schema, Mapping):
-            schema = json.dumps(dict(schema), allow_nan=False)
-        options = _ONE_LINE | {"lenient": is_lenient}
-        text = _text(schema, "text or a dict")
-        return _only_part(llguidance.LLMatcher.grammar_from_json_schema(text, defaults=options))
-
-
-def _text(source: Any, expected: str = "text") -> str:
-    if not isinstance(source, str):
-        raise ValueError(f"it must be {expected}")
-    if len(source) > MAX_CHARACTERS:
-        raise ValueError(f"it is over the limit of {MAX_CHARACTERS} characters")
-    source.encode()  # which fails on half of a surrogate pair
-    return source
-
-
-def _only_part(grammars: str) -> Part:
-    return dict(json.loads(grammars)["grammars"][0])
-
-
-@contextmanager
-def _blaming(kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InvalidArgument(f"{kind}: {_in_one_line(error)}") from None
+    return kind, regex_part(source) if kind == "regex" else gbnf_part(source)
 
 
 class Constraint:
@@ -109,7 +63,7 @@ class Constraint:
             tries[spelt] = llguidance.LLTokenizer(wrapped)
         self._kind, self._tokenizer = kind, tokenizer
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        with _blaming(kind):
+        with blaming(kind):
             grammar = json.dumps({"grammars": parts})
             self._matcher = llguidance.LLMatcher(tries[spelt], grammar, log_level=0, limits=limits)
         self._check()
@@ -138,7 +92,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InvalidArgument(f"{self._kind}: {_in_one_line(self._matcher.get_error())}")
+            raise InvalidArgument(f"{self._kind}: {in_one_line(self._matcher.get_error())}")
 
 
 class _Vocabulary:
@@ -172,7 +126,3 @@ class _Vocabulary:
         return [
             self._bytes[byte] for i in range(len(data)) if (byte := data[i : i + 1]) in self._bytes
         ]
-
-
-def _in_one_line(error: object) -> str:
-    return " ".join(str(error).split())[:300]

@@ -1,0 +1,37 @@
+"""What schemas, expressions and grammars share on their way to llguidance."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from refengine.errors import InvalidArgument
+
+MAX_CHARACTERS = 2**18  # of a schema, an expression or a grammar
+
+Part = dict[str, Any]  # one of llguidance's grammars. In a list, the first refers to the others.
+
+
+def checked_text(source: Any, expected: str = "text") -> str:
+    if not isinstance(source, str):
+        raise ValueError(f"it must be {expected}")
+    if len(source) > MAX_CHARACTERS:
+        raise ValueError(f"it is over the limit of {MAX_CHARACTERS} characters")
+    source.encode()  # which fails on half of a surrogate pair
+    return source
+
+
+def only_part(grammars: str) -> Part:
+    return dict(json.loads(grammars)["grammars"][0])
+
+
+@contextmanager
+def blaming(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidArgument(f"{kind}: {in_one_line(error)}") from None
+
+
+def in_one_line(error: object) -> str:
+    return " ".join(str(error).split())[:300]
