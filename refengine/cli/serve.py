@@ -1,6 +1,7 @@
 """`refengine serve`"""
 
 import gc
+import os
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,12 +35,21 @@ _STRETCHING = "rope_scaling_type", "rope_scale", "rope_freq_scale", "rope_freq_b
 @click.option(
     "--api-key",
     multiple=True,
-    envvar="LLAMA_API_KEY",
-    show_envvar=True,
-    help="Keys that clients must send, with commas between.",
+    help="Keys that clients must send, with commas between.  [env var: LLAMA_API_KEY]",
 )
-@click.option("--api-key-file", type=options.TEXT_FILE, help="Or a file with one on each line.")
+@click.option(
+    "--api-key-file",
+    type=options.TEXT_FILE,
+    default=lambda: os.environ.get("LLAMA_ARG_API_KEY_FILE"),  # click would drop an empty one
+    show_default=False,
+    help="Or a file with one on each line.  [env var: LLAMA_ARG_API_KEY_FILE]",
+)
 @click.option("--cors-origins", default="", help="Web pages that may call, with commas between.")
+@click.option(
+    "--allowed-hosts",
+    default="",
+    help="Names that clients may call this server by, besides its addresses and localhost.",
+)
 @click.option("-a", "--alias", help="The model's name in responses.  [default: as it was given]")
 @click.option(
     "-c",
@@ -76,32 +86,42 @@ _STRETCHING = "rope_scaling_type", "rope_scale", "rope_freq_scale", "rope_freq_b
 @options.adapters
 @generating.drafts
 @generating.engine
-def serve(host: str, port: int, max_queue: int, cors_origins: str, **flags: Any) -> None:
+def serve(host: str, port: int, max_queue: int, **flags: Any) -> None:
     """Serve OpenAI's and llama-server's HTTP interfaces. Sampling flags set the defaults."""
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise click.UsageError("serve needs the extra `server`: pip install 'refengine[server]'")
     from refengine.server import app
+    from refengine.server.access import Access
 
-    keys = _api_keys(flags["api_key"], flags["api_key_file"])
+    access = Access(
+        api_keys=_api_keys(flags["api_key"], flags["api_key_file"]),
+        origins=[each.rstrip("/") for each in _listed(flags["cors_origins"].lower())],
+        hosts=_listed(f"{host},{flags['allowed_hosts']}".lower()),
+    )
     flags["parallel"] = 4 if flags["parallel"] == -1 else flags["parallel"]  # llama.cpp's "auto"
     with app.bound_socket(host, port) as listener:
         service = _service(flags)
         gc.freeze()  # the vocabulary is large, and every full collection would walk it
         address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-        origins = [each.strip() for each in cors_origins.split(",") if each.strip()]
         ready = partial(say, f"listening on {url}")
-        app.serve(service, listener, keys, flags["parallel"] + max_queue, origins, ready)
+        app.serve(service, listener, access, flags["parallel"] + max_queue, ready)
 
 
 def _api_keys(given: tuple[str, ...], file: TextIO | None) -> list[str]:
-    keys = [key for each in given for key in each.split(",")]
+    if not given and "LLAMA_API_KEY" in os.environ:
+        given = (os.environ["LLAMA_API_KEY"],)
+    keys = _listed(",".join(given))
     if file:
-        keys += [line for line in options.read_text(file).splitlines() if line[:1] != "#"]
-    keys = [key.strip() for key in keys if key.strip()]
+        lines = map(str.strip, options.read_text(file).splitlines())
+        keys += [line for line in lines if line and not line.startswith("#")]
     if (given or file) and not keys:  # an unset shell variable must not leave the server open
         raise click.UsageError("the API key is empty")
     return keys
+
+
+def _listed(text: str) -> list[str]:
+    return [each.strip() for each in text.split(",") if each.strip()]
 
 
 def _service(flags: dict[str, Any]) -> "Service":
@@ -122,7 +142,7 @@ def _service(flags: dict[str, Any]) -> "Service":
         return Service(model, name, None, ready.n_ctx, lambda: ready)
 
     generator, max_length = _generator(model, settings, flags)
-    if model._has_vocabulary:
+    if chat_settings["template"] or model.metadata.get("tokenizer.chat_template"):
         Chat(generator, **chat_settings)  # so that a bad template is refused now
     make_embedder = partial(embedder, n_ctx=max_length)
     return Service(model, name, generator, max_length, make_embedder, defaults, chat_settings)
@@ -148,7 +168,6 @@ def _generator(
         ctx.decode([0] * n_tokens)
     generator = Generator(
         ctx,
-        context_shift=False,
         n_checkpoints=flags["ctx_checkpoints"],
         draft=draft,
         max_length=max_length,

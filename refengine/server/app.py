@@ -4,7 +4,7 @@ import asyncio
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import uvicorn
 from starlette.applications import Starlette
@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from refengine.errors import Error, InvalidArgument
 
 from . import llama_routes, openai_routes
+from .access import Access
 from .guard import Guard
 from .refusals import Refusal, refusal_for
 from .service import Service
@@ -43,17 +44,16 @@ def bound_socket(host: str, port: int) -> socket.socket:
 def serve(
     service: Service,
     listener: socket.socket,
-    api_keys: Sequence[str],
+    access: Access,
     max_requests: int,
-    cors_origins: Sequence[str],
     on_ready: Callable[[], None],
 ) -> None:
     """Return after SIGTERM, or raise KeyboardInterrupt after Ctrl-C."""
     try:
         with Worker(service.generator_or_none) as worker:
-            app: ASGIApp = Guard(_routes(service, worker), api_keys, max_requests)
-            if cors_origins:
-                app = CORSMiddleware(app, cors_origins, ["GET", "POST"], ["*"])
+            app: ASGIApp = Guard(_routes(service, worker), access, max_requests)
+            if access.origins:
+                app = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"])
             server = _Server(app, worker, on_ready)
             # Once it has shut down, uvicorn raises the signal again for the handler before its own.
             signal.signal(signal.SIGTERM, server.handle_exit)

@@ -5,7 +5,7 @@ ignored, since clients send many. One that would change the answer elsewhere is 
 """
 
 import codecs
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -22,41 +22,42 @@ from . import limits
 from .refusals import Refusal
 
 _USUAL_SAMPLERS = "penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature".split()
-# Each with the values that ask for nothing, besides false, 0 and anything empty.
+_OFF: list[Any] = [False, "", [], {}]  # and 0, which equals False
+# Each with the values that ask for nothing.
 _NOT_IMPLEMENTED: dict[str, list[Any]] = {
     # llama-server's
-    "adaptive_target": [-1],
+    **dict.fromkeys(
+        """dynatemp_range grammar_lazy lora mirostat n_cache_reuse n_indent post_sampling_probs
+        preserved_tokens reasoning_control response_fields return_progress""".split(),
+        _OFF,
+    ),
+    "adaptive_target": [*_OFF, -1],
     "add_generation_prompt": [True],
-    "dynatemp_range": [],
-    "grammar_lazy": [],
-    "lora": [],
-    "mirostat": [],
-    "n_cache_reuse": [],
-    "n_indent": [],
-    "post_sampling_probs": [],
-    "reasoning_format": ["auto", "deepseek"],
-    "response_fields": [],
-    "return_progress": [],
-    "samplers": [_USUAL_SAMPLERS],
-    "t_max_predict_ms": [-1],
+    "reasoning_budget_tokens": [-1],
+    "reasoning_format": [*_OFF, "auto", "deepseek"],
+    "samplers": [*_OFF, _USUAL_SAMPLERS],
+    "t_max_predict_ms": [*_OFF, -1],
+    "thinking_budget_tokens": [-1],
     # OpenAI's
-    "audio": [],
-    "best_of": [1],
-    "function_call": ["none"],
-    "functions": [],
-    "modalities": [["text"]],
-    "suffix": [],
-    "web_search_options": [],
+    **dict.fromkeys("audio functions moderation suffix web_search_options".split(), _OFF),
+    "best_of": [*_OFF, 1],
+    "function_call": [*_OFF, "none"],
+    "modalities": [*_OFF, ["text"]],
+    "verbosity": [*_OFF, "medium"],
     # other servers'
-    "chat_template": [],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "min_tokens": [],
-    "mirostat_mode": [],
-    "stop_token_ids": [],
-    "structured_outputs": [],
+    **dict.fromkeys(
+        """allowed_token_ids bad_words chat_template documents guided_choice guided_grammar
+        guided_json guided_regex include_stop_str_in_output logits_processors max_new_tokens
+        max_output_tokens min_tokens mirostat_mode prompt_logprobs reasoning stop_token_ids
+        structured_outputs thinking top_a truncate_prompt_tokens use_beam_search""".split(),
+        _OFF,
+    ),
+    "enable_thinking": [],
+    "include_reasoning": [True],
+    "skip_special_tokens": [True],
+    "tfs_z": [1],
+    "think": [],
+    "thinking_token_budget": [-1],
 }
 
 Strings = Annotated[
@@ -132,6 +133,8 @@ class _StreamOptions(Body):
 
 
 class Generating(Sampling):
+    not_implemented: ClassVar[dict[str, list[Any]]] = _NOT_IMPLEMENTED
+
     n_predict: int | None = _also("n_predict", "max_completion_tokens", "max_tokens", ge=-1)
     n: int = _also("n", "n_cmpl", default=1, ge=1, le=limits.COMPLETIONS)
     stream: bool = False
@@ -153,10 +156,8 @@ class Generating(Sampling):
     @model_validator(mode="before")
     @classmethod
     def _all_implemented(cls, fields: Any) -> Any:
-        for name, neutral in _NOT_IMPLEMENTED.items() if isinstance(fields, dict) else ():
-            value = fields.get(name)
-            is_given = value is not None if neutral == [True] else bool(value)
-            if is_given and value not in neutral:
+        for name, neutral in cls.not_implemented.items() if isinstance(fields, dict) else ():
+            if fields.get(name) is not None and fields[name] not in neutral:
                 raise Refusal(
                     f"{name} is not implemented", param=name, code="unsupported_parameter"
                 )
@@ -182,11 +183,13 @@ class TextCompletion(Generating):
 
 class NativeCompletion(Generating):
     prompt: Any
-    n_probs: TopCount = 0
+    n_probs: TopCount = _also("n_probs", "logprobs", default=0)
     return_tokens: bool = False
 
 
 class ChatCompletion(Generating):
+    not_implemented = _NOT_IMPLEMENTED | {"echo": _OFF, "n_probs": _OFF}
+
     messages: list[dict[str, Any]] = Field(min_length=1)  # `Chat` checks these and the tools
     tools: list[dict[str, Any]] = []
     tool_choice: Any = None

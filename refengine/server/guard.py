@@ -1,27 +1,24 @@
-"""What comes before any route: the API key, the queue's limit and the body's.
+"""What comes before any route: who may ask, the queue's limit and the body's.
 
 It also stops a route whose client has left, and that frees the request's sequences.
 """
 
 import asyncio
-import hmac
-from collections.abc import Sequence
 from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from . import limits
+from .access import Access
 from .refusals import Refusal
-
-_PUBLIC = "/health", "/v1/health"
 
 
 class Guard:
     """max_requests: how many POST requests may be under way at once, running or waiting."""
 
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str], max_requests: int) -> None:
-        self._app, self._keys = app, [key.encode() for key in api_keys]
+    def __init__(self, app: ASGIApp, access: Access, max_requests: int) -> None:
+        self._app, self._access = app, access
         self._max_requests, self._n_requests = max_requests, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -29,7 +26,7 @@ class Guard:
         is_counted = request.method == "POST"  # so that /health and /metrics always answer
         self._n_requests += is_counted
         try:
-            self._check_key(request)
+            self._access.check(request)
             if is_counted and self._n_requests > self._max_requests:
                 raise Refusal("the queue is full: try again, or raise --max-queue", 503)
             body = await _read(request) if is_counted else b""
@@ -41,16 +38,6 @@ class Guard:
             await self._while_connected(scope, body, receive, send)
         finally:
             self._n_requests -= is_counted
-
-    def _check_key(self, request: Request) -> None:
-        if not self._keys or request.scope["path"] in _PUBLIC:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            key = request.headers.get("x-api-key", "")
-        given = key.strip().encode("latin-1")  # which undoes Starlette's decoding of a header
-        if not any(hmac.compare_digest(given, each) for each in self._keys):
-            raise Refusal("the API key is missing or wrong", 401, code="invalid_api_key")
 
     async def _while_connected(
         self, scope: Scope, body: bytes, receive: Receive, send: Send

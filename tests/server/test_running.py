@@ -54,7 +54,7 @@ def test_memory_is_flat(talking_model):
 def raw_request(served, **body):
     connection = socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2])))
     data = json.dumps(body).encode()
-    head = b"POST /completion HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(data)
+    head = b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data)
     connection.sendall(head + data)
     return closing(connection)
 
@@ -104,6 +104,41 @@ def test_an_api_key_guards_all_but_health(talking_model, tmp_path):
         for origin, allowed in ("http://page", "http://page"), ("http://other", None):
             headers = served.http.get("/health", headers={"Origin": origin}).headers
             assert headers.get("access-control-allow-origin") == allowed
+
+
+def test_a_foreign_page_or_host_is_refused(talking_model):
+    flags = "--cors-origins", "https://Page:81/", "--allowed-hosts", "llm, Box.example"
+    with Served(talking_model, "-t", 1, *flags) as served:
+
+        def status(**headers):
+            headers["Content-Type"] = "text/plain"  # which a browser sends without asking first
+            return served.http.post("/tokenize", content="{}", headers=headers).status_code
+
+        for origin in "http://other", "null", "http://127.0.0.1:1", "https://page:81.other":
+            assert status(Origin=origin) == 403
+        for host in "other", "localhost.other", "127.0.0.1.other:80", "notlocalhost":
+            assert status(Host=host) == status(Host=host, Origin=f"http://{host}") == 403
+        assert served.http.get("/props", headers={"Host": "other"}).status_code == 403
+        assert status() == status(Origin=served.url) == status(Origin="https://page:81") == 200
+        for host in "localhost:80", "[::1]:80", "[::1]", "127.0.0.2", "llm:8080", "box.EXAMPLE":
+            assert status(Host=host) == 200
+
+
+def test_keys_come_from_the_environment_too(talking_model, tmp_path, monkeypatch):
+    (keys := tmp_path / "keys").write_text("  # old key\n\tthree \n")
+    monkeypatch.setenv("LLAMA_ARG_API_KEY_FILE", str(keys))
+    monkeypatch.setenv("LLAMA_API_KEY", "one word,two")
+    with Served(talking_model, "-t", 1) as served:
+        for key in "", "# old key", "one", "one word", "two", "three":
+            response = served.http.get("/props", headers={"X-Api-Key": key})
+            assert response.status_code == (200 if key in ("one word", "two", "three") else 401)
+
+
+@pytest.mark.parametrize("name", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"])
+def test_an_empty_variable_does_not_leave_the_server_open(cli, name, monkeypatch):
+    monkeypatch.setenv(name, "")
+    code, _, err = cli("serve", "absent.gguf", "--port", 0)
+    assert code == 2 and "api key" in err.lower().replace("-", " ")
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
