@@ -59,11 +59,13 @@ class Graph:
         if self._stretches is None:
             self._stretches = _stretches_of(self._calls)
         for program, calls in self._stretches:
-            if program is not None:
-                failed = native.run(program)
-                calls = [calls[failed]] if failed >= 0 else []  # again, to raise its error here
-            for function, arguments in calls:
-                function(*arguments)
+            if program is None:
+                for function, arguments in calls:
+                    function(*arguments)
+            elif (failed := native.run(program)) >= 0:
+                function, arguments = calls[failed]
+                function(*arguments)  # again, to raise its error here
+                raise MemoryError  # the one error that need not come again
 
 
 def _stretches_of(calls: list[Call]) -> list[Stretch]:

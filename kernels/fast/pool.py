@@ -37,7 +37,7 @@ JobQueue = NDArray[np.int64]
 # The queue's fields are in groups that do not share a cache line: two, then one for each thread.
 _GROUP = 16
 N_THREADS, _STOP = 0, 1
-_UNFINISHED = _GROUP
+_UNFINISHED, _FAILED = _GROUP, _GROUP + 1
 _UNCLAIMED, _END, _FUNCTION, _ARGUMENTS = range(2 * _GROUP, 2 * _GROUP + 4)  # those of thread 0
 
 _SPINS_BEFORE_YIELDING = 2_000
@@ -124,14 +124,14 @@ _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_reset_after_fork)
 
 _I64 = ir.IntType(64)
-_TASK = ir.FunctionType(ir.VoidType(), [_I64, _I64, _I64])  # thread, index, &arguments
+_TASK = ir.FunctionType(_I64, [_I64, _I64, _I64])  # (thread, index, &arguments) -> 1 if it raised
 
 
 @primitive
 def parallel(typing: Any, queue: Any, n_tasks: Any, task: Any, *arguments: Any) -> Any:
     """Call the helper `task(thread, index, *arguments)` for each index, and wait for them all.
 
-    An error that a task raises is lost, so check its operands first.
+    If a task raises, so does this, but without the task's message. So check its operands first.
     """
     packed = types.StarArgTuple.from_types(arguments)
     task_signature = task.get_call_type(typing, (types.int64, types.int64, *arguments), {})
@@ -146,10 +146,10 @@ def parallel(typing: Any, queue: Any, n_tasks: Any, task: Any, *arguments: Any) 
         inner = ir.IRBuilder(entry.append_basic_block())
         thread, index, address = entry.args
         unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(address, shared.type)))
-        context.call_internal_no_propagate(
+        status, _ = context.call_internal_no_propagate(
             inner, compiled.fndesc, task_signature, [thread, index, *unpacked]
         )
-        inner.ret_void()
+        inner.ret(inner.zext(status.is_error, _I64))
 
         post = types.void(queue, types.int64, types.int64, types.int64)
         job = [builder.ptrtoint(entry, _I64), builder.ptrtoint(shared, _I64)]
@@ -167,9 +167,16 @@ def share(n: int, n_tasks: int, index: int) -> tuple[int, int]:
 @helper
 def _post(queue: JobQueue, n_tasks: int, function: int, arguments: int) -> None:
     if n_tasks == 1:
-        _call(function, 0, 0, arguments)
-        return
-    queue[_UNFINISHED] = n_tasks
+        n_failed = _call(function, 0, 0, arguments)
+    else:
+        n_failed = _share_out(queue, n_tasks, function, arguments)
+    if n_failed:
+        raise InvalidArgument("a kernel's task refused its operands")
+
+
+@helper
+def _share_out(queue: JobQueue, n_tasks: int, function: int, arguments: int) -> int:
+    queue[_UNFINISHED], queue[_FAILED] = n_tasks, 0
     for thread in range(queue[N_THREADS]):
         # Shares are counted from the end, so that the caller has one even if there are few tasks.
         first, last = share(n_tasks, queue[N_THREADS], queue[N_THREADS] - 1 - thread)
@@ -181,6 +188,7 @@ def _post(queue: JobQueue, n_tasks: int, function: int, arguments: int) -> None:
     spins = 0
     while _read(queue, _UNFINISHED) > 0:
         spins = _idle(spins)
+    return queue[_FAILED]
 
 
 @kernel
@@ -202,7 +210,8 @@ def _work(queue: JobQueue, thread: int) -> None:
             n_left = _add(queue, at + _UNCLAIMED, -1)
             if n_left > 0:  # the job cannot end before our task does, so its fields are current
                 index = queue[at + _END] - n_left
-                _call(queue[at + _FUNCTION], thread, index, queue[at + _ARGUMENTS])
+                if _call(queue[at + _FUNCTION], thread, index, queue[at + _ARGUMENTS]):
+                    _add(queue, _FAILED, 1)
                 n_done += 1
         if n_done:
             _add(queue, _UNFINISHED, -n_done)
@@ -254,10 +263,10 @@ def _read(_: Any, queue: Any, field: Any) -> Any:
 
 @intrinsic
 def _call(_: Any, function: Any, thread: Any, index: Any, arguments: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.call(builder.inttoptr(values[0], _TASK.as_pointer()), values[1:])
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.call(builder.inttoptr(values[0], _TASK.as_pointer()), values[1:])
 
-    return types.void(*[types.int64] * 4), generate
+    return types.int64(*[types.int64] * 4), generate
 
 
 @intrinsic

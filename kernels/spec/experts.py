@@ -26,11 +26,11 @@ class Routing(NamedTuple):
 def route(
     logits: Floats,  # [n_tokens, n_experts]
     bias: Floats,  # [n_experts]: it affects which experts are chosen, not their weights
-    how: Routing,
+    routing: tuple,  # a Routing's fields: for a named tuple, Numba makes an unchecked allocation
     chosen: Ints,  # [n_tokens, n_used], best first; of equals, the lower number
     weights: Floats,  # [n_tokens, n_used]
 ) -> None:
-    shares, ranks = np.empty_like(bias), np.empty_like(bias)
+    how, shares, ranks = Routing(*routing), np.empty_like(bias), np.empty_like(bias)
     for token in range(len(logits)):
         _shares(logits[token], how.softmax, shares)
         for expert in range(len(bias) if how.sqrt_softplus else 0):

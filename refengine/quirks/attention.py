@@ -17,7 +17,7 @@ class CopiesWholeStreams(AttentionCache):
     """Upstream copies free cells too. That is no defect, but some defects read stale rows."""
 
     def apply_copies(self) -> tuple[Self, list[Write]]:
-        every_cell = np.arange(self.size, dtype=np.int32)
+        every_cell = np.arange(self.size)
         copies = tuple(copy._replace(cells=every_cell) for copy in self.pending_copies)
         return super(CopiesWholeStreams, replace(self, pending_copies=copies)).apply_copies()
 

@@ -10,9 +10,8 @@ from typing import cast
 
 import numpy as np
 
-from refengine.kernels.jit import Ints
 from refengine.memory.attention.cache import AttentionCache
-from refengine.memory.attention.cells import Cells, Flags
+from refengine.memory.attention.cells import Cells, Flags, Indices
 from refengine.memory.batch import Batch, Token
 from refengine.memory.composite import Composite
 from refengine.memory.planner import Planner
@@ -39,7 +38,7 @@ class UpdatesFirst(Planner):
 
 @dataclass
 class Trial:
-    slots: deque[Ints] = field(default_factory=deque)  # for each stream of each micro-batch
+    slots: deque[Indices] = field(default_factory=deque)  # for each stream of each micro-batch
     dropped: list[tuple[int, int, Flags]] = field(default_factory=list)  # stream, sequence, cells
     heads: dict[int, int] = field(default_factory=dict)  # the head that each stream gets back
 

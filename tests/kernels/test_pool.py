@@ -79,3 +79,23 @@ def _count_tasks(queue, counts):
 @helper
 def _count(thread, index, counts):
     counts[index + 1] += 1
+
+
+@pytest.mark.parametrize("n_tasks", [1, 50])
+def test_an_error_in_a_task_is_not_lost(n_tasks):
+    pool = Pool(2)
+    pool.wake()
+    with pytest.raises(Error, match="task"):
+        _refuse_one(pool.queue, n_tasks, n_tasks - 1)
+    _refuse_one(pool.queue, n_tasks, -1)
+
+
+@numba.njit(nogil=True)
+def _refuse_one(queue, n_tasks, refused):
+    parallel(queue, n_tasks, _refuse, refused)
+
+
+@helper
+def _refuse(thread, index, refused):
+    if index == refused:
+        raise ValueError("not this one")

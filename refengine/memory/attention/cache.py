@@ -24,14 +24,14 @@ from ..protocol import Part, StreamView, Write
 from ..saved import SavedStream
 from ..settings import Settings
 from . import saving
-from .cells import Cells, indices_of
+from .cells import Cells, Indices, indices_of
 from .storage import LayerStorage
 from .window import Window
 
 if TYPE_CHECKING:
     from .shape import AttentionShape
 
-SlotSearch = Callable[[Cells, int, Window], Ints | None]
+SlotSearch = Callable[[Cells, int, Window], Indices | None]
 
 
 class CellPlacement(NamedTuple):
@@ -46,7 +46,7 @@ class CellPlacement(NamedTuple):
 class StreamCopy(NamedTuple):
     source: int
     target: int
-    cells: Ints  # their indices, which are the same in both streams
+    cells: Indices  # their indices, which are the same in both streams
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,7 +204,8 @@ class AttentionCache:
                     raise self._full(stream, ubatches)
                 changed[stream].place(found, tokens)
                 slots.append(stream * self.size + found)  # as the tensors number their cells
-            placements.append(CellPlacement(np.concatenate(slots), *self._visible(changed, ubatch)))
+            all_slots = np.concatenate(slots, dtype=np.int32)
+            placements.append(CellPlacement(all_slots, *self._visible(changed, ubatch)))
         return self.with_streams(changed), placements
 
     def by_stream(self, ubatch: list[Token]) -> Iterator[tuple[int, list[Token]]]:
@@ -220,7 +221,7 @@ class AttentionCache:
         seqs = np.array([token.seqs[0] for token in ubatch])
         first, last = self.shape.window.span(np.array([token.pos for token in ubatch]))
         lists, position_lists = [], []
-        spans, offset = np.empty((len(ubatch), 2), np.int32), 0
+        spans, offset = np.empty((len(ubatch), 2), np.intp), 0
         for seq in dict.fromkeys(seqs.tolist()):
             stream, its_tokens = self.stream_of(seq), seqs == seq
             ordered = streams[stream].in_order(seq)
@@ -230,9 +231,8 @@ class AttentionCache:
             lists.append(stream * self.size + ordered)
             position_lists.append(positions)
             offset += len(ordered)
-        if self.shape.picks_blocks:
-            return np.concatenate(lists), spans, np.concatenate(position_lists)
-        return np.concatenate(lists), spans
+        mask = np.concatenate(lists, dtype=np.int32), spans.astype(np.int32)
+        return (*mask, np.concatenate(position_lists)) if self.shape.picks_blocks else mask
 
     def _full(self, stream: int, ubatches: list[list[Token]]) -> CacheFull:
         needed = sum(self.stream_of(t.seqs[0]) == stream for ubatch in ubatches for t in ubatch)
@@ -248,7 +248,7 @@ class AttentionCache:
         """A free cell holds nothing of value. Only with a window is a used cell overwritten."""
         if not self.shape.window:
             return []
-        slots = np.concatenate([placement.slots for placement in placements])
+        slots = np.concatenate([placement.slots for placement in placements], dtype=np.intp)
         used = slots[np.concatenate([cells.used() for cells in self.streams])[slots]]
         if not len(used):
             return []
@@ -272,7 +272,7 @@ class AttentionCache:
     def positions(self, seq: int) -> Ints:
         return self.cells_of(seq).positions(seq)
 
-    def stored_at(self, stream: int, cells: Ints) -> Ints:
+    def stored_at(self, stream: int, cells: Indices) -> Indices:
         """Where the tensors hold these cells of a stream."""
         return self.stored_in(stream) * self.size + cells
 

@@ -19,12 +19,15 @@ from ..protocol import Cell
 from .window import Window
 
 Flags = NDArray[np.bool_]  # one flag for each cell
+# NumPy's own type for indices. The kernels take int32, which NumPy would convert at each use, and
+# it ends the process if it finds no memory for that. `take` is safe with either.
+Indices = NDArray[np.intp]
 
 FREE = -1  # the position of a cell that holds no token
 
 
-def indices_of(chosen: Flags) -> Ints:
-    return np.flatnonzero(chosen).astype(np.int32)
+def indices_of(chosen: Flags) -> Indices:
+    return np.flatnonzero(chosen)
 
 
 class Cells:
@@ -76,12 +79,12 @@ class Cells:
     def positions(self, seq: int) -> Ints:
         return self.pos[self.of(seq)]
 
-    def in_order(self, seq: int) -> Ints:
+    def in_order(self, seq: int) -> Indices:
         """A sequence's cells by position, which is the order attention reads them in."""
         indices = indices_of(self.of(seq))
         return indices[np.lexsort((self.arrival[indices], self.pos[indices]))]
 
-    def seqs_in(self, indices: Ints) -> list[tuple[int, ...]]:
+    def seqs_in(self, indices: Indices) -> list[tuple[int, ...]]:
         seqs: list[tuple[int, ...]] = [()] * len(indices)
         for seq in sorted(self.members):
             for i in np.flatnonzero(self.members[seq][indices]).tolist():
@@ -114,7 +117,7 @@ class Cells:
             n_owners += flags
         return free | (out_of_window & (n_owners == 1))
 
-    def find_slots(self, n: int, window: Window) -> Ints | None:
+    def find_slots(self, n: int, window: Window) -> Indices | None:
         """The next n available cells from the head, wrapping once. They need not be adjacent."""
         available = indices_of(self.available(window))
         if len(available) < n:
@@ -126,7 +129,7 @@ class Cells:
         first = np.searchsorted(available, start)
         return available.take(np.arange(first, first + n), mode="wrap")
 
-    def place(self, slots: Ints, tokens: list[Token]) -> None:
+    def place(self, slots: Indices, tokens: list[Token]) -> None:
         evicted = self._evict(slots) if (self.pos[slots] != FREE).any() else {}
         self.pos[slots] = [token.pos for token in tokens]
         self.token[slots] = [token.id for token in tokens]
@@ -145,7 +148,7 @@ class Cells:
             self.remove([seq], self.between(0, last + 1))
         self.head = int(slots[-1]) + 1
 
-    def _evict(self, slots: Ints) -> dict[int, int]:
+    def _evict(self, slots: Indices) -> dict[int, int]:
         """Free these cells, and return the last position that each sequence lost."""
         chosen = np.zeros(len(self), np.bool_)
         chosen[slots] = True
@@ -159,7 +162,7 @@ class Cells:
         if chosen.any():
             self.members[seq] = self.of(seq) | chosen
 
-    def remove(self, seqs: list[int], chosen: Flags) -> Ints:
+    def remove(self, seqs: list[int], chosen: Flags) -> Indices:
         """Take sequences out of the chosen cells, and return the cells that this frees."""
         for seq in seqs:
             self.members[seq] = self.of(seq) & ~chosen

@@ -65,11 +65,11 @@ class PooledCache(AttentionCache):
             blocks = np.vstack([blocks, np.resize(cells, (max(len(cells) // size, 1), size))])
 
             # Where positions skip, the token before the gap stands in for the missing ones.
-            wanted = positions[place.slots[tokens], None] - np.arange(self.shape.ngram_size)
-            found = np.searchsorted(positions[cells], wanted, "right") - 1
-            ngrams[tokens] = np.where(found < 0, UNKNOWN_TOKEN, ids[cells[found]])
-        ngrams[:, 0] = ids[place.slots]
-        starts = positions[blocks[:, 0]]
+            wanted = positions.take(place.slots[tokens])[:, None] - np.arange(self.shape.ngram_size)
+            found = np.searchsorted(positions.take(cells), wanted, "right") - 1
+            ngrams[tokens] = np.where(found < 0, UNKNOWN_TOKEN, ids.take(cells[found]))
+        ngrams[:, 0] = ids.take(place.slots)
+        starts = positions.take(blocks[:, 0])
         return PooledPlacement(
             place.slots, place.visible, spans, blocks, starts, block_spans, ngrams
         )

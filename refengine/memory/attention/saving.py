@@ -21,7 +21,7 @@ from ..saved import (
     check_seqs,
     pack,
 )
-from .cells import Cells, indices_of
+from .cells import Cells, Indices, indices_of
 from .storage import LayerStorage
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def save(cache: "AttentionCache", stream: int, seq: int | None) -> SavedStream:
     return saved
 
 
-def _up_to_date(layer: LayerStorage, rows: Ints, deltas: Ints) -> list[Bytes]:
+def _up_to_date(layer: LayerStorage, rows: Indices, deltas: Ints) -> list[Bytes]:
     """A copy of these rows. A saved state cannot record a pending shift, so the copy is rotated."""
     taken = layer.take(rows)
     if len(moved := indices_of(deltas != 0)):
@@ -142,7 +142,7 @@ def load(
     return changed, writes
 
 
-def _writes(cache: "AttentionCache", slots: Ints, tensors: list[SavedTensor]) -> list[Write]:
+def _writes(cache: "AttentionCache", slots: Indices, tensors: list[SavedTensor]) -> list[Write]:
     rows: dict[int, list[Bytes]] = {i: [] for i in cache.shape.layers}
     for (i, _), tensor in zip(_order(cache.shape), tensors, strict=True):
         by_head = tensor.data.reshape(len(slots), cache.shape.layers[i].n_head_kv, -1)

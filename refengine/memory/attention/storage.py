@@ -10,6 +10,7 @@ from refengine.system.pages import sparse_zeros
 
 from ..protocol import Placement, Write
 from ..settings import Settings
+from .cells import Indices
 from .layer_shape import LayerShape
 
 
@@ -42,7 +43,7 @@ class LayerStorage:
         # The start of a latent row is its value, and the transform would mix that with the rest.
         # Upstream stores the keys of MSA's indexer as they are, too.
         size_k, size_v = (0, 0) if shape.kind in ("latent", "block indexer") else hadamard_sizes
-        shape = replace(shape, rope=shape.rope and shape.rope.for_context(settings.n_ctx_seq))
+        shape = replace(shape, rope=shape.rope and shape.rope.for_length(settings.n_ctx_seq))
         return cls(shape, kernels, keys, values, size_k or 1, size_v or 1)
 
     @property
@@ -114,36 +115,36 @@ class LayerStorage:
 
     # --- Changing cells
 
-    def shift(self, cells: Ints, deltas: Ints) -> list[Write]:
+    def shift(self, cells: Indices, deltas: Ints) -> list[Write]:
         """Rotate the keys in `cells` by `deltas` positions. Without RoPE they have no position."""
         if not (rope := self.shape.rope):
             return []
         return [self.kernels.prepare_shift(self.keys, cells, deltas, rope, self.hadamard_k)]
 
-    def copy_cells(self, sources: Ints, targets: Ints) -> None:
+    def copy_cells(self, sources: Indices, targets: Indices) -> None:
         self.put(targets, self.take(sources))
 
-    def take(self, cells: Ints) -> list[Bytes]:
+    def take(self, cells: Indices) -> list[Bytes]:
         """A copy of these cells' keys and values, each [n_head_kv, len(cells), row_bytes]."""
         return [tensor.data.take(cells, axis=1) for tensor in self.tensors]
 
-    def put(self, cells: Ints, rows: list[Bytes]) -> None:
+    def put(self, cells: Indices, rows: list[Bytes]) -> None:
         for tensor, its_rows in zip(self.tensors, rows, strict=True):
             tensor.data[:, cells] = its_rows
 
     # --- Inspection
 
-    def read_keys(self, cells: Ints, deltas: Ints) -> Floats:
+    def read_keys(self, cells: Indices, deltas: Ints) -> Floats:
         """[len(cells), n_head_kv, key_dim], as plain floats rotated by `deltas`."""
         keys = self._times(self._read(self.keys, cells, self.hadamard_k), self.shape.key_scale)
         if rope := self.shape.rope:
             self.kernels.rope(keys, self.kernels.rope_table(rope, deltas, gain=1.0), rope)
         return keys
 
-    def read_values(self, cells: Ints) -> Floats:
+    def read_values(self, cells: Indices) -> Floats:
         values = self._read(self.values, cells, self.hadamard_v)[..., : self.shape.value_dim]
         return self._times(values.copy(), self.shape.value_scale)
 
-    def _read(self, tensor: Tensor, cells: Ints, hadamard_size: int) -> Floats:
+    def _read(self, tensor: Tensor, cells: Indices, hadamard_size: int) -> Floats:
         rows = Tensor(tensor.format, tensor.data[:, cells].swapaxes(0, 1).copy())
         return self.kernels.hadamard(self.kernels.dequantize(rows), hadamard_size)

@@ -160,10 +160,11 @@ class CompressedCache(AttentionCache):
 
     def backup(self, placements: list[Any]) -> list[Write]:
         writes = super().backup(placements)
-        streams = np.concatenate([place.streams for place in placements])
+        streams = np.concatenate([place.streams for place in placements], dtype=np.intp)
         positions = np.concatenate([place.positions for place in placements])
         for name, shape in self.shape.compressors.items():
-            slots = np.unique(np.concatenate([getattr(place, name).slots for place in placements]))
+            written = [getattr(place, name).slots for place in placements]
+            slots = np.unique(np.concatenate(written, dtype=np.intp))
             depth, _ = shape.state
             at = np.s_[:], *np.divmod(np.unique(streams * depth + positions % depth), depth)
             for each in (self.layers[layer].compressors[name] for layer in shape.layers):
@@ -203,4 +204,4 @@ def _trimmed(window: CellPlacement) -> tuple[Ints, Ints, Ints]:
     for start, stop in window.spans.tolist():
         seen[start:stop] = True
     n_before = np.concatenate([[0], np.cumsum(seen)]).astype(np.int32)
-    return window.slots, window.visible[seen], n_before[window.spans]
+    return window.slots, window.visible[seen], n_before.take(window.spans)
