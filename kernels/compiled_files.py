@@ -24,6 +24,7 @@ from numba.core.runtime import rtsys
 
 from refengine.system.files import atomic_write, cache_folder
 from refengine.system.keeping import warn_not_kept
+from refengine.system.versions import version_of
 
 from .target import LOWERING
 
@@ -86,10 +87,6 @@ def _folder() -> Path:
     return cache_folder() / "kernels" / version_of_kernels()
 
 
-@cache
 def version_of_kernels() -> str:
     """A name for this exact source, since a kernel holds code from its helpers' files too."""
-    digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return f"{digest.hexdigest()[:16]}-{LOWERING}"
+    return f"{version_of(Path(__file__).parent)}-{LOWERING}"

@@ -20,7 +20,7 @@ from .memory.settings import Settings
 from .models.model import Model
 from .models.ops import Observer, Ops, UbatchOps
 from .models.ops.activation import Activation, numbers_of
-from .options import checked_path, checked_settings, suited_to
+from .options import USUAL_N_CTX, checked_path, checked_settings, suited_to
 from .quirks.applying import with_quirks
 from .quirks.names import parse_quirks
 from .state.transfer import Transfer
@@ -50,7 +50,7 @@ class Context:
     def __init__(
         self,
         model: Model,
-        n_ctx: int = 512,
+        n_ctx: int = USUAL_N_CTX,
         n_batch: int = 2048,
         n_ubatch: int = 512,
         n_seq_max: int = 1,
@@ -76,9 +76,13 @@ class Context:
         self.n_seq_max, self.n_rs_seq = settings.n_seq_max, settings.n_rs_seq
         self.n_ctx_seq = settings.n_ctx_seq  # the cells that one sequence can use
         self.n_ctx = settings.n_ctx_seq * (1 if settings.kv_unified else settings.n_seq_max)
+        # LongRoPE goes by the length of a sequence's whole text, which `decode` cannot know. So it
+        # is taken to fill the context, unless whoever fills an empty sequence knows better.
+        self.text_lengths = [self.n_ctx_seq] * self.n_seq_max
 
         self._kernels = kernel_set(kernels, n_threads)
-        named = parse_quirks(quirks)  # without any, `with_quirks` returns what it is given
+        # Without any, `with_quirks` returns what it is given.
+        self.quirks = named = parse_quirks(quirks)
         caches = {name: with_quirks(each, named) for name, each in self._allocate(settings).items()}
         self._composite = with_quirks(Composite(caches, settings), named)
         self._planner = with_quirks(Planner(self._composite, model.n_vocab), named)
@@ -130,7 +134,7 @@ class Context:
                 self._check_positions(plan)
                 out = np.empty((plan.n_outputs, width), np.float32)
                 self._planner.carry_out(plan, lambda: self._run(plan, head, out, observer))
-        except MemoryError:
+        except (MemoryError, SystemError):  # NumPy reports some failed allocations as the second
             raise InvalidArgument(
                 f"not enough memory to decode {len(batch)} tokens: lower n_ubatch, which is "
                 f"{self.n_ubatch}, or ask for fewer logits"
@@ -149,7 +153,9 @@ class Context:
         for index, ubatch in enumerate(plan.ubatches):
             ids = np.array([token.id for token in ubatch], np.int32)
             positions = np.array([token.pos for token in ubatch], np.int32)
-            inputs = ids, positions, tuple(each[index] for each in plan.placements.values())
+            lengths = np.array([self.text_lengths[token.seqs[0]] for token in ubatch], np.int32)
+            placements = tuple(each[index] for each in plan.placements.values())
+            inputs = ids, positions, lengths, placements
             outputs = {i: t.output for i, t in enumerate(ubatch) if t.output is not None}
             rows = list(outputs) or [0]
             # `run` may capture the kernel calls of one pass, and replay them on later inputs.
@@ -169,12 +175,13 @@ class Context:
         self,
         ids: Ints,
         positions: Ints,
+        lengths: Ints,
         placements: tuple[Placement, ...],
         observer: Observer | None = None,
         outputs: list[int] | None = None,  # the model may return just these tokens' rows
     ) -> Floats:
         caches = list(zip(self._composite.caches.values(), placements, strict=True))
-        ops = UbatchOps(self._kernels, ids, positions, caches, observer, self.n_ctx_seq, outputs)
+        ops = UbatchOps(self._kernels, ids, positions, lengths, caches, observer, outputs)
         return numbers_of(self.model._network.forward(ops))
 
     def _forward_to_logits(self, *inputs: Any) -> Floats:
@@ -212,16 +219,23 @@ class Context:
         self._transfer.load(state, self._seq_or_all(seq), partial)
 
     def save_state_file(
-        self, path: str | os.PathLike[str], tokens: Iterable[int] = (), seq: int | None = None
+        self,
+        path: str | os.PathLike[str],
+        tokens: Iterable[int] = (),
+        seq: int | None = None,
+        private: bool = False,
     ) -> None:
-        """Write a session file, with the tokens that the state was made from."""
+        """Write a session file, with the tokens that the state was made from.
+
+        private: let only its owner read it.
+        """
         ids = token_ids(tokens)
         if not all(0 <= id < self.model.n_vocab for id in ids):
             raise InvalidArgument(f"token ids must be from 0 to {self.model.n_vocab - 1}")
         target = checked_path("path", path)
         parts = self._transfer.save(self._seq_or_all(seq), False, ids)
         try:
-            with atomic_write(target) as temporary, temporary.open("wb") as file:
+            with atomic_write(target, private) as temporary, temporary.open("wb") as file:
                 file.writelines(parts)
         except OSError as error:
             raise StateError(f"{path}: {error.strerror}") from None

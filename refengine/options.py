@@ -16,6 +16,7 @@ from .quirks.names import parse_quirks
 from .weights.gguf_file import GgufFile
 from .weights.hub import Source, find_gguf
 
+USUAL_N_CTX = 4096
 CACHE_TYPES = ("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl")
 
 
@@ -36,7 +37,7 @@ def cache_bytes(source: Source, **options: Any) -> dict[str, int]:
 
 def checked_settings(
     n_ctx_train: int,
-    n_ctx: int = 512,
+    n_ctx: int = USUAL_N_CTX,
     n_batch: int = 2048,
     n_ubatch: int = 512,
     n_seq_max: int = 1,

@@ -32,7 +32,7 @@ from .hadamard import hadamard_rows
 from .i_quants import grid_of
 from .indexer import select_cells
 from .quantize import quantize_rows, set_rows
-from .rope import Rope, cos_sin_table, rope
+from .rope import Rope, cos_sin_table, rope, take_long_rows
 from .shift import shift_keys
 
 Choices = Sequence[tuple[Tensor, ...]]  # each expert's matrices for one input, or each head's
@@ -233,7 +233,7 @@ class Kernels:
         check_row_length(logits, len(bias))
         chosen = self._empty((len(logits), how.n_used), np.int32)
         weights = self._empty(chosen.shape)
-        self._call(route, logits, bias, how, chosen, weights)
+        self._call(route, logits, bias, tuple(how), chosen, weights)
         return chosen, weights
 
     def rope_table(self, settings: Rope, positions: Ints, gain: float | None = None) -> Floats:
@@ -242,6 +242,14 @@ class Kernels:
         gain = settings.gain if gain is None else gain
         self._call(cos_sin_table, positions, *settings.frequencies, np.float32(gain), out)
         return out
+
+    def long_rope_table(self, settings: Rope, positions: Ints, lengths: Ints) -> Floats:
+        """As `rope_table`, with LongRoPE's factors for the length of each token's text."""
+        check_shapes((lengths, positions.shape))
+        table = self.rope_table(settings, positions)
+        long_table = self.rope_table(settings.for_length(settings.long_above + 1), positions)
+        self._call(take_long_rows, lengths, settings.long_above, long_table, table)
+        return table
 
     def rope(self, x: Floats, table: Floats, settings: Rope) -> None:
         """Rotate x [n_tokens, n_head, head_dim] in place, by a table from `rope_table`."""
@@ -334,7 +342,7 @@ class Kernels:
     def prepare_shift(
         self,
         keys: Tensor,
-        cells: Ints,
+        cells: np.ndarray,
         deltas: Ints,
         settings: Rope,
         hadamard_size: int,
@@ -347,8 +355,8 @@ class Kernels:
             raise InvalidArgument("the deltas or the RoPE settings do not fit the keys")
         distinct, table_rows = np.unique(deltas, return_inverse=True)  # usually there is one
         table = table_rows.astype(np.int32), self.rope_table(settings, distinct, gain)
-        cache = kind_of_cache(keys), keys.data, head_dim, hadamard_size
-        return self._bind(shift_keys, *cache, cells, *table, settings.neox, settings.offset)
+        cache = kind_of_cache(keys), keys.data, head_dim, hadamard_size, cells.astype(np.int32)
+        return self._bind(shift_keys, *cache, *table, settings.neox, settings.offset)
 
     # --- Recurrent state. `spec/recurrence.py` has the shapes; `rows` is (sources, targets).
 

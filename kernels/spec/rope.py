@@ -7,7 +7,6 @@ then depends only on how far apart they are.
 
 import math
 from dataclasses import dataclass, replace
-from decimal import Context, Decimal
 from functools import cached_property
 
 import numpy as np
@@ -15,14 +14,8 @@ import numpy as np
 from refengine.errors import InvalidArgument
 
 from ..jit import Floats, Ints, helper, kernel
+from .doubles import log, power
 from .scalar import cos_sin, f32, fma
-
-# Python's decimals give the same digits everywhere; its floats' log and pow are libm's.
-_EXACT = Context(prec=30)
-
-
-def exact_log(x: float) -> float:
-    return float(_EXACT.ln(Decimal(float(x))))
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,7 @@ class Rope:
     beta_slow: float = 1.0
     attn_factor: float = 1.0
     offset: int = 0  # where in the head the rotated values start
-    # LongRoPE uses these factors instead in a context longer than the one that it was trained on.
+    # LongRoPE uses these factors instead, for every token, in a text of over `long_above` tokens.
     long_factors: tuple[float, ...] = ()
     long_above: int = 0
     # M-RoPE gives a token four positions, and these say how many pairs follow each.
@@ -60,23 +53,22 @@ class Rope:
         if not all(1e-9 < x < math.inf for x in factors):
             raise InvalidArgument("RoPE's scale and frequency factors must be positive and finite")
 
-    def for_context(self, n_cells: int) -> "Rope":
-        """The settings for a sequence that has room for this many tokens."""
-        if not self.long_factors or n_cells <= self.long_above:
+    def for_length(self, n_tokens: int) -> "Rope":
+        """The settings for a text of this many tokens."""
+        if not self.long_factors or n_tokens <= self.long_above:
             return self
         return replace(self, freq_factors=self.long_factors)
 
     @cached_property
     def gain(self) -> float:
         """How much longer RoPE makes a vector. YaRN uses this to sharpen attention."""
-        stretch = 1 + 0.1 * exact_log(1 / self.freq_scale) if self.yarn_context else 1
+        stretch = 1 + 0.1 * log(1 / self.freq_scale) if self.yarn_context else 1
         return self.attn_factor * stretch
 
     @cached_property
     def frequencies(self) -> tuple[f32, Floats, Floats, f32]:
         """What `cos_sin_table` needs to know of these settings."""
-        exponent = Decimal(float(f32(-2) / f32(self.n_rot)))
-        ratio = f32(_EXACT.power(Decimal(self.freq_base), exponent))
+        ratio = f32(power(self.freq_base, float(f32(-2) / f32(self.n_rot))))
         factors = np.array(self.freq_factors or [1] * (self.n_rot // 2), np.float32)
         if self.sections:
             factors[self._follows_fourth_position()] = np.inf  # so that its angle is always 0
@@ -98,7 +90,7 @@ class Rope:
         def pair_making(n_rotations: float) -> float:
             """The pair that goes round this many times within the original context."""
             wavelength = self.yarn_context / (n_rotations * 2 * math.pi)
-            return self.n_rot * exact_log(wavelength) / (2 * exact_log(self.freq_base))
+            return self.n_rot * log(wavelength) / (2 * log(self.freq_base))
 
         first = max(math.floor(pair_making(self.beta_fast)), 0)
         last = min(math.ceil(pair_making(self.beta_slow)), self.n_rot - 1)
@@ -125,6 +117,16 @@ def cos_sin_table(
             cos, sin = cos_sin(fma(freq_scale * trained, f32(1) - share, trained * share))
             out[token, 0, pair], out[token, 1, pair] = cos * gain, sin * gain
             angle *= ratio
+
+
+@kernel
+def take_long_rows(lengths: Ints, long_above: int, long_table: Floats, table: Floats) -> None:
+    """For LongRoPE. A batch may mix texts, and `lengths` has that of each token's."""
+    for token in range(len(lengths)):
+        if lengths[token] > long_above:
+            for pair in range(table.shape[2]):
+                table[token, 0, pair] = long_table[token, 0, pair]
+                table[token, 1, pair] = long_table[token, 1, pair]
 
 
 @kernel

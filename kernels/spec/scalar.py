@@ -29,6 +29,8 @@ def _reinterpret(source: Any, target: Any) -> Any:
 
 bits_of = _reinterpret(types.float32, types.int32)
 from_bits = _reinterpret(types.int32, types.float32)
+double_bits_of = _reinterpret(types.float64, types.int64)
+double_from_bits = _reinterpret(types.int64, types.float64)
 
 
 @helper
@@ -90,8 +92,9 @@ def _drop_bits(bits: int, n: int) -> int:
 # that to an integer, ties to even, and leaves the integer in the low bits.
 ROUNDER = f32(1.5 * 2**23)
 
-_LN2_HIGH = f32(math.log(2))
-_LN2_LOW = f32(math.log(2) - float(_LN2_HIGH))
+_LN2 = 0.6931471805599453
+_LN2_HIGH = f32(_LN2)
+_LN2_LOW = f32(_LN2 - float(_LN2_HIGH))
 _EXP_SERIES = tuple(f32(1 / math.factorial(n)) for n in range(7, -1, -1))
 
 

@@ -56,15 +56,19 @@ def chat(messages: TextIO | None, single_turn: bool, **flags: Any) -> None:
     generator = generating.generator_for(flags, all_text.encode(errors="replace").decode())
     conversation = Chat(generator, system, earlier, **settings)
 
-    def answer(ask: Callable[..., Reply]) -> None:
+    seed, n_tries = chosen.pop("seed", None), 0
+
+    def answer(ask: Callable[..., Reply], is_again: bool = False) -> None:
+        nonlocal n_tries
+        n_tries = n_tries + 1 if is_again else 0  # the same seed would give the same answer again
         try:
-            _stream(ask(**chosen), flags["reasoning_format"] != "none")
+            reply = ask(**chosen, seed=None if seed is None else seed + n_tries)
+            _stream(reply, flags["reasoning_format"] != "none")
         except (CacheFull, InvalidArgument) as error:
             if single_turn or not sys.stdin.isatty():
                 raise
             say(f"error: {error}")  # a person can try again
-        # The cache file is for the opening, and the same seed would repeat the same choices.
-        chosen.update(prompt_cache=None, seed=chosen["seed"] + 1)
+        chosen["prompt_cache"] = None  # it is for the opening
 
     last_role = conversation.messages[-1]["role"] if conversation.messages else None
     is_untouched = first is None and last_role not in ("user", "tool")
@@ -77,7 +81,7 @@ def chat(messages: TextIO | None, single_turn: bool, **flags: Any) -> None:
         if text.strip() == "/exit":
             return
         if ask := _obey(text, conversation):
-            answer(ask)
+            answer(ask, is_again=text.strip() == "/regen")
             if single_turn:
                 return
     if is_untouched and last_role == "assistant" and not sys.stdin.isatty():

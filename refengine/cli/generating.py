@@ -1,7 +1,6 @@
 """What the commands that generate text share: their options, and what is built from them."""
 
 import gc
-import secrets
 import warnings
 from dataclasses import fields
 from pathlib import Path
@@ -11,6 +10,7 @@ import click
 
 from refengine.context import Context
 from refengine.models.model import Model
+from refengine.options import USUAL_N_CTX
 from refengine.text.completion import Completion
 from refengine.text.drafts import Draft, DraftModel, Lookahead, Lookup
 from refengine.text.generation import Generator
@@ -22,7 +22,7 @@ from .terminal import progress
 _FROM_MINUS_ONE = click.IntRange(-1)
 _SPECULATIONS = "none", "draft-simple", "ngram-simple", "lookahead"
 _RANDOM_SEEDS = -1, 2**32 - 1  # llama.cpp reads the first as the second
-_N_CTX, _ROOM_TO_ANSWER = 4096, 2048  # without -c
+_ROOM_TO_ANSWER = 2048  # without -c
 
 
 def _field(name: str, *other_flags: str, help: str = "", in_model: bool = False) -> Any:
@@ -140,16 +140,19 @@ cache = options.together(  # all that `generator_for` reads, besides the model a
         "-c",
         "--ctx-size",
         type=int,
-        help=f"Cells in the cache; 0 for the model's.  [default: {_N_CTX}, or to fit the input]",
+        help=f"Cells in the cache; 0 for the model's.  [default: {USUAL_N_CTX}, or to fit]",
     ),
     click.option("-np", "--parallel", default=1, help="Sequences that the cache is divided among."),
     click.option(
         "--keep",
         type=_FROM_MINUS_ONE,
-        default=0,
         help="Prompt tokens after BOS that survive a shift; -1 for all. The first always does.",
     ),
-    click.option("--context-shift/--no-context-shift", default=True, help="When the cache fills."),
+    click.option(
+        "--context-shift/--no-context-shift",
+        default=None,
+        help="Drop old tokens when the cache fills.  [default: only with --keep]",
+    ),
     click.option("--cache-reuse", default=0, help="Shift cached runs this long to reuse them."),
     click.option(
         "--prompt-cache",
@@ -171,8 +174,6 @@ def sampler_options(flags: dict[str, Any]) -> dict[str, Any]:
         del given["seed"]
     if given.get("temp", 0) < 0:
         given["temp"] = 0.0
-    if given.get("dry_base", 1) < 1:  # llama.cpp's flag ignores it, where `Sampler` turns DRY off
-        del given["dry_base"]
     if "dry_sequence_breakers" in given:
         given["dry_sequence_breakers"] = _as_meant(flags, "dry_sequence_breakers")
     return given
@@ -191,7 +192,7 @@ def completion_options(flags: dict[str, Any]) -> dict[str, Any]:
             flag = f"--{name.replace('_', '-')}"
             raise click.UsageError(f"give only one of {flag} and {flag}-file")
         chosen[name] = options.read_text(file) if file else flags[name]
-    return chosen | {"seed": secrets.randbits(32)} | sampler_options(flags)
+    return chosen | sampler_options(flags)
 
 
 def model_for(flags: dict[str, Any]) -> Model:
@@ -241,15 +242,16 @@ def generator_for(flags: dict[str, Any], text: str = "") -> Generator:
     model, settings = model_for(flags), context_settings(flags)
     if settings["n_ctx"] is None:
         needed = len(model.tokenizer.encode(text)) + max(flags["n_predict"], _ROOM_TO_ANSWER)
-        settings["n_ctx"] = max(_N_CTX, min(needed, model.n_ctx_train) * flags["parallel"])
+        settings["n_ctx"] = max(USUAL_N_CTX, min(needed, model.n_ctx_train) * flags["parallel"])
     draft = draft_for(flags, settings)
     settings |= {"n_seq_max": flags["parallel"]} | draft_needs(flags, draft)
     extends = flags["grp_attn_n"] != 1
+    keep, shifts = flags["keep"] or 0, flags["context_shift"]
     n_bos = len(model.tokenizer._opening())  # llama.cpp's --keep does not count BOS
     return Generator(
         Context(model, **settings),
-        keep=flags["keep"] + n_bos if flags["keep"] >= 0 else -1,
-        context_shift=flags["context_shift"],
+        keep=keep + n_bos if keep >= 0 else -1,
+        context_shift=flags["keep"] is not None if shifts is None else shifts,
         cache_reuse=flags["cache_reuse"],
         n_checkpoints=flags["ctx_checkpoints"],
         draft=draft,

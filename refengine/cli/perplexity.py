@@ -9,6 +9,7 @@ import numpy as np
 
 from refengine.context import Context
 from refengine.errors import ModelError
+from refengine.kernels.spec.doubles import exp
 from refengine.text.perplexity import chunks_of, surprises
 
 from . import generating, options
@@ -43,7 +44,7 @@ def perplexity(chunks: int, as_json: bool, **flags: Any) -> None:
     values = np.array([x for part in progress(parts, unit="chunk") for x in surprises(ctx, part)])
     if not values.mean() < 700:
         raise ModelError("the perplexity is not finite: the model's weights may be damaged")
-    result = math.exp(values.mean())
+    result = float(exp(values.mean(keepdims=True))[0])
     error = result * float(values.std()) / math.sqrt(max(len(values) - 1, 1))
     if as_json:
         facts = {"perplexity": result, "error": error, "tokens": len(values), "chunks": len(parts)}

@@ -106,6 +106,12 @@ class Decoder(Architecture):
         for layer in hp.layers:  # a layer with no keys may still have scales for them
             hp.cache_scales(layer)
 
+    @property
+    def long_above(self) -> int | None:
+        """With LongRoPE, the most tokens of a text that gets the short factors."""
+        ropes = [row.rope for shape in self.layout.values() for row in shape.readers.values()]
+        return next((rope.long_above for rope in ropes if rope and rope.long_factors), None)
+
     def shape_of(self, layer: int) -> LayerShape:
         """Of the rows that a layer's attention reads."""
         for shape in self.layout.values():

@@ -97,8 +97,9 @@ class Model:
         )
         return cls(GgufFile(find_gguf(source, quantize)), lora, rope, kv_overrides)
 
+    @cached_property
     def _identity(self) -> bytes:
-        """A SHA-256 of all that the logits depend on. It reads every byte of the files."""
+        """A SHA-256 of the files, the adapters and the overrides."""
         adapters = [(adapter.digests(), scale) for adapter, scale in self._file.adapters]
         facts = self._file.digests(), adapters, self._overrides
         return hashlib.sha256(repr(facts).encode()).digest()

@@ -4,7 +4,7 @@ import math
 import mmap
 import os
 from contextlib import suppress
-from typing import BinaryIO, Self, TypeVar
+from typing import BinaryIO, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,17 +40,26 @@ def aligned_zeros(*shape: int) -> NDArray[np.float32]:
     return np.frombuffer(pages, np.float32, n_values).reshape(shape)
 
 
+class Stamp(NamedTuple):
+    """It changes if a file is written to or replaced."""
+
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int  # which no program can set back
+
+
 class MappedFile(mmap.mmap):
-    """A whole file, read-only. `stamp` changes if the file is written to or replaced."""
+    """A whole file, read-only."""
 
     path: str
-    stamp: tuple[int, ...]
+    stamp: Stamp
 
     @classmethod
     def of(cls, file: BinaryIO) -> Self:
         mapped, facts = cls(file.fileno(), 0, access=mmap.ACCESS_READ), os.fstat(file.fileno())
         mapped.path = os.path.realpath(file.name)
-        mapped.stamp = facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+        mapped.stamp = Stamp(facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
         return mapped
 
 

@@ -20,10 +20,11 @@ _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path, private: bool = False) -> Iterator[Path]:
     """Yield a name to write to. Its bytes reach `path` only if the block finishes.
 
     A link is followed, a file keeps its mode, and a pipe or a device is written to.
+    private: let only its owner read the file, whatever its mode was.
     """
     try:
         old = path.stat()
@@ -35,9 +36,9 @@ def atomic_write(path: Path) -> Iterator[Path]:
     descriptor = descriptor_named(path)
     if descriptor is None and (old is None or stat.S_ISREG(old.st_mode)):
         target = path.resolve()
-        with _partial(target, 0o600 if old else 0o666) as partial:
+        with _partial(target, 0o600 if old or private else 0o666) as partial:
             yield partial
-            if old:
+            if old and not private:
                 with suppress(OSError):  # only root may give a file to another user
                     os.chown(partial, old.st_uid, old.st_gid)
                 with suppress(OSError):  # some file systems have no modes

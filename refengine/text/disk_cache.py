@@ -24,6 +24,7 @@ from refengine.context import Context
 from refengine.errors import InvalidArgument
 from refengine.system.files import atomic_write
 
+from .fingerprint import fingerprint_of
 from .slot import Slot, common_prefix, is_continued, last_checkpoint
 
 VERSION = 1
@@ -56,19 +57,16 @@ class DiskCache:
             raise InvalidArgument(f"cache_dir {folder}: {error.strerror}") from None
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
             raise InvalidArgument(f"cache_dir {folder} cannot be read and written")
-        self._fingerprint = _fingerprint(ctx)
+        self._fingerprint = fingerprint_of(ctx)
         self._known: dict[Path, _About | None] = {}  # None for a file that cannot be read
         self._make_room(0)
 
-    def find(self, wanted: list[int], n_at_hand: int, forgets: bool) -> Found | None:
-        """The conversation with the most of `wanted`, if that is well over what memory has.
-
-        forgets: whether the memory can go back only to a checkpoint.
-        """
+    def find(self, wanted: list[int], n_at_hand: int, slot: Slot) -> Found | None:
+        """The conversation with the most of `wanted`, if that is well over what memory has."""
         gains = {}
         for path, about in self._listed().items():
-            n = common_prefix(about.tokens, wanted)
-            if forgets and n < len(about.tokens):
+            n = common_prefix(about.tokens, wanted) if slot.suits(len(about.tokens)) else 0
+            if slot.forgets and n < len(about.tokens):
                 n = last_checkpoint(about.checkpoints, n)
             if (n - n_at_hand) * _READ_FOR_EACH_DECODED >= len(about.tokens):
                 gains[path] = n, -len(about.tokens)
@@ -87,8 +85,7 @@ class DiskCache:
         return None
 
     def save(self, slot: Slot) -> None:
-        # After a shift the state is not what a decode would give, so nobody else may start from it.
-        if len(slot.tokens) < FEWEST_TOKENS or slot.moved_from < len(slot.tokens):
+        if len(slot.tokens) < FEWEST_TOKENS or not slot.is_as_decoded(len(slot.tokens)):
             return
         path, listed = self._path(slot.tokens), self._listed()
         try:
@@ -107,8 +104,7 @@ class DiskCache:
                 if n < slot.n_prompt - 1 and is_continued(earlier.n_prompt, n, leeway=8):
                     _remove(other)
             self._make_room(n_bytes)
-            with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as file:
-                partial.chmod(0o600)  # a conversation is private
+            with atomic_write(path, private=True) as partial, zipfile.ZipFile(partial, "w") as file:
                 for name, data in members.items():
                     file.writestr(name, data)
             self._known.pop(path, None)
@@ -158,19 +154,6 @@ class DiskCache:
             n_bytes += facts[path].st_size
             if n_bytes > self._max_bytes:
                 _remove(path)
-
-
-def _fingerprint(ctx: Context) -> str:
-    """All that decides the bits of a state: the model's files, and how this context computes.
-
-    The second shows in the state of a few tokens. That way no option is overlooked.
-    """
-    ctx.memory.clear()
-    for token in range(4):
-        ctx.decode(token % ctx.model.n_vocab, logits="none")
-    state = ctx.save_state(0)
-    ctx.memory.clear()
-    return hashlib.sha256(ctx.model._identity() + state).hexdigest()
 
 
 def _read(file: zipfile.ZipFile, name: str) -> bytes:

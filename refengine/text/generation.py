@@ -25,6 +25,7 @@ from .completion import Completion, Job, LogitsProcessor, Prompt
 from .constraints.constraint import constraint_from
 from .disk_cache import DiskCache
 from .drafts import Draft, Path
+from .prompt_cache import save_prompt
 from .reuse import Slots
 from .sampling import MOST, Sampler, recommended_sampling
 from .scheduling import Share, shares_of
@@ -38,8 +39,9 @@ class Generator:
 
     Completions that are open at once share each batch, up to the context's `n_seq_max`.
 
-    keep: tokens of a prompt that survive a shift; -1 for all. The first always does.
     context_shift: when the context fills, drop the older half and go on. Otherwise, CacheFull.
+        It is off unless it or `keep` is given.
+    keep: tokens of a prompt that survive a shift; -1 for all. The first always does.
     cache_reuse: beyond the common prefix, reuse runs of at least this many tokens by shifting.
     n_checkpoints: states kept for each sequence, if its memory cannot be rewound.
     draft: a `Lookup`, `DraftModel` or `Lookahead`. When several completions run at once in a
@@ -57,8 +59,8 @@ class Generator:
         self,
         ctx: Context,
         *,
-        keep: int = 0,
-        context_shift: bool = True,
+        keep: int | None = None,
+        context_shift: bool | None = None,
         cache_reuse: int = 0,
         n_checkpoints: int = 8,
         draft: Draft | None = None,
@@ -70,7 +72,9 @@ class Generator:
     ) -> None:
         if not isinstance(ctx, Context):
             raise InvalidArgument(f"a generator needs a Context, not {ctx!r}")
-        self.ctx, self._keep, self._on_progress = ctx, whole("keep", keep, -1, MOST), on_progress
+        self.ctx, self._on_progress = ctx, on_progress
+        self._keep = 0 if keep is None else whole("keep", keep, -1, MOST)
+        context_shift = keep is not None if context_shift is None else context_shift
         self._cache_reuse = whole("cache_reuse", cache_reuse, 0, MOST)
         self._extends, self._shifts = bool(self_extend), context_shift and not self_extend
         self._max_length = None if max_length is None else whole("max_length", max_length, 1, MOST)
@@ -128,7 +132,8 @@ class Generator:
         stop: strings that end the text, and are left out of it.
         logprobs: record each token's log-probability, and this many of the likeliest.
         parse_special: read <|im_end|> and the like in the prompt as special tokens.
-        prompt_cache: a session file to reuse the prompt's state from, and to save it in.
+        prompt_cache: a session file to save the prompt's state in. Its state is reused if the same
+            model and settings computed it.
         json_schema, regex, grammar: what the text must fit; a grammar is in llama.cpp's GBNF.
         logits_processor: a function from the tokens so far and the logits to other logits, in
             which -inf forbids a token. It comes before sampling, and must not use this generator.
@@ -230,6 +235,12 @@ class Generator:
     def _is_busy(self) -> bool:
         return bool(self._running or self._waiting)
 
+    @property
+    def _advice(self) -> str:
+        """For a context that is full and may not shift."""
+        shift = ", or let old tokens be dropped with context_shift (--context-shift)"
+        return "raise n_ctx (-c)" + shift * (not self._extends)
+
     def _most_to_write(self, n_predict: int, n_prompt: int) -> int:
         if n_predict == -2:
             n_predict = max(self._slots[0].capacity - n_prompt, 0)
@@ -261,6 +272,7 @@ class Generator:
         for job, slot in self._running.items():
             with _failing_alone(job):
                 self._make_room(job, slot)
+                slot.suit(len(job.tokens))
                 self._save_prompt(job, slot)
         active = {job: slot for job, slot in self._running.items() if not job.finish_reason}
         if self._draft and len(active) == 1:
@@ -342,8 +354,8 @@ class Generator:
     def _save_prompt(self, job: Job, slot: Slot) -> None:
         if job.prompt_cache and len(slot.tokens) == len(job.tokens) - 1:
             path, job.prompt_cache = job.prompt_cache, None
-            if slot.moved_from >= len(slot.tokens):  # a file must give what a decode would
-                slot.save(path, job.tokens)
+            if slot.is_as_decoded(len(job.tokens)):
+                save_prompt(slot, path, job.tokens)
 
     # --- When there is no room
 
@@ -352,7 +364,7 @@ class Generator:
         if (excess := len(job.tokens) - slot.capacity) <= 0:
             return
         if not self._shifts:
-            raise CacheFull(f"the context of {slot.capacity} tokens is full: raise n_ctx (-c)")
+            raise CacheFull(f"the context of {slot.capacity} tokens is full: {self._advice}")
         if job.pinned and job.pinned.start <= job.keep:  # nothing is left between the two
             job.keep, job.pinned = max(job.keep, job.pinned.stop), range(0)
         if job.keep >= slot.capacity:

@@ -11,6 +11,7 @@ from refengine.errors import StateError
 
 from .completion import Job
 from .disk_cache import DiskCache
+from .prompt_cache import load_prompt
 from .self_extend import ExtendedSlot
 from .slot import Slot, is_continued
 
@@ -43,7 +44,7 @@ class Slots:
         wanted = job.reusable()
 
         def n_kept(slot: Slot) -> int:
-            n = slot.n_matching(wanted, job.exact)
+            n = _n_matching(slot, job, wanted)
             return n if self._cache_reuse or is_continued(slot.n_prompt, n) else 0
 
         self.idle.remove(slot := max(self.idle, key=n_kept))
@@ -54,15 +55,15 @@ class Slots:
         wanted = job.reusable()
 
         def n_matching(slot: Slot) -> int:
-            return slot.n_matching(wanted, job.exact)
+            return _n_matching(slot, job, wanted)
 
         def worth(slot: Slot) -> tuple[int, int]:
             return slot.n_after_rewinding(n := n_matching(slot)), n
 
         if not is_continued(slot.n_prompt, n_matching(slot)):
             self._save(slot)
-        if job.prompt_cache and job.prompt_cache.is_file() and job.prompt_cache.stat().st_size:
-            slot.load(job.prompt_cache)
+        slot.suit(len(job.tokens))
+        if job.prompt_cache and load_prompt(slot, job.prompt_cache):
             if n_matching(slot) == len(wanted):
                 job.prompt_cache = None  # there is nothing to add to it
         self._load(slot, wanted, n_at_hand=max(map(worth, self.all))[0])
@@ -100,7 +101,7 @@ class Slots:
             self._disk.save(slot)
 
     def _load(self, slot: Slot, wanted: list[int], n_at_hand: int) -> None:
-        if not self._disk or not (found := self._disk.find(wanted, n_at_hand, slot.forgets)):
+        if not self._disk or not (found := self._disk.find(wanted, n_at_hand, slot)):
             return
         while True:
             try:
@@ -108,3 +109,7 @@ class Slots:
             except StateError:  # a unified cache has too few free cells
                 if not self.evict_oldest():
                     return
+
+
+def _n_matching(slot: Slot, job: Job, wanted: list[int]) -> int:
+    return slot.n_matching(wanted, job.exact) if slot.suits(len(job.tokens)) else 0

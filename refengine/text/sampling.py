@@ -11,6 +11,7 @@ import numpy as np
 
 from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.jit import Floats
+from refengine.kernels.spec.doubles import exp, log
 from refengine.options import whole
 from refengine.vocab.tokenizer import Tokenizer
 
@@ -57,7 +58,7 @@ class Sampler:
     xtc_probability: float = 0.0  # that XTC acts on a token
     xtc_threshold: float = 0.1  # over 0.5 turns it off
     dry_multiplier: float = 0.0  # 0 turns it off
-    dry_base: float = 1.75  # under 1 turns it off
+    dry_base: float = 1.75
     dry_allowed_length: int = 2
     dry_penalty_last_n: int = 64  # -1 is all the way
     dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
@@ -73,6 +74,8 @@ class Sampler:
             whole(name, getattr(self, name), -1, MOST)
         for name in "dry_allowed_length", "min_keep":
             whole(name, getattr(self, name), 0, 2**31)
+        if self.dry_multiplier and self.dry_base < 1:  # a longer repetition would cost less
+            raise InvalidArgument(f"dry_base must be at least 1, not {self.dry_base!r}")
         strings = self.dry_sequence_breakers
         if not isinstance(strings, list | tuple) or not all(isinstance(s, str) for s in strings):
             raise InvalidArgument(f"dry_sequence_breakers must be a list of str, not {strings!r}")
@@ -149,7 +152,7 @@ class Sampler:
         penalties = self.repeat_penalty, self.frequency_penalty, self.presence_penalty
         if penalties != (1, 0, 0):
             stages.penalties(logits, _last(self.repeat_last_n, past), *penalties)
-        if self.dry_multiplier and self.dry_base >= 1:
+        if self.dry_multiplier:
             how = self.dry_multiplier, self.dry_base, self.dry_allowed_length
             recent = _last(self.dry_penalty_last_n, past)
             if self._breakers.tokenizer is not tokenizer:
@@ -228,4 +231,4 @@ def logprobs_of(logits: Floats, token: int, n_top: int) -> Logprobs:
 
 def log_softmax(logits: Floats) -> np.ndarray:
     gaps = logits.astype(np.float64) - logits.max()
-    return np.asarray(gaps - math.log(np.exp(gaps).sum()))
+    return np.asarray(gaps - log(exp(gaps).sum()))

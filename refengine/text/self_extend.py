@@ -12,6 +12,7 @@ from collections.abc import Collection
 
 from refengine.context import Context
 from refengine.errors import InvalidArgument
+from refengine.memory.batch import MAX_POS
 from refengine.memory.saved import MAX_CELLS
 from refengine.options import whole
 
@@ -30,6 +31,7 @@ class ExtendedSlot(Slot):
         if not self.memory.can_shift():
             raise InvalidArgument("self-extend needs a model whose positions can be moved")
         self.n_grouped = 0
+        self.long_above = MAX_POS  # it moves positions, so LongRoPE must go by the context's size
 
     def position(self, index: int) -> int:
         return self.n_grouped // self.factor + index - self.n_grouped

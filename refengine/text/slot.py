@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import compress, count
-from pathlib import Path
 
 from refengine.context import Context
 from refengine.errors import StateError
@@ -32,6 +31,8 @@ class Slot:
         self.is_recurrent = bool(ctx._composite.recurrent)
         self.capacity = ctx.n_ctx_seq if ctx._composite.attention else MAX_POS
         self.capacity = min(self.capacity, ctx.model._network.n_positions)
+        self.long_above = ctx.model._network.long_above or MAX_POS
+        ctx.text_lengths[seq] = ctx.n_ctx_seq
         self.tokens: list[int] = []
         self.n_prompt = 0  # those after it are the model's latest answer
         self.moved_from = MAX_POS  # tokens from here on were shifted: a fresh decode would differ
@@ -95,7 +96,8 @@ class Slot:
     def drop(self, start: int, n: int) -> None:
         """The context shift: forget n tokens, and move those after them down to close the gap."""
         end = start + n
-        if end < len(self.tokens) and self.memory.can_shift():
+        # A shift rotates keys as for a text that fills the context.
+        if end < len(self.tokens) and self.memory.can_shift() and self.suits(self.ctx.n_ctx_seq):
             self._claim(end)
             self.memory.seq_rm(self.seq, start, end)
             self.memory.seq_add(self.seq, end, -1, -n)
@@ -121,6 +123,10 @@ class Slot:
     def n_matching(self, tokens: Sequence[int], exactly: bool = True) -> int:
         n = common_prefix(self.tokens, tokens)
         return min(n, self.moved_from) if exactly else n
+
+    def is_as_decoded(self, n_tokens: int) -> bool:
+        """Whether it holds just what a decode would give, in a text of this length."""
+        return self.moved_from >= len(self.tokens) and self.suits(n_tokens)
 
     def n_after_rewinding(self, n: int) -> int:
         """How many tokens `rewind(n)` is sure to keep."""
@@ -162,25 +168,20 @@ class Slot:
             self.drop(n, at - n)
             n = self.n_matching(wanted, exactly=False)
 
-    # --- A prompt cache is upstream's session file: a prompt, and the state before its last token
+    # --- LongRoPE gives a long text other factors than a short one, from its first token on
 
-    def load(self, path: Path) -> None:
-        self.rewind(0)
-        tokens = self.ctx.load_state_file(path, self._seq_in_files())
-        memory = self.ctx._composite
-        held = [memory.caches[name].positions(self.seq) for name in memory.attention[:1]]
-        n = self.memory.seq_pos_max(self.seq) + 1
-        is_whole = all(sorted(positions) == list(range(n)) for positions in held)
-        if n > len(tokens) or not is_whole or not self.memory.can_continue(self.seq):
-            self.memory.seq_rm(self.seq)
-            raise StateError(f"{path}: its state is not that of its {len(tokens)} tokens")
-        self.tokens = tokens[:n]
+    @property
+    def is_long(self) -> bool:
+        return self.ctx.text_lengths[self.seq] > self.long_above
 
-    def save(self, path: Path, prompt: list[int]) -> None:
-        self.ctx.save_state_file(path, prompt, self._seq_in_files())
+    def suits(self, n_tokens: int) -> bool:
+        """Whether what it holds is of use to a text of this length."""
+        return self.is_long == (n_tokens > self.long_above)
 
-    def _seq_in_files(self) -> int | None:
-        return self.seq if self.ctx.n_seq_max > 1 else None
+    def suit(self, n_tokens: int) -> None:
+        if not self.suits(n_tokens):
+            self.rewind(0)
+            self.ctx.text_lengths[self.seq] = n_tokens
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

@@ -17,7 +17,7 @@ from contextlib import suppress
 
 from refengine.errors import CacheFull
 from refengine.kernels.jit import Floats
-from refengine.memory.batch import Batch
+from refengine.memory.batch import MAX_POS, Batch
 
 from .completion import Job
 from .drafts import Draft, Path
@@ -53,6 +53,7 @@ def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
     try:
         for spare in spares:
             spare.rewind(0)
+            spare.suit(len(job.tokens))
             ctx.memory.seq_cp(slot.seq, spare.seq)
         with suppress(CacheFull):
             logits = dict(zip(paths, ctx.decode(batch), strict=True))
@@ -98,7 +99,8 @@ def check_draft(job: Job, slot: Slot, draft: Path, logits: Floats) -> None:
 
 
 def _room_for_a_draft(job: Job, slot: Slot) -> int:
-    room = slot.capacity - len(job.tokens)  # so that a shift comes just when it would have
+    # So that a shift, or LongRoPE's change of factors, comes just when it would have.
+    room = min(slot.capacity, MAX_POS if slot.is_long else slot.long_above) - len(job.tokens)
     return min(room, job.n_predict - len(job.output) - 1) if job.n_predict >= 0 else room
 
 

@@ -4,13 +4,13 @@ The first ones change the logits of the whole vocabulary, in place. From top-k o
 the candidates that are left and returns those that it keeps.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from refengine.kernels.jit import Floats
+from refengine.kernels.spec.doubles import exp, log, power
 from refengine.vocab.tokenizer import Tokenizer
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -27,7 +27,7 @@ class Candidates(NamedTuple):
 
     def odds(self) -> np.ndarray:
         """Each one's probability over the first one's."""
-        return np.asarray(np.exp(self.logits - self.logits[0]))
+        return exp(self.logits - self.logits[0])
 
 
 def logit_bias(logits: Floats, biases: Mapping[int, float]) -> None:
@@ -83,7 +83,7 @@ def dry(
 ) -> None:
     """Don't Repeat Yourself: penalize each token that would carry on a repetition."""
     # Counting stops where a longer repetition would take the penalty beyond float32.
-    longest = allowed_length + (int(math.log(_LARGEST, base)) if base > 1 else 0)
+    longest = allowed_length + (int(log(_LARGEST) / log(base)) if base > 1 else 0)
     longest = min(longest, breakers.n_after_last(list(recent)))
 
     # A token's length is how many of the tokens before it are the same as the latest ones.
@@ -101,7 +101,7 @@ def dry(
         excess[token] = max(excess.get(token, 0), int(lengths[place]) - allowed_length)
     for token, n in excess.items():
         if not breakers.is_in(token):
-            logits[token] -= min(multiplier * base**n, _LARGEST / 2)
+            logits[token] -= min(multiplier * power(base, n), _LARGEST / 2)
 
 
 def top_n_sigma(logits: Floats, n: float) -> None:
@@ -127,7 +127,8 @@ def typical(left: Candidates, p: float, min_keep: int) -> Candidates:
     left = left.only(left.logits > -np.inf)
     shares = left.odds() / left.odds().sum()
     # Surprise less entropy comes to this, which needs no logarithm of a share that may be 0.
-    nearest = np.argsort(abs(shares @ left.logits - left.logits), kind="stable")
+    mean = (shares * left.logits).sum()  # `@` would add up in an order that depends on the CPU
+    nearest = np.argsort(abs(mean - left.logits), kind="stable")
     n = int(np.searchsorted(np.cumsum(shares[nearest]), p, side="right")) + 1
     return left.only(np.sort(nearest[: max(n, min_keep)]))
 
@@ -158,5 +159,5 @@ def temperature(left: Candidates, temp: float) -> tuple[np.ndarray, np.ndarray]:
     if temp == 0:
         return left.ids[:1], np.ones(1)
     with np.errstate(over="ignore"):  # a tiny temperature is merely greedy
-        weights = np.exp((left.logits - left.logits[0]) / temp)
+        weights = exp((left.logits - left.logits[0]) / temp)
     return left.ids, weights / weights.sum()

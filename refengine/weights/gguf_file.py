@@ -1,6 +1,5 @@
 """A GGUF file: typed metadata, and tensors that stay on disk until they are touched."""
 
-import hashlib
 import math
 import mmap
 import os
@@ -16,6 +15,7 @@ from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.formats import FORMATS, Format, Tensor
 from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
+from refengine.system.digests import digest_of
 from refengine.system.pages import MappedFile
 
 from ._scan import scan
@@ -82,9 +82,8 @@ class GgufFile:
                 self._shards += shard._shards
             self._joined = True
 
-    def digests(self) -> list[str]:
-        """Each shard's SHA-256: of what was mapped, even if another file now has its name."""
-        return [hashlib.sha256(data).hexdigest() for data in self._shards]
+    def digests(self) -> list[bytes]:
+        return [digest_of(data) for data in self._shards]
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -182,7 +181,7 @@ class GgufFile:
         return [name for name in self._tensors if name not in self._used]
 
 
-def _open(path: Path) -> mmap.mmap:
+def _open(path: Path) -> MappedFile:
     if path.exists() and not path.is_file():
         raise ModelError("not a regular file")
     with path.open("rb") as file:

@@ -7,10 +7,12 @@ from support.terminal import ChatTerminal
 
 MESSAGES = [{"role": "system", "content": "é"}, {"role": "user", "content": "hello"}]
 ONCE = "--temp", 0, "-n", 12, "--ignore-eos"
+# These letters have only one way to be tokenized, so all of an answer's cache is of use.
+ENDLESS = "-c", 512, "--context-shift", "--ignore-eos", "--regex", "[x-z]+"
 
 
 def test_thirty_turns_at_a_terminal_with_editing_and_history(talking_model):
-    terminal = ChatTerminal(talking_model, "-c", 512, "-sys", "SYSTEM", "-n", 30, "--ignore-eos")
+    terminal = ChatTerminal(talking_model, *ENDLESS, "-sys", "SYSTEM", "-n", 30)
     terminal.type("first\r")
     for turn in range(30):  # seven tokens of template and of the last answer, and the message
         assert terminal.type(f"turn{turn:02}\r")[1] == 7 + 6
@@ -20,7 +22,7 @@ def test_thirty_turns_at_a_terminal_with_editing_and_history(talking_model):
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_chat(talking_model):
-    terminal = ChatTerminal(talking_model, "-c", 512, "--ignore-eos", "--seed", 1)
+    terminal = ChatTerminal(talking_model, *ENDLESS, "--seed", 1)
     for _ in range(2):
         terminal.child.send("go\r")
         terminal.child.expect("(?s)go.{400}")
@@ -87,7 +89,20 @@ def test_long_messages_get_room_and_any_cut_is_reported(cli, talking_model, tmp_
     (path := tmp_path / "m.json").write_text(json.dumps(turns))
     flags = talking_model, "--messages", path, *ONCE
     assert "[1211 prompt tokens" in piped(cli, monkeypatch, "", *flags)[1]  # it is continued
-    assert "oldest messages are forgotten" in piped(cli, monkeypatch, "y", *flags, "-c", 512)[1]
+    flags += "-c", 512, "--context-shift"
+    assert "oldest messages are forgotten" in piped(cli, monkeypatch, "y", *flags)[1]
+
+
+def test_a_seeded_chat_goes_on_from_a_file_as_it_would_have(
+    cli, talking_model, tmp_path, monkeypatch
+):
+    flags = talking_model, "--seed", 1, "--regex", "[a-z]{9}", "--temp", 9
+    first, second, other = piped(cli, monkeypatch, "a\nb\n/regen\n", *flags)[0]
+    turns = [("user", "a"), ("assistant", first), ("user", "b")]
+    (path := tmp_path / "m.json").write_text(
+        json.dumps([{"role": r, "content": c} for r, c in turns])
+    )
+    assert piped(cli, monkeypatch, "", *flags, "--messages", path)[0] == [second] != [other]
 
 
 def test_reasoning_can_go_to_stderr(cli, talking_model):

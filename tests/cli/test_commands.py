@@ -16,6 +16,7 @@ GREEDY = "--temp", "0", "-n", "8", "--ignore-eos"
 
 def test_run_continues_the_prompt_and_shifts(cli, talking_model):
     arguments = "-p", "hello", "-n", 400, "-c", 256, "-ctk", "q8_0", "--ignore-eos", "--seed", 1
+    arguments += ("--context-shift",)
     code, out, err = cli("run", talking_model, *arguments)
     assert code == 0 and out.startswith("hello") and "400 generated at" in err
     assert cli("run", "-m", talking_model, *arguments, "-t", 3, "-ub", 1)[1] == out

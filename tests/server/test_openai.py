@@ -6,6 +6,7 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+from support.models import SMOLLM
 from support.serving import Served
 
 from refengine import Chat, Context, Embedder, Generator, Model
@@ -240,6 +241,18 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("/completion", {"prompt": "a", "grammar": "root ::= ("}, 400, "grammar"),
         ("/completion", {"prompt": "a", "json_schema": {"$ref": "file:///x"}}, 400, "json_schema"),
         ("/completion", {"prompt": "a", "json_schema": {"title": "x" * 2**18}}, 400, "the limit"),
+        ("/completion", {"prompt": "a", "dry_multiplier": 1, "dry_base": 0.5}, 400, "dry_base"),
+        *[
+            ("/v1/chat/completions", {"messages": ASKED, name: value}, 400, f"{name} is not")
+            for name, value in [
+                ("reasoning_budget_tokens", 0),
+                ("thinking_budget_tokens", 64),
+                ("echo", True),
+                ("verbosity", "low"),
+                ("reasoning", {"effort": "high"}),
+            ]
+        ],
+        ("/v1/chat/completions", {"messages": [ASKED[1] | {"images": ["x"]}]}, 400, "images"),
         ("/v1/chat/completions", {"messages": []}, 400, "messages"),
         ("/v1/chat/completions", {"messages": [{"content": "a"}]}, 400, "role"),
         ("/v1/chat/completions", {"messages": IMAGE}, 400, "must be text"),
@@ -256,3 +269,35 @@ def test_bad_requests_name_their_cause_and_leave_nothing_running(served, path, b
     assert response.status_code == status and cause in error["message"], error
     assert error.keys() == {"message", "type", "param", "code"}
     served.wait_for("requests_processing", 0)
+
+
+def check_twenty_turns(served, model, n_predict, temp):
+    live, n_reused, n_prompts = Chat(Generator(Context(model))), 0, 0
+    for turn in range(20):
+        options = {"seed": turn, "temp": temp, "top_k": 0, "min_p": 0, "logprobs": 0}
+        text = f"Make up word {turn}."
+        messages = [*live.messages, {"role": "user", "content": text}]
+        (reply := live.say(text, n_predict, **options)).read()
+        cold = Chat(Generator(Context(model)), messages=messages).reply(n_predict, **options)
+        assert (cold.read(), cold.logprobs) == (reply.text, reply.logprobs)
+
+        body = {"messages": messages, "max_tokens": n_predict, "temperature": temp}
+        answer = served.post("/v1/chat/completions", **options | body | {"logprobs": True})
+        (choice,) = answer["choices"]
+        assert choice["message"]["content"] == reply.content
+        found = [each["logprob"] for each in choice["logprobs"]["content"]]
+        assert found == [each.logprob for each in reply.logprobs]
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] >= n_prompts - 1
+        assert reply.usage.n_reused >= n_prompts - 1
+        n_reused, n_prompts = n_reused + reply.usage.n_reused, answer["usage"]["prompt_tokens"]
+    print(f"{n_reused} tokens reused; the last prompt has {n_prompts}")
+
+
+def test_a_chat_is_the_same_live_from_messages_and_served(served, generator):
+    check_twenty_turns(served, generator.ctx.model, 8, temp=1)
+
+
+@pytest.mark.real_model
+def test_a_real_chat_is_the_same_live_from_messages_and_served():
+    with Served(SMOLLM, "-q", "q8_0") as served:
+        check_twenty_turns(served, Model.load(SMOLLM, "q8_0"), 20, temp=1.5)

@@ -14,7 +14,7 @@ SAMPLED = {"seed": 0, "ignore_eos": True}
 
 @pytest.fixture
 def generator(talking_model):
-    return Generator(Context(Model.load(talking_model), n_ctx=256))
+    return Generator(Context(Model.load(talking_model), n_ctx=256), context_shift=True)
 
 
 def held(generator):
@@ -24,9 +24,10 @@ def held(generator):
 
 def test_each_turn_decodes_only_what_is_new_and_the_system_prompt_stays(generator):
     chat = Chat(generator, system="SYSTEM")
-    chat.say("first", 20, **SAMPLED).read()
+    letters = SAMPLED | {"regex": "[x-z]+"}  # which have only one way to be tokenized
+    chat.say("first", 20, **letters).read()
     for turn in range(30):
-        answer = chat.say(f"turn{turn:02}", 20, **SAMPLED)
+        answer = chat.say(f"turn{turn:02}", 20, **letters)
         answer.read()
         # The last answer's last token, then <|im_end|>u:turn00<|im_end|>a:
         assert answer.usage.n_decoded == 13
@@ -34,27 +35,35 @@ def test_each_turn_decodes_only_what_is_new_and_the_system_prompt_stays(generato
     assert len(chat.messages) == 63 and chat.messages[-1]["content"] == answer.text
 
 
-@pytest.mark.parametrize("ending", [b"\xc3", b"EN"], ids=["half a character", "half a stop string"])
-def test_an_answer_that_is_closed_with_text_held_back_stays_in_the_cache(generator, ending):
-    tokenizer = generator.ctx.model.tokenizer
-    token_of = {tokenizer.piece(token): token for token in range(len(TOKENS))}
-    # Tokenized afresh, the letters would merge in pairs.
-    script = iter([token_of[bytes([byte])] for byte in b"l" * 40 + ending])
+def test_an_answer_is_tokenized_afresh_and_its_cache_kept_up_to_where_that_differs(generator):
+    token_of = {piece: token for token, piece in enumerate(TOKENS)}
+    script = iter([token_of[letter] for letter in "x" * 40 + "llx"])  # the tokenizer has "ll"
 
     def scripted(tokens, logits):
         return np.where(np.arange(len(logits)) == next(script), 0, -np.inf)
 
     chat = Chat(generator)
-    answer = chat.say("go", stop="END", logits_processor=scripted)
-    while len(answer.tokens) < 40 + len(ending):
-        generator._step(answer._job)
-    answer.close()
-    assert answer.text == "l" * 40
+    chat.say("go", 43, logits_processor=scripted).read()
+    (following := chat.say("go", 1)).read()
+    assert "ll" in held(generator) and "l" not in held(generator)
+    assert following.usage.n_decoded == 2 + 8  # and then <|im_end|>u:go<|im_end|>a:
 
-    following = chat.say("go", 1)
-    following.read()
-    assert following.usage.n_decoded == 8  # <|im_end|>u:go<|im_end|>a:
-    assert held(generator).count("l") == 40
+
+def test_a_conversation_that_outgrows_the_context_is_refused_unless_it_may_shift(generator):
+    chat = Chat(Generator(generator.ctx))
+    chat.say("x" * 150, 5, **SAMPLED).read()
+    with pytest.raises(CacheFull, match="context_shift"):
+        chat.say("y" * 150)
+    assert len(chat.messages) == 2
+
+
+@pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
+@pytest.mark.parametrize("read_as", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_reaches_the_template_by_any_of_its_names(generator, name, read_as):
+    template = "{% for m in messages %}{{ m." + read_as + " }}{{ m.content }}.{% endfor %}"
+    messages = [{"role": role, "content": role[0]} for role in ("user", "assistant", "user")]
+    messages[1][name] = "R"
+    assert Chat(generator, None, messages, template)._prompt_text() == "u.Ra.u."
 
 
 def test_a_message_cannot_spell_a_special_token(generator):
@@ -156,10 +165,12 @@ def test_a_role_that_the_template_lacks_is_not_lost(generator):
     )
 
 
-def test_a_file_without_a_template_gets_chatml_and_a_warning(talking_model, tmp_path):
+def test_a_file_without_a_template_needs_to_be_given_one(talking_model, tmp_path):
     path = rewritten(talking_model, tmp_path / "bare.gguf", drop=["tokenizer.chat_template"])
-    with pytest.warns(UserWarning, match="ChatML"):
-        chat = Chat(Generator(Context(Model.load(path))), "S")
+    generator = Generator(Context(Model.load(path)))
+    with pytest.raises(refengine.InvalidArgument, match="no chat template"):
+        Chat(generator)
+    chat = Chat(generator, "S", template="chatml")
     assert chat._prompt_text() == "<|im_start|>system\nS<|im_end|>\n<|im_start|>assistant\n"
 
 

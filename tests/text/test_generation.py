@@ -95,7 +95,7 @@ def test_one_leaves_and_another_joins_the_same_batch(model, monkeypatch):
     ctx, batches = Context(model, n_seq_max=2, kv_unified=True), []
     decode = ctx.decode
     monkeypatch.setattr(ctx, "decode", lambda batch: batches.append(len(batch)) or decode(batch))
-    generator = Generator(ctx)
+    generator = Generator(ctx, context_shift=True)
     completions = [greedy(generator, [first, 1, 1], n) for first, n in [(2, 5), (3, 2), (4, 2)]]
     completions[0].read()
     assert batches == [6, 2, 4, 2, 1]
@@ -111,8 +111,10 @@ def test_a_crowded_cache_makes_the_newest_wait(model):
 @pytest.mark.parametrize("kv_unified", [False, True])
 def test_a_shift_moves_no_neighbours_cells(model, kv_unified):
     prompt, n_ctx = text_of(200), 256 if kv_unified else 512
-    generator = Generator(Context(model, n_ctx=n_ctx, n_seq_max=2, kv_unified=kv_unified))
-    alone = result(greedy(Generator(Context(model, n_ctx=256)), prompt, 90))
+    generator = Generator(
+        Context(model, n_ctx=n_ctx, n_seq_max=2, kv_unified=kv_unified), context_shift=True
+    )
+    alone = result(greedy(Generator(Context(model, n_ctx=256), context_shift=True), prompt, 90))
     completions = greedy(generator, prompt, 90), greedy(generator, prompt, 5)
     assert [result(each) for each in completions] == [alone, alone[:5]]
     assert result(greedy(generator, prompt, 5)) == alone[:5]
@@ -157,7 +159,9 @@ def test_speculation_changes_nothing(each_kind, kind):
 def test_speculation_changes_neither_sampling_nor_shifts(model, draft, temp):
     def written(draft):
         ctx = Context(model, n_ctx=256, n_seq_max=6, kv_unified=True)
-        completion = Generator(ctx, draft=draft).complete([1], 500, temp=temp, seed=1, logprobs=0)
+        completion = Generator(ctx, draft=draft, context_shift=True).complete(
+            [1], 500, temp=temp, seed=1, logprobs=0
+        )
         return result(completion), completion.usage.n_accepted
 
     drafted, n_accepted = written(draft())
@@ -182,13 +186,11 @@ def test_a_prompt_cache_spares_the_prompt(each_kind, tmp_path, n_seq_max):
 
 
 def test_a_file_that_is_no_prompt_cache_is_left_alone(model, tmp_path):
-    ctx, path = Context(model), tmp_path / "state"
-    ctx.decode([1, 2, 3], pos=5)
-    ctx.save_state_file(path, [1, 2, 3])
-    before, generator = path.read_bytes(), Generator(ctx)
-    with pytest.raises(refengine.StateError, match="not that of its 3 tokens"):
+    (path := tmp_path / "notes").write_text("my notes")
+    generator = Generator(Context(model))
+    with pytest.raises(refengine.StateError, match="not a saved state"):
         greedy(generator, [1, 2, 3], prompt_cache=path).read()
-    assert path.read_bytes() == before
+    assert path.read_text() == "my notes"
     assert result(greedy(generator, [1, 2, 3])) == plainly(model, [1, 2, 3], 6)
 
 
@@ -206,7 +208,7 @@ def test_chunk_reuse_keeps_the_tokens_that_the_prompt_keeps(model):
 
 
 def test_shifted_tokens_are_no_prefix(model):
-    generator = Generator(Context(model, n_ctx=256))
+    generator = Generator(Context(model, n_ctx=256), context_shift=True)
     greedy(generator, text_of(250), 20).read()
     prompt = [token for _, token in held(generator.ctx)]
     assert result(greedy(generator, prompt)) == plainly(model, prompt, 6)
@@ -224,7 +226,7 @@ def test_a_full_context_keeps_its_start_and_its_newer_half(model, keep, n_kept):
 @pytest.mark.parametrize("swa_full", [False, True])
 def test_every_kind_of_memory_outlasts_its_context(each_kind, swa_full):
     ctx = Context(each_kind.load()[0], n_ctx=512, n_ubatch=64, swa_full=swa_full)
-    completion = Generator(ctx).complete(text_of(505), 20, seed=0)
+    completion = Generator(ctx, context_shift=True).complete(text_of(505), 20, seed=0)
     completion.read()
     assert len(completion.tokens) == 20
     assert ctx.memory.seq_pos_max(0) == (267 if ctx._composite.attention else 523)

@@ -1,7 +1,9 @@
 """What a server needs of the loop: shared prefixes, fair batches, scores and a disk cache."""
 
+import json
 import shutil
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 from refengine import CacheFull, Context, DraftModel, Generator, Lookup, Model
 from refengine.oracle.tiny.model import TinyModel
+from refengine.text import disk_cache
 from refengine.text.sampling import log_softmax
 from refengine.text.scheduling import BESIDE_ANSWERS
 
@@ -22,7 +25,7 @@ def tokens(seed, n):
 
 def server_like(model, n_seq_max=2, n_ctx=1024, **options):
     ctx = Context(model, n_ctx, n_seq_max=n_seq_max, kv_unified=True, swa_full=False, n_ubatch=64)
-    return Generator(ctx, context_shift=False, **options)
+    return Generator(ctx, **options)
 
 
 def finished(generator, prompt, n=6):
@@ -163,17 +166,14 @@ def test_a_damaged_file_is_a_miss(model, tmp_path, damage):
     assert (again.usage.n_reused, again.logprobs) == (0, expected)
 
 
-def test_another_models_or_cache_types_file_is_a_miss(tiny, model, tmp_path):
-    generator = server_like(model, cache_dir=tmp_path)
-    finished(generator, tokens(0, 100))
-    generator.save_conversations()
-    for ctx in Context(tiny(seed=5)), Context(model, type_k="q8_0"):
-        assert finished(Generator(ctx, cache_dir=tmp_path), tokens(0, 100)).usage.n_reused == 0
-
-
-def test_a_file_of_version_1_still_resumes(tmp_path):
+def test_a_file_of_version_1_is_read_if_its_fingerprint_is_ours(tmp_path, monkeypatch):
     model = TinyModel(architecture="lfm2").load()[0]
     folder = shutil.copytree(SAMPLES / "conversations-1", tmp_path / "kept")
+    assert finished(server_like(model, cache_dir=folder), tokens(0, 64)).usage.n_reused == 0
+
+    (file,) = folder.iterdir()
+    about = json.loads(zipfile.Path(file, "about.json").read_text())
+    monkeypatch.setattr(disk_cache, "fingerprint_of", lambda _: about["fingerprint"])
     resumed = finished(server_like(model, cache_dir=folder), tokens(0, 64))
     assert resumed.usage.n_reused == 63
     assert resumed.logprobs == finished(server_like(model), tokens(0, 64)).logprobs

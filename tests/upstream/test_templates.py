@@ -92,7 +92,7 @@ def test_the_system_prompt_and_the_cache_outlast_a_full_context(source, model):
     size = len(
         Chat(Generator(Context(model)), "SYSTEM", CONVERSATION[1:2], source)._prompt_text().encode()
     )
-    generator = Generator(Context(model, size + 700))
+    generator = Generator(Context(model, size + 700), context_shift=True)
     chat, n_decoded = Chat(generator, "SYSTEM", template=source, reasoning=False), []
     for turn in range(30):
         (reply := chat.say(f"turn {turn} " + "x" * 40, 40, **SAMPLED)).read()

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from refengine.kernels.spec.rope import Rope, exact_log
+from refengine.kernels.spec.doubles import log
+from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
@@ -27,12 +28,13 @@ def yarn(hp: Hyperparameters, removes_own_gain: bool = False) -> tuple[Rope, flo
     takes out that one for V3.2, but the usual one for the earlier models.
     """
     rope, rate = hp.rope(neox=False), hp.get("rope.scaling.yarn_log_multiplier", float, 0.0)
-    stretch = exact_log(1 / rope.freq_scale)
+    stretch = log(1 / rope.freq_scale)
     usual, own = 1 + 0.1 * stretch, 1 + rate * stretch
     if rate and rope.yarn_context:
         taken_out = own if removes_own_gain else usual
         rope = replace(rope, attn_factor=rope.attn_factor / taken_out)
-    return rope, (rope.attn_factor * usual * own) ** 2
+    gain = rope.attn_factor * usual * own
+    return rope, gain * gain
 
 
 def feed_forward(hp: Hyperparameters, layer: int) -> PerToken:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from refengine.errors import ModelError
-from refengine.kernels.spec.rope import exact_log
+from refengine.kernels.spec.doubles import log
 from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
@@ -58,7 +58,7 @@ class Mistral3(Decoder):
             rate = hp.get("rope.scaling.yarn_log_multiplier", float, 0.0)
             if min(fast, slow) <= 0 or rate < 0:
                 raise ModelError("YaRN's betas must be positive, and its multiplier not negative")
-            own_gain = 1 + 0.1 * rate * exact_log(1 / rope.freq_scale)
+            own_gain = 1 + 0.1 * rate * log(1 / rope.freq_scale)
             rope = replace(
                 rope, beta_fast=fast, beta_slow=slow, attn_factor=rope.attn_factor / own_gain
             )

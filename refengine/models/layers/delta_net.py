@@ -4,6 +4,7 @@ kernels/spec/delta_rule.py has the rule. Shapes in comments: K heads of queries 
 heads of values, all of D values.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ class DeltaNet:
         self.output = Linear(file, f"{name}.ssm_out", heads.value_width, hp.n_embd)
         self.key_heads = self.pair_heads(np.arange(heads.n_value, dtype=np.int32))
         # Keys get a length of 1, and queries of 1 / sqrt(D). An RMS norm alone gives sqrt(D).
-        self.k_weight = np.full(heads.dim, heads.dim**-0.5, np.float32)
+        self.k_weight = np.full(heads.dim, 1 / math.sqrt(heads.dim), np.float32)
         self.q_weight = np.full(heads.dim, 1 / heads.dim, np.float32)
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:

@@ -28,14 +28,14 @@ class UbatchOps(Ops):
         kernels: Kernels,
         ids: Ints,
         positions: Ints,
+        lengths: Ints,  # of each token's text, for LongRoPE
         caches: Sequence[tuple[SubCache, Placement]],
         observer: Observer | None,
-        n_ctx_seq: int,
         outputs: list[int] | None = None,
     ) -> None:
         super().__init__(kernels)
         self.token_ids = Activation(ids)  # [T]
-        self.positions, self._n_ctx_seq = Activation(positions), n_ctx_seq
+        self.positions, self._lengths = Activation(positions), lengths
         self._positions, self._caches, self._observer = positions, caches, observer
         self._rope_tables: dict[Rope, Floats] = {}
         self._outputs = outputs
@@ -57,8 +57,11 @@ class UbatchOps(Ops):
     def rope(self, x: Activation, settings: Rope) -> None:
         """Rotate x [T, heads, D] by the tokens' positions, in place."""
         if settings not in self._rope_tables:
-            chosen = settings.for_context(self._n_ctx_seq)
-            self._rope_tables[settings] = self._kernels.rope_table(chosen, self._positions)
+            self._rope_tables[settings] = (
+                self._kernels.long_rope_table(settings, self._positions, self._lengths)
+                if settings.long_factors
+                else self._kernels.rope_table(settings, self._positions)
+            )
         self._kernels.rope(x._array, self._rope_tables[settings], settings)
 
     def temperatures(self, offset: int, period: int, rate: float) -> Activation:

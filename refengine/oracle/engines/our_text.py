@@ -37,6 +37,8 @@ def _apply_template(request: requests.ApplyTemplate) -> Reply:
 def _sample(request: requests.Sample) -> Reply:
     options = request.options.model_dump()
     options["logit_bias"] = {id: float(bias) for id, bias in request.options.logit_bias.items()}
+    if request.options.dry_base < 1:  # llama.h reads it as off, where we would refuse it
+        options["dry_multiplier"] = 0
     sampler = Sampler(**options, seed=0)
     # To `Sampler`, an infinite logit means a damaged model. Forbidden tokens go in `ban`.
     logits = np.array([0 if logit == "-inf" else logit for logit in request.logits], np.float32)

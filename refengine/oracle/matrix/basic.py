@@ -95,7 +95,7 @@ def _tuned(fields: Fields, context: Fields) -> Fields:
     if any(rope.yarn_context for rope in ropes):
         metadata["rope.scaling.original_context_length"] = _YARN_CONTEXT
         metadata["context_length"] = int(_YARN_CONTEXT * metadata["rope.scaling.factor"])
-    if any(rope.for_context(Options(**context).n_ctx) != rope for rope in ropes):
+    if any(rope.for_length(Options(**context).n_ctx) != rope for rope in ropes):
         metadata["rope.scaling.original_context_length"] = _LONGROPE_CONTEXT
     return fields | {"metadata": metadata, "vocabulary": True}
 

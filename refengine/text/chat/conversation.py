@@ -82,7 +82,7 @@ class Chat:
         prompt_format = self._format if functions else self._format.without_tools()
         turn = Turns(self._generator, prompt_format).next(messages, self._turn)
 
-        format = prompt_format.of_reply("".join(text for text, _ in turn.runs), messages[-1])
+        format = prompt_format.of_reply(turn.text, messages[-1])
         format = replace(format, functions=functions, must_call=must_call)
         if not options.pop("parallel_tool_calls", True) and format.calls:
             format = replace(format, calls=replace(format.calls, between=None))

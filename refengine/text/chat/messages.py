@@ -15,6 +15,8 @@ Message = dict[str, Any]
 
 SYSTEM_ROLES = "system", "developer"
 _TEXT_FIELDS = "reasoning_content", "name", "tool_call_id"
+_REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"  # servers and templates differ
+_NOT_READ = "audio", "function_call", "images", "refusal"  # a template would drop them unseen
 _SET_BY_CHAT = "messages", "tools", "add_generation_prompt", "bos_token", "eos_token"
 _MAX_DEPTH = 64  # of lists and dicts in one another; templates walk them by recursion
 
@@ -93,6 +95,9 @@ def arguments_of(call: Mapping[str, Any]) -> dict[str, Any]:
 def _message(given: Any, between_parts: str) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InvalidArgument(f'a message is a dict with a "role" and a "content": {given!r:.60}')
+    given = _with_one_reasoning(given)
+    for key in filter(given.get, _NOT_READ):
+        raise InvalidArgument(f"a message's {key} is not implemented")
     if "content" not in given and not (given.get("tool_calls") or given.get("reasoning_content")):
         raise InvalidArgument(f'this message has no "content": {given!r:.60}')
     message = {"role": given["role"].strip().lower()}
@@ -105,6 +110,14 @@ def _message(given: Any, between_parts: str) -> Message:
             raise InvalidArgument(f"a message's {key} must be text, not {value!r:.60}")
         is_calls = key == "tool_calls"
         message[key] = [_call(each) for each in _listed(key, value)] if is_calls else _copy(value)
+    return message
+
+
+def _with_one_reasoning(given: Mapping[str, Any]) -> dict[str, Any]:
+    message = {key: value for key, value in given.items() if key not in _REASONING_FIELDS}
+    for key in filter(given.get, _REASONING_FIELDS):
+        if message.setdefault("reasoning_content", given[key]) != given[key]:
+            raise InvalidArgument(f"a message has a {key}, and other reasoning beside it")
     return message
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-import warnings
 from copy import copy
 from functools import lru_cache, partial
 from typing import Any
@@ -138,9 +137,11 @@ class PromptFormat:
         # An answer may hold tags such as <think>, and a system prompt may teach them.
         is_trusted = message["role"] in ("assistant", *SYSTEM_ROLES)
         message = (self.escape if is_trusted else self._escape_all)(message)
-        # Reasoning has a second name, which gpt-oss's template refuses beside content and calls.
-        if "reasoning_content" in message and not (message["content"] and "tool_calls" in message):
-            message.setdefault("thinking", message["reasoning_content"])
+        if reasoning := message.get("reasoning_content"):  # templates have other names for it too
+            if "reasoning_content" not in self.source:
+                message["reasoning"] = reasoning
+            if not (message["content"] and "tool_calls" in message):  # or gpt-oss's would refuse
+                message["thinking"] = reasoning
         message = self.can.in_its_form(message)
         if self.can.needs_parts and "source_lang_code" in self.source and message["role"] == "user":
             # TranslateGemma looks for its two languages in the message. The default is llama.cpp's.
@@ -158,12 +159,11 @@ def _source(model: Model, given: str | None, has_tools: bool) -> str:
         usual = model._file.get("tokenizer.chat_template", str, "")
         for_tools = model._file.get("tokenizer.chat_template.tool_use", str, "")
     if not (source := (for_tools if has_tools else "") or usual or for_tools):
-        warnings.warn(
-            "the model has no chat template, so ChatML is used, which it may not know; "
-            "to supply one, use template= or --chat-template-file",
-            stacklevel=4,
+        raise InvalidArgument(
+            "the model has no chat template. Give its own with template= or --chat-template-file, "
+            'or "chatml" (--chat-template chatml) if it knows that format'
         )
-    return CHATML if source in ("", "chatml") else str(source)
+    return CHATML if source == "chatml" else str(source)
 
 
 @lru_cache(maxsize=8)
