@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 # Projectors, importance matrices and draft models carry the same tags as the model they go with.
 _NOT_A_MODEL = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
-_USUAL_TAGS = "Q4_K_M", "Q8_0"
+USUAL_TAGS = "Q4_K_M", "Q8_0"
 
 
 def files_tagged(listing: list[str], tag: str | None) -> list[str]:
@@ -19,7 +19,7 @@ def files_tagged(listing: list[str], tag: str | None) -> list[str]:
         and not ((shard := _SHARD.fullmatch(path)) and int(shard[2]) != 1)
     ]
     # A tag is a whole word of the path, so F16 does not find BF16.
-    patterns = [rf"(^|[-./]){re.escape(each)}[-.]" for each in ([tag] if tag else _USUAL_TAGS)]
+    patterns = [rf"(^|[-./]){re.escape(each)}[-.]" for each in ([tag] if tag else USUAL_TAGS)]
     # Upstream gives up on model_q4_0.gguf. Without a tag, any model will do.
     patterns.append(rf"_{re.escape(tag)}(-\d{{5}}-of-\d{{5}})?\.gguf$" if tag else "")
     for pattern in patterns:

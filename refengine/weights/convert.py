@@ -9,7 +9,6 @@ from typing import Any
 import gguf
 import ml_dtypes  # noqa: F401 - it gives NumPy the bfloat16 that safetensors asks for
 import numpy as np
-from pydantic import AliasChoices, BaseModel, Field
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
@@ -21,8 +20,10 @@ from refengine.kernels.spec.checks import check_writable
 
 from .gguf_file import LFS_ADVICE, LFS_POINTER
 from .hf_bert import Bert, wordpiece_metadata
-from .hf_config import Config, Mapped, read_json
+from .hf_config import Config, Mapped
 from .hf_families import read_config
+from .hf_files import weight_names
+from .hf_generation import generation_metadata
 from .hf_pooling import embedding_metadata
 from .hf_vocab import vocab_metadata
 from .writing import PlannedTensor, write_gguf
@@ -59,56 +60,42 @@ def write_converted(folder: Path, target: Path, type: str) -> None:
         raise ModelError(f"cannot convert {folder} to {target}: {error}") from None
 
 
-class _GenerationConfig(BaseModel):
-    """generation_config.json, with the names of the keys under general.sampling."""
-
-    top_k: int | None = Field(None, lt=2**31)
-    top_p: float | None = None
-    min_p: float | None = None
-    temp: float | None = Field(None, alias="temperature")
-    penalty_last_n: int | None = Field(None, lt=2**31)
-    penalty_repeat: float | None = Field(
-        None, validation_alias=AliasChoices("penalty_repeat", "repetition_penalty")
-    )
-
-
 def describe(folder: Path) -> tuple[Config, dict[str, Any]]:
     """A model's configuration and GGUF metadata, for which its weights are not needed."""
+    if (adapter := folder / "adapter_config.json").exists():
+        raise ModelError(
+            f"{adapter}: an adapter is not converted with its model. Merge the two, or move the "
+            "adapter away and give it with --lora, as convert_lora_to_gguf.py writes it"
+        )
     config = read_config(folder / "config.json")
     metadata: dict[str, Any] = {"general.architecture": config.architecture}
     metadata |= {f"{config.architecture}.{key}": value for key, value in config.keys().items()}
-    if config.recommends_sampling and (path := folder / "generation_config.json").exists():
-        sampling = read_json(path, _GenerationConfig).model_dump(exclude_none=True)
-        metadata |= {f"general.sampling.{key}": value for key, value in sampling.items()}
     metadata |= embedding_metadata(folder, config)
     try:
         if isinstance(config, Bert):
             return config, metadata | wordpiece_metadata(folder, config)
-        return config, metadata | vocab_metadata(folder, config)
+        metadata |= vocab_metadata(folder, config)
     except UnicodeError as error:
         raise ModelError(f"cannot convert {folder}: {error}") from None
+    eos = metadata.get("tokenizer.ggml.eos_token_id")
+    return config, metadata | generation_metadata(folder, config, eos)
 
 
 def _open_shards(folder: Path, open_files: ExitStack) -> dict[str, Any]:
     """The open file that holds each tensor."""
-    paths = sorted(folder.glob("model*.safetensors"))
-    if not paths:
-        raise ModelError(f"{folder}: there is no model.safetensors, nor shards of one")
     holders: dict[str, Any] = {}
-    for path in paths:
+    for number, name in enumerate(weight_names(folder), 1):
+        if not (path := folder / name).is_file():
+            raise ModelError(f"{folder}: shard {number} is missing: {name}")
         with path.open("rb") as file:
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise ModelError(f"{path}: {LFS_ADVICE}")
-        if numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", path.name):
-            for i in range(1, int(numbered[2]) + 1):
-                if not (
-                    folder / (name := f"{numbered[1]}-{i:05}-of-{numbered[2]}{path.suffix}")
-                ).exists():
-                    raise ModelError(f"{folder}: shard {i} is missing: {name}")
         try:
             shard = open_files.enter_context(safe_open(path, framework="numpy"))
         except SafetensorError as error:
             raise ModelError(f"{path}: truncated, or not a safetensors file: {error}") from None
+        if twice := holders.keys() & shard.keys():
+            raise ModelError(f"{path}: the tensor {min(twice)} is also in another shard")
         holders |= dict.fromkeys(shard.keys(), shard)
     return holders
 

@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import BaseModel, Field, PositiveFloat, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PositiveFloat,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from refengine.errors import ModelError
 from refengine.kernels.jit import Floats
@@ -35,6 +42,7 @@ class RopeScaling(BaseModel, extra="forbid"):  # an option we ignored would chan
     original_max_position_embeddings: Size | None = None
     beta_fast: Literal[32] = 32
     beta_slow: Literal[1] = 1
+    partial_rotary_factor: Literal[1] | None = None
 
     @property
     def kind(self) -> str:
@@ -83,6 +91,9 @@ class Config(BaseModel):
     recommends_sampling: ClassVar[bool] = True  # from generation_config.json
 
     quantization_config: None = None
+    configuration_files: None = None  # other files, to be read in place of this one
+    transformers_weights: None = None  # another name for the file of weights
+    per_layer_config: Annotated[dict[Any, Any], Field(max_length=0)] | None = None
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -154,7 +165,52 @@ class Config(BaseModel):
                     yield self.adapted(ours, Mapped(*names, shape))
 
 
-class RotaryConfig(Config):
+class DecoderConfig(Config):
+    """With the keys that transformers reads for any decoder, even if its own class lacks them."""
+
+    # Classes that checkpoints bring with them, and that compute what transformers' own do.
+    known_code: ClassVar[tuple[str, ...]] = ()
+    reads_window: ClassVar[bool] = False  # whether the family has a rule for sliding_window
+
+    architectures: list[str] | None = None
+    auto_map: dict[str, Any] | None = None
+    is_encoder_decoder: Literal[False] = False
+    is_causal: Literal[True] = True
+    use_bidirectional_attention: Literal[False] | None = False
+    layer_types: list[Literal["full_attention"]] | None = None
+    sliding_window: int | None = None
+    attention_chunk_size: None = None
+    kv_sharing_modes: None = None
+
+    @field_validator("architectures")
+    @classmethod
+    def _is_a_language_model(cls, names: list[str] | None) -> list[str] | None:
+        usual = f"{cls.architecture}(ForCausalLM|ForConditionalGeneration|(Text|LMHead)?Model)"
+        for name in names or ():
+            if not re.fullmatch(usual, name, re.IGNORECASE):
+                raise ValueError(f"{name} is not {cls.architecture}'s language model")
+        return names
+
+    @field_validator("auto_map")
+    @classmethod
+    def _has_no_code(cls, classes: dict[str, Any] | None) -> dict[str, Any] | None:
+        for role, code in (classes or {}).items():
+            if re.match("Auto(Config|Model)", role) and not str(code).endswith(cls.known_code):
+                raise ValueError(
+                    f"the model is defined by its own code, {code}. If that computes what "
+                    f"transformers' {cls.architecture} does, remove this key"
+                )
+        return classes
+
+    @model_validator(mode="after")
+    def _has_no_stray_window(self) -> Self:
+        """transformers' cache would forget what lies beyond it."""
+        if not self.reads_window and 0 < (self.sliding_window or 0) < self.max_position_embeddings:
+            raise ValueError(f"sliding_window: {self.architecture} in GGUF has none")
+        return self
+
+
+class RotaryConfig(DecoderConfig):
     """With RMS norms, a gated feed-forward and RoPE."""
 
     hidden_act: Literal["silu"] = "silu"
@@ -162,6 +218,7 @@ class RotaryConfig(Config):
     rope_theta: PositiveFloat = 10000.0
     rope_parameters: RopeScaling | None = None
     original_max_position_embeddings: Size | None = None
+    partial_rotary_factor: Literal[1] | None = None
 
     @model_validator(mode="before")
     @classmethod

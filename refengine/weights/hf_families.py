@@ -11,7 +11,7 @@ from refengine.errors import ModelError
 from refengine.kernels.jit import Floats
 
 from .hf_bert import Bert
-from .hf_config import Config, Mapped, RopeScaling, RotaryConfig, Size, read_json
+from .hf_config import Config, DecoderConfig, Mapped, RopeScaling, RotaryConfig, Size, read_json
 
 _QK_NORMS = ("self_attn.q_norm", "attn_q_norm", "head"), ("self_attn.k_norm", "attn_k_norm", "head")
 
@@ -30,8 +30,9 @@ class _NeighbourPairs(RotaryConfig):
 class _FullAttention(RotaryConfig):
     """transformers can give these families a sliding window, which upstream cannot."""
 
+    reads_window = True  # only with use_sliding_window
+
     use_sliding_window: Literal[False] = False
-    layer_types: list[Literal["full_attention"]] | None = None
 
 
 class _LlamaRope(RopeScaling):
@@ -43,7 +44,6 @@ class _LlamaRope(RopeScaling):
 
 class Llama(_NeighbourPairs):
     architecture = "llama"
-    recommends_sampling = False  # these files keep their bytes, and so the text that a seed gives
 
     max_position_embeddings: Size = 2048
     rope_parameters: _LlamaRope | None = None
@@ -116,10 +116,19 @@ class _LinearRope(RopeScaling):
     type: Literal["default", "linear"] | None = None
 
 
+# Of the keys that stand beside text_config, only these bear on the text model.
+_OF_THE_WHOLE = (
+    *("architectures", "auto_map", "quantization_config", "transformers_weights"),
+    *("configuration_files", "is_encoder_decoder", "is_causal", "use_bidirectional_attention"),
+    *("tie_word_embeddings", "bos_token_id", "eos_token_id"),
+)
+
+
 class Gemma3(RotaryConfig):
     """The text model, alone or out of a checkpoint that also reads images."""
 
     architecture = "gemma3"
+    reads_window = True
     prefix = r"(model\.)?(language_model\.)?(model\.)?"
     unneeded = r"(vision_tower|multi_modal_projector)\..*"
     each_layer = (
@@ -140,12 +149,11 @@ class Gemma3(RotaryConfig):
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     attention_bias: Literal[False] = False
     attn_logit_softcapping: None = None
-    use_bidirectional_attention: Literal[False] | None = False
     final_logit_softcapping: PositiveFloat | None = None
     query_pre_attn_scalar: PositiveFloat = 256
     sliding_window: Size | None = 4096
     sliding_window_pattern: Size = 6
-    layer_types: list[Literal["sliding_attention", "full_attention"]] | None = None
+    layer_types: list[Literal["sliding_attention", "full_attention"]] | None = None  # type: ignore[assignment]
     rope_theta: PositiveFloat = 1e6
     rope_parameters: _LinearRope | None = None
     rope_local_base_freq: PositiveFloat = 10000.0
@@ -156,7 +164,9 @@ class Gemma3(RotaryConfig):
     def _one_rope(cls, fields: Any) -> Any:
         """Each kind of layer has its RoPE, and rope_scaling amends that of the full layers."""
         try:
-            fields = fields | (fields.get("text_config") or {})
+            if text := fields.get("text_config"):
+                whole = {key: fields[key] for key in _OF_THE_WHOLE if key in fields}
+                fields = text | {key: whole[key] for key in whole if text.get(key) is None}
             ropes = fields.get("rope_parameters") or {}
             full = (ropes.get("full_attention") or {}) | (fields.get("rope_scaling") or {})
             sliding = ropes.get("sliding_attention") or {}
@@ -203,7 +213,7 @@ class _LongRope(RopeScaling):
     # To Phi-3, su and yarn are older names of longrope.
     rope_type: Literal["default", "longrope", "su", "yarn"] | None = None  # type: ignore[assignment]
     type: Literal["default", "longrope", "su", "yarn"] | None = None  # type: ignore[assignment]
-    partial_rotary_factor: float | None = Field(None, gt=0, le=1)
+    partial_rotary_factor: float | None = Field(None, gt=0, le=1)  # type: ignore[assignment]
     attention_factor: PositiveFloat | None = None
     long_factor: list[PositiveFloat] = []
     short_factor: list[PositiveFloat] = []
@@ -215,6 +225,13 @@ class _LongRope(RopeScaling):
 
 class Phi3(RotaryConfig):
     architecture = "phi3"
+    reads_window = True
+    known_code = (
+        "configuration_phi3.Phi3Config",
+        "modeling_phi3.Phi3ForCausalLM",
+        "modeling_phi3.Phi3ForSequenceClassification",
+        "modeling_phi3.Phi3ForTokenClassification",
+    )
     each_layer = (
         ("input_layernorm", "attn_norm", "embd"),
         ("self_attn.qkv_proj", "attn_qkv", "qkv embd"),
@@ -228,7 +245,7 @@ class Phi3(RotaryConfig):
     original_max_position_embeddings: int = Field(4096, gt=1, lt=2**31)
     rms_norm_eps: PositiveFloat = 1e-5
     rope_parameters: _LongRope | None = None
-    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)  # type: ignore[assignment]
     sliding_window: Size | None = None
 
     @property
@@ -265,7 +282,10 @@ class Phi3(RotaryConfig):
         }
 
 
-class Gpt2(Config):
+_ALSO_IN_GPT2 = "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
+
+
+class Gpt2(DecoderConfig):
     architecture = "gpt2"
     prefix = r"transformer\."
     unneeded = r"h\.\d+\.attn\.(masked_)?bias"  # the causal mask
@@ -295,7 +315,11 @@ class Gpt2(Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _usual_width(cls, fields: Any) -> Any:
+    def _in_its_own_words(cls, fields: Any) -> Any:
+        """In transformers, the names that other families use replace GPT-2's, if both are given."""
+        for name in _ALSO_IN_GPT2:
+            if name in fields:
+                fields = fields | {cls.model_fields[name].alias: fields[name]}
         if isinstance(fields.get("n_embd"), int) and fields.get("n_inner") is None:
             return fields | {"n_inner": 4 * fields["n_embd"]}
         return fields

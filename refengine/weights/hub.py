@@ -1,34 +1,26 @@
 """Finding the model that a user names: a GGUF file, a Hugging Face folder or a Hugging Face id."""
 
-import errno
 import fnmatch
-import glob
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from refengine import kernels
 from refengine.errors import ModelError
 from refengine.kernels.formats import format_named
-from refengine.system.files import cache_folder
-from refengine.system.keeping import folder_of_this_run, kept_file, warn_not_kept
+from refengine.system.keeping import kept_file
+from refengine.system.versions import version_of
 
-from .choosing import files_named, files_tagged
+from .choosing import USUAL_TAGS, files_named, files_tagged
+from .hf_files import DESCRIPTIONS, has_weights, weight_names
+from .repository import Repository, take_from
 
 Source = str | os.PathLike[str]
 
-_CONVERTER_VERSION = 3  # raise it when conversion changes, so that kept results are made again
-_WEIGHTS = "model*.safetensors"
-_DESCRIPTIONS = [
-    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
-    *("special_tokens_map.json", "modules.json", "[0-9]*_*/config.json"),
-    *("sentence_*_config.json", "config_sentence_transformers.json"),
-]
 _HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w ./+-]*\.gguf)|:(\w[\w.+-]*))", re.ASCII)
 
 
@@ -38,27 +30,30 @@ def find_gguf(source: Source, quantize: str | None = None) -> Path:
         raise ModelError("the model's path is empty")
     if isinstance(source, str) and (named := _HUB_GGUF.fullmatch(source)):
         if not os.path.lexists(source) and not _is_folder(source.partition("/")[0]):
-            return _download_gguf(source, *named.groups())
+            repository, file, tag = named.groups()
+            take = partial(_gguf_in, source=source, file=file, tag=tag)
+            return take_from(repository, take)[0] if file else _chosen_from(repository, take)
     if not _is_folder(source) and not _is_hub_id(source):
         if quantize is not None and os.path.isfile(source):  # noqa: PTH113 - it never raises
             raise ModelError(f"{source}: quantizing applies to Hugging Face models, not to a file")
         return Path(source)
-    if isinstance(source, str) and _is_hub_id(source) and quantize is None:
-        listing = _listing(source, source)
-        if not fnmatch.filter(listing, _WEIGHTS) and (files := files_tagged(listing, None)):
-            return _download_files(source, source, files)
 
     type = format_named(quantize or "f16").name
-    folder = find_folder(source)
+    if _is_hub_id(source) and quantize is None:
+        found = _chosen_from(str(source), partial(_model_in, source=str(source)))
+    else:
+        found = find_folder(source)
+    if not found.is_dir():
+        return found
     name = re.sub(r"[^\w.-]", "_", Path(source).resolve().name)[:60]
 
     def convert(target: Path) -> None:
         from .convert import write_converted  # its libraries are slow to import
 
-        write_converted(folder, target, type)
+        write_converted(found, target, type)
 
     try:
-        return kept_file(f"models/{name}-{_fingerprint(folder)}-{type}.gguf", convert)
+        return kept_file(f"models/{name}-{_fingerprint(found)}-{type}.gguf", convert)
     except OSError as error:
         raise ModelError(f"cannot convert {source}: {error}") from None
 
@@ -68,85 +63,51 @@ def find_folder(source: Source) -> Path:
         return Path(source)
     if not _is_hub_id(source):
         raise ModelError(f"{source}: not a folder, nor a Hugging Face id such as owner/name")
-    folder = _download(str(source), str(source), _DESCRIPTIONS)
-    if (folder / "config.json").exists():
-        if not any(folder.glob(_WEIGHTS)):
-            from .convert import describe
+    return _chosen_from(str(source), partial(_checkpoint_in, source=str(source)))
 
-            describe(folder)  # so that what we cannot convert is refused before gigabytes arrive
-        folder = _download(str(source), str(source), [*_DESCRIPTIONS, _WEIGHTS])
-    if not any(folder.glob(_WEIGHTS)):
-        raise ModelError(
-            f"{source} has no safetensors. If it has GGUF files, name one: {source}:Q4_K_M, or "
-            f"{source}/FILE.gguf"
+
+def _chosen_from(name: str, take: Callable[[Repository], Path]) -> Path:
+    found, repository = take_from(name, take)
+    if not repository.is_all_listed:
+        warnings.warn(
+            f"Hugging Face did not say which files {name} has, so {found} is taken as another "
+            "program downloaded it",
+            stacklevel=2,
         )
-    return folder
+    return found
 
 
-def _download_gguf(source: str, repository: str, name: str | None, tag: str | None) -> Path:
-    listing = _listing(source, repository)
-    if files := files_named(listing, name) if name else files_tagged(listing, tag):
-        return _download_files(source, repository, files)
+def _model_in(repository: Repository, source: str) -> Path:
+    # Among some of the files, only the tag that is preferred to all others is sure to be meant.
+    tag = None if repository.is_all_listed else USUAL_TAGS[0]
+    if not has_weights(repository.listing) and (files := files_tagged(repository.listing, tag)):
+        return repository.fetch(files) / files[0]
+    return _checkpoint_in(repository, source)
+
+
+def _gguf_in(repository: Repository, source: str, file: str | None, tag: str | None) -> Path:
+    listing = repository.listing
+    if files := files_named(listing, file) if file else files_tagged(listing, tag):
+        return repository.fetch(files) / files[0]
     others = sorted({files_named(listing, path)[0] for path in fnmatch.filter(listing, "*.gguf")})
-    raise ModelError(
-        f"{source}: {repository} has no such GGUF file (it has: {', '.join(others) or 'none'})"
-    )
+    raise ModelError(f"{source}: no such GGUF file (there are: {', '.join(others) or 'none'})")
 
 
-def _listing(source: str, repository: str) -> list[str]:
-    """A repository's files or, if the hub cannot be reached, those of them that were downloaded."""
-    from huggingface_hub import list_repo_files, snapshot_download
+def _checkpoint_in(repository: Repository, source: str) -> Path:
+    listing = repository.listing
+    if "config.json" not in listing or not has_weights(listing):
+        raise ModelError(
+            f"{source} has no safetensors of a whole model, with a config.json. If it has GGUF "
+            f"files, name one: {source}:Q4_K_M, or {source}/FILE.gguf"
+        )
+    descriptions = [name for pattern in DESCRIPTIONS for name in fnmatch.filter(listing, pattern)]
+    folder = repository.fetch(descriptions)
+    weights = weight_names(folder, listing)
+    if not all((folder / name).exists() for name in weights):
+        from .convert import describe
 
-    try:
-        return list_repo_files(repository)
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well
-        failure = _not_supplied(source, error)
-    for cache_dir in None, cache_folder() / "downloads":
-        with suppress(OSError, ValueError):
-            folder = snapshot_download(
-                repository, cache_dir=cache_dir, local_files_only=True, allow_patterns=[]
-            )
-            return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*"))
-    raise failure
-
-
-def _download_files(source: str, repository: str, files: list[str]) -> Path:
-    return _download(source, repository, [glob.escape(name) for name in files]) / files[0]
-
-
-def _download(source: str, repository: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # only on a terminal, and gone when it is done
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": None, "leave": False})
-
-    fetch = partial(snapshot_download, repository, allow_patterns=patterns, tqdm_class=Bar)
-    try:
-        return _fetch_somewhere(fetch)
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well
-        raise _not_supplied(source, error) from None
-
-
-def _not_supplied(source: str, error: Exception) -> ModelError:
-    reason = (str(error).strip() or repr(error)).splitlines()[0]
-    return ModelError(
-        f"{source}: no such file or folder, and Hugging Face did not supply it: {reason}"
-    )
-
-
-def _fetch_somewhere(fetch: Callable[..., str]) -> Path:
-    """Into Hugging Face's own cache or, if that cannot be written, ours, or a temporary folder."""
-    for cache_dir in None, cache_folder() / "downloads":
-        try:
-            return Path(fetch(cache_dir=cache_dir))
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
-                raise
-            refusal = error
-    warn_not_kept(refusal)
-    return Path(fetch(cache_dir=folder_of_this_run() / "downloads"))
+        describe(folder)  # so that what we cannot convert is refused before gigabytes arrive
+    return repository.fetch(descriptions + weights)
 
 
 def _is_folder(source: Source) -> bool:
@@ -163,7 +124,14 @@ def _is_hub_id(source: Source) -> bool:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Changes whenever a file that conversion reads does."""
-    files = sorted(file for pattern in (*_DESCRIPTIONS, _WEIGHTS) for file in folder.glob(pattern))
-    facts = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-    return hashlib.sha256(repr((_CONVERTER_VERSION, facts)).encode()).hexdigest()[:12]
+    """Changes whenever a file that conversion reads does, or the code that converts them."""
+    patterns = *DESCRIPTIONS, "*/config.json"  # modules.json may name a folder of any name
+    files = {file for pattern in patterns for file in folder.glob(pattern)}
+    files |= {folder / name for name in weight_names(folder)}
+    facts: list[object] = [version_of(Path(each).parent) for each in (__file__, kernels.__file__)]
+    for file in filter(Path.exists, sorted(files)):
+        # A copy can keep a file's size and the time of its writing, but not that of its change.
+        stamp = file.stat()
+        facts += file.relative_to(folder), file.resolve()
+        facts += stamp.st_size, stamp.st_mtime_ns, stamp.st_ctime_ns
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

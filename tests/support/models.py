@@ -70,6 +70,18 @@ def write_hf_folder(folder, **config):
     return folder
 
 
+def split_weights(folder, *names):
+    """Replace model.safetensors by these shards and their index."""
+    (folder / "model.safetensors").unlink()
+    weight_map = {}
+    for i, name in enumerate(names):
+        shard = dict(list(hf_weights().items())[i :: len(names)])
+        (folder / name).parent.mkdir(exist_ok=True)
+        save_file(shard, folder / name)
+        weight_map |= dict.fromkeys(shard, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
 def rewritten(source, target, changes=None, drop=(), tensors=True, **writer_options):
     """A GGUF file again, by the gguf package's writer, which can split it and align it."""
     file = GgufFile(source)

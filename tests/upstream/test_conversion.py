@@ -64,6 +64,13 @@ UNUSUAL = {
     "tied, with another head": ("llama", "gpt-2", SIZES, {"tie_word_embeddings": True}),
     "tokenizer.json alone": ("llama", "tokenizer.json", SIZES | {"mlp_bias": True}, {}),
     "older gemma3": ("gemma3_text", "no space", GEMMA | {"query_pre_attn_scalar": 9}, OLDER_GEMMA),
+    "gpt2 in llama's words": ("gpt2", "gpt-2", GPT2, {"num_attention_heads": 2}),
+    "gemma3 with keys beside its text_config": (
+        "gemma3",
+        "no space",
+        {"text_config": GEMMA, "vision_config": VISION, "mm_tokens_per_image": 4},
+        {"rope_scaling": LINEAR},
+    ),
     "narrow gpt2": ("gpt2", "gpt-2", GPT2 | {"n_inner": 96, "tie_word_embeddings": False}, {}),
 }
 CASES = USUAL | UNUSUAL
@@ -186,8 +193,6 @@ def test_what_upstreams_converter_writes(converted_by_both, case):
             np.testing.assert_array_equal(mine, expected, name)
 
     keys = theirs.metadata.keys() - DESCRIPTIVE
-    if not FAMILIES[USUAL[case][0]].recommends_sampling:
-        keys = {key for key in keys if not key.startswith("general.sampling.")}
     different = [
         (key, ours.metadata.get(key), theirs.metadata[key])
         for key in sorted(keys)

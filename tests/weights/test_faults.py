@@ -9,7 +9,6 @@ import pytest
 from support.checks import assert_same_bits
 
 from refengine import Context, Error, Model, ModelError
-from refengine.weights import hub
 from refengine.weights.convert import convert_folder
 
 
@@ -38,17 +37,6 @@ def test_a_conversion_that_cannot_be_kept(hf_folder, cache, monkeypatch, fault):
     assert ["nothing is kept" in str(each.message) for each in said] == [True]
     assert all(model.path.is_file() for model in models)
     assert not list(cache.glob("models/*"))
-
-
-def test_a_download_that_cannot_be_kept(hf_folder, cache, monkeypatch):
-    def download(*_, cache_dir, **__):
-        (cache_dir or cache / "hub").mkdir(parents=True, exist_ok=True)
-        return hf_folder
-
-    cache.touch()
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    with pytest.warns(match="nothing is kept"):
-        assert hub.find_folder("owner/name") == hf_folder
 
 
 def test_the_next_run_clears_a_killed_conversion(hf_folder, cache):

@@ -3,12 +3,12 @@
 import json
 import os
 import re
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
 from refengine import ModelError
+from refengine.weights import repository
 from refengine.weights.hub import find_gguf
 
 
@@ -16,18 +16,15 @@ from refengine.weights.hub import find_gguf
 def hub(tmp_path, monkeypatch):
     """Resolve a name in a repository of these files. Gives the model's file and all downloads."""
 
-    def resolve(name, listing, contents=None):
-        def download(repository, allow_patterns, **_):
-            for path in listing:
-                if any(fnmatchcase(path, pattern) for pattern in allow_patterns):
-                    resolve.downloads.append(path)
-                    if contents and path in contents:
-                        (tmp_path / path).write_text(contents[path])
+    def resolve(name, listing):
+        def fetch(files):
+            resolve.downloads += files
             return tmp_path
 
         resolve.downloads = []
-        monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repository: listing)
-        monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+        found = repository.Repository("0" * 40, sorted(listing), fetch)
+        monkeypatch.setattr(repository, "_on_the_hub", lambda *_: found)
+        monkeypatch.setattr(repository, "_downloaded", lambda _: [])
         return find_gguf(name).relative_to(tmp_path).as_posix(), sorted(resolve.downloads)
 
     return resolve
@@ -62,12 +59,11 @@ SPLIT = shards("Q3_K_M/m-Q3_K_M", 3)
     ],
 )
 def test_only_the_models_files_are_downloaded(hub, request_, wanted, others):
-    for listing in others + wanted, (others + wanted)[::-1]:
-        assert hub(f"owner/name{request_}", listing) == (wanted[0], wanted)
+    assert hub(f"owner/name{request_}", others + wanted) == (wanted[0], wanted)
 
 
-def test_of_two_matches_the_first_listed_is_taken(hub):
-    assert hub("owner/name:Q8_0", ["b-Q8_0.gguf", "a.Q8_0.gguf"])[1] == ["b-Q8_0.gguf"]
+def test_of_two_matches_the_first_by_name_is_taken(hub):
+    assert hub("owner/name:Q8_0", ["b-Q8_0.gguf", "a.Q8_0.gguf"])[1] == ["a.Q8_0.gguf"]
 
 
 @pytest.mark.parametrize("request_", [":Q8_0", "/absent.gguf"])
@@ -75,13 +71,6 @@ def test_nothing_is_downloaded_without_a_match(hub, request_):
     with pytest.raises(ModelError, match=r"no such GGUF file .*m-Q4_0\.gguf"):
         hub(f"owner/name{request_}", ["m-Q4_0.gguf", *COMPANIONS])
     assert hub.downloads == []
-
-
-def test_a_family_that_we_lack_is_refused_before_its_weights_are_downloaded(hub):
-    listing = ["config.json", "model.safetensors", "onnx/config.json"]
-    with pytest.raises(ModelError, match="'t5' cannot be converted"):
-        hub("owner/name", listing, {"config.json": json.dumps({"model_type": "t5"})})
-    assert hub.downloads == ["config.json"]
 
 
 def test_upstreams_listings_of_real_repositories(hub):

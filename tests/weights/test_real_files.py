@@ -73,7 +73,7 @@ def test_sharded_safetensors(hf_folder, talking_model, tmp_path, monkeypatch):
 
 
 def test_a_gguf_in_a_hugging_face_repository(talking_model, model, tmp_path, monkeypatch):
-    """The real client, offline, on a cache laid out as it would have downloaded it."""
+    """The real client, offline, on a cache as other programs leave it, without a listing."""
     repository = tmp_path / "models--owner--name"
     files = repository / "snapshots" / ("0" * 40)
     for folder in files / "big", repository / "refs":
@@ -85,8 +85,11 @@ def test_a_gguf_in_a_hugging_face_repository(talking_model, model, tmp_path, mon
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
-    for name in "/name-F16.gguf", ":f16", ":Q4_K_M", "", "/big/name.Q4_K_M-00002-of-00003.gguf":
+    for name in "/name-F16.gguf", "/big/name.Q4_K_M-00002-of-00003.gguf":
         assert_same_model(f"owner/name{name}", talking_model)
+    for name in ":f16", ":Q4_K_M", "":
+        with pytest.warns(match="did not say which files"):
+            assert_same_model(f"owner/name{name}", talking_model)
     with pytest.raises(ModelError, match=r"no such GGUF file .*name-F16\.gguf"):
         Model.load("owner/name:Q8_0")
     with pytest.raises(ModelError, match="name one: owner/name:Q4_K_M"):
