@@ -27,7 +27,7 @@ from .disk_cache import DiskCache
 from .drafts import Draft, Path
 from .prompt_cache import save_prompt
 from .reuse import Slots
-from .sampling import MOST, Sampler, recommended_sampling
+from .sampling import MOST, Sampler, sampler_for
 from .scheduling import Share, shares_of
 from .slot import Slot, common_prefix
 from .speculation import check_draft, drafts_beside, speculate
@@ -191,7 +191,7 @@ class Generator:
             whole("a token id", id, 0, model.n_vocab - 1)
         for name in sampling.keys() - known:
             raise InvalidArgument(f"there is no option {name!r}; sampling has {', '.join(known)}")
-        sampler = Sampler(**recommended_sampling(model.metadata) | sampling)
+        sampler = sampler_for(model.metadata, sampling)
         whole("a token id in logit_bias", max(sampler.logit_bias, default=0), 0, model.n_vocab - 1)
         if prompt_cache is not None and self._extends:
             raise InvalidArgument("a prompt cache cannot hold self-extend's positions")

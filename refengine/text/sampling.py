@@ -1,7 +1,6 @@
 """Choosing the next token from logits."""
 
 import math
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
@@ -14,6 +13,7 @@ from refengine.kernels.jit import Floats
 from refengine.kernels.spec.doubles import exp, log
 from refengine.options import whole
 from refengine.vocab.tokenizer import Tokenizer
+from refengine.weights.sequences import TRANSFORMERS_SEQUENCE, USUAL_SEQUENCE
 
 from . import stages
 
@@ -119,14 +119,19 @@ class Sampler:
 
         if self.top_n_sigma > 0:
             stages.top_n_sigma(logits, self.top_n_sigma)
-        left = stages.top_k(logits, self.top_k)
+        return self._after_top_k(stages.top_k(logits, self.top_k))
+
+    def _after_top_k(self, left: stages.Candidates) -> tuple[np.ndarray, np.ndarray]:
         if self.typical_p < 1:
             left = stages.typical(left, self.typical_p, self.min_keep)
         left = stages.top_p(left, self.top_p, self.min_keep)
         left = stages.min_p(left, self.min_p, self.min_keep)
+        return stages.temperature(self._after_xtc(left), self.temp)
+
+    def _after_xtc(self, left: stages.Candidates) -> stages.Candidates:
         if self._has_xtc and self._random.random() < self.xtc_probability:
-            left = stages.xtc(left, self.xtc_threshold, self.min_keep)
-        return stages.temperature(left, self.temp)
+            return stages.xtc(left, self.xtc_threshold, self.min_keep)
+        return left
 
     @property
     def _has_xtc(self) -> bool:
@@ -161,6 +166,21 @@ class Sampler:
         return logits
 
 
+class TransformersSampler(Sampler):
+    """transformers' order, in which the filters see the probabilities after the temperature."""
+
+    def _after_top_k(self, left: stages.Candidates) -> tuple[np.ndarray, np.ndarray]:
+        if self.temp == 0:
+            return stages.temperature(left, 0)
+        with np.errstate(over="ignore"):  # a tiny temperature is merely greedy
+            left = left._replace(logits=(left.logits - left.logits[0]) / self.temp)
+        left = stages.top_p(left, self.top_p, self.min_keep)
+        left = stages.min_p(left, self.min_p, self.min_keep)
+        if self.typical_p < 1:
+            left = stages.typical(left, self.typical_p, self.min_keep)
+        return stages.temperature(self._after_xtc(left), 1)
+
+
 def _check_finite(logits: Floats) -> None:
     if not np.isfinite(logits).all():
         raise ModelError("the model's logits are not finite: its weights may be damaged")
@@ -180,37 +200,47 @@ def _checked_biases(biases: Any) -> dict[int, float]:
     return dict(biases)
 
 
-# The keys under general.sampling: the option that each sets, its type and its range. A value
+# The keys of a file: the option that each sets, its type and its range. A value
 # beyond the range means to upstream what the range's end does.
 _FILE_KEYS: dict[str, tuple[str, type, float, float]] = {
-    "temp": ("temp", float, 0, 1e9),
-    "top_k": ("top_k", int, 0, 2**31),
-    "top_p": ("top_p", float, 0, 1),
-    "min_p": ("min_p", float, 0, 1),
-    "penalty_last_n": ("repeat_last_n", int, -1, 2**31),
-    "penalty_repeat": ("repeat_penalty", float, 1e-9, 1e9),
-    "xtc_probability": ("xtc_probability", float, 0, 1),
-    "xtc_threshold": ("xtc_threshold", float, 0, 1),
+    "general.sampling.temp": ("temp", float, 0, 1e9),
+    "general.sampling.top_k": ("top_k", int, 0, 2**31),
+    "general.sampling.top_p": ("top_p", float, 0, 1),
+    "general.sampling.min_p": ("min_p", float, 0, 1),
+    "general.sampling.penalty_last_n": ("repeat_last_n", int, -1, 2**31),
+    "general.sampling.penalty_repeat": ("repeat_penalty", float, 1e-9, 1e9),
+    "general.sampling.xtc_probability": ("xtc_probability", float, 0, 1),
+    "general.sampling.xtc_threshold": ("xtc_threshold", float, 0, 1),
+    "refengine.sampling.typical_p": ("typical_p", float, 0, 1),
 }
+_SAMPLERS = {USUAL_SEQUENCE: Sampler, TRANSFORMERS_SEQUENCE: TransformersSampler}
 
 
 def recommended_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `Sampler` that a GGUF file sets, for callers who do not."""
     options = {}
     for key, (option, kind, low, high) in _FILE_KEYS.items():
-        if (value := metadata.get(f"general.sampling.{key}")) is not None:
+        if (value := metadata.get(key)) is not None:
             if not isinstance(value, int | float) or not math.isfinite(value):
-                raise ModelError(f"general.sampling.{key} is {value!r}, not a number")
+                raise ModelError(f"{key} is {value!r}, not a number")
             # Upstream reads six decimals, which also undoes the rounding to float32.
             options[option] = kind(min(max(round(value, 6), low), high))
-    for key in "sequence", "mirostat":
-        if value := metadata.get(f"general.sampling.{key}"):
-            warnings.warn(
-                f"the model asks for general.sampling.{key} = {value}, which is not implemented: "
-                "sampling is by llama.cpp's usual chain, in its usual order",
-                stacklevel=2,
-            )
     return options
+
+
+def sampler_for(metadata: Mapping[str, Any], given: Mapping[str, Any]) -> Sampler:
+    """As a GGUF file recommends, but for the options that are given."""
+    sequence = str(metadata.get("general.sampling.sequence") or USUAL_SEQUENCE)
+    listed = metadata.get("refengine.sampling.unimplemented")
+    lacking = list(map(str, listed)) if isinstance(listed, list) else []
+    lacking += [] if sequence in _SAMPLERS else [f"the samplers {sequence}"]
+    lacking += ["mirostat"] if np.any(metadata.get("general.sampling.mirostat")) else []
+    if lacking and "temp" not in given:
+        raise InvalidArgument(
+            f"the model asks for {' and '.join(lacking)}, which is not implemented; "
+            "give a temperature to generate without it"
+        )
+    return _SAMPLERS.get(sequence, Sampler)(**recommended_sampling(metadata) | dict(given))
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class Tokenizer:
             self.suppressed: frozenset[int] = frozenset(  # never to be sampled
                 int(id) for id in listed if 0 <= id < self.n_vocab
             )
+            listed = file.get("refengine.end_of_generation", np.ndarray, np.zeros(0, int))
+            self.end_of_generation |= {int(id) for id in listed if 0 <= id < self.n_vocab}
 
     def _read_endings(self, file: GgufFile, model: str, sep: int | None) -> None:
         """The tokens that follow a text, and those between the two texts of a pair."""

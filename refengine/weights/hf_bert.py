@@ -37,7 +37,6 @@ class Bert(Config):
         ("output.LayerNorm", "layer_output_norm", "embd"),
     )
     last = ()
-    recommends_sampling = False
 
     architectures: list[str] | None = None
     id2label: dict[int, str] = {0: "LABEL_0", 1: "LABEL_1"}

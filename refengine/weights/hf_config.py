@@ -88,7 +88,6 @@ class Config(BaseModel):
         ("mlp.down_proj", "ffn_down", "embd ff"),
     )
     last: ClassVar[tuple[Module, ...]] = (("norm", "output_norm", "embd"),)
-    recommends_sampling: ClassVar[bool] = True  # from generation_config.json
 
     quantization_config: None = None
     configuration_files: None = None  # other files, to be read in place of this one

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from support.models import rewritten
 
-from refengine import Context, Generator, Model, ModelError
-from refengine.text.sampling import Sampler, logprobs_of, recommended_sampling
+from refengine import Context, Generator, InvalidArgument, Model, ModelError
+from refengine.text.sampling import Sampler, logprobs_of, recommended_sampling, sampler_for
 from refengine.text.streaming import TextStream
 
 LOGITS = np.log(np.float32([0.05, 0.5, 0.3, 0.15]))
@@ -87,8 +87,8 @@ def test_the_files_sampling_keys_are_read_as_upstream_reads_them():
     keys = {"top_k": -5, "top_p": 0.949999988, "min_p": 0, "temp": -1.0, "penalty_last_n": 8}
     found = recommended_sampling({f"general.sampling.{key}": value for key, value in keys.items()})
     assert found == {"top_k": 0, "top_p": 0.95, "min_p": 0, "temp": 0, "repeat_last_n": 8}
-    with pytest.warns(match="general.sampling.mirostat = 2, which is not implemented"):
-        recommended_sampling({"general.sampling.mirostat": 2})
+    with pytest.raises(InvalidArgument, match="mirostat, which is not implemented"):
+        sampler_for({"general.sampling.mirostat": 2}, {})
     with pytest.raises(ModelError, match=r"general\.sampling\.temp is 'hot'"):
         recommended_sampling({"general.sampling.temp": "hot"})
 
