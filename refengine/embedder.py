@@ -1,7 +1,8 @@
-"""Texts to vectors: tokenize, run the model on several inputs at once, pool, normalize."""
+"""Texts to vectors: tokenize, cut, run the model on several inputs at once, pool, normalize."""
 
-import re
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from .kernels.api import kernel_set
 from .kernels.jit import Floats
 from .memory.batch import Batch, token_ids
 from .memory.saved import MAX_CELLS
+from .models.embedding_input import Input, InputFormat
 from .models.encoder import Encoder
 from .models.hyperparameters import Hyperparameters
 from .models.model import Model
@@ -47,11 +49,19 @@ class Embedder:
         if pooling is not None and (not isinstance(pooling, str) or pooling not in POOLING_TYPES):
             names = ", ".join(POOLING_TYPES)
             raise InvalidArgument(f"pooling must be one of {names}, not {pooling!r}")
-        with model._file.blamed():
-            self._pool = Pooling(Hyperparameters(model._file), pooling, model.is_encoder)
+        file = model._file
+        with file.blamed():
+            self._pool = Pooling(Hyperparameters(file), pooling, model.is_encoder)
+            self._format = InputFormat(model, ranks=self._pool.name == "rank")
+            self._normalizes = file.get("refengine.embedding.normalize", bool, True)
+            truncate_dim = file.count("refengine.embedding.truncate_dim", self._pool.n_embd)
         self.model = model
         self.pooling: str = self._pool.name
         self.n_embd: int = self._pool.n_embd  # with "rank", the number of labels
+        if self.pooling not in ("none", "rank"):
+            self.n_embd = min(self.n_embd, truncate_dim)
+        self.max_seq_length: int | None = self._format.max_seq_length  # where a text is cut
+        self.prompts: Mapping[str, str] = MappingProxyType(self._format.prompts)
 
         network = model._loaded if isinstance(model._loaded, Encoder) else model._network
         usual = min(model.n_ctx_train, MAX_CELLS if model.is_encoder else _USUAL_DECODER_CTX)
@@ -72,55 +82,77 @@ class Embedder:
             )
             self._kernels = self._runner._kernels
 
-    def tokenize(self, text: str, document: str | None = None) -> list[int]:
-        """With the model's special tokens around it. Those that the text spells count as such.
+    def tokenize(
+        self, text: str, document: str | None = None, prompt_name: str | None = None
+    ) -> list[int]:
+        """With the model's special tokens around it. Those that a text spells count as such.
 
         document: makes a pair for a reranker, in which `text` is the query.
+        prompt_name: which of `prompts` goes before `text`. None is the model's default; "" is none.
         """
-        tokenizer = self.model.tokenizer
-        if document is None:
-            return tokenizer.encode(text, parse_special=True)
-        if template := self.model._file.get("tokenizer.chat_template.rerank", str, ""):
-            if not isinstance(text, str) or not isinstance(document, str):
-                raise InvalidArgument("the query and the document must each be a str")
-            parts = {"{query}": text, "{document}": document}
-            prompt = re.sub("{query}|{document}", lambda field: parts[field[0]], template)
-            return tokenizer.encode(prompt, add_special=False, parse_special=True)
-        return tokenizer._encode_pair(text, document)
+        return self._format.tokenize(text, document, prompt_name)
 
-    def embed(self, inputs: str | Iterable[str | Iterable[int]], normalize: bool = True) -> Any:
+    def cut(self, ids: list[int]) -> list[int]:
+        """What the model reads of a result of `tokenize`: up to `max_seq_length` tokens."""
+        return self._format.cut(ids) if isinstance(ids, Input) else ids
+
+    def embed(
+        self,
+        inputs: str | Iterable[str | Iterable[int]],
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+    ) -> Any:
         """Texts or lists of token ids -> float32 [n_inputs, n_embd]. A single str gives [n_embd].
 
         With the pooling "none", an input gives [n_tokens, n_embd], and several give a list.
-        normalize: scale each vector to a length of 1. It does not apply to the scores of "rank".
+        A text, or a result of `tokenize`, is cut to `max_seq_length`, with a warning.
+
+        normalize: scale each vector to a length of 1. None does so unless the checkpoint lists
+            its modules and Normalize is not among them. It does not apply to the scores of "rank".
+        prompt_name: as for `tokenize`.
         """
-        if isinstance(inputs, str):
-            return self.embed([inputs], normalize)[0]
         if not isinstance(inputs, Iterable):
             raise InvalidArgument(f"inputs must be a str or a list, not {type(inputs).__name__}")
-        checked = [self._ids_of(each, f"input {i}") for i, each in enumerate(inputs)]
-        norm = 2 if normalize and self.pooling != "rank" else -1
+        checked, cuts = [], []
+        for i, each in enumerate([inputs] if isinstance(inputs, str) else inputs):
+            given = self._input_of(each, f"input {i}", prompt_name)
+            checked.append(kept := self._format.cut(given))
+            self._check(kept, f"input {i}")
+            if len(kept) < len(given):
+                cuts.append(f"input {i} has {len(given)} tokens")
+        if cuts:
+            others = f", as are {len(cuts) - 1} more" if len(cuts) > 1 else ""
+            limit = f"the model's max_seq_length of {self.max_seq_length}"
+            warnings.warn(f"{cuts[0]}, and is cut to {limit}{others}", stacklevel=2)
+
         ops, results = Ops(self._kernels), []
         for group in _groups(checked, min(_GROUP_TOKENS, self.n_ctx)):
             ends = np.cumsum([len(ids) for ids in group])
-            for x in np.split(self._hidden_states(group), ends[:-1]):
-                results.append(normalized(self._pool(ops, x), norm))
+            for ids, x in zip(group, np.split(self._hidden_states(group), ends[:-1]), strict=True):
+                results.append(self._finished(self._pool(ops, x, ids.n_prompt), normalize))
+        if isinstance(inputs, str):
+            return results[0]
         if self.pooling == "none":
             return results
         return np.array(results, np.float32).reshape(-1, self.n_embd)
 
-    def _ids_of(self, input: str | Iterable[int], name: str) -> list[int]:
+    def _input_of(self, input: str | Iterable[int], name: str, prompt_name: str | None) -> Input:
         if isinstance(input, bytes | bytearray) or not isinstance(input, Iterable):
             kind = type(input).__name__
             raise InvalidArgument(f"{name} must be a str or a list of token ids, not {kind}")
         try:
             if isinstance(input, str):
-                ids = self.tokenize(input) if input else []
-            else:
-                ids = token_ids(input)
+                return self._format.tokenize(input, None, prompt_name) if input else Input([])
+            if prompt_name:
+                raise InvalidArgument("token ids take no prompt_name: give it to tokenize")
+            if isinstance(input, Input):
+                return Input(token_ids(input), input.texts, input.n_prompt)
+            return Input(token_ids(input))
         except (InvalidArgument, InvalidBatch) as error:
             raise InvalidArgument(f"{name}: {error}") from None
-        if not ids:
+
+    def _check(self, ids: Input, name: str) -> None:
+        if len(ids) <= ids.n_prompt:
             raise InvalidArgument(f"{name} is empty")
         if len(ids) > self.n_ctx:
             raise InvalidArgument(
@@ -128,12 +160,19 @@ class Embedder:
             )
         if not 0 <= min(ids) <= max(ids) < self.model.n_vocab:
             raise InvalidArgument(f"{name}: token ids must be from 0 to {self.model.n_vocab - 1}")
-        return ids
 
-    def _hidden_states(self, group: list[list[int]]) -> Floats:
+    def _finished(self, x: Floats, normalize: bool | None) -> Floats:
+        if self.pooling == "rank":
+            return x
+        if normalize is None:  # the model's own Normalize comes before its truncate_dim
+            return normalized(x, 2 if self._normalizes else -1)[..., : self.n_embd]
+        return normalized(x[..., : self.n_embd], 2 if normalize else -1)
+
+    def _hidden_states(self, group: list[Input]) -> Floats:
         """The last layer's vectors for every token of these inputs: [T, E]."""
         if isinstance(self._runner, Encoder):
-            return numbers_of(self._runner.forward(EncoderOps(self._kernels, group)))
+            types = [self._format.token_types(ids) for ids in group]
+            return numbers_of(self._runner.forward(EncoderOps(self._kernels, group, types)))
         batch = Batch()
         for seq, ids in enumerate(group):
             batch.add(ids, seq=seq, logits="all")
@@ -141,9 +180,9 @@ class Embedder:
         return self._runner._decode(batch, embeddings=True)[0]
 
 
-def _groups(inputs: list[list[int]], most_tokens: int) -> Iterator[list[list[int]]]:
+def _groups(inputs: list[Input], most_tokens: int) -> Iterator[list[Input]]:
     """Neighbouring inputs that can run together. A long one runs alone."""
-    group: list[list[int]] = []
+    group: list[Input] = []
     for ids in inputs:
         if group and (len(group) == _GROUP_INPUTS or sum(map(len, group)) + len(ids) > most_tokens):
             yield group
@@ -164,6 +203,8 @@ def normalized(x: Floats, norm: int) -> Floats:
     size = magnitudes.max(axis=-1, keepdims=True)
     if norm == 0:
         size /= 32760
+    elif norm == 2:  # with no pow, whose last bit depends on the platform
+        size = np.sqrt(np.square(magnitudes).sum(axis=-1, keepdims=True))
     else:  # dividing by the largest first keeps a high power finite
         size *= np.linalg.norm(magnitudes / np.where(size, size, 1), norm, axis=-1, keepdims=True)
     return (x / np.where(size, size, 1)).astype(np.float32)

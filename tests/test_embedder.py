@@ -1,11 +1,15 @@
 """Embeddings of tiny models. tests/upstream/test_embeddings.py compares them with upstream's."""
 
+import json
+
 import numpy as np
 import pytest
+from support.adapters import factors, write_adapter, write_tensors
 from support.encoders import (
     N_HEAD,
     N_POSITIONS,
     WIDTH,
+    bert_tokenizer,
     bert_weights,
     converted,
     write_bert_folder,
@@ -69,6 +73,32 @@ def test_bert_follows_its_paper(bert, reranker):
     assert nmse(Embedder(reranker).embed([ids])[0], scores) < 1e-6
 
 
+@pytest.mark.parametrize("query", ["the play", "the [SEP] play", ""])
+def test_the_second_text_of_a_pair_has_the_second_token_type(reranker, query):
+    theirs, embedder = bert_tokenizer().encode(query, "a cafe [SEP] [MASK]"), Embedder(reranker)
+    ids = embedder.tokenize(query, "a cafe [SEP] [MASK]")
+    assert ids == theirs.ids
+    assert nmse(embedder.embed([ids])[0], by_the_paper(ids, theirs.type_ids)[1]) < 1e-6
+
+
+def test_so_it_has_in_bare_ids_and_in_a_file_without_our_keys(reranker, tmp_path):
+    theirs = bert_tokenizer().encode("the play", "a cafe")
+    expected = by_the_paper(theirs.ids, theirs.type_ids)[1]
+    ours = [key for key in reranker.metadata if key.startswith("refengine.")]
+    embedder = Embedder(Model.load(rewritten(reranker.path, tmp_path / "m.gguf", drop=ours)))
+    for scores in embedder.embed([theirs.ids, embedder.tokenize("the play", "a cafe")]):
+        assert nmse(scores, expected) < 1e-6
+    with pytest.raises(InvalidArgument, match="97 tokens, and n_ctx is 96"):  # no length is named
+        embedder.embed("a " * 95)
+
+
+def test_one_text_has_one_token_type_even_if_it_spells_sep(bert, reranker):
+    text = "the play [SEP] a cafe"
+    x, scores = by_the_paper(bert_tokenizer().encode(text).ids)
+    assert nmse(Embedder(bert, "none").embed(text, normalize=False), x) < 1e-6
+    assert nmse(Embedder(reranker).embed(text), scores) < 1e-6
+
+
 def test_a_decoders_vectors_are_those_that_its_logits_are_made_of(model):
     (ids,) = inputs_of(20)
     (x,) = Embedder(model, "none").embed([ids], normalize=False)
@@ -116,7 +146,7 @@ def test_shapes_and_defaults(bert, reranker, model):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        (["a", "a " * 95], "input 1 has 97 tokens, and n_ctx is 96"),
+        (["a", [9] * 97], "input 1 has 97 tokens, and n_ctx is 96"),
         ([""], "input 0 is empty"),
         ([[]], "input 0 is empty"),
         ([[1, 999]], "input 0: token ids must be from 0"),
@@ -165,3 +195,49 @@ def test_an_encoder_has_no_context(bert):
 def test_what_cannot_be_computed_is_refused(encoder, tmp_path, changes, message):
     with pytest.raises(ModelError, match=message):
         Embedder(Model.load(rewritten(encoder, tmp_path / "m.gguf", changes)))
+
+
+@pytest.mark.parametrize(
+    ("dropped", "message"), [("cls.weight", "lacks BERT's pooler"), ("token_types.weight", "relu")]
+)
+def test_a_classifier_that_llama_cpp_converts_wrongly_is_refused(
+    reranker, tmp_path, dropped, message
+):
+    file = reranker._file
+    kept = {n: file.floats(n, *file.shape(n)) for n in file.tensor_names() if n != dropped}
+    metadata = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in file.metadata.items()}
+    write_tensors(tmp_path / "m.gguf", metadata, kept)
+    with pytest.raises(ModelError, match=message):
+        Embedder(Model.load(tmp_path / "m.gguf"))
+
+
+def test_a_decoders_file_decides_its_pooling_and_must_be_causal(talking_model, tmp_path):
+    path = rewritten(talking_model, tmp_path / "mean.gguf", {"llama.pooling_type": 1})
+    assert Embedder(Model.load(path)).pooling == "mean"
+    path = rewritten(path, tmp_path / "both.gguf", {"llama.attention.causal": False})
+    with pytest.raises(ModelError, match="attention that is not causal"):
+        Embedder(Model.load(path))
+
+
+def test_the_command_scores_pairs_and_reports_a_cut(cli, reranker):
+    lines = "the play\ta cafe\nthe play\t" + "a " * 100
+    code, out, err = cli("embed", reranker.path, "-p", lines, "--embd-output-format", "array")
+    pairs = [("the play", "a cafe"), ("the play", "a " * 91)]
+    expected = [by_the_paper(e.ids, e.type_ids)[1] for e in bert_tokenizer().encode_batch(pairs)]
+    assert code == 0 and nmse(np.array(json.loads(out)), np.array(expected)) < 1e-6
+    assert (
+        err == "warning: input 1 has 105 tokens, and is cut to the model's max_seq_length of 96\n"
+    )
+
+
+def test_the_command_takes_adapters_and_overrides(cli, bert, tmp_path):
+    lora = tmp_path / "lora.gguf"
+    write_adapter(lora, bert, factors(bert, ["blk.0.attn_v.weight"]))
+    flags = "--lora", lora, "--override-kv", "bert.pooling_type=int:2", "--embd-normalize", -1
+    code, out, _ = cli("embed", bert.path, "-p", "the play", *flags, "--embd-output-format", "raw")
+    adapted, plain = (
+        Embedder(each, "cls").embed("the play", normalize=False)
+        for each in (Model.load(bert.path, lora=lora), bert)
+    )
+    assert code == 0 and np.array_equal(np.float32(out.split()), adapted)
+    assert not np.array_equal(adapted, plain)

@@ -19,13 +19,14 @@ from .terminal import show
 @click.command()
 @options.model
 @options.quantize
+@options.adapters
 @options.prompt
+@click.option("--prompt-name", help="Which of the model's own prompts goes before each input.")
 @click.option("--pooling", type=click.Choice(POOLING_TYPES), help="[default: the model's]")
 @click.option(
     "--embd-normalize",
     type=click.IntRange(-1, 2**31 - 1),
-    default=2,
-    help="-1 for none, 0 for the range of int16, or the p of a p-norm.",
+    help="-1 for none, 0 for the range of int16, or the p of a p-norm.  [default: the model's]",
 )
 @click.option("--embd-separator", default="\n", help="Between inputs.", show_default="newline")
 @click.option(
@@ -40,21 +41,35 @@ from .terminal import show
 @click.option("-t", "--threads", type=options.THREADS, help="-1 for every core.")
 @options.kernels
 @options.as_json
-def embed(embd_normalize: int, embd_output_format: str | None, as_json: bool, **flags: Any) -> None:
+def embed(
+    embd_normalize: int | None, embd_output_format: str | None, as_json: bool, **flags: Any
+) -> None:
     """Print the embedding of each line of a text, or a reranker's score for it."""
     text = options.one_prompt(flags["prompt"], flags["file"])
     if not flags["embd_separator"] or not flags["cls_separator"]:
         raise click.UsageError("a separator cannot be empty")
     if as_json and embd_output_format in ("array", "raw"):
         raise click.UsageError(f"--json does not go with --embd-output-format {embd_output_format}")
-    model = Model.load(options.one_model(flags["model"], flags["model_option"]), flags["quantize"])
-    settings = flags["pooling"], flags["ctx_size"], flags["threads"], flags["kernels"]
-    embedder = Embedder(model, *settings)
+    source = options.one_model(flags["model"], flags["model_option"])
+    embedder = Embedder(
+        Model.load(source, flags["quantize"], **options.load_options(flags)),
+        pooling=flags["pooling"],
+        n_ctx=flags["ctx_size"],
+        n_threads=flags["threads"],
+        kernels=flags["kernels"],
+    )
 
-    ranks, lines = embedder.pooling == "rank", text.split(flags["embd_separator"])
-    texts = [line.split(flags["cls_separator"], 1) if ranks else [line] for line in lines]
-    results = embedder.embed([embedder.tokenize(*each) for each in texts], normalize=False)
-    rows = normalized(np.vstack(results), -1 if ranks else embd_normalize)  # a token's, with "none"
+    ranks, inputs = embedder.pooling == "rank", []
+    for line in text.split(flags["embd_separator"]):
+        query, separator, document = line.partition(flags["cls_separator"])
+        if ranks and separator:
+            inputs.append(embedder.tokenize(query, document, flags["prompt_name"]))
+        else:
+            inputs.append(embedder.tokenize(line, prompt_name=flags["prompt_name"]))
+    if ranks or embd_normalize is None:
+        rows = np.vstack(embedder.embed(inputs))  # a token's, with "none"
+    else:
+        rows = normalized(np.vstack(embedder.embed(inputs, normalize=False)), embd_normalize)
     if not np.isfinite(rows).all():
         raise ModelError("the embeddings are not finite: the model's weights may be damaged")
 

@@ -23,6 +23,8 @@ class Pooling:
 
     def __init__(self, hp: Hyperparameters, name: str | None, is_encoder: bool) -> None:
         file, self.is_encoder = hp.file, is_encoder
+        if reason := file.get("refengine.embedding.refusal", str, ""):
+            raise ModelError(f"its embeddings cannot be computed: {reason}")
         self.n_embd = hp.count("embedding_length_out", hp.n_embd)  # of the result
         has_matrix = "cls.output.weight" in file
         self.projection = None
@@ -40,26 +42,38 @@ class Pooling:
             self._load_classifier(hp)
 
     def _load_classifier(self, hp: Hyperparameters) -> None:
-        activation = hp.get("classifier.activation", str, "tanh")
+        if self.is_encoder and "cls.weight" not in hp.file:
+            raise ModelError(
+                "the classifier lacks BERT's pooler (cls.weight), which llama.cpp's converter "
+                "drops, so its scores would be wrong: load the Hugging Face checkpoint instead"
+            )
+        # DistilBERT is stored as a BERT without token types, and its head has a ReLU.
+        is_distilled = self.is_encoder and "token_types.weight" not in hp.file
+        activation = hp.get("classifier.activation", str, "relu" if is_distilled else "tanh")
         hp.refuse(f"the classifier activation {activation!r}", activation != "tanh")
         by_mean = hp.get("classifier.pooling_type", int, -1) == POOLING_TYPES.index("mean")
         hp.refuse("mean pooling before a classifier", by_mean)
         hp.refuse("a norm in the classifier", "cls.norm.weight" in hp.file)
         self.n_embd = len(hp.get("classifier.output_labels", list, [])) or 1
+        hp.refuse("a softmax over one label", self.n_embd == 1 and not self.is_encoder)
+        self.has_sigmoid = hp.file.get("refengine.embedding.sigmoid", bool, False)
         self.dense = None  # BERT's pooler
         if "cls.weight" in hp.file:
             self.dense = Linear(hp.file, "cls", hp.n_embd, hp.n_embd)
         self.classifier = Linear(hp.file, "cls.output", hp.n_embd, self.n_embd)
 
-    def __call__(self, ops: Ops, x: Floats) -> Floats:
-        """One text's vectors [T, E] -> [n_embd], or with "none" [T, n_embd]."""
+    def __call__(self, ops: Ops, x: Floats, n_prompt: int) -> Floats:
+        """One text's vectors [T, E] -> [n_embd], or with "none" [T, n_embd].
+
+        n_prompt: how many tokens at the start do not count towards an embedding.
+        """
         if self.projection:
             x = numbers_of(self.projection(ops, Activation(x)))
         match self.name:
             case "mean":
-                return x.mean(axis=0, dtype=np.float64).astype(np.float32)
+                return x[n_prompt:].mean(axis=0, dtype=np.float64).astype(np.float32)
             case "cls":
-                return x[0]
+                return x[n_prompt]
             case "last":
                 return x[-1]
             case "rank":  # in a decoder, only the last token has seen the whole text
@@ -72,7 +86,7 @@ class Pooling:
             ops.soft_cap(x, 1.0)  # tanh
         scores = self.classifier(ops, x)
         if self.is_encoder:
-            return numbers_of(scores)[0]
+            return numbers_of(ops.sigmoid(scores) if self.has_sigmoid else scores)[0]
         # A decoder's scores are probabilities. The router's softmax has the same bits on any CPU.
         everyone = Routing(self.n_embd, softmax=True)
         labels, shares = map(numbers_of, ops.route(scores, np.zeros(self.n_embd, "f4"), everyone))

@@ -6,8 +6,13 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
+
+from refengine.embedder import Embedder, normalized
+from refengine.errors import ModelError
+from refengine.kernels.jit import Floats
 
 from . import limits
 from .bodies import Body
@@ -22,40 +27,65 @@ class Embeddings(Body):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    embd_normalize: int | None = Field(None, ge=-1, lt=2**31)  # llama-server's
+    prompt_name: str | None = None
 
 
 async def embeddings(request: Request) -> Response:
     service, worker = request.app.state.service, request.app.state.worker
     body = await Embeddings.of(request)
-    inputs = service.each_prompt(body.input, "input", limits.EMBEDDING_INPUTS)
-    embedder = await worker.call(lambda: service.embedder)
+    texts = service.each_prompt(body.input, "input", limits.EMBEDDING_INPUTS)
+    if not all(isinstance(text, str) for text in texts):
+        raise Refusal(
+            "input must be a text or a list of texts. Token ids are refused, since clients make "
+            "them with OpenAI's vocabulary and not this model's. In LangChain's OpenAIEmbeddings, "
+            "set check_embedding_ctx_length=False",
+            param="input",
+        )
+    try:
+        embedder = await worker.call(lambda: service.embedder)
+    except ModelError as error:  # no fault of the server's, and asking again will not help
+        raise Refusal(str(error)) from None
     if embedder.pooling in ("none", "rank"):
         raise Refusal(f"the pooling {embedder.pooling} gives no vector for a text: set --pooling")
     if body.dimensions not in (None, embedder.n_embd):
         raise Refusal(f"dimensions must be the model's, {embedder.n_embd}", param="dimensions")
-    tokenized = await asyncio.to_thread(_embedding_inputs, service, inputs)
+    tokenized, n_cut = await asyncio.to_thread(_inputs, service, texts, body.prompt_name)
 
     data: list[Json] = []
     for start in range(0, len(tokenized), _EMBEDDED_AT_ONCE):
         group = tokenized[start : start + _EMBEDDED_AT_ONCE]
-        for vector in await worker.call(partial(embedder.embed, group)):
+        for vector in await worker.call(partial(_vectors, embedder, group, body.embd_normalize)):
             if not np.isfinite(vector).all():
                 raise Refusal("the embeddings are not finite: the weights may be damaged", 500)
             is_packed = body.encoding_format == "base64"
             value = (
                 base64.b64encode(vector.astype("<f4")).decode() if is_packed else vector.tolist()
             )
-            data.append({"object": "embedding", "index": len(data), "embedding": value})
+            cut = {"truncated_tokens": n_cut[len(data)]} if n_cut[len(data)] else {}
+            data.append({"object": "embedding", "index": len(data), "embedding": value, **cut})
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, tokenized)))
     return json_response({"object": "list", "model": service.name, "data": data, "usage": usage})
 
 
-def _embedding_inputs(service: Service, inputs: list[Any]) -> list[list[int]]:
-    tokenized, n_ctx = [], service.embedder.n_ctx
-    for i, each in enumerate(inputs):
-        service.check_length(each)
-        tokens = service.tokens_of(each, "input") if each != "" else []
-        if len(tokens) > n_ctx:
-            raise too_long(f"input {i} has {len(tokens)} tokens of {n_ctx}")
-        tokenized.append(service.embedder._ids_of(tokens, f"input {i}"))
-    return tokenized
+def _inputs(
+    service: Service, texts: list[str], prompt_name: str | None
+) -> tuple[list[list[int]], list[int]]:
+    """The tokens that the model reads of each text, and how many more it had."""
+    embedder, tokenized, n_cut = service.embedder, [], []
+    for i, text in enumerate(texts):
+        service.check_length(text)
+        whole = embedder.tokenize(text, prompt_name=prompt_name)
+        tokens = embedder.cut(whole)
+        if not text or not tokens:
+            raise Refusal(f"input {i} is empty", param="input")
+        if len(tokens) > embedder.n_ctx:
+            raise too_long(f"input {i} has {len(whole)} tokens of {embedder.n_ctx}")
+        tokenized.append(tokens)
+        n_cut.append(len(whole) - len(tokens))
+    return tokenized, n_cut
+
+
+def _vectors(embedder: Embedder, inputs: list[list[int]], norm: int | None) -> Floats:
+    vectors: Floats = embedder.embed(inputs, normalize=None if norm is None else False)
+    return vectors if norm is None else normalized(vectors, norm)

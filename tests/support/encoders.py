@@ -77,6 +77,22 @@ def write_modules(folder, pooling, *more):
     return folder
 
 
+def write_settings(folder, files):
+    """Add keys to a checkpoint's JSON files, given by name without the ending."""
+    for name, keys in files.items():
+        path = folder / f"{name}.json"
+        path.parent.mkdir(exist_ok=True)
+        before = json.loads(path.read_text()) if path.exists() else {}
+        path.write_text(json.dumps(before | keys))
+    return folder
+
+
+def write_embedder_folder(folder, files=None, more=("Normalize",)):
+    """A tiny BERT with mean pooling, as sentence-transformers saves one."""
+    pooling = {"word_embedding_dimension": WIDTH, "pooling_mode_mean_tokens": True}
+    return write_settings(write_modules(write_bert_folder(folder), pooling, *more), files or {})
+
+
 def converted(folder, type="f32"):
     convert_folder(folder, path := folder / f"{type}.gguf", type)
     return path

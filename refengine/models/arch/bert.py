@@ -58,19 +58,19 @@ class Bert(Encoder):
         self.n_positions = hp.count("context_length")
         self.embedding = Embedding(hp.file, "token_embd", n_vocab, hp.n_embd)
         self.positions = Embedding(hp.file, "position_embd", self.n_positions, hp.n_embd)
-        # A token's type tells which text of a pair it is in. Upstream gives all the first type.
-        self.first_type = None
+        self.types = None  # a token's type tells which text of a pair it is in
         if "token_types.weight" in hp.file:
             n_types = hp.file.count("tokenizer.ggml.token_type_count")
-            self.first_type = hp.file.floats("token_types.weight", n_types, hp.n_embd)[0]
+            table = hp.file.floats("token_types.weight", n_types, hp.n_embd)
+            self.types = table[[0, min(1, n_types - 1)]]  # with one type, both texts have it
         self.embedding_norm = LayerNorm(hp, "token_embd_norm", hp.n_embd)
         self.blocks = [Block(hp, layer) for layer in hp.layers]
         hp.file.ignore("cls.")  # a classifier's head, which pooling.py loads
 
     def forward(self, ops: EncoderOps) -> Activation:
         x = self.embedding(ops, ops.token_ids)  # [T, E]
-        if self.first_type is not None:
-            ops.add(x, self.first_type)
+        if self.types is not None:
+            ops.add_rows(x, self.types, ops.token_types)
         ops.add(x, self.positions(ops, ops.positions))
         x = self.embedding_norm(ops, x)
         for block in self.blocks:

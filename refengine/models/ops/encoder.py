@@ -14,7 +14,9 @@ from .plain import Ops
 class EncoderOps(Ops):
     """The inputs are laid end to end, so that they share each matmul and need no padding."""
 
-    def __init__(self, kernels: Kernels, inputs: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self, kernels: Kernels, inputs: Sequence[Sequence[int]], types: Sequence[Sequence[int]]
+    ) -> None:
         super().__init__(kernels)
         lengths = np.array([len(ids) for ids in inputs])
         stops = lengths.cumsum()
@@ -22,6 +24,7 @@ class EncoderOps(Ops):
         self._spans = np.stack([stops - lengths, stops], 1, dtype=np.int32).repeat(lengths, 0)
         self._rows = np.arange(stops[-1], dtype=np.int32)
         self.token_ids = Activation(np.concatenate(inputs, dtype=np.int32))  # [T]
+        self.token_types = Activation(np.concatenate(types, dtype=np.int32))  # [T]
         self.positions = Activation(self._rows - self._spans[:, 0])  # [T]
 
     def attend(self, q: Activation, k: Activation, v: Activation, scale: float) -> Activation:
