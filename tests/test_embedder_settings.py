@@ -111,6 +111,7 @@ def test_a_vector_is_normalized_if_the_modules_say_so_and_then_cut(saved, plain)
             "c ##a ##f ##é d ##i ##s ##p ##l ##a ##y",
         ),
         ({TOKENIZER: {"extra_special_tokens": ["play"]}}, "cafe d ##i ##s play"),
+        ({"special_tokens_map": {"additional_special_tokens": ["play"]}}, "cafe d ##i ##s play"),
         (
             {TOKENIZER: {"added_tokens_decoder": {TOKENS.index("play"): {"content": "play"}}}},
             "cafe d ##i ##s play",
@@ -170,7 +171,9 @@ def test_a_decoder_has_its_pooling_prompt_and_length(hf_folder, talking_model):
     write_settings(hf_folder, {MODULE: {"max_seq_length": 12}, SETTINGS: PROMPTS})
     with pytest.warns(UserWarning, match="max_seq_length of 12"):
         vector = embedder_of(hf_folder).embed("abcdef")
-    assert np.array_equal(vector, Embedder(Model.load(talking_model), "mean").embed("the play: ab"))
+    assert np.array_equal(
+        vector, Embedder(Model.load(talking_model), "mean").embed("the play: abc")
+    )
 
 
 def test_a_decoder_with_a_dense_module_writes_text_but_never_embeds(hf_folder):

@@ -50,7 +50,7 @@ class InputFormat:
     def tokenize(self, text: str, document: str | None, prompt_name: str | None) -> Input:
         if not isinstance(text, str) or not isinstance(document, str | None):
             raise InvalidArgument("a text, a query or a document must be a str")
-        tokenizer, prompt = self._model.tokenizer, self.prompt(prompt_name)
+        tokenizer, prompt = self._model.tokenizer, self._prompt(prompt_name)
         if document is not None and self._template:
             parts = {"{query}": prompt + text, "{document}": document}
             filled = re.sub("{query}|{document}", lambda field: parts[field[0]], self._template)
@@ -65,7 +65,7 @@ class InputFormat:
             texts.append(range(start, len(ids)))
         return Input(ids + closing, texts, self._n_unpooled(prompt))
 
-    def prompt(self, name: str | None) -> str:
+    def _prompt(self, name: str | None) -> str:
         name = self._default_prompt_name if name is None else name
         if name not in ("", *self.prompts):
             known = ", ".join(self.prompts) or "none, so put its text in front yourself"

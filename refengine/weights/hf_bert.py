@@ -180,6 +180,9 @@ def wordpiece_metadata(folder: Path, config: Bert) -> dict[str, Any]:
         settings = read_json(settings_path, WordPieceSettings)
         if settings.is_berts:
             lowers, strips = settings.do_lower_case, settings.strip_accents
+    if not settings.added_tokens_decoder and (older := folder / "special_tokens_map.json").exists():
+        names = read_json(older, WordPieceSettings)
+        settings = settings.model_copy(update={k: v for k, v in names if v and "_token" in k})
     strips = lowers if strips is None else strips
     lowers |= transformer_module(folder).do_lower_case
 
@@ -188,7 +191,7 @@ def wordpiece_metadata(folder: Path, config: Bert) -> dict[str, Any]:
     kinds = {id: _kind(token, lowers or strips, path) for id, token in added.items()}
     for text in settings.special_tokens():
         if text not in ids:
-            raise ModelError(f"{settings_path}: the special token {text!r} is not in {path.name}")
+            raise ModelError(f"{folder}: the special token {text!r} is not in {path.name}")
         kinds[ids[text]] = TokenType.CONTROL
     known = {id: _token(text, kinds.get(id, TokenType.NORMAL)) for text, id in ids.items()}
     tokens, token_types, _ = columns(known, config.vocab_size, path)

@@ -98,7 +98,7 @@ class ModelSettings(BaseModel):
 
 
 class _OlderSettings(BaseModel):
-    """config.json, where a cross-encoder's activation used to be saved."""
+    """config.json, where older cross-encoders name their activation."""
 
     sentence_transformers: ModelSettings = ModelSettings()
     sbert_ce_default_activation_function: str | None = None

@@ -68,7 +68,11 @@ def write_modules(folder, pooling, *more):
     """What sentence-transformers adds to a checkpoint."""
     kinds = "Transformer", "Pooling", *more
     modules = [
-        {"type": f"sentence_transformers.models.{kind}", "path": f"{i}_{kind}" if i else ""}
+        {
+            "name": str(i),
+            "type": f"sentence_transformers.models.{kind}",
+            "path": f"{i}_{kind}" if i else "",
+        }
         for i, kind in enumerate(kinds)
     ]
     (folder / "modules.json").write_text(json.dumps(modules))

@@ -83,7 +83,9 @@ def test_a_real_reranker_gives_the_scores_of_its_model_card():
 
 
 @pytest.fixture
-def library():
+def library(monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # or transformers wants the package called kernels
+    import_transformers()
     return pytest.importorskip("sentence_transformers")
 
 
@@ -139,6 +141,7 @@ TINY_TEXTS = ["The Café [SEP] playing", "display", "a b c D É " * 30]
             "tokenizer_config": {"do_lower_case": False},
             "sentence_bert_config": {"do_lower_case": True},
         },
+        {"tokenizer_config": {}, "special_tokens_map": {"additional_special_tokens": ["play"]}},
         {"config_sentence_transformers": PROMPTS | {"truncate_dim": 9}},
         {"config_sentence_transformers": PROMPTS, "1_Pooling/config": {"include_prompt": False}},
         {
@@ -153,7 +156,8 @@ def test_each_setting_means_what_it_does_in_sentence_transformers(library, tmp_p
     folder = write_embedder_folder(tmp_path, files, more)
     theirs = library.SentenceTransformer(str(folder), device="cpu")
     theirs.save(str(tmp_path / "saved"))  # in the library's newest layout
-    for each in folder, tmp_path / "saved":
+    # That turns the module's do_lower_case into a sequence of normalizers, which we refuse.
+    for each in [folder] if theirs[0].do_lower_case else [folder, tmp_path / "saved"]:
         expected = library.SentenceTransformer(str(each), device="cpu").encode(TINY_TEXTS)
         assert nmse(Embedder(Model.load(converted(each))).embed(TINY_TEXTS), expected) < 1e-6
 
