@@ -57,6 +57,12 @@ def test_a_long_text_is_cut_with_a_warning(saved, plain, files, length):
     assert embedder.max_seq_length == length and (vectors == plain.embed(fits)).all()
 
 
+def test_the_length_can_be_overridden(encoder):
+    model = Model.load(encoder, kv_overrides={"refengine.embedding.max_seq_length": 20})
+    embedder = Embedder(model)
+    assert len(embedder.cut(embedder.tokenize("a " * 50))) == 20
+
+
 def test_bare_ids_are_never_cut_and_n_ctx_still_refuses(saved, plain):
     embedder, ids = saved({MODULE: {"max_seq_length": 20}}), list(range(5, 50))
     assert np.array_equal(embedder.embed([ids]), plain.embed([ids]))

@@ -5,6 +5,7 @@ ops/                all that a model may compute with
 layers/             norms, matrices, attention, experts: what several architectures share
 decoder.py          what every decoder has: embed, blocks, output
 encoder.py          what an encoder has; arch/bert.py is one
+embedding_input.py  an embedding model's prompt, pair, token types and longest text
 pooling.py          from the vectors of a text's tokens to its embedding
 hyperparameters.py  the metadata
 overrides.py        what a user sets in place of it

@@ -56,7 +56,7 @@ class InputFormat:
             filled = re.sub("{query}|{document}", lambda field: parts[field[0]], self._template)
             return Input(tokenizer.encode(filled, add_special=False, parse_special=True))
 
-        opening, between, closing = tokenizer._opening(), tokenizer._between, tokenizer._closing
+        opening, between, closing = tokenizer.frame()
         ids = opening + tokenizer.encode(prompt + text, add_special=False, parse_special=True)
         texts = [range(len(opening), len(ids))]
         if document is not None:

@@ -68,7 +68,8 @@ def override_metadata(file: GgufFile, overrides: Mapping[str, Value]) -> None:
     if not isinstance(overrides, Mapping):
         raise InvalidArgument(f"kv_overrides must be a dict, not {overrides!r}")
     with file.blamed():
-        prefixes = f"{file.get('general.architecture', str)}.", "tokenizer.ggml."
+        architecture = file.get("general.architecture", str)
+    prefixes = f"{architecture}.", "tokenizer.ggml.", "refengine.embedding."
     for key, value in overrides.items():
         if not isinstance(key, str) or not key.startswith(prefixes):
             allowed = " or ".join(prefixes)

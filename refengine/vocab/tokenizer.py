@@ -142,10 +142,9 @@ class Tokenizer:
         ids = self._encode(text, parse_special)
         return self._opening() + ids + self._closing if add_special else ids
 
-    def _encode_pair(self, query: str, document: str) -> list[int]:
-        """A reranker's input. Neither text can spell a control token."""
-        first, second = (self._encode(text, parse_special=False) for text in (query, document))
-        return self._opening() + first + self._between + second + self._closing
+    def frame(self) -> tuple[list[int], list[int], list[int]]:
+        """The special tokens before a text, between the two texts of a pair, and at the end."""
+        return self._opening(), list(self._between), list(self._closing)
 
     def piece(self, token: int, special: bool = False) -> bytes:
         """One token's bytes, which may be part of a character. `special` shows control tokens."""

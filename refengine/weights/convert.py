@@ -24,7 +24,7 @@ from .hf_config import Config, Mapped
 from .hf_families import read_config
 from .hf_files import weight_names
 from .hf_generation import generation_metadata
-from .hf_pooling import embedding_metadata
+from .hf_modules import embedding_metadata
 from .hf_vocab import vocab_metadata
 from .writing import PlannedTensor, write_gguf
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, PositiveFloat
 from refengine.errors import ModelError
 
 from .hf_config import Config, Mapped, Size, read_json
-from .hf_pooling import transformer_module
+from .hf_modules import transformer_module
 from .hf_tokenizer import SPACE, Step
 from .hf_vocab import Token, columns
 

@@ -157,7 +157,7 @@ def test_embeddings_of_a_decoder(served, generator):
 
 def test_an_encoder_serves_only_embeddings(encoder):
     texts = [f"hello {i}" for i in range(40)]
-    with Served(encoder, "-t", 1) as served:
+    with Served(encoder, "-t", 1, "-c", 64) as served:
         result = served.client.embeddings.create(model="x", input=texts)
         vectors = np.float32([each.embedding for each in result.data])
         assert np.array_equal(vectors, Embedder(Model.load(encoder)).embed(texts))

@@ -18,7 +18,7 @@ from support.encoders import (
 
 from refengine import Embedder, Model
 from refengine.oracle.compare.verdicts import nmse
-from refengine.weights import hf_bert, hf_pooling
+from refengine.weights import hf_bert, hf_modules
 
 # [SEP], which is 3, only ends an input: upstream would give a second text the first token type.
 INPUTS = [[2, 9, 30, 3], [2, 3], [(7 * i * i + 5) % 37 + 4 for i in range(60)]]
@@ -206,7 +206,7 @@ def test_every_key_that_sentence_transformers_reads_is_classed(library, tmp_path
     theirs = library.SentenceTransformer(
         str(write_embedder_folder(tmp_path / "one")), device="cpu", truncate_dim=9
     )
-    ours = hf_pooling.TransformerModule, hf_pooling.PoolingModule, hf_pooling.NormalizeModule
+    ours = hf_modules.TransformerModule, hf_modules.PoolingModule, hf_modules.NormalizeModule
     for module, fields in zip(theirs, ours, strict=True):
         keys = inspect.signature(module.__init__).parameters
         assert not unclassed(keys, fields, "model_name_or_path")
@@ -214,4 +214,4 @@ def test_every_key_that_sentence_transformers_reads_is_classed(library, tmp_path
     for model in theirs, reranker:
         model.save(str(tmp_path / "saved"))
         keys = json.loads((tmp_path / "saved" / "config_sentence_transformers.json").read_text())
-        assert not unclassed(keys, hf_pooling.ModelSettings, "__version__ similarity_fn_name")
+        assert not unclassed(keys, hf_modules.ModelSettings, "__version__ similarity_fn_name")
