@@ -70,7 +70,7 @@ class Embedder:
         if isinstance(network, Encoder):
             self._runner, self._kernels = network, kernel_set(kernels, n_threads)
         else:
-            # Its size is fixed, because LongRoPE goes by it. Only cells that are used take memory.
+            # Only cells that are used take memory.
             self._runner = Context(
                 model,
                 self.n_ctx,
@@ -176,6 +176,7 @@ class Embedder:
         batch = Batch()
         for seq, ids in enumerate(group):
             batch.add(ids, seq=seq, logits="all")
+            self._runner.text_lengths[seq] = len(ids)
         self._runner.memory.clear()
         return self._runner._decode(batch, embeddings=True)[0]
 

@@ -25,16 +25,19 @@ def has_weights(listing: Collection[str]) -> bool:
 
 
 def weight_names(folder: Path, listing: Collection[str] | None = None) -> list[str]:
-    """As in transformers, model.safetensors if there is one, or else the files in the index.
+    """The files in the index, or else model.safetensors.
 
     listing: the repository's files, if `folder` holds only its descriptions so far.
     """
     if listing is None:
         listing = [path.name for path in folder.glob("model*")]
+    if _INDEX in listing:
+        shards = _indexed(folder / _INDEX)
+        is_left_over = not any(name in listing or (folder / name).exists() for name in shards)
+        if not (is_left_over and _WHOLE in listing):  # as it is when shards have been joined
+            return shards
     if _WHOLE in listing:
         return [_WHOLE]
-    if _INDEX in listing:
-        return _indexed(folder / _INDEX)
     counts = {shard[1] for name in listing if (shard := _SHARD.fullmatch(name))}
     if len(counts) > 1:
         raise ModelError(f"{folder}: there are shards of several models, and no {_INDEX}")

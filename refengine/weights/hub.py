@@ -45,15 +45,18 @@ def find_gguf(source: Source, quantize: str | None = None) -> Path:
         found = find_folder(source)
     if not found.is_dir():
         return found
-    name = re.sub(r"[^\w.-]", "_", Path(source).resolve().name)[:60]
+    whence = str(source) if _is_hub_id(source) else str(found.resolve())
+    name = re.sub(r"[^\w.-]", "_", Path(whence).name)[:60] + f"-{type}-{_digest(whence)}"
 
     def convert(target: Path) -> None:
         from .convert import write_converted  # its libraries are slow to import
 
         write_converted(found, target, type)
+        for outdated in set(target.parent.glob(f"{name}-*.gguf")) - {target}:
+            outdated.unlink(missing_ok=True)  # a process that has it mapped goes on unharmed
 
     try:
-        return kept_file(f"models/{name}-{_fingerprint(found)}-{type}.gguf", convert)
+        return kept_file(f"models/{name}-{_fingerprint(found)}.gguf", convert)
     except OSError as error:
         raise ModelError(f"cannot convert {source}: {error}") from None
 
@@ -134,4 +137,8 @@ def _fingerprint(folder: Path) -> str:
         stamp = file.stat()
         facts += file.relative_to(folder), file.resolve()
         facts += stamp.st_size, stamp.st_mtime_ns, stamp.st_ctime_ns
+    return _digest(facts)
+
+
+def _digest(facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -24,6 +25,7 @@ _WORDS = (
 def import_transformers():
     """With the checkout on sys.path, it would take our folder for the package called kernels."""
     sys.modules.setdefault("kernels", None)
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or it would then ask for that package
     return pytest.importorskip("transformers")
 
 

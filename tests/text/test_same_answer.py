@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 from support.adapters import factors, write_adapter
 
-from refengine import CacheFull, Context, Generator, InvalidArgument, Lookahead, Lookup, Model
+from refengine import (
+    CacheFull,
+    Context,
+    Embedder,
+    Generator,
+    InvalidArgument,
+    Lookahead,
+    Lookup,
+    Model,
+)
 from refengine.kernels.spec.doubles import exp
 from refengine.oracle.tiny.model import TinyModel
 from refengine.system import digests
@@ -184,6 +193,13 @@ def test_longrope_goes_by_the_length_of_the_text(phi, n_ctx, n_seq_max, draft, t
         assert finished(generator, prompts[i], 12).logprobs == expected[i]
         cached = finished(generator, prompts[i], 12, prompt_cache=tmp_path / "prompt")
         assert cached.logprobs == expected[i]
+
+
+def test_an_embedding_goes_by_the_length_of_its_own_text(phi):
+    short, long = PROMPT, PROMPT * 3
+    found = Embedder(phi).embed([short, long])
+    assert (found[0] == Embedder(phi, n_ctx=256).embed([short])[0]).all()
+    assert (found[1] == Embedder(phi, n_ctx=300).embed([long])[0]).all()
 
 
 def test_a_dry_base_below_1_is_refused_everywhere(cli, talking_model):

@@ -7,13 +7,11 @@ import re
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 from support.checkpoints import SIZES, import_transformers, write_byte_level, write_checkpoint
 
 from refengine import Context, Generator, Model
 from refengine.text.sampling import sampler_for
 from refengine.weights.convert import convert_folder
-from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hf_families import FAMILIES
 from refengine.weights.hf_generation import UNIMPLEMENTED, GenerationConfig
 
@@ -155,15 +153,3 @@ def test_transformers_text_with_penalties_suppression_and_several_endings(transf
     usual = both(eos_token_id=2)
     assert both(eos_token_id=2, suppress_tokens=usual[2:4]) != usual
     assert both(eos_token_id=[2, 3, 4, usual[5]]) == usual[:6]
-
-
-def test_model_safetensors_comes_before_an_index(transformers, tmp_path):
-    write_checkpoint(tmp_path, "llama", SIZES, {})
-    weights = load_file(tmp_path / "model.safetensors")
-    save_file({name: 2 * each for name, each in weights.items()}, tmp_path / "old.safetensors")
-    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "old.safetensors")}
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False)
-    convert_folder(tmp_path, tmp_path / "ours.gguf", "f32")
-    ours = GgufFile(tmp_path / "ours.gguf").floats("output_norm.weight", SIZES["hidden_size"])
-    np.testing.assert_array_equal(ours, theirs.model.norm.weight.detach().numpy())

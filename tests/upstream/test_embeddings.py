@@ -83,8 +83,7 @@ def test_a_real_reranker_gives_the_scores_of_its_model_card():
 
 
 @pytest.fixture
-def library(monkeypatch):
-    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # or transformers wants the package called kernels
+def library():
     import_transformers()
     return pytest.importorskip("sentence_transformers")
 

@@ -66,6 +66,17 @@ def test_a_bad_index(hf_folder, weight_map, message):
         find_gguf(hf_folder)
 
 
+def test_the_index_decides_unless_its_shards_are_gone(hf_folder, talking_model):
+    whole = (hf_folder / "model.safetensors").read_bytes()
+    split_weights(hf_folder, "a.safetensors")
+    save_file(OLD, hf_folder / "model.safetensors")
+    assert (kept := find_gguf(hf_folder, "f32")).read_bytes() == talking_model.read_bytes()
+    (hf_folder / "a.safetensors").unlink()
+    (hf_folder / "model.safetensors").write_bytes(whole)
+    assert find_gguf(hf_folder, "f32").read_bytes() == talking_model.read_bytes()
+    assert not kept.exists()  # the new conversion has replaced it
+
+
 def test_shards_of_two_models_without_an_index(hf_folder):
     split_weights(hf_folder, "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
     save_file(OLD, hf_folder / "model-00001-of-00001.safetensors")
