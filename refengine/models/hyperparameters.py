@@ -8,7 +8,7 @@ import numpy as np
 from refengine.errors import ModelError
 from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.layer_shape import LayerShape
-from refengine.memory.attention.shape import interleaved
+from refengine.memory.attention.shape import AttentionShape, interleaved
 from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
 from refengine.weights.gguf_file import GgufFile
@@ -112,6 +112,16 @@ class Hyperparameters:
         """The layers of a hybrid that have no attention."""
         return [i for i in self.layers if not self.of_layer("attention.head_count_kv", i, least=0)]
 
+    def alike(self, rope: Rope) -> Layout:
+        """The memory of a model in which all layers slide, or none does.
+
+        Upstream gives these a plain cache. So do we, so that saved state suits both.
+        """
+        some_slide = self.window() and len(self.sliding_layers(period=0)) < self.n_layer
+        self.refuse("a sliding window in only some layers", some_slide)
+        layers = {layer: self.heads(layer, rope) for layer in self.layers}
+        return {"base": AttentionShape(layers, mask_window=self.window())}
+
     def alternating(self, rope: Rope, sliding: list[int], window: Window) -> Layout:
         """The memory of a model whose sliding layers differ only in their RoPE."""
         own = self.as_trained(rope)
@@ -166,8 +176,9 @@ class Hyperparameters:
         ext_factor = scaling == "yarn" if given.yarn_ext_factor is None else given.yarn_ext_factor
         if ext_factor and (not 0 < scale <= 1 or yarn_context < 1):
             raise ModelError(f"YaRN cannot stretch a context of {yarn_context} by {1 / scale:g}")
-        # With YaRN, upstream works this factor out, and ignores the one that it is given.
-        gain = 1.0 if ext_factor or given.yarn_attn_factor is None else given.yarn_attn_factor
+        if ext_factor and given.yarn_attn_factor not in (None, 1):
+            raise ModelError("YaRN works out its own gain, so yarn_attn_factor cannot be given")
+        gain = 1.0 if given.yarn_attn_factor is None else given.yarn_attn_factor
 
         def read(name: str) -> tuple[float, ...]:
             if not factors or f"{name}.weight" not in self.file:

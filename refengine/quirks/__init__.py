@@ -1,7 +1,7 @@
 """Upstream's known defects. docs/defects.md has a reproduction of each.
 
-By default we do what llama.h and the mathematics say. Naming a quirk reproduces the defect
-instead, and agreeing with upstream then is what proves the diagnosis.
+By default we do what llama.h, the mathematics and a model's makers say. Naming a quirk reproduces
+the defect instead, and agreeing with upstream then is what proves the diagnosis.
 
 Each defect is a small subclass of the right code, which knows nothing of it.
 
@@ -12,4 +12,5 @@ recurrent.py   defects of the recurrent cache
 compressed.py  defects of the compressed cache
 decoding.py    defects in how a decode is planned
 loading.py     defects in how a state is loaded
+vocabulary.py  defects of the tokenizer
 """

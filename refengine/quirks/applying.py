@@ -1,9 +1,13 @@
-"""Giving the parts of a context the defects that its quirks name."""
+"""Giving the parts of a context, or a tokenizer, the defects that quirks name."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import TypeVar
 
-from . import attention, compressed, decoding, loading, names, recurrent
+from refengine.vocab.tokenizer import Tokenizer
+from refengine.weights.hub import Source
+
+from . import attention, compressed, decoding, loading, names, recurrent, vocabulary
 
 T = TypeVar("T")
 
@@ -16,6 +20,7 @@ _DEFECTS: dict[str, type] = {
     names.MLA_SHIFT_HADAMARD: attention.MlaShiftHadamard,
     names.YARN_SHIFT_GAIN: attention.YarnShiftGain,
     names.MSA_DENSE_FALLBACK: attention.MsaDenseFallback,
+    names.WINDOW_IGNORED: attention.WindowIgnored,
     names.SAVE_BEFORE_UPDATE: attention.SaveBeforeUpdate,
     names.EMPTY_LOAD_KEEPS: attention.EmptyLoadKeeps,
     names.LOAD_BEFORE_UPDATE: attention.LoadBeforeUpdate,
@@ -28,6 +33,23 @@ _DEFECTS: dict[str, type] = {
     names.FAILED_LOAD_RESIDUE: loading.FailedLoadResidue,
 }
 _WITH_ANY_QUIRK = attention.CopiesWholeStreams, decoding.UpdatesFirst
+TOKENIZER_QUIRKS: dict[str, type[Tokenizer]] = {
+    "nfc-ignored": vocabulary.NfcIgnored,
+    "prepend-scheme-ignored": vocabulary.PrependSchemeIgnored,
+    "html-tag-ends": vocabulary.HtmlTagEnds,
+    "special-token-matching": vocabulary.SpecialTokenMatching,
+    "ascii-letter-case": vocabulary.AsciiLetterCase,
+    "missing-byte-splits": vocabulary.MissingByteSplits,
+    "wordpiece-words": vocabulary.WordPieceWords,
+}
+
+
+def tokenizer_with_quirks(source: Source, quirks: str | Iterable[str] = "upstream") -> Tokenizer:
+    """As `Tokenizer.load`, with the named defects of llama.cpp, or by default with all of them."""
+    named = names.parse_quirks(quirks, TOKENIZER_QUIRKS)
+    defects = [defect for name, defect in TOKENIZER_QUIRKS.items() if name in named]
+    defective: type[Tokenizer] = type(Tokenizer.__name__, (*defects, Tokenizer), {})
+    return defective.load(source)
 
 
 def with_quirks(part: T, quirks: frozenset[str]) -> T:

@@ -9,6 +9,7 @@ import numpy as np
 from refengine.kernels.jit import Floats, Ints
 from refengine.memory.attention.cache import AttentionCache
 from refengine.memory.attention.storage import LayerStorage
+from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Placement, Write
 from refengine.memory.saved import SavedStream
 
@@ -78,6 +79,12 @@ class MsaDenseFallback(AttentionCache):
             layers = {i: PicksEveryBlock(**vars(layer)) for i, layer in self.layers.items()}
             cache = replace(cache, layers=layers)
         return cache, writes
+
+
+class WindowIgnored(AttentionCache):
+    @property
+    def attended(self) -> Window:
+        return self.shape.window
 
 
 class SaveBeforeUpdate(AttentionCache):

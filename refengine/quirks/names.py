@@ -1,6 +1,6 @@
 """The names of upstream's known defects, and what each means."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from refengine.errors import InvalidArgument
 
@@ -21,6 +21,7 @@ RECURRENT_NEGATIVE = "recurrent-negative-position"
 COMPRESSED_SHIFT = "compressed-shift"
 ERASE_BEFORE_UPDATE = "erase-before-update"
 SHARED_STATE_SHIFT = "shared-state-shift"
+WINDOW_IGNORED = "window-ignored"
 
 QUIRKS = {
     SEQ_DIV_REVERSED: "`seq_div` rotates keys the wrong way",
@@ -40,15 +41,16 @@ QUIRKS = {
     COMPRESSED_SHIFT: "a compressed cache that cannot shift lets its window be shifted, wrongly",
     ERASE_BEFORE_UPDATE: "a copy of a sequence loses its blocks if the original is removed",
     SHARED_STATE_SHIFT: "shifting a copy moves the recurrent state of its source in another stream",
+    WINDOW_IGNORED: "every token is attended to, though the file gives a sliding window",
 }
 
 
-def parse_quirks(names: str | Iterable[str]) -> frozenset[str]:
+def parse_quirks(names: str | Iterable[str], known: Collection[str] = QUIRKS) -> frozenset[str]:
     if isinstance(names, str):
-        names = QUIRKS if names == "upstream" else [names]
+        names = known if names == "upstream" else [names]
     if not isinstance(names, Iterable):
         raise InvalidArgument(f"quirks must be a name or several, not {names!r}")
     chosen = frozenset(names)
-    for name in chosen - QUIRKS.keys():
-        raise InvalidArgument(f"unknown quirk {name!r}; the quirks are {', '.join(QUIRKS)}")
+    for name in chosen.difference(known):
+        raise InvalidArgument(f"unknown quirk {name!r}; the quirks are {', '.join(known)}")
     return chosen

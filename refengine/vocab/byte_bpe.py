@@ -26,11 +26,8 @@ _SYMBOL_OF = {byte: symbol for symbol, byte in BYTE_OF.items()}
 
 class ByteBpe:
     def __init__(self, how: PreTokenizer, tokens: list[str], merges: list[str]) -> None:
-        self._how, self._n_vocab = how, len(tokens)
-        # A vocabulary may lack some bytes. Those are dropped, but only after they have kept their
-        # neighbours from merging, so they are given ids.
+        self._how = how
         vocab = dict(zip(tokens, range(len(tokens)), strict=True))
-        vocab |= {symbol: len(tokens) + b for symbol, b in BYTE_OF.items() if symbol not in vocab}
         pairs = [merge.partition(" ")[::2] for merge in dict.fromkeys(merges)]
         try:
             self._bpe = BPE(vocab, pairs, ignore_merges=self._how.whole_words)
@@ -42,8 +39,9 @@ class ByteBpe:
         return [id for word in self._how.words(text) for id in encode_word(word)]
 
     def _encode_word(self, word: str) -> list[int]:
+        """A byte that the vocabulary lacks is dropped, as it was in training."""
         symbols = word.encode().decode("latin-1").translate(_SYMBOL_OF)
-        return [token.id for token in self._bpe.tokenize(symbols) if token.id < self._n_vocab]
+        return [token.id for token in self._bpe.tokenize(symbols)]
 
     def spell(self, token: str) -> bytes:
         return b"".join(bytes([BYTE_OF[c]]) if c in BYTE_OF else c.encode() for c in token)

@@ -1,7 +1,6 @@
 """How each BPE vocabulary cuts text into words, by its `tokenizer.ggml.pre`.
 
-Each pattern cuts the pieces left by the one before. No token spans two words. Where upstream cuts
-otherwise than the model's own tokenizer, these follow upstream.
+Each pattern cuts the pieces left by the one before. No token spans two words.
 """
 
 import warnings
@@ -14,6 +13,11 @@ from refengine.errors import ModelError
 from refengine.weights.gguf_file import GgufFile
 
 SPACE = "\u2581"  # how SentencePiece, and the vocabularies made from it, spell a space
+# Letters that have no case count as both.
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+LONG_S = "\u017f"  # a pattern that ignores case takes it for an s
+# The tokenizers of Qwen, GPT-NeoX and Cohere bring text to Unicode's NFC. Older files do not say.
+USUALLY_NFC = "qwen2", "qwen35", "deepseek-r1-qwen", "mpt", "olmo", "command-r"
 
 
 class PreTokenizer(NamedTuple):
@@ -67,7 +71,7 @@ def _with_a_space_before_each_line(text: str) -> str:
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_CONTRACTION = r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]"
+_CONTRACTION = rf"'[sS{LONG_S}tTmMdD]|'[rRvV][eE]|'[lL][lL]"
 _ENDING = f"(?:{_CONTRACTION})?"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+"
@@ -89,16 +93,12 @@ def _llama3(
     return f"{_CONTRACTION}|{_LEAD}{letters}|{digits}|{signs}|{spaces}"
 
 
+def _camel_case(ending: str, upper: str = UPPER, lower: str = LOWER) -> str:
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
 def _by_case(ending: str, digits: str) -> str:
-    """Cuts CamelCase. Upstream knows the case of ASCII letters only, so others count as both."""
-    upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
-    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
-    return rf"{words}|{digits}|{_SIGNS}[\r\n/]*|{_SPACES}"
-
-
-def _any_case(others: str) -> str:
-    """For patterns that name upper and lower case, which upstream both reads as any letter."""
-    return rf"{_LEAD}[\p{{L}}\p{{M}}]+{_ENDING}|{others}|{_SPACES}"
+    return rf"{_camel_case(ending)}|{digits}|{_SIGNS}[\r\n/]*|{_SPACES}"
 
 
 def _ranges(listed: str) -> str:
@@ -141,8 +141,8 @@ _YOUTU_SCRIPTS = (
 _AFMOE_SCRIPTS = _ranges(
     "3400-4DBF 4E00-FAFF 3040-30FF FF65-FF9F 2F00-2FDF E40-EFF 1780-17FF 1000-109F 1100-11FF"
 )
-_HAN = _ranges("3400-4DBF 4E00-9FFF F900-FAFF 20000-2A6DF 2A700-2EBEF 2F800-2FA1F")
-_KIMI = rf"[{_HAN}]+|{_LEAD}[\p{{L}}--[{_HAN}]]+{_ENDING}|{_THREE_DIGITS}|{_SIGNS}[\r\n]*|{_SPACES}"
+_KIMI_WORDS = _camel_case(_ENDING, rf"[{UPPER}--\p{{Han}}]", rf"[{LOWER}--\p{{Han}}]")
+_KIMI = rf"\p{{Han}}+|{_KIMI_WORDS}|{_THREE_DIGITS}|{_SIGNS}[\r\n]*|{_SPACES}"
 
 
 def _cut(*patterns: str) -> PreTokenizer:
@@ -186,12 +186,11 @@ _NAMES = {
     "tekken pixtral": _TEKKEN,
     "tekken-num3": _TEKKEN._replace(patterns=(_by_case("", f"{_LATER_GROUP}|{_FIRST_GROUP}"),)),
     "nemotron-3.5-embed": _TEKKEN._replace(normalize=_without_tag_breakers),
-    "tiny_aya cohere2moe": _cut(_THOUSANDS, _any_case(rf"{_THREE_DIGITS}|{_SIGNS}[\r\n/]*")),
-    "youtu": PreTokenizer(
-        (_YOUTU_SCRIPTS, _any_case(rf"{_DIGIT}|{_SIGNS}[\r\n/]*")), whole_words=True
-    ),
+    "tiny_aya cohere2moe": _cut(_THOUSANDS, *_GPT4O.patterns),
+    "youtu": PreTokenizer((_YOUTU_SCRIPTS, _by_case(_ENDING, _DIGIT)), whole_words=True),
     "flint": PreTokenizer(
-        (_THREE_DIGITS, _HAN_AND_KANA, _any_case(_SYMBOLS)), endings=("<|user|>", "<|observation|>")
+        (_THREE_DIGITS, _HAN_AND_KANA, f"{_camel_case(_ENDING)}|{_SYMBOLS}|{_SPACES}"),
+        endings=("<|user|>", "<|observation|>"),
     ),
     "kimi-k2": _cut(_KIMI),
     # After DeepSeek

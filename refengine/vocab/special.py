@@ -1,4 +1,4 @@
-"""What upstream concludes about tokens from their spelling, whatever type the file gives them."""
+"""What follows from a token's spelling or a model's name, where GGUF files do not say it."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -79,14 +79,16 @@ def endings_and_kinds(
     return frozenset(endings), kinds
 
 
-def space_swallowers(file: GgufFile, special: Collection[str]) -> tuple[set[str], set[str]]:
+def space_swallowers(
+    file: GgufFile, special: Collection[str], phi3: str = "(?<![a-z])phi[- _]?3"
+) -> tuple[set[str], set[str]]:
     """The special tokens that take in the spaces before them, and those that take those after.
 
-    GGUF has no key for this, so upstream goes by the names of the models that were trained so.
+    Most files have no key for this, so it goes by the names of the models that were trained so.
     """
     name = file.get("general.name", str, "").lower()
     if re.search("jina-v2-(de|es|code)|mmbert", file.get("tokenizer.ggml.pre", str, "")):
         return {"<mask>"}, set()
-    if re.search("phi-?3", name):
+    if re.search(phi3, name):
         return set(), set(special) - {"<unk>", "<s>", "<|endoftext|>"}
     return {"[MASK]"} if "modern-bert" in name else set(), set()

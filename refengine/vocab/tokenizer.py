@@ -2,17 +2,26 @@
 
 import operator
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import regex
+from tokenizers.normalizers import NFC
 
 from refengine.errors import InvalidArgument, ModelError
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import Source, find_gguf
 
 from .byte_bpe import ByteBpe
-from .pre_tokenizers import PRE_TOKENIZERS, SPACE, PreTokenizer, lower_case, pre_tokenizer_of
+from .pre_tokenizers import (
+    PRE_TOKENIZERS,
+    SPACE,
+    USUALLY_NFC,
+    PreTokenizer,
+    lower_case,
+    pre_tokenizer_of,
+)
 from .sentencepiece import CharacterBpe, SentencePiece
 from .special import Kind, endings_and_kinds, space_swallowers
 from .wordpiece import WordPiece
@@ -26,11 +35,15 @@ _USUAL_IDS: dict[str, dict[str, int]] = {
     "bert": {"bos": 101, "unknown": 100, "seperator": 102},  # upstream's spelling
 }
 _WITHOUT_USUAL_BOS = "chatglm-bpe", "glm4", "glm5", "inkling2"
-_ASCII_SPACES = " \t\n\v\f\r"
+
+Parts = list[str | int]  # special tokens, and the texts between them
 
 
 class Tokenizer:
     """Get one from `model.tokenizer`, or from `Tokenizer.load`, which needs no weights."""
+
+    _byte_bpe, _word_piece = ByteBpe, WordPiece
+    _white_space = "".join(regex.findall(r"\p{White_Space}", "".join(map(chr, range(0x3001)))))
 
     def __init__(self, file: GgufFile) -> None:
         with file.blamed():
@@ -58,10 +71,14 @@ class Tokenizer:
             self._adds_bos |= how.forces_bos
             self._read_endings(file, model, named("seperator"))
 
-            ids = dict(zip(self._tokens, range(self.n_vocab), strict=True))
-            endings, changed_kinds = endings_and_kinds(ids, named, how.endings)
+            all_normal = np.full(self.n_vocab, Kind.NORMAL)
+            kinds = file.get("tokenizer.ggml.token_type", np.ndarray, all_normal).copy()
+            if len(kinds) != self.n_vocab:
+                raise ModelError(f"{self.n_vocab} tokens have {len(kinds)} token types")
+            endings, changed_kinds = endings_and_kinds(self._spellings(kinds), named, how.endings)
+            kinds[list(changed_kinds)] = list(changed_kinds.values())
             self.end_of_generation: frozenset[int] = endings
-            self._read_kinds(file, changed_kinds)
+            self._read_kinds(file, kinds)
             listed = file.get("tokenizer.ggml.suppress_tokens", np.ndarray, np.zeros(0, int))
             self.suppressed: frozenset[int] = frozenset(  # never to be sampled
                 int(id) for id in listed if 0 <= id < self.n_vocab
@@ -83,50 +100,79 @@ class Tokenizer:
         """Set up the encoding of the text between special tokens."""
         self._words: SentencePiece | ByteBpe | CharacterBpe | WordPiece
         self._adds_space = self._drops_spaces = self._lowers = False
-        self._opens_with_space: tuple[str, ...] = ()  # if not empty: what counts as one already
+        name = file.get("tokenizer.ggml.pre", str, "")
+        self._composes = file.get("tokenizer.ggml.normalizer.nfc", bool, name in USUALLY_NFC)
+        self._prepend_scheme = "never"
+        self._spaces: tuple[str, ...] = SPACE, " "  # what counts as a space in front
         if model == "llama":
             scores = file.get("tokenizer.ggml.scores", np.ndarray, np.zeros(self.n_vocab))
             self._words = SentencePiece(self._tokens, scores)
-            self._adds_space = file.get("tokenizer.ggml.add_space_prefix", bool, True)
+            if file.get("tokenizer.ggml.add_space_prefix", bool, True):
+                self._prepend_scheme = self._read_prepend_scheme(file, usual="sentencepiece")
+            self._adds_space = self._prepend_scheme != "never"
             return PreTokenizer((), adds_bos=True)
         if model == "bert":
             if unknown is None:
                 raise ModelError("a WordPiece vocabulary must name its token [UNK]")
-            self._words, self._adds_space = WordPiece(file, self._tokens, unknown), True
+            self._words, self._adds_space = self._word_piece(file, self._tokens, unknown), True
             return PreTokenizer((), forces_bos=True)
 
-        how = PRE_TOKENIZERS[model] if model == "gemma4" else pre_tokenizer_of(file)
-        if how is PRE_TOKENIZERS["kimi-k2"]:  # some of its files list no merges
+        how = PRE_TOKENIZERS[model] if model == "gemma4" else self._pre_tokenizer(file)
+        if name == "kimi-k2":  # some of its files list no merges
             merges = file.get("tokenizer.ggml.merges", list, [])
         else:
             merges = file.get("tokenizer.ggml.merges", list)
         if how.byte_level:
-            self._words = ByteBpe(how, self._tokens, merges)
+            self._words = self._byte_bpe(how, self._tokens, merges)
         else:
             self._words = CharacterBpe(how, self._tokens, merges, unknown)
         if model == "whitespace":
-            usually = how is not PRE_TOKENIZERS["whitespace"]
+            usually = name != "whitespace"
             self._lowers = file.get("tokenizer.ggml.normalizer.lowercase", bool, usually)
             self._drops_spaces = True
-        scheme = file.get("tokenizer.ggml.metaspace.prepend_scheme", str, "never")
-        if scheme == "first":
-            self._opens_with_space = (SPACE, " ") if how.escapes_spaces else (SPACE,)
-        elif scheme != "never":
-            raise ModelError(f"the metaspace prepend_scheme {scheme!r} is not implemented for BPE")
+        self._prepend_scheme = self._read_prepend_scheme(file, usual="never")
+        if self._prepend_scheme == "always":
+            raise ModelError("the metaspace prepend_scheme 'always' is not implemented for BPE")
+        self._spaces = self._spaces if how.escapes_spaces else (SPACE,)
         return how
 
-    def _read_kinds(self, file: GgufFile, changed: dict[int, Kind]) -> None:
-        all_normal = np.full(self.n_vocab, Kind.NORMAL)
-        kinds = file.get("tokenizer.ggml.token_type", np.ndarray, all_normal).copy()
-        if len(kinds) != self.n_vocab:
-            raise ModelError(f"{self.n_vocab} tokens have {len(kinds)} token types")
-        kinds[list(changed)] = list(changed.values())
+    def _pre_tokenizer(self, file: GgufFile) -> PreTokenizer:
+        return pre_tokenizer_of(file)
+
+    def _read_prepend_scheme(self, file: GgufFile, usual: str) -> str:
+        """Which texts between special tokens get a space in front.
+
+        "always" and "first" are Metaspace's, and pass over a text that starts with one.
+        "sentencepiece" gives one to every text.
+        """
+        scheme = file.get("tokenizer.ggml.metaspace.prepend_scheme", str, usual)
+        if scheme not in ("never", "first", "always", usual):
+            raise ModelError(f"the metaspace prepend_scheme {scheme!r} is not implemented")
+        return scheme
+
+    def _spellings(self, kinds: np.ndarray) -> dict[str, int]:
+        """The tokens whose spelling may tell their role. To Qwen, </s> is only an HTML tag."""
+        ids = dict(zip(self._tokens, range(self.n_vocab), strict=True))
+        if (tag := ids.get("</s>")) is not None and kinds[tag] == Kind.NORMAL:
+            if tag not in (self.bos, self.eos):
+                del ids["</s>"]
+        return ids
+
+    def _read_kinds(self, file: GgufFile, kinds: np.ndarray) -> None:
         self._kinds = kinds.tolist()
         special = np.isin(kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))
         ids = [id for id in np.flatnonzero(special).tolist() if self._tokens[id]]
         self._special = sorted(ids, key=lambda id: -len(self._tokens[id].encode()))
         spellings = [self._tokens[id] for id in ids]
-        self._strips_before, self._strips_after = space_swallowers(file, spellings)
+
+        def flagged(flag: str) -> set[str]:
+            """Our converter keeps these flags of transformers' added tokens."""
+            return set(file.get(f"refengine.added_tokens.{flag}", list, []))
+
+        self._strips = flagged("lstrip"), flagged("rstrip")
+        if not any(self._strips):
+            self._strips = space_swallowers(file, spellings)
+        self._found_once_normalized = flagged("normalized")
 
     @classmethod
     def load(cls, path: Source) -> "Tokenizer":
@@ -184,40 +230,63 @@ class Tokenizer:
             if isinstance(part, int):
                 ids.append(part)
                 continue
-            part = part.replace(mark, "") if mark else part
-            if self._adds_space and (starts_afresh or ids):
-                part = " " + part
-            if self._opens_with_space and i == 0 and after is None:
-                part = part if part.startswith(self._opens_with_space) else SPACE + part
+            part = self._normalize(part.replace(mark, "") if mark else part)
+            is_first = i == 0 and after is None
+            if (starts_afresh or ids) and self._needs_space(part, is_first):
+                part = SPACE + part
             part = lower_case(part) if self._lowers else part
             for run in regex.findall(r"\S+", part) if self._drops_spaces else [part]:
                 ids += self._words.encode(run)
         return ids
 
-    def _partition(self, text: str, parse_special: bool) -> list[str | int]:
-        """Cut out the special tokens, the longest first."""
-        parts: list[str | int] = [text] if text else []
-        characters = set(text)
-        for id in self._special:
-            token = self._tokens[id]
-            is_wanted = parse_special or not self._is_control(id)
-            if is_wanted and characters.issuperset(token) and token in text:
-                parts = [each for part in parts for each in self._split(part, id)]
-        return parts
+    def _normalize(self, text: str) -> str:
+        if not self._composes or unicodedata.is_normalized("NFC", text):
+            return text
+        return str(NFC().normalize_str(text))  # with the Unicode tables that training used
 
-    def _split(self, part: str | int, id: int) -> list[str | int]:
-        if isinstance(part, int):
-            return [part]
-        token = self._tokens[id]
-        texts = part.split(token)
-        if token in self._strips_before:
-            texts[:-1] = [text.rstrip(_ASCII_SPACES) for text in texts[:-1]]
-        if token in self._strips_after:
-            texts[1:] = [text.lstrip(_ASCII_SPACES) for text in texts[1:]]
-        parts: list[str | int] = [texts[0]]
-        for text in texts[1:]:
-            parts += id, text
-        return [each for each in parts if each != ""]
+    def _needs_space(self, text: str, is_first: bool) -> bool:
+        if self._prepend_scheme == "always" or (self._prepend_scheme == "first" and is_first):
+            return not text.startswith(self._spaces)
+        return self._prepend_scheme == "sentencepiece"
+
+    def _partition(self, text: str, parse_special: bool) -> Parts:
+        """Cut out the special tokens. Some are looked for only once the rest is normalized."""
+        later = self._found_once_normalized
+        found = self._special_in(text, parse_special)
+        parts = self._split([text], {token: found[token] for token in found if token not in later})
+        if not later:
+            return parts
+        parts = [part if isinstance(part, int) else self._normalize(part) for part in parts]
+        found = self._special_in(self._normalize(text), parse_special)
+        return self._split(parts, {token: found[token] for token in found if token in later})
+
+    def _special_in(self, text: str, parse_special: bool) -> dict[str, int]:
+        """The special tokens that a text spells, the longest first."""
+        characters = set(text)
+        return {
+            token: id
+            for id in self._special
+            if parse_special or not self._is_control(id)
+            if characters.issuperset(token := self._tokens[id]) and token in text
+        }
+
+    def _split(self, parts: Parts, special: Mapping[str, int]) -> Parts:
+        """From the left. Of several tokens that start at one place, the earlier in `special`."""
+        pattern = re.compile(f"({'|'.join(map(re.escape, special))})")
+        strips_before, strips_after = self._strips
+        result: Parts = []
+        for part in parts:
+            if isinstance(part, int) or not special:
+                result.append(part)
+                continue
+            pieces = pattern.split(part)  # text, token, text, ..., text
+            for i in range(1, len(pieces), 2):
+                if pieces[i] in strips_before:
+                    pieces[i - 1] = pieces[i - 1].rstrip(self._white_space)
+                if pieces[i] in strips_after:
+                    pieces[i + 1] = pieces[i + 1].lstrip(self._white_space)
+            result += (special[each] if i % 2 else each for i, each in enumerate(pieces))
+        return [each for each in result if each != ""]
 
     def _is_control(self, token: int) -> bool:
         return self._kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)

@@ -1,10 +1,11 @@
 """tokenizer.json, and which of the tokenizers that GGUF can name it describes."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import BaseModel
 from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
 
 from refengine.errors import ModelError
 
@@ -39,7 +40,10 @@ _PRE_TOKENIZERS = {
 class AddedToken(BaseModel):
     content: str
     special: bool = False
+    lstrip: bool = False  # it takes in the white space before it
     rstrip: bool = False
+    normalized: bool = False  # it is looked for in the normalized text
+    single_word: bool = False
 
 
 class NumberedToken(AddedToken):
@@ -50,6 +54,10 @@ class _Bpe(BaseModel):
     type: Literal["BPE"] = "BPE"
     byte_fallback: bool = False
     ignore_merges: bool = False
+    dropout: Literal[0] | None = None
+    continuing_subword_prefix: Literal[""] | None = None
+    end_of_word_suffix: Literal[""] | None = None
+    unk_token: str | None = None
     vocab: dict[str, int]
     merges: list[str | tuple[str, str]]
 
@@ -60,6 +68,10 @@ class _Bpe(BaseModel):
         """If so, it makes no difference whether a word in the vocabulary is taken whole."""
         bpe = BPE(self.vocab, self.pairs())
         return all(len(bpe.tokenize(token)) == 1 for token in self.vocab.keys() - added)
+
+
+class _Inserted(BaseModel):
+    ids: list[int]
 
 
 class Step(BaseModel):
@@ -77,8 +89,11 @@ class Step(BaseModel):
     invert: bool = False
     content: str = ""
     prepend: str = ""
-    prepend_scheme: str = "always"
+    prepend_scheme: Literal["always", "first", "never"] = "always"
+    replacement: str = SPACE
+    split: bool = True
     single: list[dict[str, Any]] = []
+    special_tokens: dict[str, _Inserted] = {}
     cls: tuple[str, int] | None = None
     sep: tuple[str, int] | None = None
 
@@ -91,6 +106,13 @@ class Step(BaseModel):
                 return first, last
         return "", ""
 
+    def ids_of(self, piece: dict[str, Any]) -> list[int]:
+        """Of one piece of a post-processor's template. The piece for the text has none."""
+        match piece:
+            case {"SpecialToken": {"id": str(name)}} if name in self.special_tokens:
+                return self.special_tokens[name].ids
+        return []
+
     def summary(self) -> str:
         if self.type == "ByteLevel" and not self.add_prefix_space:
             return "gpt-2 words" if self.use_regex else "bytes"
@@ -99,8 +121,9 @@ class Step(BaseModel):
         if self.type == "Prepend" and self.prepend == SPACE:
             return "add a space"
         if self.type == "Metaspace":
-            is_bare = self.prepend_scheme == "never" or self.add_prefix_space is False
-            return "escape spaces" if is_bare else "Metaspace"
+            if self.split or self.replacement != SPACE:
+                return "Metaspace with split or another replacement"
+            return "never" if self.add_prefix_space is False else self.prepend_scheme
         if self.pattern == {"String": " "} and (self.type == "Split" or self.content == SPACE):
             return "escape spaces"  # Gemma splits at spaces when none is left
         keeps_matches = (self.behavior, self.invert) in (("Isolated", False), ("Removed", True))
@@ -126,6 +149,8 @@ class TokenizerFile(BaseModel):
         for step in _flat(self.normalizer):
             if step.type != "NFC":
                 raise ModelError(f"{path}: the normalizer {step.type} is not implemented")
+        if self.model.unk_token and not self.model.vocab.keys() >= set(ByteLevel.alphabet()):
+            raise ModelError(f"{path}: an unk_token for the bytes that it lacks is not implemented")
         steps = tuple(step.summary() for step in _flat(self.pre_tokenizer))
         if steps not in _PRE_TOKENIZERS:
             raise ModelError(f"{path}: the pre-tokenizer {steps} is not implemented")
@@ -143,19 +168,33 @@ class TokenizerFile(BaseModel):
             "is not implemented"
         )
 
-    def adds_space(self, path: Path) -> bool:
-        """For SentencePiece: whether a space is put before the text."""
+    def prepend_scheme(self, path: Path) -> str:
+        """For SentencePiece: Metaspace's word for where a space is put, or "sentencepiece" if it
+        is before every text, even one that starts with a space.
+        """
         steps = {step.summary() for step in _flat(self.normalizer) + _flat(self.pre_tokenizer)}
-        adding = {"add a space", "Metaspace"}
-        if unknown := sorted(steps - adding - {"escape spaces"}):
+        known = {"add a space", "always", "first", "never", "escape spaces"}
+        unknown = sorted(steps - known) + ["ignore_merges"] * self.model.ignore_merges
+        if unknown:
             raise ModelError(f"{path}: {unknown[0]} is not implemented with byte_fallback")
-        return bool(steps & adding)
+        if "add a space" in steps:
+            return "sentencepiece"
+        return next((scheme for scheme in ("always", "first") if scheme in steps), "never")
 
-    def wraps_text(self) -> tuple[bool, bool]:
-        """Whether a special token is put before the text, and whether after it."""
-        templates = [step.single for step in _flat(self.post_processor) if step.single]
-        first, last = (any("SpecialToken" in each[end] for each in templates) for end in (0, -1))
-        return first, last
+    def wrapping(self, path: Path) -> tuple[list[int], list[int]]:
+        """The ids that are put before a text, and those after it."""
+        ids: list[int | None] = [None]  # None stands for the text
+        for step in _flat(self.post_processor):
+            if step.cls and step.sep:
+                ids = [step.cls[1], *ids, step.sep[1]]
+            elif step.type == "TemplateProcessing":
+                ids = [id for piece in step.single for id in step.ids_of(piece) or ids]
+            elif step.type != "ByteLevel":  # which changes offsets only
+                raise ModelError(f"{path}: the post_processor {step.type} is not implemented")
+        if ids.count(None) != 1:
+            raise ModelError(f"{path}: its post_processor must hold the text once")
+        at = ids.index(None)
+        return cast(list[int], ids[:at]), cast(list[int], ids[at + 1 :])
 
     def composes(self) -> bool:
         """Whether text is brought to Unicode's NFC first."""

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gguf import TokenType
-from pydantic import BaseModel, RootModel
 
 from refengine.errors import ModelError
 
 from .hf_config import Config, read_json
 from .hf_tokenizer import SPACE, AddedToken, TokenizerFile
+from .hf_tokenizer_config import TokenizerConfig, added_tokens
 
 # Some models mark their control tokens `special: false`, so upstream also goes by the spelling.
 _LOOKS_SPECIAL = re.compile(
@@ -18,26 +18,13 @@ _LOOKS_SPECIAL = re.compile(
 )
 _ADDED_SCORE, _PADDING_SCORE = -1000.0, -10000.0  # as upstream's converter writes them
 
+Added = dict[int, AddedToken]
+
 
 class Token(NamedTuple):
     text: str
     kind: int
     score: float = _ADDED_SCORE
-
-
-class _NamedTemplate(BaseModel):
-    name: str
-    template: str
-
-
-class _TokenizerConfig(BaseModel):
-    bos_token: str | dict[str, Any] | None = None
-    eos_token: str | dict[str, Any] | None = None
-    add_bos_token: bool | None = None
-    add_eos_token: bool | None = None
-    add_prefix_space: bool | None = None
-    added_tokens_decoder: dict[int, AddedToken] = {}
-    chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
 
 
 def vocab_metadata(folder: Path, config: Config) -> dict[str, Any]:
@@ -48,62 +35,73 @@ def vocab_metadata(folder: Path, config: Config) -> dict[str, Any]:
             raise ModelError(f"{path} is missing, as is tokenizer.model: no other format is read")
         return {"tokenizer.ggml.model": "no_vocab"}
 
-    options = _options(folder / "tokenizer_config.json")
-    metadata: dict[str, Any] = {}
+    options = TokenizerConfig.of(folder)
     if file and not file.model.byte_fallback:
-        keys = _byte_level(file, config.vocab_size, path)
+        keys, added = _byte_level(folder, file, options, config.vocab_size)
     else:
-        added = _added_tokens(folder, file, options)
-        keys = _sentencepiece(folder, file, added, config.vocab_size)
-        if not file and options.add_prefix_space is not None:
-            keys["add_space_prefix"] = options.add_prefix_space
-        # GGUF has no key for tokens that swallow the spaces after them: upstream goes by this name.
-        needed = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
-        if any(token.rstrip for token in added.values()) and needed.issubset(keys["tokens"]):
-            metadata["general.name"] = "Phi-3"
-
+        keys, added = _sentencepiece(folder, file, options, config)
     keys |= _special_ids(options, config, keys["tokens"])
-    opens, closes = file.wraps_text() if file else (options.add_bos_token is None, None)
-    keys["add_bos_token"] = "bos_token_id" in keys and bool(opens or options.add_bos_token)
-    if "eos_token_id" in keys and (closes if file else options.add_eos_token):
-        keys["add_eos_token"] = True
-    metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return metadata | _chat_templates(folder, options)
+    keys |= _wrapping(path, file, options, keys)
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return metadata | _flags(folder, added, keys["tokens"]) | _chat_templates(folder, options)
 
 
-def _options(path: Path) -> _TokenizerConfig:
-    return read_json(path, _TokenizerConfig) if path.exists() else _TokenizerConfig()
-
-
-def _byte_level(file: TokenizerFile, n_vocab: int, path: Path) -> dict[str, Any]:
+def _byte_level(
+    folder: Path, file: TokenizerFile, options: TokenizerConfig, n_vocab: int
+) -> tuple[dict[str, Any], Added]:
+    path = folder / "tokenizer.json"
     pre = file.pre_tokenizer_name(path)
+    if options.add_prefix_space and options.names_class("", "GPT2Tokenizer", "Qwen2Tokenizer"):
+        raise ModelError(f"{folder}: add_prefix_space is not implemented for byte-level BPE")
+    added = added_tokens(folder, file, options, file.model.vocab)
     known = {id: Token(text, TokenType.NORMAL) for text, id in file.model.vocab.items()}
-    known |= {token.id: Token(token.content, kind_of(token)) for token in file.added_tokens}
+    known |= {id: Token(token.content, kind_of(token)) for id, token in added.items()}
     tokens, kinds, _ = columns(known, n_vocab, path)
     keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "token_type": kinds}
     keys |= {"merges": [" ".join(pair) for pair in file.model.pairs()]}
-    return keys | ({"normalizer.nfc": True} if file.composes() else {})
+    return keys | {"normalizer.nfc": file.composes()}, added
 
 
 def _sentencepiece(
-    folder: Path, file: TokenizerFile | None, added: dict[int, AddedToken], n_vocab: int
-) -> dict[str, Any]:
-    if file and not (folder / "tokenizer.model").exists():
-        path = folder / "tokenizer.json"
-        known, adds_space = _pieces_from_merges(file), False
-    else:
-        path = folder / "tokenizer.model"
-        known, adds_space = _pieces_from_model(path)
+    folder: Path, file: TokenizerFile | None, options: TokenizerConfig, config: Config
+) -> tuple[dict[str, Any], Added]:
+    from .hf_families import Phi3  # which imports this module, through BERT's
+
+    path = folder / "tokenizer.model"
+    known, adds_space = _pieces_from_model(path) if path.exists() else ({}, False)
+    scheme = "sentencepiece" if adds_space else "never"
     if file:  # it is what transformers reads
-        adds_space = file.adds_space(folder / "tokenizer.json")
+        scheme = file.prepend_scheme(folder / "tokenizer.json")
+        if len(file.model.vocab) > len(known):
+            known, path = _pieces_from_merges(file), folder / "tokenizer.json"
+
+    # This class sets the files' own scheme aside. transformers does not use it for Phi-3.
+    if options.names_class("LlamaTokenizer") and not isinstance(config, Phi3):
+        adds_space = (
+            scheme != "never" if options.add_prefix_space is None else options.add_prefix_space
+        )
+        scheme = ("always" if options.legacy else "first") if adds_space else "never"
+    elif not file and options.add_prefix_space is False:
+        scheme = "never"
+    elif not file and adds_space and options.legacy is False:
+        scheme = "first"
+
+    plain = {token.text: id for id, token in known.items() if token.kind == TokenType.NORMAL}
+    added = added_tokens(folder, file, options, plain)
+    # Gemma 3's text models list an image token that they have no row for.
+    added = {id: token for id, token in added.items() if id < config.vocab_size}
     for id, token in added.items():
-        if id < n_vocab:  # Gemma 3's text models list an image token that they have no row for
-            kind = kind_of(token)
-            text = token.content if kind == TokenType.CONTROL else token.content.replace(SPACE, " ")
-            known[id] = Token(text, kind)
-    tokens, kinds, scores = columns(known, n_vocab, path)
-    keys = {"model": "llama", "pre": "default", "tokens": tokens, "scores": scores}
-    return keys | {"token_type": kinds, "add_space_prefix": adds_space}
+        if token.normalized and file and scheme == "sentencepiece":  # it would take a space too
+            raise ModelError(f"{folder}: the normalized token {token.content!r} is not implemented")
+        kind = kind_of(token)
+        text = token.content if kind == TokenType.CONTROL else token.content.replace(SPACE, " ")
+        known[id] = Token(text, kind)
+    tokens, kinds, scores = columns(known, config.vocab_size, path)
+    keys: dict[str, Any] = {"model": "llama", "pre": "default", "tokens": tokens, "scores": scores}
+    keys |= {"token_type": kinds, "add_space_prefix": scheme != "never"}
+    if scheme in ("always", "first"):
+        keys["metaspace.prepend_scheme"] = scheme
+    return keys, added
 
 
 def _pieces_from_model(path: Path) -> tuple[dict[int, Token], bool]:
@@ -123,6 +121,8 @@ def _pieces_from_model(path: Path) -> tuple[dict[int, Token], bool]:
         raise ModelError(f"{path}: the normalizer {normalizer.name!r} is not implemented")
     if normalizer.remove_extra_whitespaces:
         raise ModelError(f"{path}: remove_extra_whitespaces is not implemented")
+    if not normalizer.escape_whitespaces or model.trainer_spec.treat_whitespace_as_suffix:
+        raise ModelError(f"{path}: only a {SPACE} before a word is implemented as its space")
     known = {}
     for id, piece in enumerate(model.pieces):  # GGUF numbers the types as SentencePiece does
         is_literal = piece.type == TokenType.USER_DEFINED
@@ -142,16 +142,19 @@ def _pieces_from_merges(file: TokenizerFile) -> dict[int, Token]:
     return known
 
 
-def _added_tokens(
-    folder: Path, file: TokenizerFile | None, options: _TokenizerConfig
-) -> dict[int, AddedToken]:
-    """Three files may list them. Of two entries for one id, that of the newer format counts."""
-    added = {}
-    if (path := folder / "added_tokens.json").exists():
-        ids = read_json(path, RootModel[dict[str, int]]).root
-        added = {id: AddedToken(content=text) for text, id in ids.items()}
-    added |= options.added_tokens_decoder
-    return added | {token.id: token for token in (file.added_tokens if file else ())}
+def _flags(folder: Path, added: Added, tokens: list[str]) -> dict[str, Any]:
+    """GGUF has no keys for how added tokens are found in a text, so these are our own."""
+    for token in added.values():
+        if token.single_word:
+            raise ModelError(f"{folder}: single_word, of {token.content!r}, is not implemented")
+    keys: dict[str, Any] = {}
+    for flag in "lstrip", "rstrip", "normalized":
+        if flagged := [tokens[id] for id, token in sorted(added.items()) if getattr(token, flag)]:
+            keys[f"refengine.added_tokens.{flag}"] = flagged
+    needed = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+    if "refengine.added_tokens.rstrip" in keys and needed.issubset(tokens):
+        keys["general.name"] = "Phi-3"  # upstream goes by this name
+    return keys
 
 
 def kind_of(token: AddedToken) -> int:
@@ -174,11 +177,10 @@ def columns(
     return [t.text for t in table], [int(t.kind) for t in table], [t.score for t in table]
 
 
-def _special_ids(options: _TokenizerConfig, config: Config, tokens: list[str]) -> dict[str, Any]:
+def _special_ids(options: TokenizerConfig, config: Config, tokens: list[str]) -> dict[str, Any]:
     ids = {}
     for role in ("bos", "eos"):
-        named, numbered = getattr(options, f"{role}_token"), getattr(config, f"{role}_token_id")
-        text = named.get("content") if isinstance(named, dict) else named
+        text, numbered = options.token(role), getattr(config, f"{role}_token_id")
         id = tokens.index(text) if text in tokens else numbered
         if isinstance(id, list):
             id = id[0] if id else None
@@ -187,13 +189,30 @@ def _special_ids(options: _TokenizerConfig, config: Config, tokens: list[str]) -
     return ids
 
 
-def _chat_templates(folder: Path, options: _TokenizerConfig) -> dict[str, Any]:
+def _wrapping(
+    path: Path, file: TokenizerFile | None, options: TokenizerConfig, ids: dict[str, Any]
+) -> dict[str, Any]:
+    """GGUF can only put BOS before a text and EOS after it."""
+    if not file:
+        wanted = {"bos": options.add_bos_token is not False, "eos": options.add_eos_token}
+    else:
+        before, after = file.wrapping(path)
+        for role, added in ("bos", before), ("eos", after):
+            if added not in ([], [ids.get(f"{role}_token_id")]):
+                raise ModelError(f"{path}: its post_processor adds {added}, not the {role}_token")
+        wanted = {"bos": bool(before) or options.add_bos_token, "eos": bool(after)}
+    return {
+        f"add_{role}_token": f"{role}_token_id" in ids and bool(wanted[role]) for role in wanted
+    }
+
+
+def _chat_templates(folder: Path, options: TokenizerConfig) -> dict[str, Any]:
     """Of several named templates, the one called default is the model's."""
     if (path := folder / "chat_template.jinja").exists():
         return {"tokenizer.chat_template": path.read_text("utf-8-sig")}
     found = options.chat_template
     if found is None:
-        found = _options(folder / "chat_template.json").chat_template
+        found = TokenizerConfig.read(folder / "chat_template.json").chat_template
     if isinstance(found, list):
         found = {each.name: each.template for each in found}
     named = {"default": found} if isinstance(found, str) else found or {}

@@ -13,6 +13,7 @@ from refengine.oracle.engines import our_text, play_text
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens
 from refengine.oracle.matrix.tokenizer_table import families
+from refengine.quirks.applying import tokenizer_with_quirks
 from refengine.text import sampling, stages
 from refengine.text.chat.template import Template
 from refengine.text.sampling import Sampler
@@ -30,17 +31,23 @@ FAULTS = [
     ("sentencepiece", "scores", SentencePiece.__init__, "-scores", "scores"),
     ("sentencepiece", "equal-scores", merging.merge, "ranked * n +", "(ranked * n - start) * n +"),
     ("sentencepiece", "byte-fallback", SentencePiece._encode_word, "encode()", "encode()[:1]"),
-    ("sentencepiece", "spaces", Tokenizer._encode, '" " + part', '" " + part.removeprefix(" ")'),
+    (
+        "sentencepiece",
+        "spaces",
+        Tokenizer._encode,
+        "SPACE + part",
+        'SPACE + part.removeprefix(" ")',
+    ),
     ("sentencepiece", "space-after-special", Tokenizer._encode, "starts_afresh or ids", "not ids"),
     ("sentencepiece", "pieces", SentencePiece.spell, '" ")', '" ", 1)'),
     ("special", "longest-special", Tokenizer._read_kinds, "-len(", "len("),
-    ("special", "control-as-text", Tokenizer._partition, "= parse_special or", "= True or"),
-    ("special", "user-defined-without-parse-special", Tokenizer._partition, " or not ", " and "),
+    ("special", "control-as-text", Tokenizer._special_in, "if parse_special or", "if True or"),
+    ("special", "user-defined-without-parse-special", Tokenizer._special_in, " or not ", " and "),
     ("special", "add-special", Tokenizer.encode, " + self._closing", ""),
     ("special", "control-hidden", Tokenizer.piece, "and not special", "and False"),
-    ("rstrip", "after", special.space_swallowers, "phi-?3", "phi3"),
+    ("rstrip", "after", special.space_swallowers, "search(phi3", 'search("phi3"'),
     ("rstrip", "exceptions", special.space_swallowers, '"<s>", ', ""),
-    ("lstrip", "before", Tokenizer._split, "text.rstrip(_ASCII_SPACES)", "text"),
+    ("lstrip", "before", Tokenizer._split, ".rstrip(self._white_space)", ""),
     ("merges", "by-rank", ByteBpe.__init__, "dict.fromkeys(merges)", "sorted(merges)"),
     ("llama-bpe", "unmerged-word", ByteBpe.__init__, "self._how.whole_words", "False"),
 ]
@@ -112,7 +119,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     assert right in source
     exec(source.replace(right, wrong.replace("HOT", HOT), 1), function.__globals__, scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
-    monkeypatch.setattr(our_text, "_tokenizer", Tokenizer.load)  # so that none is remembered
+    monkeypatch.setattr(our_text, "_tokenizer", tokenizer_with_quirks)  # so that none is remembered
     assert checking.run(checks_of(file)[case], OurEngine()).status == "failed"
 
 

@@ -1,11 +1,14 @@
 """GGUF files that hold a vocabulary and nothing else."""
 
+import json
 import os
 from itertools import pairwise
 
 from refengine.bench.upstream_runner import pinned_binding
 from refengine.vocab.byte_bpe import BYTE_OF
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS, SPACE
+from refengine.weights.hf_families import read_config
+from refengine.weights.hf_vocab import vocab_metadata
 from refengine.weights.writing import write_gguf
 
 # Tokens that the file calls normal, further keys, and which of them end generation beside EOS.
@@ -22,7 +25,8 @@ SPELLINGS = {
     ),
     "harmony": ("<|end|> <|return|> <|call|> <|channel|> <|start|>", {}, "<|return|> <|call|>"),
     "solar open": ("<|end|> <|flush|> <|calls|>", {}, "<|flush|> <|calls|>"),
-    "phi-3": ("<|end|> <|return|> </s> <|user|>", {}, "<|end|> <|return|> </s>"),
+    "phi-3": ("<|end|> <|return|> <|user|>", {}, "<|end|> <|return|>"),
+    "html": ("</s> <|im_end|>", {}, "<|im_end|>"),
     "gemma 4": ("</s> <|tool_response> <turn|>", {}, "<|tool_response> <turn|>"),
     "plamo": ("<|plamo:eos|> </s>", {"eot_token_id": 1}, "<|plamo:eos|>"),
     "flint": ("<|user|> <|observation|>", {"pre": "flint"}, "<|user|> <|observation|>"),
@@ -80,3 +84,15 @@ def upstreams_special_tokens(model):
     shown = [id for id in ids if c.llama_token_to_piece(vocab, id, text, 1, 0, False)]
     c.llama_model_free(loaded)
     return endings, shown
+
+
+def edit_json(path, **keys):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | keys))
+
+
+def convert_vocabulary(folder, config):
+    """The tokenizer files in a folder, as a GGUF file without weights."""
+    edit_json(folder / "config.json", **config)
+    metadata = vocab_metadata(folder, read_config(folder / "config.json"))
+    write_gguf(folder / "v.gguf", {"general.architecture": "llama"} | metadata, [])
+    return folder / "v.gguf"

@@ -10,7 +10,8 @@ import pytest
 from support.models import SMOLLM
 from support.vocabularies import SPELLINGS, write_revealing_vocabulary, write_vocabulary
 
-from refengine import Model, Tokenizer
+from refengine import Model
+from refengine.quirks.applying import tokenizer_with_quirks
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS
 
 pytestmark = pytest.mark.upstream
@@ -64,7 +65,7 @@ def varied_texts(n, special=()):
 
 
 def assert_upstreams_ids(upstream, path, texts=None):
-    tokenizer = Tokenizer.load(path)
+    tokenizer = tokenizer_with_quirks(path)
     special = [tokenizer._tokens[id] for id in tokenizer._special[:3] + tokenizer._special[-3:]]
     texts = texts or varied_texts(5000, special)
     for parse_special in False, True:

@@ -9,6 +9,7 @@ from support.vocabularies import SPELLINGS, write_vocabulary
 
 import refengine
 from refengine import ModelError, Tokenizer
+from refengine.quirks.applying import tokenizer_with_quirks
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS
 
 # llama.cpp's `models/ggml-vocab-*` files, which are not ours to ship.
@@ -109,7 +110,7 @@ def test_upstreams_own_samples(name):
     expected = [
         list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
     ]
-    tokenizer = Tokenizer.load(path)
+    tokenizer = tokenizer_with_quirks(path)
     assert [tokenizer.encode(text, add_special=False) for text in texts][
         : len(expected)
     ] == expected

@@ -72,6 +72,11 @@ class AttentionCache:
         """Each layer's tensors once, though later layers may attend to them too."""
         return [self.layers[layer] for layer in self.shape.layers]
 
+    @property
+    def attended(self) -> Window:
+        """The positions that a token attends to."""
+        return self.shape.window or self.shape.mask_window
+
     def stream_of(self, seq: int) -> int:
         return seq if len(self.streams) > 1 else 0
 
@@ -218,7 +223,7 @@ class AttentionCache:
         listed by position, they are one unbroken span of the list.
         """
         seqs = np.array([token.seqs[0] for token in ubatch])
-        first, last = self.shape.window.span(np.array([token.pos for token in ubatch]))
+        first, last = self.attended.span(np.array([token.pos for token in ubatch]))
         lists, position_lists = [], []
         spans, offset = np.empty((len(ubatch), 2), np.int32), 0
         for seq in dict.fromkeys(seqs.tolist()):

@@ -25,6 +25,8 @@ class AttentionShape:
     window: Window = field(default_factory=Window)
     # A layer that stores nothing -> the earlier layer whose keys and values it attends to.
     reuse: Mapping[int, int] = field(default_factory=dict)
+    # A window that only hides cells. The cache keeps them, and saves them, as if it had none.
+    mask_window: Window = field(default_factory=Window)
 
     recurrent = False
     compressed = False

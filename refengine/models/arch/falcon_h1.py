@@ -27,7 +27,6 @@ class SideBySide:
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
         has_norm = f"blk.{layer}.ssm_norm.weight" in hp.file
         self.attention, self.scan = Attention(hp, layer, shape), GroupedScan(hp, layer, has_norm)
-        self.attention.output.only.biases.clear()  # upstream loads such a bias, and never adds it
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
         total = self.attention(ops, x)
@@ -37,6 +36,7 @@ class SideBySide:
 
 class FalconH1(Decoder):
     name = "falcon-h1"
+    without_bias = ("attn_output",)
     tiny = Recipe(
         TRANSFORMER | WIDE_HEADS | TINY_MAMBA2,
         features={

@@ -1,6 +1,5 @@
 """Llama 1 to 3, Mixtral, SmolLM, TinyLlama and their relatives: the plainest transformer."""
 
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
 from ..decoder import Block, Decoder
@@ -58,8 +57,7 @@ class Llama(Decoder):
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        rope = hp.rope(neox=False, factors=True)
-        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+        return hp.alike(hp.rope(neox=False, factors=True))
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = Attention(hp, layer, self.shape_of(layer))

@@ -5,7 +5,6 @@ from dataclasses import replace
 from refengine.errors import ModelError
 from refengine.kernels.spec.rope import exact_log
 from refengine.memory.attention.layer_shape import LayerShape
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
 from ..decoder import Block, Decoder
@@ -62,7 +61,7 @@ class Mistral3(Decoder):
             rope = replace(
                 rope, beta_fast=fast, beta_slow=slow, attn_factor=rope.attn_factor / own_gain
             )
-        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+        return hp.alike(rope)
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = TemperedAttention(hp, layer, self.shape_of(layer))

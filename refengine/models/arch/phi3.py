@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
 from ..decoder import Block, Decoder
@@ -26,9 +25,7 @@ class Phi3(Decoder):
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        # Files name a sliding window, but upstream does not use it, and attends to every token.
-        rope = hp.rope(neox=True, factors=True)
-        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+        return hp.alike(hp.rope(neox=True, factors=True))
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = Attention(hp, layer, self.shape_of(layer))

@@ -18,6 +18,7 @@ from refengine.oracle.engines.play import model_for, play
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError, Reply, Unsupported
 from refengine.oracle.formats.scenario import Answer, Scenario
+from refengine.quirks.names import WINDOW_IGNORED
 
 from .bounds import BOUNDS, logit_bound, with_need
 from .other_weights import MARGIN, is_beyond_chance, like_noise, moved_by_chance, nudged
@@ -50,6 +51,9 @@ def overridden(scenario: Scenario, flash_attn: bool | None) -> Scenario:
 def run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
     recorded = [step.expect or Answer() for step in scenario.steps]
     model = model_for(engine.capabilities(), scenario, scenario.model.load()[0])
+    if scenario.recorded and has_mask_window(model) and WINDOW_IGNORED not in scenario.quirks:
+        # Upstream always has this defect, whether or not the scenario's author knew of it.
+        scenario = scenario.model_copy(update={"quirks": [*scenario.quirks, WINDOW_IGNORED]})
     if isinstance(engine, OurEngine):
         engine = OurEngine(engine.kernels, scenario.quirks, engine.n_threads)
     if not any(answer.model_dump(exclude_none=True) for answer in recorded):
@@ -80,6 +84,11 @@ def run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
     bound = partial(bound_for, scenario, model)
     detail = with_need(comparison.layout or "", comparison.worst, bound)
     return Result(name, "layout" if comparison.layout else "passed", detail)
+
+
+def has_mask_window(model: Model) -> bool:
+    """Whether it has a sliding window that upstream does not apply."""
+    return any(getattr(shape, "mask_window", None) for shape in model._network.layout.values())
 
 
 def _distance(comparison: Comparison) -> int:

@@ -73,6 +73,8 @@ def _judge_model(model: Model, scenario: Scenario, name: str, server: ServerEngi
         result = Result(name, "failed", found.symptom, hung=server.connection.is_lost)
     elif found.worst > _MOST_NOISE:
         result = Result(name, "skipped", f"cannot tell: {worst}, but the model is that noisy")
+    elif found.defects:
+        result = Result(name, "defect", worst, found.defects)
     else:
         result = Result(name, "passed", worst)
     return _with_defect(result, scenario, model, server)

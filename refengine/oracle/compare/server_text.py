@@ -12,6 +12,7 @@ from refengine.oracle.engines.server import ServerEngine
 from refengine.oracle.engines.server_http import Refused
 from refengine.oracle.engines.server_models import Shape, parsed
 from refengine.oracle.formats.protocol import Unsupported
+from refengine.quirks.applying import tokenizer_with_quirks
 from refengine.text.chat.template import Template
 from refengine.vocab.tokenizer import Tokenizer
 
@@ -52,15 +53,19 @@ class _Prompt(BaseModel):
 
 
 def tokenizer_difference(server: ServerEngine, model: Model) -> str | None:
-    tokenizer = _tokenizer(model)
+    """A server may give upstream's ids, or those of the makers where upstream has a quirk."""
+    tokenizer, upstreams = _tokenizer(model), tokenizer_with_quirks(model.path)
     bos, eos = _bos_and_eos(tokenizer)
     for text, add_special in product((*_TEXTS, f"{bos}one {eos} two{eos}"), (False, True)):
         try:
-            expected = tokenizer.encode(text, add_special, parse_special=True)
+            expected, makers = (
+                each.encode(text, add_special, parse_special=True)
+                for each in (upstreams, tokenizer)
+            )
         except Error:  # the vocabulary lacks one of these bytes, and upstream would fail too
             continue
         body = {"content": text, "add_special": add_special, "parse_special": True}
-        if (found := _ask(server, "/tokenize", body, _Tokens).tokens) != expected:
+        if (found := _ask(server, "/tokenize", body, _Tokens).tokens) not in (expected, makers):
             return f"{text!r}{' with add_special' * add_special}: {_parting(found, expected, 6)}"
     return None
 

@@ -1,13 +1,17 @@
 """Comparing an answer about text with upstream's, and saying where the two first part."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+from refengine.errors import Error
 from refengine.oracle.engines import play_text
+from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import text_cases as cases
 from refengine.oracle.formats.protocol import Engine
 from refengine.oracle.formats.text_vocabulary import Vocabulary
 from refengine.vocab.byte_bpe import BYTE_OF
+from refengine.vocab.tokenizer import Tokenizer
 
 from .results import Result
 
@@ -23,7 +27,7 @@ def run_text(name: str, golden: cases.TextCases, engine: Engine) -> Result:
         return Result(name, "skipped", "it has no recorded answer")
     found = play_text.answer(case, golden.vocabulary, engine)
     if isinstance(case, cases.TokenizeCase):
-        differences = _of_tokens(case, found, golden.vocabulary)
+        differences = _of_tokens(case, found, golden.vocabulary, isinstance(engine, OurEngine))
     elif isinstance(case, cases.SampleCase):
         differences = _of_probabilities(case, found)
     else:
@@ -38,14 +42,21 @@ def _first_difference(a: Sequence[Any], b: Sequence[Any]) -> int:
 
 
 def _of_tokens(
-    case: cases.TokenizeCase, found: cases.Ids, vocabulary: Vocabulary | None
+    case: cases.TokenizeCase, found: cases.Ids, vocabulary: Vocabulary | None, is_ours: bool
 ) -> Iterator[str]:
+    """Another engine may give upstream's ids, or those of the makers where upstream has a quirk."""
     assert case.expect and vocabulary
     for text, theirs, upstreams in zip(case.texts, found.tokens, case.expect.tokens, strict=True):
-        if theirs != upstreams:
+        if theirs != upstreams and (is_ours or theirs != _makers_ids(text, case, vocabulary)):
             at = _first_difference(theirs, upstreams)
             got, wanted = (_shown(ids[at : at + 3], vocabulary) for ids in (theirs, upstreams))
             yield f"in {text!r}, from token {at} it gives {got}, and upstream {wanted}"
+
+
+def _makers_ids(text: str, case: cases.TokenizeCase, vocabulary: Vocabulary) -> list[int] | None:
+    with suppress(Error):
+        return Tokenizer.load(vocabulary.path()).encode(text, case.add_special, case.parse_special)
+    return None
 
 
 def _shown(ids: list[int], vocabulary: Vocabulary) -> str:

@@ -6,11 +6,11 @@ import numpy as np
 
 from refengine.oracle.formats import text_requests as requests
 from refengine.oracle.formats.protocol import Reply
+from refengine.quirks.applying import tokenizer_with_quirks
 from refengine.text.chat.template import Refused, Template
 from refengine.text.sampling import Sampler
-from refengine.vocab.tokenizer import Tokenizer
 
-_tokenizer = lru_cache(maxsize=2)(Tokenizer.load)
+_tokenizer = lru_cache(maxsize=2)(tokenizer_with_quirks)  # the recorded answers are upstream's
 
 
 def answer(request: requests.TextRequest) -> Reply:

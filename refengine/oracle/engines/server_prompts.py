@@ -11,6 +11,7 @@ from typing import Any
 from refengine.errors import InvalidArgument, ModelError
 from refengine.models.model import count_tokens
 from refengine.oracle.formats.protocol import EngineError, Unsupported
+from refengine.quirks.applying import tokenizer_with_quirks
 from refengine.vocab.special import Kind
 from refengine.vocab.tokenizer import Tokenizer
 from refengine.weights.gguf_file import GgufFile
@@ -133,10 +134,18 @@ class Prompter:
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self.file)
 
+    @cached_property
+    def _upstreams_tokenizer(self) -> Tokenizer:
+        return tokenizer_with_quirks(self.file.path)
+
     def _text(self, ids: list[int]) -> str:
-        """What the server will turn into these ids again. It adds the BOS itself."""
+        """What the server will turn into these ids again, with upstream's quirks or without them.
+
+        It adds the BOS itself.
+        """
         text = self._tokenizer.decode(ids[len(self._tokenizer._opening()) :], special=True)
-        if not text or self._tokenizer.encode(text, parse_special=True) != ids:
+        either = self._tokenizer, self._upstreams_tokenizer
+        if not text or any(each.encode(text, parse_special=True) != ids for each in either):
             raise Unsupported("tokens that no text gives, since the server takes only text")
         return text
 

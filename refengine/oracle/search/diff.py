@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,13 @@ from refengine.oracle.compare.other_weights import (
     moved_by_chance,
     nudged,
 )
-from refengine.oracle.compare.scenario_verdicts import bound_for
+from refengine.oracle.compare.scenario_verdicts import bound_for, has_mask_window
 from refengine.oracle.compare.verdicts import Comparison, described, logit_errors, nmse
 from refengine.oracle.engines import ours
 from refengine.oracle.engines.play import model_for, play
 from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError, Reply
 from refengine.oracle.formats.scenario import Scenario
+from refengine.quirks.names import WINDOW_IGNORED
 
 from .traces import Pair, paired
 
@@ -54,6 +56,7 @@ class Divergence:
     bounds: list[float] = field(default_factory=list)  # for each of those
     worst: float = 0.0  # the largest NMSE of any token's tensors or logits, up to `step`
     noise: float | None = None  # the largest that the reference showed, if it had to be measured
+    defects: tuple[str, ...] = ()  # of upstream's, which the reference was given unasked
 
 
 @dataclass
@@ -74,8 +77,22 @@ def first_divergence(
     trace: bool = True,
 ) -> Divergence:
     """The reference is our engine with these quirks, unless another is given."""
-    model = model_for(engine.capabilities(), scenario, model)
-    reference = reference or ours.OurEngine(quirks=quirks, n_threads=engine.n_threads)
+    model, quirks = model_for(engine.capabilities(), scenario, model), list(quirks)
+    our_engine = partial(ours.OurEngine, n_threads=engine.n_threads)
+    found = _against(reference or our_engine(quirks=quirks), scenario, engine, model, trace)
+    if found.step is None or reference or WINDOW_IGNORED in quirks or not has_mask_window(model):
+        return found
+    # Every long prompt runs into this defect of upstream's, so it is looked for unasked.
+    other = _against(our_engine(quirks=[*quirks, WINDOW_IGNORED]), scenario, engine, model, trace)
+    if other.step is None or (other.step, -other.worst) > (found.step, -found.worst):
+        other.defects = (WINDOW_IGNORED,)
+        return other
+    return found
+
+
+def _against(
+    reference: Engine, scenario: Scenario, engine: Engine, model: Model, trace: bool
+) -> Divergence:
     run = _Run(scenario, engine, reference, model, trace)
     steps, trouble = run.both(model)
     errors = _errors(steps)
