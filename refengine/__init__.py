@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .models.model import Model
     from .options import cache_bytes
     from .oracle.tiny.model import tiny_model
+    from .quirks.applying import tokenizer_with_quirks
     from .text.chat.conversation import Chat
     from .text.chat.reply import Reply, ToolCall
     from .text.chat.reply_parser import Delta
@@ -51,6 +52,7 @@ __all__ = [
     "ToolCall",
     "cache_bytes",
     "tiny_model",
+    "tokenizer_with_quirks",
 ]
 
 # Imported on first use: every run of pytest loads our plugin, and should not load Numba with it.
@@ -73,6 +75,7 @@ _MODULES = {
     "Tokenizer": "vocab.tokenizer",
     "cache_bytes": "options",
     "tiny_model": "oracle.tiny.model",
+    "tokenizer_with_quirks": "quirks.applying",
     "kernels": "kernels",
 }
 

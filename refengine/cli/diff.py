@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from refengine.errors import ModelError
+from refengine.quirks.names import QUIRKS
 
 from . import options
 from .terminal import report, say, show
@@ -122,6 +123,8 @@ def _tell(found: Any, n_steps: int, verbose: bool) -> None:
     for (layer, name, error), bound in zip(found.errors, found.bounds, strict=True):
         if verbose:
             report(f"layer {layer:<3} {name:<10} NMSE {error:.1e}  bound {bound:.0e}")
+    for defect in found.defects:
+        report(f"known defect {defect}: {QUIRKS[defect]}")
     if found.layout:
         report(f"layout: {found.layout}")
     if found.tensor:

@@ -110,7 +110,7 @@ adapters = together(  # what changes a model as it is loaded, for `load_options`
     click.option("--rope-freq-base", type=float, help="The base of RoPE's frequencies."),
     click.option("--yarn-orig-ctx", type=int, help="The context before it was stretched."),
     click.option("--yarn-ext-factor", type=float, help="0 is linear scaling, and 1 is YaRN."),
-    click.option("--yarn-attn-factor", type=float, help="Multiplies Q and K, if YaRN is off."),
+    click.option("--yarn-attn-factor", type=float, help="Multiplies Q and K. Refused with YaRN."),
     click.option("--yarn-beta-fast", type=float, help="Pairs that rotate more often stay as is."),
     click.option("--yarn-beta-slow", type=float, help="Those that rotate less stretch in full."),
     click.option(

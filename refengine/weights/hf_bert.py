@@ -215,7 +215,6 @@ def wordpiece_metadata(folder: Path, config: Bert) -> dict[str, Any]:
     inputs = settings.model_input_names
     has_types = "token_type_ids" in inputs if inputs else settings.is_berts
     return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()} | {
-        "refengine.wordpiece.bert_normalizer": True,
         "refengine.wordpiece.max_input_chars_per_word": file.model.max_input_chars_per_word,
         "refengine.embedding.token_type_ids": has_types,
     }

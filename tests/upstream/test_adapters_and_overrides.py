@@ -33,7 +33,6 @@ OVERRIDES = {
     "half of yarn": {"rope_freq_scale": 0.25, "yarn_ext_factor": 0.5},
     "yarn turned off": YARN | {"yarn_ext_factor": 0.0, "yarn_attn_factor": 0.9},
     "gain": {"yarn_attn_factor": 1.2},
-    "gain with yarn": YARN | {"yarn_attn_factor": 1.2},
 }
 
 
