@@ -51,8 +51,8 @@ class Memory:
         """Give a range of one sequence to another as well.
 
         In a unified cache they then share the cells. Between streams the range must cover the
-        whole source, and it replaces the destination. A recurrent state is always copied whole,
-        and replaces the destination's.
+        whole source, and it replaces the destination. A recurrent state is copied whole and
+        replaces the destination's, so the range must reach its last token.
         """
         arguments = self._seq(seq_src), self._seq(seq_dst), *_range(p0, p1)
         with self._composite.lock:

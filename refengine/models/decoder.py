@@ -67,18 +67,13 @@ class Architecture:
     rolls_back: ClassVar[bool] = False  # whether upstream honours n_rs_seq for it
     # Weights to which upstream's graph applies no LoRA. We refuse an adapter that has one of them.
     without_lora: ClassVar[tuple[str, ...]] = ()
-    # Matrices whose bias upstream loads and never adds. We refuse one that is not zero.
+    # Matrices whose bias upstream loads and never adds. `Model.load` refuses one that is not zero.
     without_bias: ClassVar[tuple[str, ...]] = ()
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         """The sub-caches that it needs, from the metadata alone."""
         raise NotImplementedError
-
-    @classmethod
-    def dropped_biases(cls, hp: Hyperparameters) -> list[str]:
-        names = (f"blk.{i}.{matrix}.bias" for i in hp.layers for matrix in cls.without_bias)
-        return [name for name in names if name in hp.file]
 
 
 class Decoder(Architecture):
@@ -104,8 +99,6 @@ class Decoder(Architecture):
         self.layout = self.memory(hp)
         self.embedding = Embedding(hp.file, "token_embd", n_vocab, hp.n_embd)
         self.blocks = [self.block(hp, layer) for layer in hp.layers]
-        for name in self.dropped_biases(hp):
-            hp.refuse(f"the bias {name}", hp.file.floats(name, *hp.file.shape(name)).any())
         self.output_norm = self.norm(hp, self.output_norm_name, hp.n_embd)
         output = "output" if "output.weight" in hp.file else "token_embd"  # small models reuse it
         self.output = Linear(hp.file, output, hp.n_embd, n_vocab)

@@ -95,7 +95,17 @@ class Model:
             yarn_beta_slow=yarn_beta_slow,
             yarn_orig_ctx=yarn_orig_ctx,
         )
-        return cls(GgufFile(find_gguf(source, quantize)), lora, rope, kv_overrides)
+        model = cls(GgufFile(find_gguf(source, quantize)), lora, rope, kv_overrides)
+        model._refuse_dropped_biases()  # the oracle's seeded models may have them, as upstream's do
+        return model
+
+    def _refuse_dropped_biases(self) -> None:
+        file = self._file
+        endings = tuple(f".{matrix}.bias" for matrix in self._loaded.without_bias)
+        with file.blamed():
+            for name in (name for name in file.tensor_names() if name.endswith(endings)):
+                if file.floats(name, *file.shape(name)).any():
+                    raise ModelError(f"the bias {name} is not implemented")
 
     @cached_property
     def _identity(self) -> bytes:

@@ -22,8 +22,6 @@ import click
 import numpy as np
 
 from refengine.errors import Error, ModelError
-from refengine.models.architectures import architecture_of
-from refengine.models.hyperparameters import Hyperparameters
 from refengine.models.model import Model
 from refengine.oracle.compare.verdicts import nmse
 from refengine.oracle.engines.ours import OurEngine
@@ -71,25 +69,13 @@ class Verdict(NamedTuple):
 
 
 def judge(path: Path, upstream: Engine) -> Verdict:
+    try:
+        as_written = distance(Model(GgufFile(path)), upstream)
+    except ModelError as error:
+        return Verdict(path.stem, str(error).removeprefix(f"{path}: "))
     with tempfile.TemporaryDirectory() as folder:
-        written, reseeded = Path(folder) / "written.gguf", Path(folder) / "reseeded.gguf"
-        try:
-            zero_dropped_biases(path, written)
-            as_written = distance(Model.load(written), upstream)
-        except ModelError as error:
-            return Verdict(path.stem, str(error).removeprefix(f"{written}: "))
-        reseed(written, reseeded)
-        return Verdict(path.stem, "", as_written, distance(Model.load(reseeded), upstream))
-
-
-def zero_dropped_biases(source: Path, target: Path) -> None:
-    """Copy a model. Upstream's have every optional tensor, even those that it does not use."""
-    shutil.copyfile(source, target)
-    file, data = GgufFile(source), np.memmap(target, np.uint8)
-    for name in architecture_of(file).dropped_biases(Hyperparameters(file)):
-        start = file.offset_of(name)
-        data[start : start + 4 * math.prod(file.shape(name))] = 0
-    data.flush()
+        reseed(path, copy := Path(folder) / path.name)
+        return Verdict(path.stem, "", as_written, distance(Model(GgufFile(copy)), upstream))
 
 
 def distance(model: Model, upstream: Engine) -> float:

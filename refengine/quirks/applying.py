@@ -27,6 +27,7 @@ _DEFECTS: dict[str, type] = {
     names.RECURRENT_WILDCARD: recurrent.RecurrentWildcard,
     names.RECURRENT_NEGATIVE: recurrent.RecurrentNegative,
     names.SHARED_STATE_SHIFT: recurrent.SharedStateShift,
+    names.STATE_COPY_TOO_LONG: recurrent.StateCopyTooLong,
     names.TRIAL_EVICTS: decoding.TrialEvicts,
     names.FAILED_DECODE_HEAD: decoding.FailedDecodeHead,
     names.LOST_WINDOW: decoding.LostWindow,

@@ -21,6 +21,7 @@ RECURRENT_NEGATIVE = "recurrent-negative-position"
 COMPRESSED_SHIFT = "compressed-shift"
 ERASE_BEFORE_UPDATE = "erase-before-update"
 SHARED_STATE_SHIFT = "shared-state-shift"
+STATE_COPY_TOO_LONG = "state-copy-too-long"
 WINDOW_IGNORED = "window-ignored"
 
 QUIRKS = {
@@ -41,6 +42,7 @@ QUIRKS = {
     COMPRESSED_SHIFT: "a compressed cache that cannot shift lets its window be shifted, wrongly",
     ERASE_BEFORE_UPDATE: "a copy of a sequence loses its blocks if the original is removed",
     SHARED_STATE_SHIFT: "shifting a copy moves the recurrent state of its source in another stream",
+    STATE_COPY_TOO_LONG: "a copy of the start of a sequence gets the recurrent state of its end",
     WINDOW_IGNORED: "every token is attended to, though the file gives a sliding window",
 }
 

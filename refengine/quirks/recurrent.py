@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Self
 
+from refengine.memory.batch import MAX_POS
 from refengine.memory.protocol import Write
 from refengine.memory.recurrent import saving
 from refengine.memory.recurrent.cache import RecurrentCache
@@ -13,6 +14,11 @@ from refengine.memory.saved import SavedStream
 class RecurrentWildcard(RecurrentCache):
     def can_remove(self, seq: int | None, p0: int, p1: int) -> bool:
         return seq is not None and super().can_remove(seq, p0, p1)
+
+
+class StateCopyTooLong(RecurrentCache):
+    def seq_cp(self, source: int, target: int, p0: int, p1: int) -> Self:
+        return super().seq_cp(source, target, p0, MAX_POS + 1)
 
 
 class SharedStateShift(RecurrentCache):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from refengine import Context, Model, ModelError, tiny_model
+from refengine import Context, Error, Model, ModelError, tiny_model
 from refengine.oracle.compare import checking
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens
@@ -72,8 +72,19 @@ def test_a_window_in_some_layers_is_refused():
     ("architecture", "bias"), [("falcon-h1", "attn_output.bias"), ("qwen4exp", "attn_k.bias")]
 )
 def test_a_bias_that_upstream_drops_is_refused(architecture, bias):
-    with pytest.raises(ModelError, match=f"with the bias blk.*{bias}"):
-        TinyModel(architecture=architecture, optional_tensors=[bias]).load()
+    seeded = TinyModel(architecture=architecture, optional_tensors=[bias]).load()[0]
+    with pytest.raises(ModelError, match=f"the bias blk.*{bias}"):
+        Model.load(seeded.path)
+
+
+def test_a_state_is_not_copied_as_that_of_an_earlier_token():
+    ctx = Context(tiny_model("mamba"), n_seq_max=2)
+    ctx.decode(range(8))
+    with pytest.raises(Error, match="cannot end before 7"):
+        ctx.memory.seq_cp(0, 1, 0, 4)
+    assert ctx.memory.seq_pos_max(1) == -1
+    ctx.memory.seq_cp(0, 1, 0, 8)
+    assert (ctx.decode(9, seq=1) == ctx.decode(9)).all()
 
 
 def test_a_gain_beside_yarns_own_is_refused():

@@ -88,6 +88,7 @@ def test_a_defect_is_found_and_named(quirk):
 
 def test_the_lists_name_what_exists():
     assert BREAK_NO_LAW <= PLANTED.keys()
-    # An audit does not shift a cache that says it cannot be shifted, and a window that is never
-    # applied breaks no law.
-    assert QUIRKS.keys() - known.DEFECTS.keys() == {"compressed-shift", "window-ignored"}
+    # An audit does not shift a cache that says it cannot be shifted, nor copy a part of a state.
+    # A window that is never applied breaks no law.
+    unseen = {"compressed-shift", "state-copy-too-long", "window-ignored"}
+    assert QUIRKS.keys() - known.DEFECTS.keys() == unseen

@@ -59,7 +59,7 @@ def test_goldens_are_small_and_say_where_they_came_from():
 def test_a_defect_is_reproduced_only_on_request(name):
     scenario = goldens.load(goldens.BUILT_IN / "defects" / f"{name}.json")
     scenario.quirks.remove(name)
-    scenario.recorded = None  # or window-ignored is taken for granted
+    scenario.recorded = None  # or some quirks are taken for granted
     assert verdict(scenario).status == "failed"
 
 

@@ -71,7 +71,11 @@ class RecurrentCache:
         return replace(self, states=states)
 
     def seq_cp(self, source: int, target: int, p0: int, p1: int) -> Self:
-        """The whole state, whatever the range. The two share it until one of them goes on."""
+        """The two share the state until one of them goes on."""
+        if source != target and p1 <= (pos := self.states.of(source).pos):
+            raise InvalidArgument(
+                f"a recurrent state sums up all its tokens, so a copy cannot end before {pos}"
+            )
         states = self.states.copy()
         if source != target:
             states.detach(target)

@@ -27,6 +27,7 @@ class SideBySide:
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
         has_norm = f"blk.{layer}.ssm_norm.weight" in hp.file
         self.attention, self.scan = Attention(hp, layer, shape), GroupedScan(hp, layer, has_norm)
+        self.attention.output.only.biases.clear()  # upstream loads such a bias, and never adds it
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
         total = self.attention(ops, x)

@@ -42,6 +42,7 @@ class SparseAttention(GatedAttention):
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
         super().__init__(hp, layer, shape)
         hp.refuse("fused QKV", f"blk.{layer}.attn_qkv.weight" in hp.file)
+        self.qkv.biases.clear()  # upstream loads them, and does not add them
         name, self.rope = f"blk.{layer}.indexer", Qwen4Exp.rope(hp)
         self.dim = dim = hp.count("attention.indexer.key_length")
         if dim < self.rope.n_rot:

@@ -18,7 +18,7 @@ from refengine.oracle.engines.play import model_for, play
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError, Reply, Unsupported
 from refengine.oracle.formats.scenario import Answer, Scenario
-from refengine.quirks.names import WINDOW_IGNORED
+from refengine.quirks.names import STATE_COPY_TOO_LONG, WINDOW_IGNORED
 
 from .bounds import BOUNDS, logit_bound, with_need
 from .other_weights import MARGIN, is_beyond_chance, like_noise, moved_by_chance, nudged
@@ -51,9 +51,9 @@ def overridden(scenario: Scenario, flash_attn: bool | None) -> Scenario:
 def run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
     recorded = [step.expect or Answer() for step in scenario.steps]
     model = model_for(engine.capabilities(), scenario, scenario.model.load()[0])
-    if scenario.recorded and has_mask_window(model) and WINDOW_IGNORED not in scenario.quirks:
-        # Upstream always has this defect, whether or not the scenario's author knew of it.
-        scenario = scenario.model_copy(update={"quirks": [*scenario.quirks, WINDOW_IGNORED]})
+    if scenario.recorded:
+        quirks = dict.fromkeys([*scenario.quirks, *_unnamed_quirks(scenario, model)])
+        scenario = scenario.model_copy(update={"quirks": list(quirks)})
     if isinstance(engine, OurEngine):
         engine = OurEngine(engine.kernels, scenario.quirks, engine.n_threads)
     if not any(answer.model_dump(exclude_none=True) for answer in recorded):
@@ -84,6 +84,17 @@ def run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
     bound = partial(bound_for, scenario, model)
     detail = with_need(comparison.layout or "", comparison.worst, bound)
     return Result(name, "layout" if comparison.layout else "passed", detail)
+
+
+def _unnamed_quirks(scenario: Scenario, model: Model) -> list[str]:
+    """Upstream's recording has these defects, whether or not the scenario's author knew of them."""
+    is_recurrent = any(shape.recurrent for shape in model._network.layout.values())
+    copies_a_start = any(step.op == "seq_cp" and step.p1 >= 0 for step in scenario.steps)
+    applies = {
+        WINDOW_IGNORED: has_mask_window(model),
+        STATE_COPY_TOO_LONG: is_recurrent and copies_a_start,
+    }
+    return [name for name in applies if applies[name]]
 
 
 def has_mask_window(model: Model) -> bool:

@@ -19,10 +19,14 @@ from refengine.oracle.formats.arithmetic import UPSTREAM
 from refengine.oracle.formats.protocol import Reply
 from refengine.oracle.formats.scenario import Load, Save, arguments, cell_runs, ranges
 from refengine.oracle.formats.text_requests import TEXT_OPS, TextRequest
+from refengine.weights.gguf_file import GgufFile
 
 from . import our_kernels, our_text
 
-_load_model = lru_cache(maxsize=8)(Model.load)  # so that its weights are packed once
+
+@lru_cache(maxsize=8)  # so that its weights are packed once
+def _load_model(path: str) -> Model:
+    return Model(GgufFile(path))
 
 
 class OurEngine:
@@ -85,10 +89,19 @@ class OurEngine:
         try:
             return Reply(returns=getattr(self.ctx.memory, request.op)(*arguments(request)))
         except InvalidArgument as error:
-            if request.op not in ("seq_add", "seq_div") or self.ctx.memory.can_shift():
+            if not self._is_beyond_the_memory(request):
                 raise
-            self.refusal = str(error)  # llama.h gives these two no result, so only `pos_max` tells
+            self.refusal = str(error)  # llama.h gives these no result, so only `pos_max` tells
             return Reply()
+
+    def _is_beyond_the_memory(self, request: Any) -> bool:
+        """Whether upstream would have gone on with a call that we refuse, and not aborted."""
+        if request.op == "seq_cp":
+            composite, seqs = self.ctx._composite, (request.seq_src, request.seq_dst)
+            is_valid = all(0 <= seq < self.ctx.n_seq_max for seq in seqs)
+            may_split = composite.settings.kv_unified or not composite.attention
+            return is_valid and bool(composite.recurrent) and may_split
+        return request.op in ("seq_add", "seq_div") and not self.ctx.memory.can_shift()
 
     def _decode(self, request: protocol.DecodeTokens) -> Reply:
         seen: dict[tuple[str, int], list[Any]] = defaultdict(list)

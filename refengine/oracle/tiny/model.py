@@ -228,7 +228,7 @@ def _load(recipe: str) -> tuple[Model, str]:
     path = Path(_folder().name) / f"{hashlib.sha256(recipe.encode()).hexdigest()}.gguf"
     sha256 = TinyModel.model_validate_json(recipe).write(path)
     name = f"{json.loads(recipe)['architecture']}-{sha256[:16]}.gguf"  # which a server goes by
-    return Model.load(path.replace(path.with_name(name))), sha256
+    return Model(GgufFile(path.replace(path.with_name(name)))), sha256
 
 
 class _WatchedMetadata(dict[str, Any]):
