@@ -1,42 +1,47 @@
 """A chat template: the Jinja program, kept in the GGUF, that lays messages out as text.
 
-It comes with the model, so it is not trusted. It runs in Jinja's sandbox, with limits on its work.
+It comes with the model, so it is not trusted. Jinja's sandbox limits what it can reach, but not
+what it can use up: `"a".center(10**12)` is one step. So it is compiled and run in a confined child.
 """
 
 import json
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from functools import lru_cache, partial
+from typing import Any, NoReturn, TypeVar
 
-from jinja2 import Undefined
+import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from refengine.errors import InvalidArgument, ModelError
+from refengine.system.confinement import Overrun, confined
 
+MAX_SOURCE = 2**19  # characters
+MAX_DEPTH = 100  # of blocks and expressions in one another
 MAX_CHARACTERS = 2**25  # that it writes
 MAX_LINES = 10**6  # of Python that it runs; a long conversation is allowed more
+MAX_SECONDS = 10
+
+T = TypeVar("T")
 
 
 class Refused(InvalidArgument):
     """The template called raise_exception."""
 
 
+class Runaway(ModelError):
+    """The template used up its time or its memory."""
+
+
 class Template:
     def __init__(self, source: str, **special_tokens: str) -> None:
-        # The settings and helpers are those of transformers, which templates are written for.
-        sandbox = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.undefined = _Undefined
-        sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
-        sandbox.globals |= special_tokens
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
-        source = re.sub(r"({%-?\s*)(end)?generation(\s*-?%})", r"\1\2with\3", source)  # a marker
-        with _blamed():
-            self._template = sandbox.from_string(source)
+        if len(source) > MAX_SOURCE:
+            raise ModelError(f"the chat template is over the limit of {MAX_SOURCE} characters")
+        self._source, self._special_tokens = source, special_tokens
+        _in_child(partial(_check, source))
 
     def render(
         self,
@@ -51,20 +56,68 @@ class Template:
         add_generation_prompt: go on to where the assistant's next words go.
         arguments: further variables that this template reads, such as `enable_thinking`.
         """
-        variables = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        variables = {**self._special_tokens, **(arguments or {})}
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         if tools:  # otherwise it is undefined, as in upstream
             variables["tools"] = tools
-        parts, size = [], 0
-        n_items = len(messages) + len(tools or ())
-        with _blamed(), _limited(MAX_LINES * (1 + n_items // 100) ** 2):
-            for part in self._template.generate({**(arguments or {}), **variables}):
+        n_lines = MAX_LINES * (1 + (len(messages) + len(tools or ())) // 100) ** 2
+        return _in_child(partial(_rendered, self._source, variables, n_lines))
+
+
+def _in_child(call: Callable[[], T]) -> T:
+    try:
+        return confined(call, MAX_SECONDS)
+    except Overrun as error:
+        raise Runaway(f"the chat template failed: {error}") from None
+
+
+# The rest runs in the child.
+
+
+def strftime_at(when: time.struct_time, format: str) -> str:
+    """A template's `strftime_now`, for a clock that stands still."""
+    return time.strftime(format, when)
+
+
+def _check(source: str) -> None:
+    with _blamed():
+        _compiled(source)
+
+
+def _rendered(source: str, variables: dict[str, Any], n_lines: int) -> str:
+    parts, size = [], 0
+    with _blamed():
+        template = _compiled(source)
+        with _limited(n_lines):
+            for part in template.generate(variables):
                 parts.append(part)
                 if (size := size + len(part)) > MAX_CHARACTERS:
                     raise OverflowError(f"it wrote over {MAX_CHARACTERS} characters")
-        return "".join(parts)
+    return "".join(parts)
 
 
-class _Undefined(Undefined):
+@lru_cache(maxsize=8)
+def _compiled(source: str) -> jinja2.Template:
+    # The settings and helpers are those of transformers, which templates are written for.
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.loopcontrols"],
+        undefined=_Undefined,
+    )
+    sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
+    source = re.sub(r"({%-?\s*)(end)?generation(\s*-?%})", r"\1\2with\3", source)  # a marker
+    tree = sandbox.parse(source)
+    level = list(tree.iter_child_nodes())
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in node.iter_child_nodes()]
+    if level:
+        raise OverflowError(f"it is nested more than {MAX_DEPTH} deep")
+    return sandbox.from_string(tree)
+
+
+class _Undefined(jinja2.Undefined):
     """As in llama.cpp, it can be added to a text, and adds nothing."""
 
     def __add__(self, other: Any) -> Any:
@@ -73,33 +126,27 @@ class _Undefined(Undefined):
     __radd__ = __add__
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})  # which can fill the memory in one step
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        a, b = (len(x) if hasattr(x, "__len__") else abs(x) for x in (left, right))
-        if a * b > MAX_CHARACTERS or (operator == "**" and b > 64):
-            raise OverflowError(f"the result of {operator} is too large")
-        return super().call_binop(context, operator, left, right)
-
-
 def _refuse(message: str) -> NoReturn:
-    raise Refused(f"the chat template refuses these messages: {message}")
+    raise Refused(f"the chat template refuses these messages: {message!s:.2000}")
 
 
 @contextmanager
 def _blamed() -> Iterator[None]:
     try:
         yield
-    except InvalidArgument:
+    except (Refused, MemoryError):
         raise
+    except RecursionError:
+        raise ModelError("the chat template failed: it is nested too deep for Python") from None
     except Exception as error:  # it is a program, so it can raise anything
-        raise ModelError(f"the chat template failed: {error or type(error).__name__}") from None
+        cause = str(error)[:2000] or type(error).__name__
+        raise ModelError(f"the chat template failed: {cause}") from None
 
 
 @contextmanager
 def _limited(n_lines: int) -> Iterator[None]:
-    budget, previous = iter(range(n_lines)), sys.gettrace()
+    """This stops an endless loop long before the clock would."""
+    budget = iter(range(n_lines))
 
     def count(*_: Any) -> Any:
         if next(budget, None) is None:
@@ -110,4 +157,4 @@ def _limited(n_lines: int) -> Iterator[None]:
     try:
         yield
     finally:
-        sys.settrace(previous)
+        sys.settrace(None)

@@ -29,8 +29,14 @@ def only_part(grammars: str) -> Part:
 def blaming(kind: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, RecursionError) as error:
+    except RecursionError:
+        raise InvalidArgument(f"{kind}: it is nested too deep") from None
+    except (ValueError, TypeError) as error:
         raise InvalidArgument(f"{kind}: {in_one_line(error)}") from None
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's, which no module exports
+            raise
+        raise InvalidArgument(f"{kind}: llguidance failed on it: {in_one_line(error)}") from None
 
 
 def in_one_line(error: object) -> str:
