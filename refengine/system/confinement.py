@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from refengine.errors import Error, InvalidArgument
 
@@ -62,7 +62,7 @@ def confined(call: Callable[[], T], seconds: float) -> T:
                 _stop()
     if failure:
         raise failure
-    return result  # type: ignore[no-any-return]
+    return cast(T, result)
 
 
 def _running_child() -> "subprocess.Popen[bytes]":
@@ -102,8 +102,12 @@ def serve() -> None:
             resource.setrlimit(kind, (most, most))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which is to end the process
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    while sys.stdin.buffer.peek(1):
-        result, failure = _outcome(*pickle.load(sys.stdin.buffer))
+    while True:
+        try:
+            request, seconds = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        result, failure = _outcome(request, seconds)
         # What one call leaves in a cache must not make a later one run out of memory.
         size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         pickle.dump((result, failure, size < MAX_MEMORY // 4), sys.stdout.buffer)

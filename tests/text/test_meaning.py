@@ -116,6 +116,7 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
         ({"$ref": "#/parts/0/a~1b%20", "parts": [{"a/b ": NULL}]}, "null", "1"),
         ({"$ref": "#n", "definitions": {"const": NULL | {"$anchor": "n"}}}, "null", "1"),
         ({"$ref": "a/b", "$defs": {"0": {"$id": "a/b", "$ref": "#/x", "x": NULL}}}, "null", "1"),
+        ({"oneOf": [{"$ref": "#/$defs/a"}, {"const": 1}], "$defs": {"a": NULL}}, "null", "2"),
         ({"type": "array", "items": {"$ref": "#"}}, "[[], [[]]]", "[[1]]"),
         (
             {"patternProperties": {"^a": NULL}, "allOf": [{}], "additionalProperties": False},

@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any, NoReturn, TypeVar
 
@@ -22,8 +22,8 @@ from refengine.system.confinement import Overrun, confined
 MAX_SOURCE = 2**19  # characters
 MAX_DEPTH = 100  # of blocks and expressions in one another
 MAX_CHARACTERS = 2**25  # that it writes
-MAX_LINES = 10**6  # of Python that it runs; a long conversation is allowed more
-MAX_SECONDS = 10
+MAX_LINES = 10**6  # of Python that it runs, for fewer than 100 messages and tools
+MAX_SECONDS = 10  # of CPU time; three times as many for a longer conversation
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Template:
         if len(source) > MAX_SOURCE:
             raise ModelError(f"the chat template is over the limit of {MAX_SOURCE} characters")
         self._source, self._special_tokens = source, special_tokens
-        _in_child(partial(_check, source))
+        _in_child(partial(_check, source), MAX_SECONDS)
 
     def render(
         self,
@@ -60,13 +60,14 @@ class Template:
         variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         if tools:  # otherwise it is undefined, as in upstream
             variables["tools"] = tools
-        n_lines = MAX_LINES * (1 + (len(messages) + len(tools or ())) // 100) ** 2
-        return _in_child(partial(_rendered, self._source, variables, n_lines))
+        is_long = len(messages) + len(tools or ()) >= 100  # some templates take quadratic time
+        call = partial(_rendered, self._source, variables, counts_lines=not is_long)
+        return _in_child(call, MAX_SECONDS * (3 if is_long else 1))
 
 
-def _in_child(call: Callable[[], T]) -> T:
+def _in_child(call: Callable[[], T], seconds: float) -> T:
     try:
-        return confined(call, MAX_SECONDS)
+        return confined(call, seconds)
     except Overrun as error:
         raise Runaway(f"the chat template failed: {error}") from None
 
@@ -84,11 +85,11 @@ def _check(source: str) -> None:
         _compiled(source)
 
 
-def _rendered(source: str, variables: dict[str, Any], n_lines: int) -> str:
+def _rendered(source: str, variables: dict[str, Any], counts_lines: bool) -> str:
     parts, size = [], 0
     with _blamed():
         template = _compiled(source)
-        with _limited(n_lines):
+        with _counting_lines() if counts_lines else nullcontext():
             for part in template.generate(variables):
                 parts.append(part)
                 if (size := size + len(part)) > MAX_CHARACTERS:
@@ -144,9 +145,9 @@ def _blamed() -> Iterator[None]:
 
 
 @contextmanager
-def _limited(n_lines: int) -> Iterator[None]:
+def _counting_lines() -> Iterator[None]:
     """This stops an endless loop long before the clock would."""
-    budget = iter(range(n_lines))
+    budget = iter(range(MAX_LINES))
 
     def count(*_: Any) -> Any:
         if next(budget, None) is None:

@@ -38,7 +38,8 @@ def respelt(source: str, is_in_schema: bool = False) -> str:
     is_in_schema: JSON Schema defines \w and \d as ASCII, which llguidance sees to.
     """
     spellings = _SPACE | {r"\Z": r"\z"} | ({} if is_in_schema else _WORD)
-    pieces, depth, n_operators, previous = [], 0, 0, None
+    pieces: list[str] = []
+    depth, n_operators, previous = 0, 0, None
     for found in _PIECE.finditer(source):
         piece, kind = found[0], found.lastgroup
         if kind == "set":

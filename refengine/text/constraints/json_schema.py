@@ -109,6 +109,10 @@ class _Copy:
                 named = _a(dict, key, value).items()
                 value = {name: self._schema(each, depth + 1) for name, each in named}
             copy[key] = value
+        # llguidance takes a oneOf only if it sees that the choices exclude each other, and it looks
+        # behind their $refs only if the oneOf has another keyword beside it. This one says nothing.
+        if copy.keys() == {"oneOf"} and not self._is_lenient and any(map(_has_ref, copy["oneOf"])):
+            copy["minLength"] = 0
         calendar = _CALENDAR.get(str(copy.get("format")))
         if calendar and copy.setdefault("pattern", calendar) != calendar:
             copy["allOf"] = [*copy.get("allOf", ()), {"pattern": calendar}]
@@ -148,6 +152,10 @@ def _keywords(schema: dict[str, Any]) -> dict[str, Any]:
     before = keys[: keys.index("properties")] if "properties" in keys else []
     keys.sort(key=lambda key: (0 if key in before else 2) if _combines(key) else 1)
     return {key: schema[key] for key in keys}
+
+
+def _has_ref(schema: Any) -> bool:
+    return isinstance(schema, dict) and "$ref" in schema
 
 
 def _combines(key: str) -> bool:
