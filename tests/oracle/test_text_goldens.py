@@ -15,6 +15,7 @@ from refengine.oracle.formats import goldens
 from refengine.oracle.matrix.tokenizer_table import families
 from refengine.quirks.applying import tokenizer_with_quirks
 from refengine.text import sampling, stages
+from refengine.text.chat import template
 from refengine.text.chat.template import Template
 from refengine.text.sampling import Sampler
 from refengine.vocab import merging, special
@@ -25,6 +26,8 @@ from refengine.vocab.tokenizer import Tokenizer
 from refengine.weights.gguf_file import GgufFile
 
 FOLDER = goldens.BUILT_IN / "text"
+
+COMPILE = template._compiled.__wrapped__
 
 # The file, the case that must fail, a function, a piece of its source, and what replaces that.
 FAULTS = [
@@ -55,16 +58,16 @@ FAULTS = [(f"tokenizer-{file}", *rest) for file, *rest in FAULTS]
 FAULTS += [
     (f"template-{file}", *rest)
     for file, *rest in [
-        ("whitespace", "trim-blocks", Template.__init__, "trim_blocks=True", "trim_blocks=False"),
-        ("whitespace", "lstrip-blocks", Template.__init__, "lstrip_blocks=True, ", ""),
-        ("whitespace", "last-newline", Template.__init__, "x(", "x(keep_trailing_newline=True,"),
-        ("whitespace", "tags-in-strings", Template.__init__, "x(", "x(autoescape=True,"),
-        ("json", "non-ascii", Template.__init__, 'ascii": False', 'ascii": True'),
-        ("json", "html", Template.__init__, '["tojson"]', '["unused"]'),
-        ("json", "spacing-and-order", Template.__init__, "False}", 'False, "sort_keys": True}'),
-        ("json", "indent", Template.__init__, " | how", ""),
-        ("chat", "bos-and-eos", Template.__init__, "|= special_tokens", "|= {}"),
-        ("chat", "raise-exception", Template.__init__, "_refuse", "str"),
+        ("whitespace", "trim-blocks", COMPILE, "trim_blocks=True", "trim_blocks=False"),
+        ("whitespace", "lstrip-blocks", COMPILE, "lstrip_blocks=True,", ""),
+        ("whitespace", "last-newline", COMPILE, "ment(", "ment(keep_trailing_newline=True,"),
+        ("whitespace", "tags-in-strings", COMPILE, "ment(", "ment(autoescape=True,"),
+        ("json", "non-ascii", COMPILE, 'ascii": False', 'ascii": True'),
+        ("json", "html", COMPILE, '["tojson"]', '["unused"]'),
+        ("json", "spacing-and-order", COMPILE, "False}", 'False, "sort_keys": True}'),
+        ("json", "indent", COMPILE, " | how", ""),
+        ("chat", "bos-and-eos", Template.render, "**self._special_tokens, ", ""),
+        ("chat", "raise-exception", COMPILE, "_refuse", "str"),
         ("chat", "no-generation-prompt", Template.render, ": add_generation_prompt}", ": True}"),
         ("chat", "tools", Template.render, "if tools:", "if False:"),
         ("chat", "argument", Template.render, "(arguments or {})", "{}"),
@@ -118,7 +121,9 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     source, scope = textwrap.dedent(inspect.getsource(function)), {}
     assert right in source
     exec(source.replace(right, wrong.replace("HOT", HOT), 1), function.__globals__, scope)
-    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+    monkeypatch.setattr(function, "__code__", inspect.unwrap(scope[function.__name__]).__code__)
+    monkeypatch.setattr(template, "confined", lambda call, _: call())  # the child has no fault
+    monkeypatch.setattr(template, "_compiled", COMPILE)
     monkeypatch.setattr(our_text, "_tokenizer", tokenizer_with_quirks)  # so that none is remembered
     assert checking.run(checks_of(file)[case], OurEngine()).status == "failed"
 

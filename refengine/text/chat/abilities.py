@@ -4,14 +4,13 @@ A template that meets what it was not written for may refuse it, fail, or leave 
 All three count as being unable.
 """
 
-from contextlib import suppress
 from typing import Any
 
 from refengine.errors import Error
 
 from .messages import Message
 from .reply_format import GENERIC, call_format, reasoning_tags
-from .template import Template
+from .template import Runaway, Template
 
 # Words that no template has of its own.
 _SYSTEM, _LATER, _ASKED, _AGAIN, _ANSWER, _THOUGHT, _VALUE, _RESULT, _ABOUT = (
@@ -78,9 +77,12 @@ class Abilities:
         return message
 
     def _text(self, messages: list[Message], tools: Any = None) -> str:
-        with suppress(Error):
+        try:
             return self._template.render([self.in_its_form(each) for each in messages], tools)
-        return ""
+        except Runaway:  # each further question would take as long
+            raise
+        except Error:
+            return ""
 
     def _shows(self, messages: list[Message], *words: str, tools: Any = None) -> bool:
         text = self._text(messages, tools)

@@ -16,7 +16,7 @@ from .adapting import adapted, with_tools_described
 from .escaping import Escaper, with_marks_restored
 from .messages import SYSTEM_ROLES, Message, checked_arguments, checked_tools
 from .reply_format import GENERIC, ReplyFormat
-from .template import Template
+from .template import Template, strftime_at
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -186,7 +186,7 @@ def _variables(source: str, reasoning: bool | None, arguments: dict[str, Any]) -
     # The clock is read once, or a chat would lose its cache when the date in its prompt changed.
     epoch = os.environ.get("SOURCE_DATE_EPOCH", "")
     now = time.gmtime(int(epoch)) if re.fullmatch(r"[0-9]{1,11}", epoch) else time.localtime()
-    strftime = partial(_formatted, now)
+    strftime = partial(strftime_at, now)
     variables: dict[str, Any] = {"strftime_now": strftime}
     variables |= {"date_string": strftime("%d %b %Y"), "datetime": strftime("%b %d %Y")}
 
@@ -201,7 +201,3 @@ def _variables(source: str, reasoning: bool | None, arguments: dict[str, Any]) -
         return variables | arguments
     switch = "enable_thinking" if "enable_thinking" in source else "thinking"
     return variables | arguments | {switch: reasoning}
-
-
-def _formatted(when: time.struct_time, format: str) -> str:
-    return time.strftime(format, when)

@@ -10,7 +10,7 @@ from typing import Any
 
 from refengine.errors import InvalidArgument
 from refengine.text.constraints.json_schema import json_part
-from refengine.text.constraints.part import Part
+from refengine.text.constraints.part import MAX_CHARACTERS, Part
 
 from .reply_format import SPACE, XML_PARAMETER_END, CallFormat, ReplyFormat, as_text
 
@@ -53,8 +53,12 @@ def _call_rules(calls: CallFormat, functions: dict[str, Any]) -> tuple[list[str]
     more = "" if calls.between is None else f"({_pattern(calls.between)} call)*"
     rules = [f"calls: {_pattern(calls.before_name)} call {more} {_pattern(calls.end)}"]
     parts: list[Part] = []
+    room = 16 * MAX_CHARACTERS  # in XML, each parameter's schema repeats its function's $defs
 
     def json_rule(schema: Any) -> str:
+        nonlocal room
+        if (room := room - len(json.dumps(schema, default=str))) < 0:
+            raise InvalidArgument("tools: too many parameters share $defs of this size")
         parts.append(json_part("tools", schema, is_lenient=True) | {"name": f"json{len(parts)}"})
         return f"@{parts[-1]['name']}"
 

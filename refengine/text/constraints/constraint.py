@@ -1,6 +1,5 @@
 """Following one text as it is written, and saying which tokens may come next."""
 
-import json
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
@@ -12,7 +11,8 @@ from refengine.vocab.tokenizer import Tokenizer
 from .expression import regex_part
 from .gbnf import gbnf_part
 from .json_schema import json_part
-from .part import Part, blaming, in_one_line
+from .matcher import matcher_for
+from .part import Part, in_one_line
 
 # Each is slow to build. They are kept by the control tokens that count as text.
 _tries: WeakKeyDictionary[Tokenizer, dict[frozenset[int], Any]] = WeakKeyDictionary()
@@ -62,11 +62,7 @@ class Constraint:
             wrapped = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, spelt))
             tries[spelt] = llguidance.LLTokenizer(wrapped)
         self._kind, self._tokenizer = kind, tokenizer
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        with blaming(kind):
-            grammar = json.dumps({"grammars": parts})
-            self._matcher = llguidance.LLMatcher(tries[spelt], grammar, log_level=0, limits=limits)
-        self._check()
+        self._matcher = matcher_for(kind, parts, tries[spelt])
 
     def allowed(self) -> np.ndarray:
         """For each token, whether it may come next. One that ends the text may if it is whole."""
