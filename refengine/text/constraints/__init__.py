@@ -1,11 +1,16 @@
 """Structured output: text that must fit a JSON Schema, a regular expression or a grammar.
 
-Before each token, llguidance says which tokens could still lead to such a text. The rest are
-banned, and the sampler then works as ever.
+Before each token, a constraint says which tokens could still lead to such a text. The rest are
+banned, and the sampler then works as ever. llguidance follows schemas and expressions. Its lexer
+would change what a grammar means, so grammars have an engine of their own.
 
 constraint.py   following one text as it is written
 json_schema.py  a JSON Schema, as one of llguidance's grammars
 expression.py   a regular expression, likewise
-gbnf.py         a grammar in llama.cpp's GBNF, likewise
-part.py         what those three share
+part.py         what those two share
+
+gbnf.py                reading a grammar in llama.cpp's GBNF
+earley.py              following it through characters
+token_trie.py          the characters of every token
+grammar_constraint.py  following it through tokens
 """

@@ -1,7 +1,8 @@
 """Following one text as it is written, and saying which tokens may come next."""
 
 import json
-from typing import Any
+from copy import copy
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
@@ -10,7 +11,8 @@ from refengine.errors import InvalidArgument
 from refengine.vocab.tokenizer import Tokenizer
 
 from .expression import regex_part
-from .gbnf import gbnf_part
+from .gbnf import read_gbnf
+from .grammar_constraint import GrammarConstraint
 from .json_schema import json_part
 from .part import Part, blaming, in_one_line
 
@@ -18,32 +20,46 @@ from .part import Part, blaming, in_one_line
 _tries: WeakKeyDictionary[Tokenizer, dict[frozenset[int], Any]] = WeakKeyDictionary()
 
 
+class Constraint(Protocol):
+    """It follows one text as that is written."""
+
+    def allowed(self) -> np.ndarray:
+        """For each token, whether it may come next. One that ends the text may if it is whole."""
+
+    def accept(self, token: int) -> None: ...
+
+    @property
+    def is_whole(self) -> bool: ...
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether nothing more can follow."""
+
+
 def constraint_from(
-    tokenizer: Tokenizer | None, json_schema: Any, regex: str | None, grammar: str | None
-) -> "Constraint | None":
-    kind, part = one_part(json_schema, regex, grammar)
-    if part is None:
-        return None
-    if tokenizer is None:
-        raise InvalidArgument(f"{kind} needs a model that has a vocabulary")
-    return Constraint(kind, [part], tokenizer)
-
-
-def one_part(json_schema: Any, regex: str | None, grammar: str | None) -> tuple[str, Part | None]:
-    """The name of the argument that is given, and what it compiles to."""
+    tokenizer: Tokenizer | None,
+    json_schema: Any,
+    regex: str | None,
+    grammar: str | None,
+    spelt: frozenset[int] = frozenset(),
+) -> "PartsConstraint | GrammarConstraint | None":
+    """spelt: control tokens that count as their spelling."""
     sources = {"json_schema": json_schema, "regex": regex, "grammar": grammar}
     if not (given := {name: value for name, value in sources.items() if value is not None}):
-        return "", None
+        return None
     if len(given) > 1:
         raise InvalidArgument(f"give only one of {' and '.join(given)}")
     ((kind, source),) = given.items()
-    if kind == "json_schema":
-        return kind, json_part(kind, source)
-    return kind, regex_part(source) if kind == "regex" else gbnf_part(source)
+    if tokenizer is None:
+        raise InvalidArgument(f"{kind} needs a model that has a vocabulary")
+    if kind == "grammar":
+        return GrammarConstraint(read_gbnf(source), tokenizer, spelt)
+    part = regex_part(source) if kind == "regex" else json_part(kind, source)
+    return PartsConstraint(kind, [part], tokenizer, spelt)
 
 
-class Constraint:
-    """It follows one text as that is written.
+class PartsConstraint:
+    """A constraint that llguidance follows.
 
     kind: what to blame for an error. spelt: control tokens that count as their spelling.
     """
@@ -69,13 +85,16 @@ class Constraint:
         self._check()
 
     def allowed(self) -> np.ndarray:
-        """For each token, whether it may come next. One that ends the text may if it is whole."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         n_vocab = self._tokenizer.n_vocab
         allowed = np.unpackbits(bits, count=n_vocab + 1, bitorder="little").view(bool)
         allowed[list(self._tokenizer.end_of_generation)] = allowed[n_vocab]
         return allowed[:n_vocab]
+
+    def takes(self, token: int) -> bool:
+        """Unlike `allowed`, this holds for any tokens that spell a forced text."""
+        return not self.is_finished and self._matcher.validate_tokens([token]) == 1
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -87,8 +106,12 @@ class Constraint:
 
     @property
     def is_finished(self) -> bool:
-        """Whether nothing more can follow."""
         return bool(self._matcher.is_stopped())
+
+    def fork(self) -> "PartsConstraint":
+        other = copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def _check(self) -> None:
         if self._matcher.is_error():
