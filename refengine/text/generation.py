@@ -33,6 +33,8 @@ from .slot import Slot, common_prefix
 from .speculation import check_draft, drafts_beside, speculate
 from .streaming import TextStream
 
+MAKE_ROOM = "raise n_ctx (-c), or let old tokens be dropped with context_shift (--context-shift)"
+
 
 class Generator:
     """Generates text with a context, which it clears and then treats as its own.
@@ -76,11 +78,11 @@ class Generator:
         self._keep = 0 if keep is None else whole("keep", keep, -1, MOST)
         context_shift = keep is not None if context_shift is None else context_shift
         self._cache_reuse = whole("cache_reuse", cache_reuse, 0, MOST)
-        self._extends, self._shifts = bool(self_extend), context_shift and not self_extend
+        self._extends, self._shifts = bool(self_extend), context_shift
         self._max_length = None if max_length is None else whole("max_length", max_length, 1, MOST)
-        if self_extend and (draft or cache_reuse or cache_dir):
+        if self_extend and (context_shift or draft or cache_reuse or cache_dir):
             raise InvalidArgument(
-                "self-extend cannot be combined with a draft, cache_reuse or cache_dir"
+                "self-extend cannot be combined with a context shift, a draft, cache_reuse or cache_dir"
             )
         if draft is not None and not isinstance(draft, Draft):
             raise InvalidArgument(f"draft must be a Lookup, DraftModel or Lookahead, not {draft!r}")
@@ -235,12 +237,6 @@ class Generator:
     def _is_busy(self) -> bool:
         return bool(self._running or self._waiting)
 
-    @property
-    def _advice(self) -> str:
-        """For a context that is full and may not shift."""
-        shift = ", or let old tokens be dropped with context_shift (--context-shift)"
-        return "raise n_ctx (-c)" + shift * (not self._extends)
-
     def _most_to_write(self, n_predict: int, n_prompt: int) -> int:
         if n_predict == -2:
             n_predict = max(self._slots[0].capacity - n_prompt, 0)
@@ -364,7 +360,7 @@ class Generator:
         if (excess := len(job.tokens) - slot.capacity) <= 0:
             return
         if not self._shifts:
-            raise CacheFull(f"the context of {slot.capacity} tokens is full: {self._advice}")
+            raise CacheFull(f"the context of {slot.capacity} tokens is full: {MAKE_ROOM}")
         if job.pinned and job.pinned.start <= job.keep:  # nothing is left between the two
             job.keep, job.pinned = max(job.keep, job.pinned.stop), range(0)
         if job.keep >= slot.capacity:

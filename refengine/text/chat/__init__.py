@@ -9,7 +9,7 @@ escaping.py       keeping a message from spelling a special token
 prompt_format.py  all of those together: messages to text
 turns.py          text to tokens, so that only what is new is decoded
 reply_format.py   how each family of models writes its reasoning and its tool calls
-reply_grammar.py  holding a reply to that format
+reply_grammar.py  that format, as grammars. With reply_constraint.py, they hold a reply to it
 reply_parser.py   taking a reply apart as it comes
 reply.py          what the caller sees of it
 """

@@ -6,15 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from refengine.errors import InvalidArgument
-from refengine.text.constraints.constraint import Constraint, one_part
 from refengine.text.generation import Generator
 
 from .escaping import MARK
 from .messages import Message, checked_messages, functions_to_choose
 from .prompt_format import PromptFormat
 from .reply import ParsedReply, Reply
-from .reply_format import ReplyFormat
-from .reply_grammar import reply_grammar
+from .reply_constraint import constrained
 from .turns import Turn, Turns
 
 
@@ -43,7 +41,6 @@ class Chat:
             raise InvalidArgument(f"a chat needs a Generator, not {generator!r}")
         self._generator, model = generator, generator.ctx.model
         self._format = PromptFormat(model, template, tools, reasoning, template_arguments)
-        self._source = self._format.source
         opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = self._checked(opening) + self._checked(messages)
         self._turn: Turn | None = None
@@ -83,11 +80,14 @@ class Chat:
         turn = Turns(self._generator, prompt_format).next(messages, self._turn)
 
         format = prompt_format.of_reply(turn.text, messages[-1])
-        format = replace(format, functions=functions, must_call=must_call)
+        format = replace(
+            format, functions=functions, strict=self._format.strict, must_call=must_call
+        )
         if not options.pop("parallel_tool_calls", True) and format.calls:
             format = replace(format, calls=replace(format.calls, between=None))
-        spelt = format.control_tokens(self._generator.ctx.model.tokenizer)
-        constraint = self._constraint(format, spelt, options)
+        tokenizer = self._generator.ctx.model.tokenizer
+        spelt = format.control_tokens(tokenizer)
+        format, constraint = constrained(format, tokenizer, spelt, options)
         prompt = replace(turn.prompt, spelt=spelt, constraint=constraint)
 
         job = self._generator._job_for(prompt, n_predict, **options)
@@ -95,17 +95,6 @@ class Chat:
         self._generator._enqueue(job)
         self._messages, self._turn, self._latest = messages, turn, reply._parsed
         return reply
-
-    def _constraint(
-        self, format: ReplyFormat, spelt: frozenset[int], options: dict[str, Any]
-    ) -> Constraint | None:
-        """None if the whole reply is content, to which the options then apply as they are."""
-        kind, content = one_part(*map(options.get, ("json_schema", "regex", "grammar")))
-        if not format.calls and not (content and (format.tags or format.before_content)):
-            return None
-        tokenizer = self._generator.ctx.model.tokenizer
-        kinds = " or ".join(filter(None, ["tools" * bool(format.calls), kind]))
-        return Constraint(kinds, reply_grammar(format, content), tokenizer, spelt)
 
     def _with_reply(self) -> list[Message]:
         if not self._latest:

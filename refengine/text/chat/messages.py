@@ -26,9 +26,9 @@ def checked_messages(messages: Any, between_parts: str) -> list[Message]:
     return [_message(each, between_parts) for each in _listed("messages", messages)]
 
 
-def checked_tools(tools: Any) -> list[dict[str, Any]]:
-    """As in llama.cpp, a template sees just these fields, in this order."""
-    checked, names = [], set()
+def checked_tools(tools: Any) -> tuple[list[dict[str, Any]], frozenset[str]]:
+    """The tools with just the fields that llama.cpp gives a template, and which are strict."""
+    checked, names, strict = [], set(), set()
     for tool in _listed("tools", () if tools is None else tools):
         function = _function("a tool", tool)
         name, description = function["name"], function.get("description") or ""
@@ -43,11 +43,15 @@ def checked_tools(tools: Any) -> list[dict[str, Any]]:
                 f"a tool needs a name of its own, with no space, quote or backslash: {name!r:.60}"
             )
         names.add(name)
+        if not isinstance(function.get("strict"), bool | None):
+            raise InvalidArgument(f"the tool {name!r:.60} must have true or false as its strict")
+        if function.get("strict"):
+            strict.add(name)
         function = {"name": name, "description": description, "parameters": _copy(parameters)}
         checked.append({"type": "function", "function": function})
     if len(json.dumps(checked, default=str)) > MAX_CHARACTERS:
         raise InvalidArgument(f"the tools are over the limit of {MAX_CHARACTERS} characters")
-    return checked
+    return checked, frozenset(strict)
 
 
 def functions_to_choose(tools: list[dict[str, Any]], choice: Any) -> tuple[dict[str, Any], bool]:

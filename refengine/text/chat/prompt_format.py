@@ -34,7 +34,8 @@ class PromptFormat:
     ) -> None:
         if not isinstance(reasoning, bool | None):
             raise InvalidArgument(f"reasoning must be True, False or None, not {reasoning!r:.60}")
-        self.tools, arguments = checked_tools(tools), checked_arguments(arguments)
+        self.tools, self.strict = checked_tools(tools)
+        arguments = checked_arguments(arguments)
         self.source = _source(model, template, bool(self.tools))
         prepared = _prepared(model.tokenizer, self.source)
         self._template, self.can, self.escape, self._escape_all = prepared

@@ -9,7 +9,8 @@ from typing import Any
 
 from refengine.vocab.tokenizer import Tokenizer
 
-SPACE = r"[ \n]{0,32}"  # bounded, so that a model cannot go on writing it for ever
+MAX_SPACE = 32  # so that a model cannot go on writing it for ever
+SPACE = rf"[ \n]{{0,{MAX_SPACE}}}"
 XML_PARAMETER_END = "\n</parameter>\n"
 
 
@@ -134,7 +135,9 @@ class ReplyFormat:
     before_content: str = ""  # a regular expression
     calls: CallFormat | None = None
     functions: dict[str, dict[str, Any]] = field(default_factory=dict)  # their schemas, by name
+    strict: frozenset[str] = frozenset()  # the functions whose schemas must be enforced in full
     must_call: bool = False
+    gap: str | None = None  # the characters between reasoning and content. None is all white space
     is_continued: bool = False  # whether the prompt ends within the reasoning or the content
 
     def control_tokens(self, tokenizer: Tokenizer) -> frozenset[int]:

@@ -51,8 +51,10 @@ class ReplyParser:
             if not format.is_continued:
                 yield from self._skip(r"\s*(?=\S)")
             yield from self._read_until(SPACE + _escape(tags.end), self._reasoning)
-            if not format.before_content:
+            if not format.before_content and format.gap is None:
                 yield from self._skip(r"\s*(?=\S)")
+            elif not format.before_content and format.gap:
+                yield from self._read_until(f"(?=[^{format.gap}])", keep=lambda _: None)
 
         found, ending = None, "(?!)"  # which matches nothing
         if calls:

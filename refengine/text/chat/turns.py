@@ -13,7 +13,7 @@ from typing import Any
 
 from refengine.errors import CacheFull, InvalidArgument
 from refengine.text.completion import Job, Prompt
-from refengine.text.generation import Generator
+from refengine.text.generation import MAKE_ROOM, Generator
 from refengine.text.slot import common_prefix
 
 from .adapting import n_system_messages
@@ -48,7 +48,7 @@ class Turns:
             if len(tokens) > slot.capacity:
                 raise CacheFull(
                     f"the conversation has {len(tokens)} tokens and the context {slot.capacity}: "
-                    + generator._advice
+                    + MAKE_ROOM
                 )
             checkpoints = (self._n_lasting(messages, tokens),) if slot.n_checkpoints else ()
             return Turn(text, tokens, range(0), Prompt(list(tokens), checkpoints=checkpoints))
