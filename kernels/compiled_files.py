@@ -23,7 +23,7 @@ from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 
 from refengine.system.files import atomic_write, cache_folder
-from refengine.system.keeping import warn_not_kept
+from refengine.system.kept_files import warn_not_kept
 from refengine.system.versions import version_of
 
 from .target import LOWERING

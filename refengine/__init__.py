@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from .models.model import Model
     from .options import cache_bytes
     from .oracle.tiny.model import tiny_model
-    from .quirks.applying import tokenizer_with_quirks
+    from .quirks.subclasses import tokenizer_with_quirks
     from .text.chat.conversation import Chat
     from .text.chat.reply import Reply, ToolCall
     from .text.chat.reply_parser import Delta
     from .text.completion import Completion
     from .text.drafts import DraftModel, Lookahead, Lookup
-    from .text.generation import Generator
+    from .text.generator import Generator
     from .vocab.tokenizer import Tokenizer
 
 __all__ = [
@@ -69,13 +69,13 @@ _MODULES = {
     "ToolCall": "text.chat.reply",
     "Completion": "text.completion",
     "DraftModel": "text.drafts",
-    "Generator": "text.generation",
+    "Generator": "text.generator",
     "Lookahead": "text.drafts",
     "Lookup": "text.drafts",
     "Tokenizer": "vocab.tokenizer",
     "cache_bytes": "options",
     "tiny_model": "oracle.tiny.model",
-    "tokenizer_with_quirks": "quirks.applying",
+    "tokenizer_with_quirks": "quirks.subclasses",
     "kernels": "kernels",
 }
 

@@ -21,8 +21,8 @@ from .models.model import Model
 from .models.ops import Observer, Ops, UbatchOps
 from .models.ops.activation import Activation, numbers_of
 from .options import USUAL_N_CTX, checked_path, checked_settings, suited_to
-from .quirks.applying import with_quirks
 from .quirks.names import parse_quirks
+from .quirks.subclasses import with_quirks
 from .state.transfer import Transfer
 from .system.files import atomic_write, read_mapped
 
@@ -67,11 +67,11 @@ class Context:
         if not isinstance(model, Model):
             raise InvalidArgument(f"a context needs a Model, from Model.load, not {model!r}")
         sizes = n_ctx, n_batch, n_ubatch, n_seq_max, kv_unified, swa_full
-        rollback = n_rs_seq, model._network.rolls_back
+        rollback = n_rs_seq, model.network.rolls_back
         settings = checked_settings(
             model.n_ctx_train, *sizes, type_k, type_v, flash_attn, *rollback
         )
-        settings = suited_to(model._network.layout, settings)
+        settings = suited_to(model.network.layout, settings)
         self.model, self.n_batch, self.n_ubatch = model, int(n_batch), settings.n_ubatch
         self.n_seq_max, self.n_rs_seq = settings.n_seq_max, settings.n_rs_seq
         self.n_ctx_seq = settings.n_ctx_seq  # the cells that one sequence can use
@@ -80,20 +80,20 @@ class Context:
         # is taken to fill the context, unless whoever fills an empty sequence knows better.
         self.text_lengths = [self.n_ctx_seq] * self.n_seq_max
 
-        self._kernels = kernel_set(kernels, n_threads)
+        self.kernels = kernel_set(kernels, n_threads)
         # Without any, `with_quirks` returns what it is given.
         self.quirks = named = parse_quirks(quirks)
         caches = {name: with_quirks(each, named) for name, each in self._allocate(settings).items()}
-        self._composite = with_quirks(Composite(caches, settings), named)
-        self._planner = with_quirks(Planner(self._composite, model.n_vocab), named)
-        self._transfer = with_quirks(Transfer(self._composite, model.architecture), named)
-        self.memory = Memory(self._composite, MemoryMaps(model._piece))
+        self.composite = with_quirks(Composite(caches, settings), named)
+        self.planner = with_quirks(Planner(self.composite, model.n_vocab), named)
+        self._transfer = with_quirks(Transfer(self.composite, model.architecture), named)
+        self.memory = Memory(self.composite, MemoryMaps(model.piece))
 
     def _allocate(self, settings: Settings) -> dict[str, SubCache]:
-        layout = self.model._network.layout
+        layout = self.model.network.layout
         n_bytes = sum(shape.n_bytes(settings) for shape in layout.values())
         try:
-            return {name: shape.allocate(settings, self._kernels) for name, shape in layout.items()}
+            return {name: shape.allocate(settings, self.kernels) for name, shape in layout.items()}
         except MemoryError:
             raise InvalidArgument(
                 f"not enough memory for a cache of {n_bytes:,} bytes, with n_ctx={self.n_ctx} and "
@@ -116,24 +116,24 @@ class Context:
             tokens = Batch().add(tokens, pos, seq, logits)
         elif pos is not None or not (_is(seq, 0) and _is(logits, "last")):
             raise InvalidBatch("a Batch carries its own pos, seq and logits")
-        return self._decode(tokens)[0]
+        return self.evaluate(tokens)[0]
 
-    def _decode(
+    def evaluate(
         self, batch: Batch, observer: Observer | None = None, embeddings: bool = False
     ) -> tuple[Floats, Plan]:
         """embeddings: in place of logits, give the vectors [n_outputs, E] that they are made of."""
         head = self._embeddings if embeddings else self._logits
-        width = self.model._network.embedding.table.row_length if embeddings else self.model.n_vocab
+        width = self.model.network.embedding.table.row_length if embeddings else self.model.n_vocab
         if len(batch) > self.n_batch:
             raise InvalidBatch(
                 f"{len(batch)} tokens exceed n_batch={self.n_batch}: split them, or raise it"
             )
         try:
-            with self._composite.lock:
-                plan = self._planner.plan(batch)
+            with self.composite.lock:
+                plan = self.planner.plan(batch)
                 self._check_positions(plan)
                 out = np.empty((plan.n_outputs, width), np.float32)
-                self._planner.carry_out(plan, lambda: self._run(plan, head, out, observer))
+                self.planner.carry_out(plan, lambda: self._run(plan, head, out, observer))
         except (MemoryError, SystemError):  # NumPy reports some failed allocations as the second
             raise InvalidArgument(
                 f"not enough memory to decode {len(batch)} tokens: lower n_ubatch, which is "
@@ -143,7 +143,7 @@ class Context:
 
     def _check_positions(self, plan: Plan) -> None:
         last = max(token.pos for ubatch in plan.ubatches for token in ubatch)
-        if last >= (limit := self.model._network.n_positions):
+        if last >= (limit := self.model.network.n_positions):
             raise InvalidBatch(f"position {last} is out of range: this model has only {limit}")
 
     def _run(
@@ -160,14 +160,14 @@ class Context:
             rows = list(outputs) or [0]
             # `run` may capture the kernel calls of one pass, and replay them on later inputs.
             if not observer and head == self._logits and len(outputs) == len(ubatch):
-                out[list(outputs.values())] = self._kernels.run(self._forward_to_logits, *inputs)
+                out[list(outputs.values())] = self.kernels.run(self._forward_to_logits, *inputs)
                 continue
             if observer:
                 x = self._forward(*inputs, observer)
             elif len(ubatch) > max(len(rows), _FEW_TOKENS):
                 x = self._forward(*inputs, outputs=rows)
             else:
-                x = self._kernels.run(self._forward, *inputs)
+                x = self.kernels.run(self._forward, *inputs)
             if outputs:
                 out[list(outputs.values())] = head(x if len(x) == len(rows) else x[rows])
 
@@ -180,24 +180,24 @@ class Context:
         observer: Observer | None = None,
         outputs: list[int] | None = None,  # the model may return just these tokens' rows
     ) -> Floats:
-        caches = list(zip(self._composite.caches.values(), placements, strict=True))
-        ops = UbatchOps(self._kernels, ids, positions, lengths, caches, observer, outputs)
-        return numbers_of(self.model._network.forward(ops))
+        caches = list(zip(self.composite.caches.values(), placements, strict=True))
+        ops = UbatchOps(self.kernels, ids, positions, lengths, caches, observer, outputs)
+        return numbers_of(self.model.network.forward(ops))
 
     def _forward_to_logits(self, *inputs: Any) -> Floats:
         return self._logits(self._forward(*inputs))
 
     def _logits(self, x: Floats) -> Floats:
-        return numbers_of(self.model._network.logits(Ops(self._kernels), Activation(x)))
+        return numbers_of(self.model.network.logits(Ops(self.kernels), Activation(x)))
 
     def _embeddings(self, x: Floats) -> Floats:
-        return numbers_of(self.model._network.output_norm(Ops(self._kernels), Activation(x)))
+        return numbers_of(self.model.network.output_norm(Ops(self.kernels), Activation(x)))
 
     def past_key_values(self, seq: int = 0) -> list[tuple[Floats, Floats]]:
         """Each layer's keys and values in transformers' shape, [1, n_head_kv, n_tokens, head_dim],
         and with its pairing for RoPE.
         """
-        return past_key_values(self.memory, self.model._network, seq)
+        return past_key_values(self.memory, self.model.network, seq)
 
     # --- Saved state, in upstream's bytes
 

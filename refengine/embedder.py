@@ -49,7 +49,7 @@ class Embedder:
         if pooling is not None and (not isinstance(pooling, str) or pooling not in POOLING_TYPES):
             names = ", ".join(POOLING_TYPES)
             raise InvalidArgument(f"pooling must be one of {names}, not {pooling!r}")
-        file = model._file
+        file = model.file
         with file.blamed():
             self._pool = Pooling(Hyperparameters(file), pooling, model.is_encoder)
             self._format = InputFormat(model, ranks=self._pool.name == "rank")
@@ -63,7 +63,7 @@ class Embedder:
         self.max_seq_length: int | None = self._format.max_seq_length  # where a text is cut
         self.prompts: Mapping[str, str] = MappingProxyType(self._format.prompts)
 
-        network = model._loaded if isinstance(model._loaded, Encoder) else model._network
+        network = model.loaded if isinstance(model.loaded, Encoder) else model.network
         usual = min(model.n_ctx_train, MAX_CELLS if model.is_encoder else _USUAL_DECODER_CTX)
         self.n_ctx: int = min(whole("n_ctx", n_ctx, 0, MAX_CELLS) or usual, network.n_positions)
         self._runner: Encoder | Context
@@ -80,7 +80,7 @@ class Embedder:
                 n_threads=n_threads,
                 kernels=kernels,
             )
-            self._kernels = self._runner._kernels
+            self._kernels = self._runner.kernels
 
     def tokenize(
         self, text: str, document: str | None = None, prompt_name: str | None = None
@@ -178,7 +178,7 @@ class Embedder:
             batch.add(ids, seq=seq, logits="all")
             self._runner.text_lengths[seq] = len(ids)
         self._runner.memory.clear()
-        return self._runner._decode(batch, embeddings=True)[0]
+        return self._runner.evaluate(batch, embeddings=True)[0]
 
 
 def _groups(inputs: list[Input], most_tokens: int) -> Iterator[list[Input]]:

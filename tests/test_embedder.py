@@ -105,8 +105,8 @@ def test_one_text_has_one_token_type_even_if_it_spells_sep(bert, reranker):
 def test_a_decoders_vectors_are_those_that_its_logits_are_made_of(model):
     (ids,) = inputs_of(20)
     (x,) = Embedder(model, "none").embed([ids], normalize=False)
-    name = "output.weight" if "output.weight" in model._file else "token_embd.weight"
-    output = model._file.floats(name, model.n_vocab, x.shape[1])
+    name = "output.weight" if "output.weight" in model.file else "token_embd.weight"
+    output = model.file.floats(name, model.n_vocab, x.shape[1])
     assert nmse(x @ output.T, Context(model).decode(ids, logits="all")) < 1e-12
 
 
@@ -206,7 +206,7 @@ def test_what_cannot_be_computed_is_refused(encoder, tmp_path, changes, message)
 def test_a_classifier_that_llama_cpp_converts_wrongly_is_refused(
     reranker, tmp_path, dropped, message
 ):
-    file = reranker._file
+    file = reranker.file
     kept = {n: file.floats(n, *file.shape(n)) for n in file.tensor_names() if n != dropped}
     metadata = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in file.metadata.items()}
     write_tensors(tmp_path / "m.gguf", metadata, kept)

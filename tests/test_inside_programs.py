@@ -54,7 +54,7 @@ def test_a_fork_while_another_thread_decodes(model):
             is_inside.set()
             time.sleep(0.3)
 
-    thread = threading.Thread(target=ctx._decode, args=(Batch().add([1, 2, 3]), dawdle))
+    thread = threading.Thread(target=ctx.evaluate, args=(Batch().add([1, 2, 3]), dawdle))
     thread.start()
     is_inside.wait()
     child = fork.Process(target=lambda: results.put(ctx.decode([4])), daemon=True)

@@ -8,9 +8,9 @@ from ..spec import scalar
 from ..spec.dequantize import block_bytes, has_fifth_bit, has_minimum
 from ..spec.scalar import f32
 from .lowerings import (
-    ALWAYS_PREFETCH,
     BYTE_BIAS,
     NARROW_SUMS,
+    PREFETCH_FOR_FEW,
     TILE_COLS,
     dot_bytes,
     dot_end,
@@ -52,7 +52,7 @@ def block_tile(
     end, total = block_bytes(kind), zeros(f32, n_tokens, TILE_COLS)
     in_order = n_tokens <= _memory_bound_tokens(kind)
     for b in range(len(panel)):
-        if ALWAYS_PREFETCH or len(x) > _memory_bound_tokens(kind):
+        if PREFETCH_FOR_FEW or len(x) > _memory_bound_tokens(kind):
             for line in range(ahead[0], ahead[1], CACHE_LINE):
                 prefetch(panel, (b, line))
 
@@ -98,7 +98,7 @@ def _memory_bound_tokens(kind: int) -> int:
     """Up to this many tokens, reading the weights takes longer than multiplying them.
 
     Such a batch reads its weights in address order, and leaves prefetching to the CPU unless
-    `ALWAYS_PREFETCH` is set. Q8_0 has the most bytes to read and the least to unpack, so its limit
+    `PREFETCH_FOR_FEW` is set. Q8_0 has the most bytes to read and the least to unpack, so its limit
     is higher where the CPU multiplies bytes quickly.
     """
     return 8 if kind == Q8_0 and not NARROW_SUMS else 1

@@ -13,7 +13,14 @@ from ..spec.scalar import f32
 from . import block_tile, k_tile
 from .code_layout import QUANTS, biased_quants, codes, layout_of
 from .k_layout import ONES
-from .lowerings import ALWAYS_PREFETCH, NARROW_SUMS, TILE_COLS, add_scaled, dot_bytes, half_to_float
+from .lowerings import (
+    NARROW_SUMS,
+    PREFETCH_FOR_FEW,
+    TILE_COLS,
+    add_scaled,
+    dot_bytes,
+    half_to_float,
+)
 from .panel import CACHE_LINE, PANEL, halves_at, words_at
 from .pool import share
 from .tiles import Tile, first_lane, fma, from_bits, keep_order, prefetch, splat, to_float, zeros
@@ -32,7 +39,7 @@ def code_tile(
     layout = layout_of(kind)
     n_runs = layout.block_size // 32
     total, none = zeros(f32, n_tokens, TILE_COLS), zeros(i32, n_tokens, TILE_COLS)
-    prefetches = ALWAYS_PREFETCH or len(x) > 1
+    prefetches = PREFETCH_FOR_FEW or len(x) > 1
     for b in range(len(panel)):
         dot, line = none, ahead[0]
         if n_tokens == 1:  # fetch d and the scales now, so that memory is read in address order

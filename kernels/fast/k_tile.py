@@ -9,9 +9,9 @@ from ..spec.k_quants import group_size, has_minimums
 from ..spec.scalar import f32
 from .k_layout import ONES, codes, codes_at, field, scales_at
 from .lowerings import (
-    ALWAYS_PREFETCH,
     BYTE_BIAS,
     NARROW_SUMS,
+    PREFETCH_FOR_FEW,
     TILE_COLS,
     add_scaled,
     dot_bytes,
@@ -56,7 +56,7 @@ def k_tile(
     kind: int, bits: int, panel: Bytes, ahead: tuple[int, int], x: Ints, token: int, n_tokens: int
 ) -> Tile:
     total, none = zeros(f32, n_tokens, TILE_COLS), zeros(i32, n_tokens, TILE_COLS)
-    prefetches = ALWAYS_PREFETCH or len(x) > 1
+    prefetches = PREFETCH_FOR_FEW or len(x) > 1
     for b in range(len(panel)):
         at, dot, line = b * WORDS, none, ahead[0]
         halves = halves_at(panel, b, 0) if scales_at(kind) == 2 else words_at(panel, b, 0)

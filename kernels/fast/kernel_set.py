@@ -54,13 +54,13 @@ class FastKernels(Kernels):
     """One caller at a time: the threads serve a single job."""
 
     def __init__(self, n_threads: int) -> None:
-        self._pool, self._arena, self._buffers = Pool(n_threads), Arena(), Buffers()
+        self.pool, self._arena, self._buffers = Pool(n_threads), Arena(), Buffers()
         self._large = Buffers(most_of_a_size=8)
         self._graphs: dict[Any, Graph] = {}  # the most recently used comes last
         self._capturing: Graph | None = None
         _keep_freed_memory()
 
-    def _call(self, loop: Callable[..., Any], *arguments: Any) -> None:
+    def call(self, loop: Callable[..., Any], *arguments: Any) -> None:
         loop, arguments = self._faster(loop, arguments)
         graph, self._capturing = self._capturing, None  # replaying `loop` repeats its own calls
         loop(*arguments)
@@ -68,7 +68,7 @@ class FastKernels(Kernels):
             graph.append(loop, arguments)
             self._capturing = graph
 
-    def _empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
         if self._capturing:
             return self._buffers.lend(shape, dtype)
         if _LEAST_LENT <= math.prod(shape) * np.dtype(dtype).itemsize <= _MOST_LENT:
@@ -81,9 +81,9 @@ class FastKernels(Kernels):
 
     def _faster(self, loop: Callable[..., Any], arguments: tuple[Any, ...]) -> Call:
         """The same call with a SIMD kernel, if there is one, and the threads awake for it."""
-        self._pool.wake()
+        self.pool.wake()
         if simd := _simd_kernel_for(loop, arguments):
-            return simd, (self._pool.queue, *arguments)
+            return simd, (self.pool.queue, *arguments)
         return loop, arguments
 
     def run(self, forward: Callable[..., Floats], *inputs: Any) -> Floats:
@@ -93,7 +93,7 @@ class FastKernels(Kernels):
         key = forward.__name__, *(capacity(array, n_tokens) for array in arrays_in(inputs))
         if graph := self._graphs.pop(key, None):
             graph.load(inputs)
-            self._pool.wake()
+            self.pool.wake()
             graph.replay()
         else:
             graph = self._capture(forward, inputs)
@@ -116,15 +116,15 @@ class FastKernels(Kernels):
 
     def _combine(self, how: np.ufunc, x: Floats, y: Floats) -> None:
         if views := as_three_axes(x, y):
-            self._call(combining_kernel(), self._pool.queue, OPERATIONS[how], *views)
+            self.call(combining_kernel(), self.pool.queue, OPERATIONS[how], *views)
         else:
             super()._combine(how, x, y)
 
     def as_activation(self, x: Floats, weights: Format) -> Floats:
         if weights.activation not in ("q8_0", "q8_1") or x.shape[-1] % BLOCK:
             return super().as_activation(x, weights)
-        out = self._empty(x.shape)
-        self._call(rowwise.round_to_q8, self._pool.queue, x.reshape(-1), out.reshape(-1))
+        out = self.empty(x.shape)
+        self.call(rowwise.round_to_q8, self.pool.queue, x.reshape(-1), out.reshape(-1))
         return out
 
     def get_rows(self, table: Tensor, ids: Ints) -> Floats:
@@ -149,9 +149,9 @@ class FastKernels(Kernels):
         for packed in self._packed(choices):
             format, weights = packed.format, (packed.panels, packed.first_panels)
             rounded = x if format.quantized else self.as_activation(x, format)
-            out = self._empty((n_rows * packed.columns[-1][1],))
+            out = self.empty((n_rows * packed.columns[-1][1],))
             if n_rows:
-                self._call(matmul_for(format), self._pool.queue, *weights, rounded, which, out)
+                self.call(matmul_for(format), self.pool.queue, *weights, rounded, which, out)
             for first, last, width in packed.columns:
                 result = out[n_rows * first : n_rows * last].reshape(n_rows, last - first)
                 results.append(result if width == last - first else self.copy(result[:, :width]))
@@ -164,10 +164,10 @@ class FastKernels(Kernels):
             check_alike(choices)
             for matrix in choices[0]:
                 matmul_for(matrix.format)  # it refuses a type that packing would get wrong
-            self._pool.wake()
+            self.pool.wake()
             packs = []
             for _, alike in groupby(zip(*choices, strict=True), lambda stack: stack[0].format):
-                packs.append(pack(self._pool.queue, self._arena, list(zip(*alike, strict=True))))
+                packs.append(pack(self.pool.queue, self._arena, list(zip(*alike, strict=True))))
             kept[key] = packs
         return kept[key]
 

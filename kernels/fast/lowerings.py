@@ -240,7 +240,7 @@ NARROW_SUMS = _CPU.is_narrow(4)
 
 # For one token, memory sets the speed. Prefetching the weights gains a seventh on Zen 3, and up to
 # a third on Zen 5. On Zen 4 it gets in the way of the CPU's own prefetcher.
-ALWAYS_PREFETCH = CPU_NAME != "znver4"
+PREFETCH_FOR_FEW = CPU_NAME != "znver4"
 
 
 @primitive

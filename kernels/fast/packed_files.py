@@ -17,7 +17,7 @@ import numpy as np
 
 from refengine.errors import InvalidArgument
 from refengine.system.files import atomic_write, cache_folder
-from refengine.system.keeping import warn_not_kept
+from refengine.system.kept_files import warn_not_kept
 from refengine.system.pages import MappedFile, place_in_file
 
 from ..compiled_files import version_of_kernels

@@ -29,8 +29,8 @@ def compress(
         (streams, positions.shape),
         (states, (2, states.shape[1], n_blocks * ratio, width)),
     )
-    out = kernels._empty((n_tokens, width // n_blocks))
-    kernels._call(_compress, kv, scores, bias, states, streams, positions, out)
+    out = kernels.empty((n_tokens, width // n_blocks))
+    kernels.call(_compress, kv, scores, bias, states, streams, positions, out)
     return out
 
 
@@ -92,9 +92,9 @@ def append_blocks(
     takes more than `most`. The blocks' rows start at `offset` in the window's tensor.
     """
     check_shapes((window[1], (len(counts), 2)), (blocks[1], (len(counts), 2)))
-    cells = kernels._empty((len(counts), len(window[0]) + most), np.int32)
-    spans = kernels._empty((len(counts), 2), np.int32)
-    kernels._call(_append_blocks, *window, *blocks, counts, offset, cells, spans)
+    cells = kernels.empty((len(counts), len(window[0]) + most), np.int32)
+    spans = kernels.empty((len(counts), 2), np.int32)
+    kernels.call(_append_blocks, *window, *blocks, counts, offset, cells, spans)
     return cells.reshape(-1), spans
 
 

@@ -18,9 +18,9 @@ def route_by_hash(
 ) -> tuple[Ints, Floats]:
     """As `Kernels.route`, with table [n_vocab, n_used]. A weight is the root of a softplus."""
     check_shapes((ids, (len(logits),)), (table, (len(table), how.n_used)))
-    chosen = kernels._empty((len(ids), how.n_used), np.int32)
-    weights = kernels._empty(chosen.shape)
-    kernels._call(_route_by_hash, logits, ids, table, how.normalize, how.scale, chosen, weights)
+    chosen = kernels.empty((len(ids), how.n_used), np.int32)
+    weights = kernels.empty(chosen.shape)
+    kernels.call(_route_by_hash, logits, ids, table, how.normalize, how.scale, chosen, weights)
     return chosen, weights
 
 

@@ -17,8 +17,8 @@ def read_streams(kernels: Kernels, streams: Floats, logits: Floats, eps: float) 
     """streams [n_tokens, n, width] -> [n_tokens, width]. The first n logits are pre's."""
     n_tokens, n, width = streams.shape
     check_shapes((logits, (n_tokens, max(n, logits.shape[1]))))
-    out = kernels._empty((n_tokens, width))
-    kernels._call(_read_streams, streams, logits, eps, out)
+    out = kernels.empty((n_tokens, width))
+    kernels.call(_read_streams, streams, logits, eps, out)
     return out
 
 
@@ -37,8 +37,8 @@ def write_streams(
     """The new streams, with x [n_tokens, width] in them. The logits are pre's, post's, comb's."""
     n_tokens, n, width = streams.shape
     check_shapes((x, (n_tokens, width)), (logits, (n_tokens, (2 + n) * n)))
-    out = kernels._empty(streams.shape)
-    kernels._call(_write_streams, streams, x, logits, eps, n_iterations, out)
+    out = kernels.empty(streams.shape)
+    kernels.call(_write_streams, streams, x, logits, eps, n_iterations, out)
     return out
 
 

@@ -48,12 +48,12 @@ _MATMULS = {
 class Kernels:
     """Every array given to these methods is C-contiguous, and float32 or int32."""
 
-    def _call(self, loop: Callable[..., Any], *arguments: Any) -> None:
+    def call(self, loop: Callable[..., Any], *arguments: Any) -> None:
         """All work passes through here, which is where `FastKernels` puts in its SIMD kernels."""
         loop(*arguments)
 
-    def _empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
-        """Room for a result, which a `_call` must fill: a captured graph reuses this memory."""
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
+        """Room for a result, which a `call` must fill: a captured graph reuses this memory."""
         return np.empty(shape, dtype)
 
     def _bind(self, loop: Callable[..., Any], *arguments: Any) -> Callable[[], None]:
@@ -73,25 +73,25 @@ class Kernels:
 
     def quantize(self, x: Floats, format: Format, *, runtime: bool) -> Tensor:
         check_writable(format)
-        out = self._empty((*x.shape[:-1], format.row_bytes(x.shape[-1])), np.uint8)
+        out = self.empty((*x.shape[:-1], format.row_bytes(x.shape[-1])), np.uint8)
         if x.size and format.kind == Q8_K:
-            self._call(k_quants.quantize_q8_k, _rows(x, K_BLOCK), _rows(out, format.block_bytes))
+            self.call(k_quants.quantize_q8_k, _rows(x, K_BLOCK), _rows(out, format.block_bytes))
         elif x.size:
-            self._call(quantize_rows, format.kind, _rows(x), _rows(out), runtime)
+            self.call(quantize_rows, format.kind, _rows(x), _rows(out), runtime)
         return Tensor(format, out)
 
     def dequantize(self, tensor: Tensor) -> Floats:
         format, data = tensor.format, tensor.data
         check_kind(format, dequantize.KINDS + k_quants.KINDS + low_bit.KINDS, "dequantizing")
-        out = self._empty((*data.shape[:-1], tensor.row_length))
+        out = self.empty((*data.shape[:-1], tensor.row_length))
         if out.size and format.kind in k_quants.KINDS:
             blocks = _rows(data, format.block_bytes)
-            self._call(k_quants.dequantize_blocks, format.kind, blocks, _rows(out, K_BLOCK))
+            self.call(k_quants.dequantize_blocks, format.kind, blocks, _rows(out, K_BLOCK))
         elif out.size and format.kind in low_bit.KINDS:
             blocks, values = _rows(data, format.block_bytes), _rows(out, format.block_size)
-            self._call(low_bit.dequantize_blocks, format.kind, grid_of(format), blocks, values)
+            self.call(low_bit.dequantize_blocks, format.kind, grid_of(format), blocks, values)
         elif out.size:
-            self._call(dequantize.dequantize_rows, format.kind, _rows(data), _rows(out))
+            self.call(dequantize.dequantize_rows, format.kind, _rows(data), _rows(out))
         return out
 
     def as_activation(self, x: Floats, weights: Format) -> Floats:
@@ -102,8 +102,8 @@ class Kernels:
         return self.dequantize(self.quantize(x, format, runtime=True))
 
     def get_rows(self, table: Tensor, ids: Ints) -> Floats:
-        rows = Tensor(table.format, self._empty((len(ids), table.data.shape[-1]), np.uint8))
-        self._call(table.data.take, ids, 0, rows.data)
+        rows = Tensor(table.format, self.empty((len(ids), table.data.shape[-1]), np.uint8))
+        self.call(table.data.take, ids, 0, rows.data)
         return self.dequantize(rows)
 
     # --- Layers
@@ -143,7 +143,7 @@ class Kernels:
 
     def copy(self, x: Floats) -> Floats:
         """A contiguous copy of any view."""
-        out = self._empty(x.shape)
+        out = self.empty(x.shape)
         self._combine(np.positive, out, x)
         return out
 
@@ -158,36 +158,36 @@ class Kernels:
     def concatenate(self, *parts: Floats) -> Floats:
         """Any views, joined along the last axis."""
         edges = [0, *accumulate(part.shape[-1] for part in parts)]
-        out = self._empty((*parts[0].shape[:-1], edges[-1]))
+        out = self.empty((*parts[0].shape[:-1], edges[-1]))
         for part, (start, stop) in zip(parts, pairwise(edges), strict=True):
             self._combine(np.positive, out[..., start:stop], part)
         return out
 
     def _combine(self, how: np.ufunc, x: Floats, y: Floats) -> None:
         """x = how(x, y), or for `np.positive` x = y."""
-        self._call(how, *(x, y)[-how.nin :], x)
+        self.call(how, *(x, y)[-how.nin :], x)
 
     def add_rows(self, x: Floats, table: Floats, ids: Ints) -> None:
         """x += table[ids]"""
         check_shapes((x, (len(ids), table.shape[1])))
-        self._call(experts.add_rows, x, table, ids)
+        self.call(experts.add_rows, x, table, ids)
 
     def weighted_sum(self, x: Floats, weights: Floats) -> Floats:
         """x [n_tokens, n, width], weights [n_tokens, n] -> [n_tokens, width]"""
         check_shapes((weights, x.shape[:2]))
-        out = self._empty((len(x), x.shape[2]))
-        self._call(experts.weighted_sum, x, weights, out)
+        out = self.empty((len(x), x.shape[2]))
+        self.call(experts.weighted_sum, x, weights, out)
         return out
 
     def layer_norm(self, x: Floats, eps: float) -> Floats:
-        out = self._empty(x.shape)
-        self._call(activations.layer_norm, _rows(x), eps, _rows(out))
+        out = self.empty(x.shape)
+        self.call(activations.layer_norm, _rows(x), eps, _rows(out))
         return out
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         check_row_length(x, len(weight))
-        out = self._empty(x.shape)
-        self._call(activations.rms_norm, _rows(x), weight, eps, _rows(out))
+        out = self.empty(x.shape)
+        self.call(activations.rms_norm, _rows(x), weight, eps, _rows(out))
         return out
 
     def swiglu(self, gate: Floats, up: Floats) -> Floats:
@@ -203,44 +203,44 @@ class Kernels:
         return self._gated(activations.clamped_swiglu, gate, up, *how)
 
     def squared_relu(self, x: Floats) -> Floats:
-        out = self._empty(x.shape)
-        self._call(activations.squared_relu, x.reshape(-1), out.reshape(-1))
+        out = self.empty(x.shape)
+        self.call(activations.squared_relu, x.reshape(-1), out.reshape(-1))
         return out
 
     def _gated(self, loop: Callable[..., None], gate: Floats, up: Floats, *extra: Any) -> Floats:
         if gate.shape != up.shape:
             raise InvalidArgument(f"the gate is {gate.shape} and its input {up.shape}")
-        out = self._empty(gate.shape)
-        self._call(loop, _rows(gate), _rows(up), *extra, _rows(out))
+        out = self.empty(gate.shape)
+        self.call(loop, _rows(gate), _rows(up), *extra, _rows(out))
         return out
 
     def sigmoid(self, x: Floats) -> Floats:
-        out = self._empty(x.shape)
-        self._call(activations.sigmoids, x.reshape(-1), out.reshape(-1))
+        out = self.empty(x.shape)
+        self.call(activations.sigmoids, x.reshape(-1), out.reshape(-1))
         return out
 
     def soft_cap(self, x: Floats, cap: float) -> None:
-        self._call(activations.soft_cap, x.reshape(-1), cap)
+        self.call(activations.soft_cap, x.reshape(-1), cap)
 
     def temperatures(self, positions: Ints, offset: int, period: int, rate: float) -> Floats:
         """[n_tokens, 1, 1], to multiply queries by."""
-        out = self._empty(positions.shape)
-        self._call(activations.temperatures, positions, offset, period, rate, out)
+        out = self.empty(positions.shape)
+        self.call(activations.temperatures, positions, offset, period, rate, out)
         return out[:, None, None]
 
     def route(self, logits: Floats, bias: Floats, how: Routing) -> tuple[Ints, Floats]:
         """logits [n_tokens, n_experts] -> the experts and their weights, [n_tokens, n_used]"""
         check_row_length(logits, len(bias))
-        chosen = self._empty((len(logits), how.n_used), np.int32)
-        weights = self._empty(chosen.shape)
-        self._call(route, logits, bias, tuple(how), chosen, weights)
+        chosen = self.empty((len(logits), how.n_used), np.int32)
+        weights = self.empty(chosen.shape)
+        self.call(route, logits, bias, tuple(how), chosen, weights)
         return chosen, weights
 
     def rope_table(self, settings: Rope, positions: Ints, gain: float | None = None) -> Floats:
         """RoPE's cosine and sine for each position and pair: [n_positions, 2, n_rot / 2]."""
-        out = self._empty((len(positions), 2, settings.n_rot // 2))
+        out = self.empty((len(positions), 2, settings.n_rot // 2))
         gain = settings.gain if gain is None else gain
-        self._call(cos_sin_table, positions, *settings.frequencies, np.float32(gain), out)
+        self.call(cos_sin_table, positions, *settings.frequencies, np.float32(gain), out)
         return out
 
     def long_rope_table(self, settings: Rope, positions: Ints, lengths: Ints) -> Floats:
@@ -248,21 +248,21 @@ class Kernels:
         check_shapes((lengths, positions.shape))
         table = self.rope_table(settings, positions)
         long_table = self.rope_table(settings.for_length(settings.long_above + 1), positions)
-        self._call(take_long_rows, lengths, settings.long_above, long_table, table)
+        self.call(take_long_rows, lengths, settings.long_above, long_table, table)
         return table
 
     def rope(self, x: Floats, table: Floats, settings: Rope) -> None:
         """Rotate x [n_tokens, n_head, head_dim] in place, by a table from `rope_table`."""
         if len(table) != len(x) or settings.offset + 2 * table.shape[2] > x.shape[2]:
             raise InvalidArgument(f"a cos/sin table {table.shape} does not fit heads {x.shape}")
-        self._call(rope, x, table, settings.neox, settings.offset)
+        self.call(rope, x, table, settings.neox, settings.offset)
 
     def hadamard(self, x: Floats, size: int) -> Floats:
         if size == 1:
             return x
         check_hadamard(size, x.shape[-1])
-        out = self._empty(x.shape)
-        self._call(hadamard_rows, _rows(x), size, _rows(out))
+        out = self.empty(x.shape)
+        self.call(hadamard_rows, _rows(x), size, _rows(out))
         return out
 
     # --- The cache
@@ -271,7 +271,7 @@ class Kernels:
         """Write x [n_tokens, n_head, head_dim] into cache [n_head, n_cells, head_dim]."""
         if x.shape != (len(slots), len(cache.data), cache.row_length):
             raise InvalidArgument(f"rows {x.shape} do not fit the cache or {len(slots)} slots")
-        self._call(set_rows, kind_of_cache(cache), x, cache.data, slots)
+        self.call(set_rows, kind_of_cache(cache), x, cache.data, slots)
 
     def attention(
         self,
@@ -300,8 +300,8 @@ class Kernels:
         sinks = np.empty(0, np.float32) if sinks is None else sinks
         cache = kind_of_cache(keys), k, kind_of_cache(values), v
         q = self.as_activation(q, keys.format)
-        out = self._empty((n_tokens, n_head, value_dim))
-        self._call(attention, q, *cache, cells, spans, scale, float(cap), sinks, out)
+        out = self.empty((n_tokens, n_head, value_dim))
+        self.call(attention, q, *cache, cells, spans, scale, float(cap), sinks, out)
         return out
 
     def select_cells(
@@ -311,13 +311,13 @@ class Kernels:
         check_row_length(q, keys.row_length)
         if weights.shape != q.shape[:2] or spans.shape != (len(q), 2):
             raise InvalidArgument(f"queries {q.shape} do not fit their weights or the spans")
-        chosen = self._empty((len(q), min(top_k, len(cells))), np.int32)
-        n_chosen = self._empty((len(q),), np.int32)
+        chosen = self.empty((len(q), min(top_k, len(cells))), np.int32)
+        n_chosen = self.empty((len(q),), np.int32)
         cache = kind_of_cache(keys), keys.data, cells, spans
-        self._call(select_cells, self.copy(q.swapaxes(1, 2)), weights, *cache, chosen, n_chosen)
-        narrowed = np.empty_like(spans)  # not `_empty`: a replay does not write the starts again
+        self.call(select_cells, self.copy(q.swapaxes(1, 2)), weights, *cache, chosen, n_chosen)
+        narrowed = np.empty_like(spans)  # not `empty`: a replay does not write the starts again
         narrowed[:, 0] = np.arange(len(q)) * chosen.shape[1]
-        self._call(np.add, narrowed[:, 0], n_chosen, narrowed[:, 1])
+        self.call(np.add, narrowed[:, 0], n_chosen, narrowed[:, 1])
         return chosen.reshape(-1), narrowed
 
     def select_blocks(
@@ -333,10 +333,10 @@ class Kernels:
         check_row_length(q, keys.row_length)
         if positions.shape != cells.shape or spans.shape != (len(q), 2) or min(sizes[::2]) < 1:
             raise InvalidArgument(f"queries {q.shape} do not fit the cells, spans or blocks")
-        chosen = self._empty((q.shape[1], len(q) * len(cells)), np.int32)
-        narrowed = self._empty((q.shape[1], len(q), 2), np.int32)
+        chosen = self.empty((q.shape[1], len(q) * len(cells)), np.int32)
+        narrowed = self.empty((q.shape[1], len(q), 2), np.int32)
         cache = kind_of_cache(keys), keys.data, cells, positions, spans
-        self._call(select_blocks, q, *cache, *sizes, chosen, narrowed)
+        self.call(select_blocks, q, *cache, *sizes, chosen, narrowed)
         return chosen, narrowed
 
     def prepare_shift(
@@ -388,8 +388,8 @@ class Kernels:
         self, loop: Callable[..., None], x: Floats, more: tuple, states: Floats, rows: tuple
     ) -> Floats:
         check_shapes((x, (len(rows[0]), states.shape[2])), (rows[1], (len(x),)))
-        out = self._empty(x.shape)
-        self._call(loop, 0, x.shape[1], x, *more, states, *rows, out)
+        out = self.empty(x.shape)
+        self.call(loop, 0, x.shape[1], x, *more, states, *rows, out)
         return out
 
 

@@ -52,15 +52,13 @@ def find_rows(
     """Call `hash_ngrams`."""
     n = len(multipliers)
     check_shapes((ids, (len(ids), n)), (sizes, (n - 1, sizes.shape[1])), (offsets, sizes.shape))
-    rows = kernels._empty((len(ids), *sizes.shape), np.int32)
-    kernels._call(hash_ngrams, ids, eos, multipliers, offsets, sizes, rows)
+    rows = kernels.empty((len(ids), *sizes.shape), np.int32)
+    kernels.call(hash_ngrams, ids, eos, multipliers, offsets, sizes, rows)
     return rows
 
 
 def gates_of(kernels: Kernels, products: Floats) -> Floats:
     """Call `ngram_gates`: [..., width] -> [..., 1]"""
-    out = kernels._empty((*products.shape[:-1], 1))
-    kernels._call(
-        ngram_gates, products.reshape(-1, products.shape[-1], copy=False), out.reshape(-1)
-    )
+    out = kernels.empty((*products.shape[:-1], 1))
+    kernels.call(ngram_gates, products.reshape(-1, products.shape[-1], copy=False), out.reshape(-1))
     return out

@@ -69,8 +69,8 @@ def pool(kernels: Kernels, keys: Tensor, blocks: Ints, dim: int) -> Floats:
     """Call `mean_keys` for keys of `dim` values."""
     if dim > keys.row_length or dim % keys.format.block_size:
         raise InvalidArgument(f"keys of {dim} values do not fit the cache's rows")
-    key, out = kernels._empty((dim,)), kernels._empty((len(blocks), dim))
-    kernels._call(mean_keys, kind_of_cache(keys), keys.data, blocks, key, out)
+    key, out = kernels.empty((dim,)), kernels.empty((len(blocks), dim))
+    kernels.call(mean_keys, kind_of_cache(keys), keys.data, blocks, key, out)
     return out
 
 
@@ -80,7 +80,7 @@ def expand(
     """Call `cells_of_blocks`. `picks`, `mask` and the result are each a list and its spans."""
     n_tokens, size = len(mask[1]), blocks.shape[1]
     check_shapes((picks[1], (n_tokens, 2)), (mask[1], (n_tokens, 2)))
-    cells = kernels._empty(((len(picks[0]) + n_tokens) * size,), np.int32)
-    spans = kernels._empty((n_tokens, 2), np.int32)
-    kernels._call(cells_of_blocks, blocks, *picks, *mask, cells, spans)
+    cells = kernels.empty(((len(picks[0]) + n_tokens) * size,), np.int32)
+    spans = kernels.empty((n_tokens, 2), np.int32)
+    kernels.call(cells_of_blocks, blocks, *picks, *mask, cells, spans)
     return cells, spans

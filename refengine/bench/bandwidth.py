@@ -30,10 +30,10 @@ class _Turns:
     """A `Runner` that reads the bytes after each step."""
 
     def __init__(self, runner: OurRunner, n_bytes: int) -> None:
-        kernels = runner.ctx._kernels
+        kernels = runner.ctx.kernels
         assert isinstance(kernels, FastKernels)
         self._runner, self.n_vocab = runner, runner.n_vocab
-        self._reader, self._ways = Reader(kernels._pool, n_bytes), cycle(WAYS_TO_READ)
+        self._reader, self._ways = Reader(kernels.pool, n_bytes), cycle(WAYS_TO_READ)
         self.shares: dict[tuple[int, int], list[float]] = defaultdict(list)
 
     def start(self, depth: int) -> None:

@@ -9,7 +9,7 @@ from refengine.memory.batch import Batch
 from refengine.models.model import Model
 from refengine.text.chat.conversation import Chat
 from refengine.text.drafts import Draft
-from refengine.text.generation import Generator
+from refengine.text.generator import Generator
 
 Rate = Callable[[], float]
 

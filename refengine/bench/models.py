@@ -17,10 +17,10 @@ from refengine.oracle.engines.upstream import Upstream
 from refengine.oracle.tiny.model import InventedFile, TinyModel
 from refengine.oracle.tiny.seeded import seeded_blocks, seeded_floats
 from refengine.system.files import atomic_write, cache_folder
-from refengine.system.keeping import kept_file
+from refengine.system.kept_files import kept_file
 from refengine.vocab.byte_bpe import BYTE_OF
+from refengine.weights.gguf_writer import PlannedTensor, write_gguf
 from refengine.weights.hub import find_gguf
-from refengine.weights.writing import PlannedTensor, write_gguf
 
 from .shapes import SHAPES, Shape
 

@@ -33,7 +33,7 @@ def bytes_read(model: Model, work: Workload, options: Options) -> float:
 
 def prompt_seconds(model: Model, work: Workload, peaks: Peaks) -> float:
     """For one token. It meets no output matrix, and skips the last layer's feed-forward network."""
-    hp, seconds = Hyperparameters(model._file), 0.0
+    hp, seconds = Hyperparameters(model.file), 0.0
     for name, tensor, share in _weights(model):
         is_skipped = name.startswith(f"blk.{hp.n_layer - 1}.ffn")
         if name.startswith("blk.") and tensor.data.ndim > 1 and not is_skipped:
@@ -48,7 +48,7 @@ def prompt_seconds(model: Model, work: Workload, peaks: Peaks) -> float:
 
 def _weights(model: Model) -> Iterator[tuple[str, Tensor, float]]:
     """Each tensor, and the share of it that a token uses."""
-    file, hp = model._file, Hyperparameters(model._file)
+    file, hp = model.file, Hyperparameters(model.file)
     of_experts = hp.get("expert_used_count", int, 0) / hp.get("expert_count", int, 1)
     for name in file.tensor_names():
         if name != "token_embd.weight" or "output.weight" not in file:
@@ -58,7 +58,7 @@ def _weights(model: Model) -> Iterator[tuple[str, Tensor, float]]:
 def _attention_layers(model: Model, work: Workload) -> Iterator[tuple[int, LayerShape, float]]:
     """Each layer, its rows, and how many cells a token sees on average."""
     seen = range(work.depth, work.depth + (work.n_tokens or 1))
-    for cache in model._network.layout.values():
+    for cache in model.network.layout.values():
         mean = sum(min(n, cache.window.size or n) for n in seen) / len(seen)
         yield from ((layer, shape, mean) for layer, shape in cache.readers.items())
 

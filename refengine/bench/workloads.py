@@ -69,15 +69,15 @@ def seeded_state(model: Model, options: Options, depth: int) -> bytes:
     rows = cache(lambda *shape: seeded_floats("cache", *shape))
 
     def fill() -> None:
-        for name in ctx._composite.attention:
+        for name in ctx.composite.attention:
             slots = np.concatenate([placement.slots for placement in plan.placements[name]])
             layer: Any
-            for layer in ctx._composite.caches[name].layers.values():
+            for layer in ctx.composite.caches[name].layers.values():
                 shapes = [(len(slots), len(t.data), t.row_length) for t in layer.tensors]
                 layer.store(slots, *(rows(*shape) for shape in shapes))
 
-    plan = ctx._planner.plan(Batch().add([0] * depth))
-    ctx._planner.carry_out(plan, fill)
+    plan = ctx.planner.plan(Batch().add([0] * depth))
+    ctx.planner.carry_out(plan, fill)
     return ctx.save_state()
 
 
@@ -97,4 +97,4 @@ class OurRunner:
 
     def shift(self) -> None:
         self.ctx.memory.seq_add(0, 0, -1, 1)
-        self.ctx._composite.adopt(*self.ctx._planner.update())
+        self.ctx.composite.adopt(*self.ctx.planner.update())

@@ -9,11 +9,11 @@ from typing import Any, TextIO
 import click
 
 from refengine.errors import CacheFull, InvalidArgument
-from refengine.text.chat.adapting import n_system_messages
 from refengine.text.chat.conversation import Chat
 from refengine.text.chat.reply import Reply
+from refengine.text.chat.stand_ins import n_system_messages
 
-from . import chatting, generating, options
+from . import chat_options, generator_options, options
 from .chat_input import typed_messages
 from .terminal import say, show
 
@@ -34,7 +34,7 @@ A line that ends in a backslash goes on. Ctrl-C stops an answer."""
 @click.option(
     "--messages", type=options.TEXT_FILE, help="A conversation to go on with, as a JSON list."
 )
-@chatting.template
+@chat_options.template
 @click.option(
     "--reasoning-format",
     type=click.Choice(["none", "deepseek", "auto"]),
@@ -44,16 +44,16 @@ A line that ends in a backslash goes on. Ctrl-C stops an answer."""
 @click.option("-st", "--single-turn", is_flag=True, help="Answer once, and exit.")
 @click.option("-mli", "--multiline-input", is_flag=True, help="Lines go on, until a backslash.")
 @click.option("-cnv", "--conversation", is_flag=True, hidden=True)  # which chat always is
-@generating.sampling
-@generating.cache
+@generator_options.sampling
+@generator_options.cache
 def chat(messages: TextIO | None, single_turn: bool, **flags: Any) -> None:
     """Talk to a model. -p or -f gives the first message, and /help lists the commands."""
     first = _given(flags["prompt"], flags["file"], "-p or -f", flags["escape"])
     system = _given(flags["system_prompt"], flags["system_prompt_file"], "-sys or -sysf", False)
-    earlier, settings = _read_messages(messages), chatting.chat_settings(flags)
-    chosen = generating.completion_options(flags)
+    earlier, settings = _read_messages(messages), chat_options.chat_settings(flags)
+    chosen = generator_options.completion_options(flags)
     all_text = json.dumps([system, earlier, first], ensure_ascii=False)  # only to be measured
-    generator = generating.generator_for(flags, all_text.encode(errors="replace").decode())
+    generator = generator_options.generator_for(flags, all_text.encode(errors="replace").decode())
     conversation = Chat(generator, system, earlier, **settings)
 
     seed, n_tries = chosen.pop("seed", None), 0
@@ -125,7 +125,7 @@ def _stream(reply: Reply, hides_reasoning: bool) -> None:
             raise
     finally:
         show("\n")
-    say(f"[{generating.summary(reply)}]")
+    say(f"[{generator_options.summary(reply)}]")
 
 
 def _say_lines(text: str, is_last: bool) -> str:

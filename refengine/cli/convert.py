@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from refengine.system.writing import descriptor_named
+from refengine.system.partial_files import descriptor_named
 from refengine.weights.hub import find_folder
 
 from . import options

@@ -12,7 +12,7 @@ from refengine.errors import ModelError
 from refengine.kernels.spec.doubles import exp
 from refengine.text.perplexity import chunks_of, surprises
 
-from . import generating, options
+from . import generator_options, options
 from .terminal import progress, report, show
 
 
@@ -26,18 +26,18 @@ from .terminal import progress, report, show
 )
 @options.escape(default=False)
 @options.adapters
-@generating.context
+@generator_options.context
 @options.as_json
 def perplexity(chunks: int, as_json: bool, **flags: Any) -> None:
     """Score the second half of each chunk of a text, as llama-perplexity does. Lower is better."""
     if chunks == 0:
         raise click.UsageError("--chunks 0 would score nothing")
     text = options.one_prompt(flags["prompt"], flags["file"], escape=flags["escape"])
-    model = generating.model_for(flags)
+    model = generator_options.model_for(flags)
     size, tokenizer = flags["ctx_size"] or model.n_ctx_train, model.tokenizer
-    parts = chunks_of(tokenizer.encode(text), size, tokenizer._opening())
+    parts = chunks_of(tokenizer.encode(text), size, tokenizer.opening())
     parts = parts[:chunks] if chunks > 0 else parts
-    settings = generating.context_settings(flags)
+    settings = generator_options.context_settings(flags)
     del settings["n_batch"]  # `surprises` has its own batches, and their size changes no bit
     ctx = Context(model, **settings)
 

@@ -8,7 +8,7 @@ import click
 
 from refengine.errors import Error
 
-from . import generating, options
+from . import generator_options, options
 from .terminal import say, show
 
 
@@ -29,15 +29,17 @@ from .terminal import say, show
 )
 @click.option("-no-cnv", "--no-conversation", is_flag=True, hidden=True)  # which run always is
 @options.as_json
-@generating.sampling
-@generating.cache
+@generator_options.sampling
+@generator_options.cache
 def run(n_probs: int | None, as_json: bool, **flags: Any) -> None:
     """Continue a prompt. MODEL is a GGUF file, or a Hugging Face id or folder."""
     text = options.one_prompt(flags["prompt"], flags["file"], escape=flags["escape"])
     if n_probs is not None and not as_json:
         raise click.UsageError("--n-probs needs --json")
-    chosen = generating.completion_options(flags) | {"parse_special": flags["parse_special"]}
-    completion = generating.generator_for(flags, text).complete(text, logprobs=n_probs, **chosen)
+    chosen = generator_options.completion_options(flags) | {"parse_special": flags["parse_special"]}
+    completion = generator_options.generator_for(flags, text).complete(
+        text, logprobs=n_probs, **chosen
+    )
 
     if as_json:
         facts: dict[str, Any] = {"text": completion.read(), "tokens": completion.tokens}
@@ -53,10 +55,10 @@ def run(n_probs: int | None, as_json: bool, **flags: Any) -> None:
                 show(piece)
         except KeyboardInterrupt:
             show("\n")
-            say(generating.summary(completion))
+            say(generator_options.summary(completion))
             raise
         except Error:
             show("\n")
             raise
         show("\n")
-    say(generating.summary(completion))
+    say(generator_options.summary(completion))

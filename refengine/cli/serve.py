@@ -14,10 +14,10 @@ from refengine.embedder import Embedder
 from refengine.models.model import Model
 from refengine.models.pooling import POOLING_TYPES
 from refengine.text.chat.conversation import Chat
-from refengine.text.generation import Generator
+from refengine.text.generator import Generator
 from refengine.text.sampling import Sampler
 
-from . import chatting, generating, options
+from . import chat_options, generator_options, options
 from .terminal import say
 
 if TYPE_CHECKING:
@@ -81,11 +81,11 @@ _STRETCHING = "rope_scaling_type", "rope_scale", "rope_freq_scale", "rope_freq_b
     --no-context-shift --no-webui --no-ui --no-slots""".split(),
     is_flag=True,
 )
-@chatting.template
-@generating.samplers
+@chat_options.template
+@generator_options.samplers
 @options.adapters
-@generating.drafts
-@generating.engine
+@generator_options.drafts
+@generator_options.engine
 def serve(host: str, port: int, max_queue: int, **flags: Any) -> None:
     """Serve OpenAI's and llama-server's HTTP interfaces. Sampling flags set the defaults."""
     if not (find_spec("starlette") and find_spec("uvicorn")):
@@ -127,11 +127,11 @@ def _listed(text: str) -> list[str]:
 def _service(flags: dict[str, Any]) -> "Service":
     from refengine.server.service import Service
 
-    defaults = generating.sampler_options(flags)
+    defaults = generator_options.sampler_options(flags)
     Sampler(**defaults)  # so that a bad flag is refused now, and not in each request
     defaults["n_predict"] = flags["n_predict"]
-    chat_settings = chatting.chat_settings(flags)
-    model, settings = generating.model_for(flags), generating.context_settings(flags)
+    chat_settings = chat_options.chat_settings(flags)
+    model, settings = generator_options.model_for(flags), generator_options.context_settings(flags)
     name = flags["alias"] or flags["model"] or flags["model_option"]
     embedder = partial(
         Embedder, model, flags["pooling"], n_threads=settings["n_threads"], kernels=flags["kernels"]
@@ -154,13 +154,13 @@ def _generator(
     n_seq_max = flags["parallel"]
     if settings["n_ctx"] is None:
         settings["n_ctx"] = min(_CELLS_FOR_EACH, model.n_ctx_train) * max(n_seq_max, 1)
-    draft = generating.draft_for(flags, settings)
-    needs = generating.draft_needs(flags, draft)
+    draft = generator_options.draft_for(flags, settings)
+    needs = generator_options.draft_needs(flags, draft)
     needs["n_seq_max"] = max(n_seq_max, needs.get("n_seq_max", n_seq_max))
     needs["kv_unified"] = True  # so that requests can share cells
     ctx = Context(model, **settings | needs)
 
-    max_length = min(ctx.n_ctx, model._network.n_positions)
+    max_length = min(ctx.n_ctx, model.network.n_positions)
     if all(flags[name] is None for name in _STRETCHING):
         max_length = min(max_length, model.n_ctx_train)
     # Compile the kernels and pack the weights before the first request.

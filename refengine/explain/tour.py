@@ -35,7 +35,7 @@ class Tour:
         self.piece, self.fold_above = piece, fold_above
         self.engine.ask(Open(model=str(model.path), context=options))
         self.frames: list[Frame] = []
-        self.views = self.ctx._composite.views()  # as the latest frame left them
+        self.views = self.ctx.composite.views()  # as the latest frame left them
         self._ranges = self._pos_ranges()
 
     @property
@@ -64,7 +64,7 @@ class Tour:
 
     def look(self, title: str, caption: str) -> None:
         """A frame of whatever has happened to the memory since the last."""
-        before, self.views = self.views, self.ctx._composite.views()
+        before, self.views = self.views, self.ctx.composite.views()
         pairs = zip(before, self.views, strict=True)
         self.note(title, caption, *self.maps(before, self.views))
         self.tell(*[line for pair in pairs for line in changes(*pair, self.piece)] or _UNCHANGED)
@@ -83,7 +83,7 @@ class Tour:
         elif isinstance(reply.returns, bool):
             frame.facts.insert(0, f"It returns {reply.returns}.")
         frame.panels += masks(self.engine, reply, self.piece, self.views)
-        frame.sources = sources_of_step(request.op, reply, self.ctx._composite)
+        frame.sources = sources_of_step(request.op, reply, self.ctx.composite)
 
     def _ask(self, request: Any, caption: str) -> Reply:
         self.record(request, reply := self.engine.ask(request), caption)

@@ -27,8 +27,8 @@ def of_scenario(name: str, scenario: Scenario, divergence: Divergence | None = N
             f"{name} has {len(scenario.steps)} steps; at most {MAX_STEPS} are drawn"
         )
     model, _ = scenario.model.load()
-    tour = Tour(OurEngine(), model, scenario.context, model._piece)
-    comparison = Comparison(bound_for(scenario, model), "swa" in model._network.layout)
+    tour = Tour(OurEngine(), model, scenario.context, model.piece)
+    comparison = Comparison(bound_for(scenario, model), "swa" in model.network.layout)
     for index, (request, reply) in enumerate(play(scenario, tour.engine, model)):
         tour.record(request, reply)
         frame = tour.frames[-1]
@@ -56,20 +56,20 @@ def of_prompt(model: Model, prompt: str) -> Story:
     if not 0 < len(tokens) <= MAX_TRACED:
         raise InvalidArgument(f"the prompt has {len(tokens)} tokens, and needs 1 to {MAX_TRACED}")
     options = Options(n_ctx=2 * MAX_TRACED, type_k="f16", type_v="f16", flash_attn=True)
-    tour = Tour(OurEngine(), model, options, model._piece, fold_above=2 * MAX_TRACED)
+    tour = Tour(OurEngine(), model, options, model.piece, fold_above=2 * MAX_TRACED)
     text = list(tokens)  # and then each token that the model finds likeliest
 
     def go_on(ids: list[int], caption: str) -> None:
         text.append(int(np.argmax(tour.decode({0: ids}, caption).logits or ())))
-        name = readable([model._piece(id) for id in text])[-1]
+        name = readable([model.piece(id) for id in text])[-1]
         shown = "a part of a character" if NO_CHARACTER in name else f'"{name}"'
         tour.tell(f"The likeliest next token is {shown}, with the id {text[-1]}.")
 
     go_on(tokens, "The prompt is cut into tokens, and they are decoded in one batch.")
     tour.frames[-1].panels.insert(0, Quote(f"Your prompt, of {len(tokens)} tokens", prompt))
     go_on(text[-1:], "The likeliest token is fed back. Only it is computed.")
-    p0, p1 = _older_half([model._piece(id) for id in tokens])
-    if p0 < p1 and tour.ctx.memory.can_shift() and not tour.ctx._composite.recurrent:
+    p0, p1 = _older_half([model.piece(id) for id in tokens])
+    if p0 < p1 and tour.ctx.memory.can_shift() and not tour.ctx.composite.recurrent:
         caption = "A context shift keeps the start, and drops the older half of the rest."
         tour.call("seq_rm", caption, seq=0, p0=p0, p1=p1)
         tour.call("seq_add", "Then it closes the gap.", seq=0, p0=p1, delta=p0 - p1)

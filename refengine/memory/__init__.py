@@ -17,5 +17,5 @@ memory.py     `ctx.memory`: the public calls, which check their arguments
 settings.py   the options of a context that size its memory
 saved.py      a sub-cache's part of a saved state
 
-`Context._decode`, in ../context.py, shows how a decode uses these.
+`Context.evaluate`, in ../context.py, shows how a decode uses these.
 """

@@ -18,7 +18,7 @@ from functools import partial
 from typing import NamedTuple
 
 from refengine.errors import Error
-from refengine.system.forking import fork_safe_lock
+from refengine.system.forks import fork_safe_lock
 from refengine.system.interrupts import interruptible
 
 from .protocol import Layout, StreamView, SubCache, Write

@@ -30,7 +30,7 @@ class InputFormat:
     """One model's way to turn texts into an `Input`."""
 
     def __init__(self, model: Model, ranks: bool) -> None:
-        self._model, self._ranks, file = model, ranks, model._file
+        self._model, self._ranks, file = model, ranks, model.file
         self.prompts = {
             key.removeprefix(_PROMPT): file.get(key, str)
             for key in file.metadata

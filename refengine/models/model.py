@@ -32,10 +32,10 @@ class Model:
         rope = rope or RopeOverrides()
         if kv_overrides is not None:
             override_metadata(file, kv_overrides)
-        self._file, self._overrides = file, (rope, sorted((kv_overrides or {}).items()))
+        self.file, self._overrides = file, (rope, sorted((kv_overrides or {}).items()))
         self.path: Path = file.path
         self.metadata: Mapping[str, Any] = MappingProxyType(file.metadata)
-        self._has_vocabulary = "tokenizer.ggml.tokens" in file.metadata
+        self.has_vocabulary = "tokenizer.ggml.tokens" in file.metadata
         file.join_shards()
         with file.blamed():
             self.architecture: str = file.get("general.architecture", str)
@@ -46,8 +46,8 @@ class Model:
             network = architecture_of(file)
             self.n_ctx_train: int = file.count(f"{self.architecture}.context_length")
             self.n_vocab: int = count_tokens(file, self.architecture)
-            self._loaded = network(Hyperparameters(file, rope), self.n_vocab)
-            self.is_encoder: bool = not isinstance(self._loaded, Decoder)
+            self.loaded = network(Hyperparameters(file, rope), self.n_vocab)
+            self.is_encoder: bool = not isinstance(self.loaded, Decoder)
             # Ignoring a tensor would give fluent, wrong answers.
             for name in file.unused_tensors():
                 raise ModelError(f"the tensor {name} belongs to a feature that is not implemented")
@@ -100,36 +100,36 @@ class Model:
         return model
 
     def _refuse_dropped_biases(self) -> None:
-        file = self._file
-        endings = tuple(f".{matrix}.bias" for matrix in self._loaded.without_bias)
+        file = self.file
+        endings = tuple(f".{matrix}.bias" for matrix in self.loaded.without_bias)
         with file.blamed():
             for name in (name for name in file.tensor_names() if name.endswith(endings)):
                 if file.floats(name, *file.shape(name)).any():
                     raise ModelError(f"the bias {name} is not implemented")
 
     @cached_property
-    def _identity(self) -> bytes:
+    def identity(self) -> bytes:
         """A SHA-256 of the files, the adapters and the overrides."""
-        adapters = [(adapter.digests(), scale) for adapter, scale in self._file.adapters]
-        facts = self._file.digests(), adapters, self._overrides
+        adapters = [(adapter.digests(), scale) for adapter, scale in self.file.adapters]
+        facts = self.file.digests(), adapters, self._overrides
         return hashlib.sha256(repr(facts).encode()).digest()
 
     @cached_property
-    def _network(self) -> Decoder:
+    def network(self) -> Decoder:
         """For all that needs a cache or logits."""
-        if not isinstance(self._loaded, Decoder):
+        if not isinstance(self.loaded, Decoder):
             raise ModelError(
                 f"{self.path}: {self.architecture} is an encoder, which has no cache and writes no "
                 "text. It gives embeddings: use Embedder, or `refengine embed`"
             )
-        return self._loaded
+        return self.loaded
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Raises ModelError if the file has no vocabulary."""
-        return Tokenizer(self._file)
+        return Tokenizer(self.file)
 
-    def _piece(self, token: int) -> bytes:
+    def piece(self, token: int) -> bytes:
         """A token's bytes or, without a vocabulary that we can read, its id."""
         try:
             return self.tokenizer.piece(token, special=True)

@@ -6,11 +6,11 @@ the defect instead, and agreeing with upstream then is what proves the diagnosis
 Each defect is a small subclass of the right code, which knows nothing of it.
 
 names.py       the names, and what each means
-applying.py    which subclasses a name stands for, and how an object gets them
+subclasses.py  which subclasses a name stands for, and how an object gets them
 attention.py   defects of the attention cache
 recurrent.py   defects of the recurrent cache
 compressed.py  defects of the compressed cache
-decoding.py    defects in how a decode is planned
-loading.py     defects in how a state is loaded
+planner.py     defects in how a decode is planned
+transfer.py    defects in how a state is loaded
 vocabulary.py  defects of the tokenizer
 """

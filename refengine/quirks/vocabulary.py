@@ -26,8 +26,8 @@ class PrependSchemeIgnored(Tokenizer):
 
 
 class HtmlTagEnds(Tokenizer):
-    def _spellings(self, kinds: np.ndarray) -> dict[str, int]:
-        return dict(zip(self._tokens, range(self.n_vocab), strict=True))
+    def _ids_by_spelling(self, kinds: np.ndarray) -> dict[str, int]:
+        return dict(zip(self.spellings, range(self.n_vocab), strict=True))
 
 
 class SpecialTokenMatching(Tokenizer):
@@ -37,7 +37,7 @@ class SpecialTokenMatching(Tokenizer):
 
     def _read_kinds(self, file: GgufFile, kinds: np.ndarray) -> None:
         super()._read_kinds(file, kinds)
-        spellings = [self._tokens[id] for id in self._special]
+        spellings = [self.spellings[id] for id in self.special_ids]
         self._strips = space_swallowers(file, spellings, phi3="phi-?3")
 
     def _partition(self, text: str, parse_special: bool) -> Parts:

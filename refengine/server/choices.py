@@ -57,7 +57,7 @@ class Choice:
         return "".join(self.job.pieces[len(self.job.output) :])
 
     def bytes_of(self, token: int) -> bytes:
-        return self.model._piece(token)
+        return self.model.piece(token)
 
     def described(self, each: Logprobs) -> Json:
         """A token's log-probabilities, in the form of both OpenAI's chat and llama-server."""

@@ -125,8 +125,8 @@ async def apply_template(request: Request) -> Response:
     service, body = request.app.state.service, await ChatCompletion.of(request)
     text = await asyncio.to_thread(lambda: service.chat(body)._prompt_text())
     tokenizer = service.model.tokenizer
-    for id in tokenizer._opening():  # /completion will add it again
-        text = text.removeprefix(tokenizer._tokens[id])
+    for id in tokenizer.opening():  # /completion will add it again
+        text = text.removeprefix(tokenizer.spellings[id])
     return json_response({"prompt": text})
 
 
@@ -146,9 +146,9 @@ async def props(request: Request) -> Response:
         or model.metadata.get("tokenizer.chat_template", ""),
         "build_info": f"refengine {version('refengine')}",
     }
-    for role in ("bos", "eos") if model._has_vocabulary else ():
+    for role in ("bos", "eos") if model.has_vocabulary else ():
         id = getattr(model.tokenizer, role)
-        facts[f"{role}_token"] = "" if id is None else model.tokenizer._tokens[id]
+        facts[f"{role}_token"] = "" if id is None else model.tokenizer.spellings[id]
     return json_response(facts)
 
 

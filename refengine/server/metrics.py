@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import asdict
 
 from refengine.text.completion import Completion
-from refengine.text.generation import Generator
+from refengine.text.generator import Generator
 
 _ABOUT = {
     "prompt_tokens_total": "Tokens of prompts that were decoded.",

@@ -137,9 +137,9 @@ class _TextChoice(Choice):
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         texts = [decode(self.bytes_of(token)) for token in self._echoed]
         if isinstance(self._prompt, str):  # which lacks what the tokenizer has put in front
-            n_added = len(self.model.tokenizer._opening())
+            n_added = len(self.model.tokenizer.opening())
             texts[:n_added] = [""] * n_added
-            if self.model.tokenizer._adds_space and texts[n_added:]:
+            if self.model.tokenizer.adds_space and texts[n_added:]:
                 texts[n_added] = texts[n_added].removeprefix(" ")
         # Nothing forecasts the first token, so it has only its id.
         scores: list[Logprobs | int] = [self._echoed[0], *self.job.prompt_logprobs]
@@ -221,7 +221,7 @@ async def _respond(
 
 async def models(request: Request) -> Response:
     service: Service = request.app.state.service
-    model, file = service.model, service.model._file
+    model, file = service.model, service.model.file
     meta = {"n_vocab": model.n_vocab, "n_ctx": service.max_length, "n_ctx_train": model.n_ctx_train}
     meta["n_embd"] = file.get(f"{model.architecture}.embedding_length", int, 0)
     meta["n_params"] = sum(math.prod(file.shape(name)) for name in file.tensor_names())

@@ -12,7 +12,7 @@ from refengine.models.model import Model
 from refengine.text.chat.conversation import Chat
 from refengine.text.chat.reply import Reply
 from refengine.text.completion import Completion
-from refengine.text.generation import Generator
+from refengine.text.generator import Generator
 
 from . import limits
 from .bodies import ChatCompletion, Generating, Sampling
@@ -76,7 +76,7 @@ class Service:
     @cached_property
     def _longest_token(self) -> int:
         """Or more, since WordPiece drops spaces, and makes one token of a word that it lacks."""
-        return max(128, *map(len, self.model.tokenizer._tokens))
+        return max(128, *map(len, self.model.tokenizer.spellings))
 
     # --- Completions
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from refengine.text.completion import Completion, Job
-from refengine.text.generation import Generator
+from refengine.text.generator import Generator
 
 from .metrics import Metrics
 from .refusals import Refusal

@@ -19,7 +19,7 @@ from typing import Any, TypeVar, cast
 
 from refengine.errors import Error, InvalidArgument
 
-from .forking import fork_safe_lock
+from .forks import fork_safe_lock
 
 MAX_MEMORY = 2**30
 MAX_STACK = 2**22

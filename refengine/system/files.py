@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import platformdirs
 
-from .writing import atomic_write
+from .partial_files import atomic_write
 
 if TYPE_CHECKING:
     from pydantic import ValidationError

@@ -14,7 +14,7 @@ from refengine.vocab.tokenizer import Tokenizer
 
 from .constraints.constraint import Constraint
 from .sampling import Logprobs, Sampler, logprobs_of
-from .streaming import TextStream
+from .stream import TextStream
 
 # From the tokens so far and the next one's logits to other logits, as in transformers.
 LogitsProcessor = Callable[[np.ndarray, Floats], Floats]

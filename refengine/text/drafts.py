@@ -120,7 +120,7 @@ class Lookahead(Draft):
 
     def _check(self, ctx: Context) -> None:
         n_seqs = self._window + self._n_guesses
-        if not ctx._composite.settings.kv_unified or ctx.n_seq_max < n_seqs:
+        if not ctx.composite.settings.kv_unified or ctx.n_seq_max < n_seqs:
             raise InvalidArgument(f"this lookahead needs kv_unified=True and n_seq_max={n_seqs}")
         self._rows.clear()  # they may be another vocabulary's
         self._pool.clear()

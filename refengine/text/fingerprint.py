@@ -16,10 +16,10 @@ _SIZES = "n_ctx_seq", "n_seq_max", "n_ubatch", "kv_unified", "swa_full", "n_rs_s
 
 def fingerprint_of(ctx: Context) -> str:
     """Of the weights, adapters, overrides, cache types and quirks, and of our own arithmetic."""
-    settings = ctx._composite.settings
+    settings = ctx.composite.settings
     facts = (
         version_of(Path(__file__).parents[1]),
-        ctx.model._identity,
+        ctx.model.identity,
         {name: value for name, value in vars(settings).items() if name not in _SIZES},
         settings.n_streams,
         sorted(ctx.quirks),

@@ -26,7 +26,7 @@ class ExtendedSlot(Slot):
         self.width = whole("self-extend's width", width, 1, MAX_CELLS)
         if width % factor:
             raise InvalidArgument(f"self-extend's width {width} is no multiple of {factor}")
-        if ctx._composite.recurrent or ctx._composite.windowed:
+        if ctx.composite.recurrent or ctx.composite.windowed:
             raise InvalidArgument("self-extend needs a model whose layers see every token")
         if not self.memory.can_shift():
             raise InvalidArgument("self-extend needs a model whose positions can be moved")

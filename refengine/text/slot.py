@@ -28,18 +28,18 @@ class Slot:
         is_saved: bool = False,
     ) -> None:
         self.ctx, self.memory, self.seq, self.peers, self.warn = ctx, ctx.memory, seq, peers, warn
-        self.is_recurrent = bool(ctx._composite.recurrent)
-        self.capacity = ctx.n_ctx_seq if ctx._composite.attention else MAX_POS
-        self.capacity = min(self.capacity, ctx.model._network.n_positions)
-        self.long_above = ctx.model._network.long_above or MAX_POS
+        self.is_recurrent = bool(ctx.composite.recurrent)
+        self.capacity = ctx.n_ctx_seq if ctx.composite.attention else MAX_POS
+        self.capacity = min(self.capacity, ctx.model.network.n_positions)
+        self.long_above = ctx.model.network.long_above or MAX_POS
         ctx.text_lengths[seq] = ctx.n_ctx_seq
         self.tokens: list[int] = []
         self.n_prompt = 0  # those after it are the model's latest answer
         self.moved_from = MAX_POS  # tokens from here on were shifted: a fresh decode would differ
         # A recurrent state or a small window cannot go back, so we keep copies of just those.
         # Nor can a large window once it has been saved, which leaves out what lies beyond it.
-        has_window = bool(ctx._composite.windowed) and (is_saved or not self.memory.can_shift())
-        self.forgets = self.is_recurrent or has_window or bool(ctx._composite.compressed)
+        has_window = bool(ctx.composite.windowed) and (is_saved or not self.memory.can_shift())
+        self.forgets = self.is_recurrent or has_window or bool(ctx.composite.compressed)
         self.n_checkpoints = n_checkpoints if self.forgets else 0
         self.checkpoints: dict[int, bytes] = {}  # by the number of tokens, oldest first
 
@@ -144,7 +144,7 @@ class Slot:
 
         So a copy swaps the window's shared cells for its own, by saving and loading them.
         """
-        memory = self.ctx._composite
+        memory = self.ctx.composite
         if memory.windowed and memory.settings.kv_unified and self.forgets and self.tokens:
             with suppress(StateError):  # with no room for that, it goes on sharing
                 self.ctx.load_state(self.ctx.save_state(self.seq, True), self.seq, True)

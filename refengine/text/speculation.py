@@ -21,7 +21,7 @@ from refengine.memory.batch import MAX_POS, Batch
 
 from .completion import Job
 from .drafts import Draft, Path
-from .scheduling import Share
+from .shares import Share
 from .slot import Slot
 
 _CHEAP_BATCH = 16  # tokens; in a larger batch a wrong draft costs as much as a right one saves
@@ -74,7 +74,7 @@ def drafts_beside(shares: list[Share], draft: Draft) -> dict[Job, Path]:
     """Drafts for the answers among these shares, in what is left of a cheap batch."""
     ctx = shares[0].slot.ctx
     # Separate streams and recurrent states would take drafts of unequal lengths in several passes.
-    if not ctx._composite.settings.kv_unified or ctx._composite.recurrent:
+    if not ctx.composite.settings.kv_unified or ctx.composite.recurrent:
         return {}
     room, drafts = min(_CHEAP_BATCH, ctx.n_batch) - sum(len(each.tokens) for each in shares), {}
     answers = [s for s in shares if s.job.output and len(s.job.tokens) == len(s.slot.tokens) + 1]

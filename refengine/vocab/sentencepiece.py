@@ -11,7 +11,7 @@ import numpy as np
 
 from refengine.errors import InvalidArgument, ModelError
 
-from .merging import merge
+from .merges import merge
 from .pre_tokenizers import SPACE, PreTokenizer
 
 

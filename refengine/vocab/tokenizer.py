@@ -53,8 +53,8 @@ class Tokenizer:
             if model not in _USUAL_IDS:
                 known = ", ".join(_USUAL_IDS)
                 raise ModelError(f"the tokenizer {model!r} is not implemented (these are: {known})")
-            self._tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
-            self.n_vocab: int = len(self._tokens)
+            self.spellings: list[str] = file.get("tokenizer.ggml.tokens", list)
+            self.n_vocab: int = len(self.spellings)
             usual_ids = _USUAL_IDS[model]
             if file.get("tokenizer.ggml.pre", str, "") in _WITHOUT_USUAL_BOS:
                 usual_ids = usual_ids | {"bos": -1}
@@ -75,7 +75,9 @@ class Tokenizer:
             kinds = file.get("tokenizer.ggml.token_type", np.ndarray, all_normal).copy()
             if len(kinds) != self.n_vocab:
                 raise ModelError(f"{self.n_vocab} tokens have {len(kinds)} token types")
-            endings, changed_kinds = endings_and_kinds(self._spellings(kinds), named, how.endings)
+            endings, changed_kinds = endings_and_kinds(
+                self._ids_by_spelling(kinds), named, how.endings
+            )
             kinds[list(changed_kinds)] = list(changed_kinds.values())
             self.end_of_generation: frozenset[int] = endings
             self._read_kinds(file, kinds)
@@ -101,22 +103,22 @@ class Tokenizer:
     def _read_words(self, file: GgufFile, model: str, unknown: int | None) -> PreTokenizer:
         """Set up the encoding of the text between special tokens."""
         self._words: SentencePiece | ByteBpe | CharacterBpe | WordPiece
-        self._adds_space = self._drops_spaces = self._lowers = False
+        self.adds_space = self._drops_spaces = self._lowers = False
         name = file.get("tokenizer.ggml.pre", str, "")
         self._composes = file.get("tokenizer.ggml.normalizer.nfc", bool, name in USUALLY_NFC)
         self._prepend_scheme = "never"
         self._spaces: tuple[str, ...] = SPACE, " "  # what counts as a space in front
         if model == "llama":
             scores = file.get("tokenizer.ggml.scores", np.ndarray, np.zeros(self.n_vocab))
-            self._words = SentencePiece(self._tokens, scores)
+            self._words = SentencePiece(self.spellings, scores)
             if file.get("tokenizer.ggml.add_space_prefix", bool, True):
                 self._prepend_scheme = self._read_prepend_scheme(file, usual="sentencepiece")
-            self._adds_space = self._prepend_scheme != "never"
+            self.adds_space = self._prepend_scheme != "never"
             return PreTokenizer((), adds_bos=True)
         if model == "bert":
             if unknown is None:
                 raise ModelError("a WordPiece vocabulary must name its token [UNK]")
-            self._words, self._adds_space = self._word_piece(file, self._tokens, unknown), True
+            self._words, self.adds_space = self._word_piece(file, self.spellings, unknown), True
             return PreTokenizer((), forces_bos=True)
 
         how = PRE_TOKENIZERS[model] if model == "gemma4" else self._pre_tokenizer(file)
@@ -125,9 +127,9 @@ class Tokenizer:
         else:
             merges = file.get("tokenizer.ggml.merges", list)
         if how.byte_level:
-            self._words = self._byte_bpe(how, self._tokens, merges)
+            self._words = self._byte_bpe(how, self.spellings, merges)
         else:
-            self._words = CharacterBpe(how, self._tokens, merges, unknown)
+            self._words = CharacterBpe(how, self.spellings, merges, unknown)
         if model == "whitespace":
             usually = name != "whitespace"
             self._lowers = file.get("tokenizer.ggml.normalizer.lowercase", bool, usually)
@@ -152,9 +154,9 @@ class Tokenizer:
             raise ModelError(f"the metaspace prepend_scheme {scheme!r} is not implemented")
         return scheme
 
-    def _spellings(self, kinds: np.ndarray) -> dict[str, int]:
+    def _ids_by_spelling(self, kinds: np.ndarray) -> dict[str, int]:
         """The tokens whose spelling may tell their role. To Qwen, </s> is only an HTML tag."""
-        ids = dict(zip(self._tokens, range(self.n_vocab), strict=True))
+        ids = dict(zip(self.spellings, range(self.n_vocab), strict=True))
         if (tag := ids.get("</s>")) is not None and kinds[tag] == Kind.NORMAL:
             if tag not in (self.bos, self.eos):
                 del ids["</s>"]
@@ -163,9 +165,9 @@ class Tokenizer:
     def _read_kinds(self, file: GgufFile, kinds: np.ndarray) -> None:
         self._kinds = kinds.tolist()
         special = np.isin(kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))
-        ids = [id for id in np.flatnonzero(special).tolist() if self._tokens[id]]
-        self._special = sorted(ids, key=lambda id: -len(self._tokens[id].encode()))
-        spellings = [self._tokens[id] for id in ids]
+        ids = [id for id in np.flatnonzero(special).tolist() if self.spellings[id]]
+        self.special_ids = sorted(ids, key=lambda id: -len(self.spellings[id].encode()))
+        spellings = [self.spellings[id] for id in ids]
 
         def flagged(flag: str) -> set[str]:
             """Our converter keeps these flags of transformers' added tokens."""
@@ -185,37 +187,37 @@ class Tokenizer:
 
         parse_special: read text that spells a control token, such as <|im_end|>, as that token.
         """
-        ids = self._encode(text, parse_special)
-        return self._opening() + ids + self._closing if add_special else ids
+        ids = self.encode_after(text, parse_special)
+        return self.opening() + ids + self._closing if add_special else ids
 
     def frame(self) -> tuple[list[int], list[int], list[int]]:
         """The special tokens before a text, between the two texts of a pair, and at the end."""
-        return self._opening(), list(self._between), list(self._closing)
+        return self.opening(), list(self._between), list(self._closing)
 
     def piece(self, token: int, special: bool = False) -> bytes:
         """One token's bytes, which may be part of a character. `special` shows control tokens."""
         if not 0 <= operator.index(token) < self.n_vocab:
             raise InvalidArgument(f"token id {token} is out of range: there are {self.n_vocab}")
-        kind, text = self._kinds[token], self._tokens[token]
+        kind, text = self._kinds[token], self.spellings[token]
         if kind == Kind.NORMAL:
             return self._words.spell(text)
         if kind == Kind.BYTE and (byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", text)):
             return bytes.fromhex(byte[1])
-        if kind == Kind.UNUSED or (self._is_control(token) and not special):
+        if kind == Kind.UNUSED or (self.is_control(token) and not special):
             return b""
         return text.encode()
 
     def decode(self, tokens: Iterable[int], special: bool = False) -> str:
         """The inverse of `encode`, so without the space that SentencePiece puts in front."""
         text = b"".join(self.piece(token, special) for token in tokens).decode(errors="replace")
-        return text.removeprefix(" ") if self._adds_space else text
+        return text.removeprefix(" ") if self.adds_space else text
 
     # --- For chat, which encodes a conversation a turn at a time
 
-    def _opening(self) -> list[int]:
+    def opening(self) -> list[int]:
         return [self.bos] if self._adds_bos and self.bos is not None else []
 
-    def _encode(
+    def encode_after(
         self, text: str, parse_special: bool, after: int | None = None, mark: str = ""
     ) -> list[int]:
         """after: the token before this text, if any. mark: text to take out, once the
@@ -266,9 +268,9 @@ class Tokenizer:
         characters = set(text)
         return {
             token: id
-            for id in self._special
-            if parse_special or not self._is_control(id)
-            if characters.issuperset(token := self._tokens[id]) and token in text
+            for id in self.special_ids
+            if parse_special or not self.is_control(id)
+            if characters.issuperset(token := self.spellings[id]) and token in text
         }
 
     def _split(self, parts: Parts, special: Mapping[str, int]) -> Parts:
@@ -289,5 +291,5 @@ class Tokenizer:
             result += (special[each] if i % 2 else each for i, each in enumerate(pieces))
         return [each for each in result if each != ""]
 
-    def _is_control(self, token: int) -> bool:
+    def is_control(self, token: int) -> bool:
         return self._kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)

@@ -19,6 +19,7 @@ from refengine.kernels.jit import Bytes, Floats
 from refengine.kernels.spec.checks import check_writable
 
 from .gguf_file import LFS_ADVICE, LFS_POINTER
+from .gguf_writer import PlannedTensor, write_gguf
 from .hf_bert import Bert, wordpiece_metadata
 from .hf_config import Config, Mapped
 from .hf_families import read_config
@@ -26,7 +27,6 @@ from .hf_files import weight_names
 from .hf_generation import generation_metadata
 from .hf_modules import embedding_metadata
 from .hf_vocab import vocab_metadata
-from .writing import PlannedTensor, write_gguf
 
 
 def convert_folder(folder: Path, target: Path, type: str) -> None:

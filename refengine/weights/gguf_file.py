@@ -31,7 +31,7 @@ _FORMAT_OF_KIND = {format.kind: format for format in FORMATS.values()}
 _REQUIRED: Any = object()
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     sizes: tuple[int, ...]  # in ggml's order, the row first
     kind: int
     data: mmap.mmap
@@ -53,9 +53,9 @@ class GgufFile:
             alignment = self.get("general.alignment", int, 32)
             if alignment < 1 or alignment & (alignment - 1):
                 raise ModelError(f"general.alignment is {alignment}, not a power of two")
-            self._data_start = header_size + -header_size % alignment
-        self._tensors = {
-            name: _Entry(sizes, kind, data, self._data_start + offset, "the file")
+            self.data_start = header_size + -header_size % alignment
+        self.entries = {
+            name: Entry(sizes, kind, data, self.data_start + offset, "the file")
             for name, (sizes, kind, offset) in tensors.items()
         }
 
@@ -76,9 +76,9 @@ class GgufFile:
                 if not path.exists():
                     raise ModelError(f"shard {i + 1} of {count} is missing: {path.name}")
                 shard = GgufFile(path)
-                if shard.get("split.no", int, 0) != i or shard._tensors.keys() & self._tensors:
+                if shard.get("split.no", int, 0) != i or shard.entries.keys() & self.entries:
                     raise ModelError(f"{path.name} is not shard {i + 1} of this model")
-                self._tensors |= {n: e._replace(file=path.name) for n, e in shard._tensors.items()}
+                self.entries |= {n: e._replace(file=path.name) for n, e in shard.entries.items()}
                 self._shards += shard._shards
             self._joined = True
 
@@ -117,13 +117,13 @@ class GgufFile:
         return value
 
     def __contains__(self, tensor_name: str) -> bool:
-        return tensor_name in self._tensors
+        return tensor_name in self.entries
 
     def shape(self, name: str) -> tuple[int, ...]:
         """In NumPy's order, without leading ones."""
-        if name not in self._tensors:
+        if name not in self.entries:
             raise ModelError(f"the tensor {name} is missing")
-        return _squeezed(self._tensors[name].sizes[::-1])
+        return _squeezed(self.entries[name].sizes[::-1])
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self._map(name, shape, _FORMAT_OF_KIND)
@@ -134,7 +134,7 @@ class GgufFile:
             raise ModelError(
                 f"{name} has shape {self.shape(name)}; the model needs {_squeezed(shape)}"
             )
-        _, kind, data, start, file = self._tensors[name]
+        _, kind, data, start, file = self.entries[name]
         if kind not in formats:
             raise ModelError(
                 f"{name} has the tensor type {_type_name(kind)}, which is not implemented "
@@ -155,10 +155,10 @@ class GgufFile:
         return Kernels().dequantize(Tensor(tensor.format, tensor.data.copy()))
 
     def offset_of(self, name: str) -> int:
-        return self._tensors[name].start
+        return self.entries[name].start
 
     def tensor_names(self) -> list[str]:
-        return list(self._tensors)
+        return list(self.entries)
 
     def indices(self, name: str, limit: int, *shape: int) -> Ints:
         """A table of whole numbers, each from 0 to one less than `limit`."""
@@ -168,17 +168,17 @@ class GgufFile:
         return table
 
     def type_of(self, name: str) -> str:
-        return _type_name(self._tensors[name].kind).lower()
+        return _type_name(self.entries[name].kind).lower()
 
     def types(self) -> set[str]:
         """Of the weights, which tables of indices are not."""
-        return set(map(self.type_of, self._tensors)) - {INDICES.name}
+        return set(map(self.type_of, self.entries)) - {INDICES.name}
 
     def ignore(self, prefix: str) -> None:
-        self._used.update(name for name in self._tensors if name.startswith(prefix))
+        self._used.update(name for name in self.entries if name.startswith(prefix))
 
     def unused_tensors(self) -> list[str]:
-        return [name for name in self._tensors if name not in self._used]
+        return [name for name in self.entries if name not in self._used]
 
 
 def _open(path: Path) -> MappedFile:

@@ -12,7 +12,7 @@ from refengine.errors import ModelError
 from .hf_config import Config, Mapped, Size, read_json
 from .hf_modules import transformer_module
 from .hf_tokenizer import SPACE, Step
-from .hf_vocab import Token, columns
+from .hf_vocab import Entry, columns
 
 
 class Bert(Config):
@@ -232,8 +232,8 @@ def _kind(token: _AddedToken, text_is_normalized: bool, path: Path) -> int:
     return TokenType.CONTROL if token.special else TokenType.USER_DEFINED
 
 
-def _token(text: str, kind: int) -> Token:
+def _token(text: str, kind: int) -> Entry:
     """GGUF marks the tokens that begin a word, and not those that go on with one."""
     if kind == TokenType.NORMAL:
         text = text[2:] if text.startswith("##") else SPACE + text
-    return Token(text, kind)
+    return Entry(text, kind)

@@ -21,7 +21,7 @@ _ADDED_SCORE, _PADDING_SCORE = -1000.0, -10000.0  # as upstream's converter writ
 Added = dict[int, AddedToken]
 
 
-class Token(NamedTuple):
+class Entry(NamedTuple):
     text: str
     kind: int
     score: float = _ADDED_SCORE
@@ -54,8 +54,8 @@ def _byte_level(
     if options.add_prefix_space and options.names_class("", "GPT2Tokenizer", "Qwen2Tokenizer"):
         raise ModelError(f"{folder}: add_prefix_space is not implemented for byte-level BPE")
     added = added_tokens(folder, file, options, file.model.vocab)
-    known = {id: Token(text, TokenType.NORMAL) for text, id in file.model.vocab.items()}
-    known |= {id: Token(token.content, kind_of(token)) for id, token in added.items()}
+    known = {id: Entry(text, TokenType.NORMAL) for text, id in file.model.vocab.items()}
+    known |= {id: Entry(token.content, kind_of(token)) for id, token in added.items()}
     tokens, kinds, _ = columns(known, n_vocab, path)
     keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "token_type": kinds}
     keys |= {"merges": [" ".join(pair) for pair in file.model.pairs()]}
@@ -95,7 +95,7 @@ def _sentencepiece(
             raise ModelError(f"{folder}: the normalized token {token.content!r} is not implemented")
         kind = kind_of(token)
         text = token.content if kind == TokenType.CONTROL else token.content.replace(SPACE, " ")
-        known[id] = Token(text, kind)
+        known[id] = Entry(text, kind)
     tokens, kinds, scores = columns(known, config.vocab_size, path)
     keys: dict[str, Any] = {"model": "llama", "pre": "default", "tokens": tokens, "scores": scores}
     keys |= {"token_type": kinds, "add_space_prefix": scheme != "never"}
@@ -104,7 +104,7 @@ def _sentencepiece(
     return keys, added
 
 
-def _pieces_from_model(path: Path) -> tuple[dict[int, Token], bool]:
+def _pieces_from_model(path: Path) -> tuple[dict[int, Entry], bool]:
     """The pieces, and whether a space is put before the text."""
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
@@ -127,18 +127,18 @@ def _pieces_from_model(path: Path) -> tuple[dict[int, Token], bool]:
     for id, piece in enumerate(model.pieces):  # GGUF numbers the types as SentencePiece does
         is_literal = piece.type == TokenType.USER_DEFINED
         text = piece.piece.replace(SPACE, " ") if is_literal else piece.piece
-        known[id] = Token(text, piece.type, piece.score)
+        known[id] = Entry(text, piece.type, piece.score)
     return known, normalizer.add_dummy_prefix
 
 
-def _pieces_from_merges(file: TokenizerFile) -> dict[int, Token]:
+def _pieces_from_merges(file: TokenizerFile) -> dict[int, Entry]:
     """tokenizer.json has no scores. These make the pieces in the order of its merges."""
     made = dict.fromkeys(left + right for left, right in file.model.pairs())
     scores = {text: -float(rank) for rank, text in enumerate(made)}
     known = {}
     for text, id in file.model.vocab.items():
         kind = TokenType.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", text) else TokenType.NORMAL
-        known[id] = Token(text, kind, scores.get(text, -float(len(scores))))
+        known[id] = Entry(text, kind, scores.get(text, -float(len(scores))))
     return known
 
 
@@ -163,7 +163,7 @@ def kind_of(token: AddedToken) -> int:
 
 
 def columns(
-    known: dict[int, Token], n_vocab: int, path: Path
+    known: dict[int, Entry], n_vocab: int, path: Path
 ) -> tuple[list[str], list[int], list[float]]:
     if any(not 0 <= id < n_vocab for id in known):
         raise ModelError(f"{path}: it has token ids beyond the model's {n_vocab}")
@@ -171,7 +171,7 @@ def columns(
         raise ModelError(f"{path}: it has {len(known)} tokens, and vocab_size is {n_vocab}")
     # Embeddings are often padded to a round number of rows.
     table = [
-        known.get(id) or Token(f"[PAD{id}]", TokenType.UNUSED, _PADDING_SCORE)
+        known.get(id) or Entry(f"[PAD{id}]", TokenType.UNUSED, _PADDING_SCORE)
         for id in range(n_vocab)
     ]
     return [t.text for t in table], [int(t.kind) for t in table], [t.score for t in table]

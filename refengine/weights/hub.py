@@ -12,12 +12,12 @@ from pathlib import Path
 from refengine import kernels
 from refengine.errors import ModelError
 from refengine.kernels.formats import format_named
-from refengine.system.keeping import kept_file
+from refengine.system.kept_files import kept_file
 from refengine.system.versions import version_of
 
-from .choosing import USUAL_TAGS, files_named, files_tagged
 from .hf_files import DESCRIPTIONS, has_weights, weight_names
 from .repository import Repository, take_from
+from .tags import USUAL_TAGS, files_named, files_tagged
 
 Source = str | os.PathLike[str]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from refengine.errors import ModelError
 from refengine.system.files import cache_folder
-from refengine.system.keeping import folder_of_this_run, warn_not_kept
+from refengine.system.kept_files import folder_of_this_run, warn_not_kept
 
 # How many seconds the hub has to answer if the model is already here, and the least if it is not.
 SHORT_WAIT, LONG_WAIT = 3.0, 60.0

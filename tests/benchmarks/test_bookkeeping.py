@@ -13,7 +13,7 @@ def test_one_token(benchmark, n_cells):
     ctx = Context(TinyModel().load()[0], n_ctx=n_cells)
 
     def place(n):
-        ctx._planner.carry_out(ctx._planner.plan(Batch().add([1] * n)), lambda: None)
+        ctx.planner.carry_out(ctx.planner.plan(Batch().add([1] * n)), lambda: None)
 
     for _ in range(n_cells // 1024):
         place(512)

@@ -50,7 +50,7 @@ def test_a_result_lasts_as_long_as_any_view_of_it():
 def test_graphs_do_not_keep_their_kernel_set_alive(each_kind):
     ctx = Context(each_kind.load()[0], n_threads=1)
     ctx.decode([1])
-    kernels = weakref.ref(ctx._kernels)
+    kernels = weakref.ref(ctx.kernels)
     gc.disable()
     try:
         del ctx

@@ -102,7 +102,7 @@ def test_a_context_goes_on_after_ctrl_c_in_the_pool(model):
             break
         ctx.memory.clear()
         assert_same_bits(ctx.decode(range(20)), expected)
-        assert all(worker.thread.is_alive() for worker in ctx._kernels._pool._workers)
+        assert all(worker.thread.is_alive() for worker in ctx.kernels.pool._workers)
     assert line > 5
 
 

@@ -98,7 +98,7 @@ def test_inspection_sees_pending_work_without_doing_it(model):
 def test_clear_erases_data_only_when_asked(model):
     ctx = Context(model)
     ctx.decode(TOKENS)
-    keys = ctx._composite.caches["base"].layers[0].keys.data
+    keys = ctx.composite.caches["base"].layers[0].keys.data
     ctx.memory.clear(False)
     assert keys.any() and not ctx.memory.cells()
     ctx.memory.clear(True)

@@ -89,7 +89,7 @@ def test_a_failed_decode_takes_back_the_blocks_that_it_ended(model):
     ctx.decode(TOKENS[:126])
     before = ctx.save_state()
     with pytest.raises(KeyboardInterrupt):
-        ctx._decode(Batch().add([7] * 140), fail_in_the_last_layer)
+        ctx.evaluate(Batch().add([7] * 140), fail_in_the_last_layer)
     assert ctx.save_state() == before
     assert_same_bits(ctx.decode(TOKENS[126:]), Context(model).decode(TOKENS))
 

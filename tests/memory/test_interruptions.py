@@ -42,7 +42,7 @@ def busy_context(kind, unified):
     ctx = Context(model, **sizes, kv_unified=unified, n_threads=1)
     ctx.decode([9, 8, 7], seq=2)
     states = ctx.save_state(2), ctx.save_state()
-    ctx.decode([token % 48 for token in range(260 if ctx._composite.windowed else 9)])
+    ctx.decode([token % 48 for token in range(260 if ctx.composite.windowed else 9)])
     ctx.decode([3, 4, 5, 6], seq=1)
     if recipe.can_move_positions():
         ctx.memory.seq_add(0, 0, -1, 5)
@@ -53,12 +53,12 @@ def busy_context(kind, unified):
 
 def rewinder(ctx):
     """Building the context again for each of thousands of points would take too long."""
-    caches = ctx._composite.caches
+    caches = ctx.composite.caches
     arrays = [a for cache in caches.values() for each in cache.layers.values() for a in each.arrays]
     copies = [array.copy() for array in arrays]
 
     def rewind():
-        ctx._composite.adopt(caches)
+        ctx.composite.adopt(caches)
         for array, copy in zip(arrays, copies, strict=True):
             array[...] = copy
 
@@ -135,5 +135,5 @@ def test_a_real_ctrl_c_between_the_layers_of_a_shift(monkeypatch):
 def test_a_signal_handler_cannot_use_the_context_during_a_decode():
     (ctx, _), (undisturbed, _) = busy_context("gemma3", False), busy_context("gemma3", False)
     with pytest.raises(Error, match="in the middle of its own decode"):
-        ctx._decode(Batch().add([1, 2, 3]), observer=lambda *_: ctx.save_state())
+        ctx.evaluate(Batch().add([1, 2, 3]), observer=lambda *_: ctx.save_state())
     assert outcome(ctx) == outcome(undisturbed)

@@ -16,7 +16,7 @@ from refengine.memory.planner import Planner
 from refengine.memory.recurrent.shape import RecurrentShape
 from refengine.options import checked_settings
 from refengine.oracle.tiny.model import TinyModel
-from refengine.weights.writing import write_gguf
+from refengine.weights.gguf_writer import write_gguf
 
 HEADS = {0: LayerShape(1, 32, 32, None)}
 
@@ -71,7 +71,7 @@ def test_sizes_from_metadata_are_those_allocated(each_architecture, options):
     model = each_architecture.load()[0]
     ctx, predicted = Context(model, **options), cache_bytes(model.path, **options)
     assert predicted == ctx.memory.nbytes()
-    for name, cache in ctx._composite.caches.items():
+    for name, cache in ctx.composite.caches.items():
         arrays = [array for i in cache.shape.layers for array in cache.layers[i].arrays]
         if cache.shape.recurrent:  # the spare rows are not counted
             arrays = [array[: ctx.n_seq_max] for array in arrays]

@@ -68,7 +68,7 @@ def test_snapshots_outlast_a_failed_decode(hybrid):
 
     ctx = drafted(hybrid)
     with pytest.raises(KeyboardInterrupt):
-        ctx._decode(Batch().add([1, 2, 3, 4]), fail)
+        ctx.evaluate(Batch().add([1, 2, 3, 4]), fail)
     assert ctx.memory.seq_rm(0, 12)
     assert_same_bits(ctx.decode(5), plainly(hybrid, [*PROMPT, DRAFT[0], 5]))
 

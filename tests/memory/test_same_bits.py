@@ -96,7 +96,7 @@ def test_dead_cells_have_no_effect(model):
         ctx = Context(model)
         ctx.decode(TOKENS[:10] + tail)
         ctx.memory.seq_rm(0, 10, -1)
-        for layer in ctx._composite.caches["base"].layers.values() if len(tail) > 3 else ():
+        for layer in ctx.composite.caches["base"].layers.values() if len(tail) > 3 else ():
             layer.keys.data[:, 10:] = layer.values.data[:, 10:] = 0xFF  # NaN
         return ctx.decode([5, 6])
 

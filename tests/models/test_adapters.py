@@ -20,7 +20,7 @@ def logits(model, n_ubatch=512):
 
 
 def test_an_adapter_is_its_product_added_to_the_weights(model, tmp_path):
-    file, tensors = model._file, factors(model, ADAPTED)
+    file, tensors = model.file, factors(model, ADAPTED)
     merged = {name: file.floats(name, *file.shape(name)) for name in file.tensor_names()}
     for name in ADAPTED:  # the scale, times alpha over the rank
         product = tensors[f"{name}.lora_b"] @ tensors[f"{name}.lora_a"]

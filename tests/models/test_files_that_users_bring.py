@@ -35,7 +35,7 @@ def test_every_obstacle_is_listed_at_once():
     file.metadata |= {"prism.hadamard.version": 1, "llama.rope.scaling.type": "novel"}
     file.metadata |= {"tokenizer.ggml.model": "morse"}
     for layer in range(2):
-        file._tensors[f"blk.{layer}.novel.weight"] = file._tensors["output_norm.weight"]._replace(
+        file.entries[f"blk.{layer}.novel.weight"] = file.entries["output_norm.weight"]._replace(
             kind=99
         )
     words = "NUMBER 99", "prism.hadamard", "'novel'", "blk.N.novel.weight"

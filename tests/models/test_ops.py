@@ -57,5 +57,5 @@ def test_replay_is_the_plain_pass(each_architecture, n_tokens, monkeypatch):
         pos = start + step // 2 * n_tokens
         batch = Batch().add(rng.integers(0, 48, n_tokens), pos, seq=step % 2, logits="all")
         # An observer needs the model's own Python to run.
-        assert_same_bits(replayed.decode(batch), plain._decode(batch, lambda *_: None)[0])
+        assert_same_bits(replayed.decode(batch), plain.evaluate(batch, lambda *_: None)[0])
     assert len(passes) < n_steps // 4

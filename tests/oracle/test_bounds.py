@@ -206,7 +206,7 @@ def test_a_dequantized_copy_has_the_same_weights():
         copy = GgufFile(other.path)
         assert copy.types() == {"f16", "f32"}
         for name in copy.tensor_names():
-            found, wanted = (file.floats(name, *file.shape(name)) for file in (copy, model._file))
+            found, wanted = (file.floats(name, *file.shape(name)) for file in (copy, model.file))
             np.testing.assert_allclose(found, wanted, rtol=1e-3)
 
 

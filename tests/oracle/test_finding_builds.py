@@ -3,7 +3,7 @@
 import pytest
 
 from refengine.errors import InvalidArgument
-from refengine.oracle.engines.library.finding import find_build
+from refengine.oracle.engines.library.builds import find_build
 
 
 @pytest.fixture

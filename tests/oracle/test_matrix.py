@@ -80,7 +80,7 @@ def test_experts_and_latent_attention_have_goldens_with_quantized_weights(archit
         if name.startswith(("types/", "basic/")):  # these quantize only one dense model
             continue
         tiny, keys = scenario.model, scenario.model.all_metadata()
-        file = tiny.load()[0]._file
+        file = tiny.load()[0].file
         matrices = [
             tensor
             for tensor in file.tensor_names()

@@ -13,12 +13,12 @@ from refengine.oracle.engines import our_text, play_text
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens
 from refengine.oracle.matrix.tokenizer_table import families
-from refengine.quirks.applying import tokenizer_with_quirks
+from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.text import sampling, stages
 from refengine.text.chat import template
 from refengine.text.chat.template import Template
 from refengine.text.sampling import Sampler
-from refengine.vocab import merging, special
+from refengine.vocab import merges, special
 from refengine.vocab.byte_bpe import ByteBpe
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS
 from refengine.vocab.sentencepiece import SentencePiece
@@ -32,16 +32,22 @@ COMPILE = template._compiled.__wrapped__
 # The file, the case that must fail, a function, a piece of its source, and what replaces that.
 FAULTS = [
     ("sentencepiece", "scores", SentencePiece.__init__, "-scores", "scores"),
-    ("sentencepiece", "equal-scores", merging.merge, "ranked * n +", "(ranked * n - start) * n +"),
+    ("sentencepiece", "equal-scores", merges.merge, "ranked * n +", "(ranked * n - start) * n +"),
     ("sentencepiece", "byte-fallback", SentencePiece._encode_word, "encode()", "encode()[:1]"),
     (
         "sentencepiece",
         "spaces",
-        Tokenizer._encode,
+        Tokenizer.encode_after,
         "SPACE + part",
         'SPACE + part.removeprefix(" ")',
     ),
-    ("sentencepiece", "space-after-special", Tokenizer._encode, "starts_afresh or ids", "not ids"),
+    (
+        "sentencepiece",
+        "space-after-special",
+        Tokenizer.encode_after,
+        "starts_afresh or ids",
+        "not ids",
+    ),
     ("sentencepiece", "pieces", SentencePiece.spell, '" ")', '" ", 1)'),
     ("special", "longest-special", Tokenizer._read_kinds, "-len(", "len("),
     ("special", "control-as-text", Tokenizer._special_in, "if parse_special or", "if True or"),

@@ -54,7 +54,7 @@ def test_a_load_cut_at_any_byte_changes_nothing(each_kind, seq):
     ctx.decode([2, 3])
     before = snapshot(ctx)
     # A compressed cache saves large tables even for one token, so try only some of their bytes.
-    for length in range(0, len(state), 37 if ctx._composite.compressed else 1):
+    for length in range(0, len(state), 37 if ctx.composite.compressed else 1):
         with pytest.raises(StateError):
             ctx.load_state(state[:length], seq)
     assert snapshot(ctx) == before

@@ -7,20 +7,20 @@ import numpy as np
 
 from refengine.kernels.formats import FORMATS
 from refengine.oracle.tiny.seeded import seeded_floats, stored
-from refengine.weights.writing import PlannedTensor, write_gguf
+from refengine.weights.gguf_writer import PlannedTensor, write_gguf
 
 
 def matrices(model):
     """The names of its weights that have more than one dimension."""
-    names = model._file.tensor_names()
-    return [name for name in names if name.endswith(".weight") and model._file.shape(name)[1:]]
+    names = model.file.tensor_names()
+    return [name for name in names if name.endswith(".weight") and model.file.shape(name)[1:]]
 
 
 def factors(model, names, rank=4, seed=0):
     """A and B for each of these weights, by their names in an adapter."""
     found = {}
     for name in names:
-        *n_experts, n_out, n_in = model._file.shape(name)
+        *n_experts, n_out, n_in = model.file.shape(name)
         a, b = (*n_experts, rank, n_in), (*n_experts, n_out, rank)
         if name.endswith("token_embd.weight"):
             a, b = (n_out, rank), (n_in, rank)

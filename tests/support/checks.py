@@ -8,9 +8,9 @@ def assert_same_bits(a, b):
 
 def snapshot(ctx):
     """All that a context holds: bookkeeping, pending work and the bytes of every cell."""
-    ctx._composite.finish_writes()
+    ctx.composite.finish_writes()
     state = []
-    for cache in ctx._composite.caches.values():
+    for cache in ctx.composite.caches.values():
         if cache.shape.recurrent:
             state += [cache.states.head, list(cache.states.cells)]
         else:

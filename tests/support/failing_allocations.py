@@ -28,7 +28,7 @@ DECODES = {
 def prepared(ctx, kind):
     """Another client's token goes last, so that stale activations would be that one's."""
     ctx.memory.clear()
-    ctx._kernels._graphs.clear()
+    ctx.kernels._graphs.clear()
     ctx.decode([3, 4, 5], logits="none")
     for token in range(DECODES[kind][0]):
         ctx.decode([9 + token], seq=1)

@@ -45,7 +45,7 @@ def use_model(path):
     ctx.decode([1, 2])
     ctx.memory.seq_add(0, 0, -1, 3)
     ctx.decode([3])
-    if ctx.model._has_vocabulary:
+    if ctx.model.has_vocabulary:
         Chat(Generator(ctx)).say("hello 12", 2).read()
 
 
@@ -59,18 +59,18 @@ def subjects(talking_model, scratch):
     """A file's bytes, where in them the numbers that matter lie, and how it is used."""
     tiny = [TinyModel(**variant.recipe()).load()[0] for variant in VARIANTS.values()]
     for model in [Model.load(talking_model), *tiny]:
-        data, file = model.path.read_bytes(), model._file
+        data, file = model.path.read_bytes(), model.file
         names = [name.encode() for name in (*file.metadata, *file.tensor_names())]
         after_names = [data.index(name) + len(name) + 4 * i for name in names for i in range(4)]
         yield data, after_names, use_model
-        yield data, range(file._data_start), use_model
+        yield data, range(file.data_start), use_model
         ctx = Context(model, n_seq_max=2, n_threads=1)
         ctx.decode([1, 2, 3])
         for seq in None, 0:
             ctx.save_state_file(scratch, [1, 2, 3], seq)
             reader = Reader(data := scratch.read_bytes())
             reader.fields = []
-            reader.read(ctx._composite.layout, model.architecture)
+            reader.read(ctx.composite.layout, model.architecture)
             places = [at + i for at, n, _, value in reader.fields if value for i in range(0, n, 4)]
             yield data, places, partial(use_state, ctx)
 

@@ -50,7 +50,7 @@ for line in sys.stdin:
         continue
     if flaw == "reversed-shift" and request.op == "seq_add":
         reply = engine.ask(request)
-        next(iter(engine.ctx._composite.caches.values())).cells_of(request.seq).shift *= -1
+        next(iter(engine.ctx.composite.caches.values())).cells_of(request.seq).shift *= -1
     else:
         reply = engine.ask(request)
     if request.op == "decode" and reply.logits:

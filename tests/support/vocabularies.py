@@ -7,9 +7,9 @@ from itertools import pairwise
 from refengine.bench.upstream_runner import pinned_binding
 from refengine.vocab.byte_bpe import BYTE_OF
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS, SPACE
+from refengine.weights.gguf_writer import write_gguf
 from refengine.weights.hf_families import read_config
 from refengine.weights.hf_vocab import vocab_metadata
-from refengine.weights.writing import write_gguf
 
 # Tokens that the file calls normal, further keys, and which of them end generation beside EOS.
 SPELLINGS = {

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from refengine.system.files import atomic_write
-from refengine.system.writing import temporary_folder
+from refengine.system.partial_files import temporary_folder
 
 WRITER = """
 import sys
 from pathlib import Path
-from refengine.system.writing import atomic_write, temporary_folder
+from refengine.system.partial_files import atomic_write, temporary_folder
 
 with temporary_folder(), atomic_write(Path(sys.argv[1])) as partial:
     partial.write_text("theirs")

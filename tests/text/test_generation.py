@@ -53,7 +53,7 @@ def test_a_prefix_is_reused_where_the_memory_allows(each_kind, n_checkpoints):
         assert completion.usage.n_reused + completion.usage.n_decoded == len(prompt)
         reused.append(completion.usage.n_reused)
 
-    memory = generator.ctx._composite
+    memory = generator.ctx.composite
     if memory.recurrent or memory.compressed:
         assert reused == ([0, 599, 256, 0] if n_checkpoints else [0, 0, 0, 0])
     elif memory.windowed and model.architecture != "llama4":
@@ -136,7 +136,7 @@ class Cheat(Draft):
 @pytest.mark.parametrize("kind", ["lookup", "model", "lookahead", "one branch", "three branches"])
 def test_speculation_changes_nothing(each_kind, kind):
     model, prompt = each_kind.load()[0], text_of(12) * 20
-    if recurrent := {"recurrent", "compressed"} & model._network.layout.keys():
+    if recurrent := {"recurrent", "compressed"} & model.network.layout.keys():
         kind = "lookup"
     expected = plainly(model, prompt, 40)
     truth = prompt + [token for token, _ in expected]
@@ -229,7 +229,7 @@ def test_every_kind_of_memory_outlasts_its_context(each_kind, swa_full):
     completion = Generator(ctx, context_shift=True).complete(text_of(505), 20, seed=0)
     completion.read()
     assert len(completion.tokens) == 20
-    assert ctx.memory.seq_pos_max(0) == (267 if ctx._composite.attention else 523)
+    assert ctx.memory.seq_pos_max(0) == (267 if ctx.composite.attention else 523)
 
 
 @pytest.mark.parametrize("n_ubatch", [3, 512])

@@ -13,7 +13,7 @@ from refengine import CacheFull, Context, DraftModel, Generator, Lookup, Model
 from refengine.oracle.tiny.model import TinyModel
 from refengine.text import disk_cache
 from refengine.text.sampling import log_softmax
-from refengine.text.scheduling import BESIDE_ANSWERS
+from refengine.text.shares import BESIDE_ANSWERS
 
 GREEDY = {"temp": 0, "logprobs": 1}
 SAMPLES = Path(__file__).parent / "samples"

@@ -7,7 +7,7 @@ from support.models import rewritten
 
 from refengine import Context, Generator, InvalidArgument, Model, ModelError
 from refengine.text.sampling import Sampler, logprobs_of, recommended_sampling, sampler_for
-from refengine.text.streaming import TextStream
+from refengine.text.stream import TextStream
 
 LOGITS = np.log(np.float32([0.05, 0.5, 0.3, 0.15]))
 

@@ -124,7 +124,7 @@ def test_each_matrix_of_each_architecture(theirs, tmp_path, name, feature):
         else:
             if expected is None:
                 # Upstream aborts where the embeddings that it adapts are the output matrix too.
-                if kind != "token_embd.weight" or "output.weight" in model._file:
+                if kind != "token_embd.weight" or "output.weight" in model.file:
                     wrong.append(f"{kind} is taken")
             elif (error := nmse(found, expected)) > bound_of(model):
                 wrong.append(f"{kind}: {error}")
@@ -133,7 +133,7 @@ def test_each_matrix_of_each_architecture(theirs, tmp_path, name, feature):
 
 def disagreements(theirs, recipe):
     model, wrong = recipe.load()[0], {}
-    goes_far = recipe.can_move_positions() and model._network.n_positions > FAR
+    goes_far = recipe.can_move_positions() and model.network.n_positions > FAR
     start, shift = (FAR, -100) if goes_far else (0, 0)
     for name, rope in OVERRIDES.items():
         how = {"start": start, "rope": rope, "shift": shift}

@@ -13,7 +13,7 @@ from refengine.oracle.engines.play import play
 from refengine.oracle.formats.scenario import Scenario
 from refengine.oracle.matrix.scripts import decode, run
 from refengine.oracle.tiny.model import TinyModel
-from refengine.weights.writing import PlannedTensor, write_gguf
+from refengine.weights.gguf_writer import PlannedTensor, write_gguf
 
 pytestmark = pytest.mark.upstream
 
@@ -39,7 +39,7 @@ def test_a_token_of_several_sequences(pinned):
 
 def test_a_block_for_multi_token_prediction_is_not_run(pinned, tmp_path):
     four = {"block_count": 4, "attention.compress_ratios": [0, 4, 128, 0], "hash_layer_count": 0}
-    file = TinyModel(architecture="deepseek4", metadata=four).load()[0]._file
+    file = TinyModel(architecture="deepseek4", metadata=four).load()[0].file
     weights = {name: file.floats(name, *file.shape(name) or (1,)) for name in file.tensor_names()}
     for part, shape in ("eh_proj", (64, 128)), ("enorm", 64), ("hnorm", 64):
         weights[f"blk.3.nextn.{part}.weight"] = np.ones(shape, np.float32)
@@ -50,5 +50,5 @@ def test_a_block_for_multi_token_prediction_is_not_run(pinned, tmp_path):
     keys = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in file.metadata.items()}
     write_gguf(tmp_path / "nextn.gguf", keys | {"deepseek4.nextn_predict_layers": 1}, tensors)
     model = Model.load(tmp_path / "nextn.gguf")
-    assert len(model._network.blocks) == 3
+    assert len(model.network.blocks) == 3
     assert_we_agree(model, pinned, decode(run(0, 20)), decode(run(0, 1)))

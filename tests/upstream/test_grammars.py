@@ -154,7 +154,7 @@ def test_upstreams_own_grammars(own_upstream, vocabulary):
         start = constraint_from(tokenizer, None, None, source)
         walks = [random_walk(start, tokenizer, rng, 25)]
         for text in TEXTS.get(file.stem, []):  # after a token, so that no space is added
-            walks.append(tokenizer._encode(text, parse_special=False, after=walks[0][0]))
+            walks.append(tokenizer.encode_after(text, parse_special=False, after=walks[0][0]))
         masks = own_upstream.call("support.grammars:upstreams_masks", path, source, walks, 200)
         compare(source, start, tokenizer, walks, masks, counts)
         for walk, theirs in zip(walks[1:], masks[1:], strict=True):

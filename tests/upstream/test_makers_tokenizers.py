@@ -12,7 +12,7 @@ from support.vocabularies import convert_vocabulary, edit_json
 from tokenizers import Regex, normalizers, pre_tokenizers
 
 from refengine import Tokenizer
-from refengine.quirks.applying import tokenizer_with_quirks
+from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS
 from refengine.weights import hf_tokenizer
 from refengine.weights.gguf_file import GgufFile

@@ -163,7 +163,7 @@ def test_two_builds_are_compared_on_a_scenario_and_on_a_kernel(upstream, cli):
 
 def test_two_builds_are_compared_on_an_architecture_that_we_lack(upstream, cli, tiny, tmp_path):
     """Upstream's internlm2 has the tensors of a llama."""
-    file, path = tiny(head_dim=16)._file, tmp_path / "internlm2.gguf"
+    file, path = tiny(head_dim=16).file, tmp_path / "internlm2.gguf"
     writer = gguf.GGUFWriter(path, "internlm2")
     writer.add_tokenizer_model("no_vocab")
     for key, value in file.metadata.items():

@@ -71,8 +71,8 @@ def test_mean_kl_with_k_quants_on_the_manual(distances):
 def test_our_q4_0_file_holds_the_bytes_that_upstream_would_write(upstream, tmp_path):
     source, target = Model.load(SMOLLM, "bf16").path, tmp_path / "theirs.gguf"
     upstream.call("refengine.bench.upstream_runner:quantize", source, target, "q4_0")
-    ours, theirs = Model.load(SMOLLM, "q4_0")._file, Model.load(target)._file
-    for name in theirs._tensors:
+    ours, theirs = Model.load(SMOLLM, "q4_0").file, Model.load(target).file
+    for name in theirs.entries:
         a, b = (file.tensor(name, *file.shape(name)).data for file in (ours, theirs))
         assert np.array_equal(a, b), name
 

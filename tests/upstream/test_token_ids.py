@@ -11,7 +11,7 @@ from support.models import SMOLLM
 from support.vocabularies import SPELLINGS, write_revealing_vocabulary, write_vocabulary
 
 from refengine import Model
-from refengine.quirks.applying import tokenizer_with_quirks
+from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS
 
 pytestmark = pytest.mark.upstream
@@ -66,7 +66,9 @@ def varied_texts(n, special=()):
 
 def assert_upstreams_ids(upstream, path, texts=None):
     tokenizer = tokenizer_with_quirks(path)
-    special = [tokenizer._tokens[id] for id in tokenizer._special[:3] + tokenizer._special[-3:]]
+    special = [
+        tokenizer.spellings[id] for id in tokenizer.special_ids[:3] + tokenizer.special_ids[-3:]
+    ]
     texts = texts or varied_texts(5000, special)
     for parse_special in False, True:
         expected = upstream.call("support.in_child:tokenize", path, texts, parse_special)

@@ -9,9 +9,9 @@ from refengine.oracle.compare import checking
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens, text_requests
 from refengine.oracle.formats.protocol import Reply
-from refengine.quirks.applying import TOKENIZER_QUIRKS, tokenizer_with_quirks
+from refengine.quirks.subclasses import TOKENIZER_QUIRKS, tokenizer_with_quirks
 from refengine.vocab.byte_bpe import BYTE_OF
-from refengine.weights.writing import write_gguf
+from refengine.weights.gguf_writer import write_gguf
 
 PIECES = {"model": "llama", "tokens": ["<mask>", "▁", "a", "▁a"], "token_type": [3, 1, 1, 1]}
 WORDS = {"model": "bert", "tokens": ["[UNK]", "▁\u1112", "\u1161", "▁a", "a"]}
@@ -51,7 +51,7 @@ def test_a_quirk_alone_makes_the_difference(tmp_path, case):
     path = write_vocabulary(tmp_path / "v.gguf", tokens, keys)
 
     def spelt(tokenizer):
-        return " ".join(tokenizer._tokens[id] for id in tokenizer.encode(text, False, True))
+        return " ".join(tokenizer.spellings[id] for id in tokenizer.encode(text, False, True))
 
     assert spelt(Tokenizer.load(path)) == makers
     assert spelt(tokenizer_with_quirks(path, TOKENIZER_QUIRKS.keys() - {quirk})) == makers

@@ -9,7 +9,7 @@ from support.vocabularies import SPELLINGS, write_vocabulary
 
 import refengine
 from refengine import ModelError, Tokenizer
-from refengine.quirks.applying import tokenizer_with_quirks
+from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS
 
 # llama.cpp's `models/ggml-vocab-*` files, which are not ours to ship.

@@ -21,7 +21,7 @@ OLD = {name: 2 * values for name, values in hf_weights().items()}
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("refengine.system.keeping.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("refengine.system.kept_files.cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.mark.parametrize(

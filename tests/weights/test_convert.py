@@ -19,7 +19,7 @@ TOKENS = list(range(3, 40))
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("refengine.system.keeping.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("refengine.system.kept_files.cache_folder", lambda: tmp_path / "cache")
 
 
 def transformers_logits(frequencies):

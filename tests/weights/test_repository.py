@@ -31,7 +31,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr("refengine.system.keeping.cache_folder", lambda: tmp_path / "cache")
+        monkeypatch.setattr("refengine.system.kept_files.cache_folder", lambda: tmp_path / "cache")
         monkeypatch.setattr(repository, "cache_folder", lambda: tmp_path / "cache")
         yield hub
 

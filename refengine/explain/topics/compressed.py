@@ -4,10 +4,10 @@ from refengine.drawing.panels import Equation, Equations, Table
 from refengine.kernels.spec.attention import attention
 from refengine.oracle.formats.scenario import ranges
 
+from ..kernel_calls import watching
 from ..masks import token_labels
 from ..topic import topic
 from ..tour import TinyTour
-from ..watching import watching
 
 _WINDOW, _TOP_K = 4, 2
 _RATIOS = {"csa": 4, "hca": 128}

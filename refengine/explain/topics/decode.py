@@ -25,14 +25,14 @@ def decode(n_ubatch: int) -> TinyTour:
         each.decode(tour.ids("We saw a big old ship"))
         each.memory.seq_rm(0, 3, 5)
         each.memory.seq_add(0, 5, -1, -2)
-    tour.views = ctx._composite.views()
+    tour.views = ctx.composite.views()
     tour.look("Before", "Sequence 0 has lost two tokens, and its last token has a pending shift.")
     del tour.frames[-1].facts[0]  # that nothing has changed
-    tour.cite("context:Context._decode")
+    tour.cite("context:Context.evaluate")
 
     runs = {0: tour.ids("sail far away"), 1: tour.ids("Good morning all")}
     batch = Batch().add(runs[0], seq=0).add(runs[1], seq=1)
-    plan = ctx._planner.plan(batch)
+    plan = ctx.planner.plan(batch)
     _show_plan(tour, plan)
 
     _interrupt(ctx, batch)
@@ -105,4 +105,4 @@ def _interrupt(ctx: Context, batch: Batch) -> None:
             raise Interruption
 
     with suppress(Interruption):
-        ctx._decode(batch, observe)
+        ctx.evaluate(batch, observe)

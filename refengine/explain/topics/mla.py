@@ -3,9 +3,9 @@
 from refengine.drawing.panels import Bars, Equation, Equations
 from refengine.kernels.spec.attention import attention
 
+from ..kernel_calls import watching
 from ..topic import topic
 from ..tour import TinyTour
-from ..watching import watching
 
 
 @topic("Latent attention (MLA)", "How one row stands for the keys and values of all heads.")

@@ -9,9 +9,9 @@ from refengine.kernels.jit import Floats
 from refengine.kernels.spec.delta_rule import delta_rule
 from refengine.memory.batch import MAX_POS
 
+from ..kernel_calls import watching
 from ..topic import topic
 from ..tour import TinyTour
-from ..watching import watching
 from .parts import digits, sum_of_products
 
 
@@ -132,7 +132,7 @@ def rollback(n_rs_seq: int) -> TinyTour:
     tour = TinyTour("qwen35", n_rs_seq=n_rs_seq)
 
     def show_snapshots() -> None:
-        state, last = tour.ctx._composite.caches["recurrent"], tour.ctx.memory.seq_pos_max(0)
+        state, last = tour.ctx.composite.caches["recurrent"], tour.ctx.memory.seq_pos_max(0)
         starts = [str(p0) for p0 in range(1, last + 1) if state.can_remove(0, p0, MAX_POS)]
         tour.tell(f"A tail can now be removed from position: {', '.join(starts) or 'none'}.")
 

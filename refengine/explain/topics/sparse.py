@@ -14,10 +14,10 @@ from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec.block_indexer import select_blocks
 from refengine.kernels.spec.indexer import select_cells
 
+from ..kernel_calls import watching
 from ..masks import mask, token_labels
 from ..topic import topic
 from ..tour import TinyTour
-from ..watching import watching
 from .parts import digits, dots
 
 _BLOCK = 4

@@ -22,7 +22,7 @@ def state() -> TinyTour:
     data = tour.engine.states["state"]
     reader = Reader(data)
     reader.fields = []
-    reader.read(tour.model._network.layout, tour.model.architecture)
+    reader.read(tour.model.network.layout, tour.model.architecture)
     rows = [
         (
             str(start),

@@ -22,7 +22,7 @@ def sliding_window(window: int, swa_full: bool) -> TinyTour:
         f"In a sliding layer a token sees only {window} positions, its own among them. The other "
         "layers see all. So there are two sub-caches: swa for the sliding layers, and base.",
     )
-    first, _ = tour.ctx._composite.layout["swa"].window.span(9)
+    first, _ = tour.ctx.composite.layout["swa"].window.span(9)
     sums = [Equation("The first position that 9 sees", f"9 - {window} + 1", str(first))]
     if not swa_full:
         what = "The cells of swa: a window and a micro-batch, rounded up to a multiple of 256"

@@ -50,6 +50,6 @@ def window_and_best_blocks(
 
 def rope_back(ops: UbatchOps, x: Activation, rope: Rope) -> None:
     """Undo `UbatchOps.rope`, in place."""
-    kernels, backwards = ops._kernels, ops._kernels._empty((len(x),), np.int32)
-    kernels._call(np.negative, ops._positions, backwards)
+    kernels, backwards = ops._kernels, ops._kernels.empty((len(x),), np.int32)
+    kernels.call(np.negative, ops._positions, backwards)
     kernels.rope(x._array, kernels.rope_table(rope, backwards), rope)

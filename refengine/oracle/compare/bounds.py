@@ -61,8 +61,8 @@ def _row_of_cache(type: str) -> str:
 
 def types_in_play(model: Model, options: Options) -> set[str]:
     """The rows of `LOGIT_BOUNDS` for all that gets rounded while running."""
-    rows = {*map(_row_of_weights, model._file.types()), *model._network.rounds_to}
-    if any(shape.readers for shape in model._network.layout.values()):
+    rows = {*map(_row_of_weights, model.file.types()), *model.network.rounds_to}
+    if any(shape.readers for shape in model.network.layout.values()):
         rows |= {_row_of_cache(options.type_k), _row_of_cache(options.type_v)}
         if options.flash_attn:  # upstream's then reads even an F32 cache as F16
             rows.add("f16")

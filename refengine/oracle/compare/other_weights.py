@@ -117,7 +117,7 @@ def _copied(model: Model, change: Callable[[GgufFile, BinaryIO], None]) -> Itera
 
 
 def _shards(model: Model) -> list[Path]:
-    if (count := model._file.get("split.count", int, 1)) <= 1:
+    if (count := model.file.get("split.count", int, 1)) <= 1:
         return [model.path]
     stem = model.path.name.removesuffix(f"-00001-of-{count:05}.gguf")
     return [model.path.with_name(f"{stem}-{i + 1:05}-of-{count:05}.gguf") for i in range(count)]
@@ -135,7 +135,7 @@ def _nudge(amount: float, seed: int, file: GgufFile, out: BinaryIO) -> None:
 def _dequantize(file: GgufFile, out: BinaryIO) -> None:
     """Rewrite the tensors, and each one's type and offset in the header. The rest of it stays."""
     header, alignment = (
-        bytearray(out.read(file._data_start)),
+        bytearray(out.read(file.data_start)),
         file.get("general.alignment", int, 32),
     )
     names = sorted(file.tensor_names(), key=file.offset_of)
@@ -144,7 +144,7 @@ def _dequantize(file: GgufFile, out: BinaryIO) -> None:
         label = struct.pack("<Q", len(name.encode())) + name.encode()
         at = header.rindex(label) + len(label)  # the list of tensors comes last
         at += 4 + 8 * struct.unpack_from("<I", header, at)[0]  # past its sizes
-        struct.pack_into("<Q", header, at + 4, out.tell() - file._data_start)
+        struct.pack_into("<Q", header, at + 4, out.tell() - file.data_start)
         if (type := file.type_of(name)) in FORMATS and FORMATS[type].quantized:
             struct.pack_into("<I", header, at, F16)
             rows = file.tensor(name, *file.shape(name)).data
@@ -152,7 +152,7 @@ def _dequantize(file: GgufFile, out: BinaryIO) -> None:
                 out.write(dequantize(part, type).astype("<f2").tobytes())
         else:
             start = file.offset_of(name)
-            out.write(file._tensors[name].data[start:end])
+            out.write(file.entries[name].data[start:end])
         out.write(bytes(-out.tell() % alignment))
     out.seek(0)
     out.write(header)

@@ -88,7 +88,7 @@ def run_scenario(name: str, scenario: Scenario, engine: Engine) -> Result:
 
 def _unnamed_quirks(scenario: Scenario, model: Model) -> list[str]:
     """Upstream's recording has these defects, whether or not the scenario's author knew of them."""
-    is_recurrent = any(shape.recurrent for shape in model._network.layout.values())
+    is_recurrent = any(shape.recurrent for shape in model.network.layout.values())
     copies_a_start = any(step.op == "seq_cp" and step.p1 >= 0 for step in scenario.steps)
     applies = {
         WINDOW_IGNORED: has_mask_window(model),
@@ -99,7 +99,7 @@ def _unnamed_quirks(scenario: Scenario, model: Model) -> list[str]:
 
 def has_mask_window(model: Model) -> bool:
     """Whether it has a sliding window that upstream does not apply."""
-    return any(getattr(shape, "mask_window", None) for shape in model._network.layout.values())
+    return any(getattr(shape, "mask_window", None) for shape in model.network.layout.values())
 
 
 def _distance(comparison: Comparison) -> int:
@@ -149,7 +149,7 @@ def judge(
             return _errors(again, answers(_through(scenario, rows), other, quirks))
 
     def held_to(bound: float, n_steps: int) -> Comparison:
-        empty = Comparison(bound, "swa" in model._network.layout, arithmetic.sums == "f32")
+        empty = Comparison(bound, "swa" in model.network.layout, arithmetic.sums == "f32")
         comparison = compare(scenario, model, played[:n_steps], expected, quirks, replace(empty))
         beyond = [row for row, e in errors.items() if row[0] < n_steps and bound < e < math.inf]
         # In F32 there is next to no noise, and our own engine has the same bits everywhere.
@@ -259,7 +259,7 @@ def compare(
     comparison: Comparison | None = None,
 ) -> Comparison:
     """Fill in `comparison`, which by default has the bounds of upstream's arithmetic."""
-    has_window = "swa" in model._network.layout
+    has_window = "swa" in model.network.layout
     comparison = comparison or Comparison(bound_for(scenario, model), has_window)
     for index, ((request, found), wanted) in enumerate(zip(played, expected, strict=False)):
         before = replace(comparison)

@@ -114,7 +114,7 @@ def fitted(scenario: Scenario, model: Model, server: Engine) -> Scenario:
     """LongRoPE's factors go by the context's length, which a running server cannot change."""
     assert isinstance(server, ServerEngine)
     server.ask(Open(model=str(model.path.resolve()), context=(options := scenario.context)))
-    if "rope_factors_long.weight" not in model._file:
+    if "rope_factors_long.weight" not in model.file:
         return scenario
     if not server.n_ctx:
         raise Unsupported("LongRoPE, on a server that does not give the length of its context")

@@ -12,7 +12,7 @@ from refengine.oracle.engines.server import ServerEngine
 from refengine.oracle.engines.server_http import Refused
 from refengine.oracle.engines.server_models import Shape, parsed
 from refengine.oracle.formats.protocol import Unsupported
-from refengine.quirks.applying import tokenizer_with_quirks
+from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.text.chat.template import Template
 from refengine.vocab.tokenizer import Tokenizer
 
@@ -90,7 +90,7 @@ def template_difference(server: ServerEngine, model: Model) -> str | None:
         body = {"messages": messages, "chat_template_kwargs": _VARIABLES}
         found = _ask(server, "/apply-template", body, _Prompt).prompt
         n_compared += 1
-        if tokenizer._opening():  # the BOS is then the tokenizer's to add
+        if tokenizer.opening():  # the BOS is then the tokenizer's to add
             found, expected = found.removeprefix(bos), expected.removeprefix(bos)
         if found != expected:
             roles = ", ".join(message["role"] for message in messages)
@@ -108,7 +108,7 @@ def _tokenizer(model: Model) -> Tokenizer:
 
 
 def _bos_and_eos(tokenizer: Tokenizer) -> list[str]:
-    return ["" if id is None else tokenizer._tokens[id] for id in (tokenizer.bos, tokenizer.eos)]
+    return ["" if id is None else tokenizer.spellings[id] for id in (tokenizer.bos, tokenizer.eos)]
 
 
 def _ask(server: ServerEngine, path: str, body: dict[str, Any], shape: type[Shape]) -> Shape:

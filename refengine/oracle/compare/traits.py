@@ -112,7 +112,7 @@ def _of_type(type: str, use: str = "") -> Iterator[Trait]:
 def _of_model(model: TinyModel) -> frozenset[Trait]:
     if model.own_file():
         loaded = model.load()[0]
-        return _of_file(model, loaded.architecture, loaded._file.types())
+        return _of_file(model, loaded.architecture, loaded.file.types())
     return _of_recipe(model.model_dump_json(exclude={"file"}))
 
 

@@ -22,7 +22,7 @@ def _need(scenario: Scenario, model: Model) -> str | None:
         return "several sequences"
     # It keeps its cache as it likes, so it would not have the rounding that the answers have.
     quantized = FORMATS[options.type_k].quantized or FORMATS[options.type_v].quantized
-    if quantized and any(shape.readers for shape in model._network.layout.values()):
+    if quantized and any(shape.readers for shape in model.network.layout.values()):
         return "a quantized cache"
     for index, step in enumerate(scenario.steps):
         if not isinstance(step, Decode):

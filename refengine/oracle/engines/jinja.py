@@ -10,7 +10,7 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from refengine.system.keeping import folder_of_this_run
+from refengine.system.kept_files import folder_of_this_run
 
 from .process import ProcessEngine
 from .upstream import PACKAGE, VERSION, UpstreamError, pinned_build, plain_environment

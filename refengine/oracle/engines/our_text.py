@@ -6,7 +6,7 @@ import numpy as np
 
 from refengine.oracle.formats import text_requests as requests
 from refengine.oracle.formats.protocol import Reply
-from refengine.quirks.applying import tokenizer_with_quirks
+from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.text.chat.template import Refused, Template
 from refengine.text.sampling import Sampler
 

@@ -62,7 +62,7 @@ class OurEngine:
         cells = memory.cells()
         reply.cells = {
             name: cell_runs((c.stream, c.seqs, c.pos) for c in cells if c.cache == name)
-            for name in self.ctx.model._network.layout
+            for name in self.ctx.model.network.layout
         }
         reply.pos_min = [memory.seq_pos_min(seq) for seq in range(self.ctx.n_seq_max)]
         reply.pos_max = [memory.seq_pos_max(seq) for seq in range(self.ctx.n_seq_max)]
@@ -97,7 +97,7 @@ class OurEngine:
     def _is_beyond_the_memory(self, request: Any) -> bool:
         """Whether upstream would have gone on with a call that we refuse, and not aborted."""
         if request.op == "seq_cp":
-            composite, seqs = self.ctx._composite, (request.seq_src, request.seq_dst)
+            composite, seqs = self.ctx.composite, (request.seq_src, request.seq_dst)
             is_valid = all(0 <= seq < self.ctx.n_seq_max for seq in seqs)
             may_split = composite.settings.kv_unified or not composite.attention
             return is_valid and bool(composite.recurrent) and may_split
@@ -113,13 +113,13 @@ class OurEngine:
             elif request.trace:
                 seen[name, layer].append(x.tobytes())
 
-        self.plan, layout = None, self.ctx.model._network.layout
+        self.plan, layout = None, self.ctx.model.network.layout
         try:
             batch = Batch()
             for token in request.tokens:
                 batch.add(token.id, token.pos, token.seqs, token.logits)
             watching = request.trace or "indexer" in layout
-            logits, self.plan = self.ctx._decode(batch, observe if watching else None)
+            logits, self.plan = self.ctx.evaluate(batch, observe if watching else None)
         except (CacheFull, InvalidBatch) as error:
             self.refusal = str(error)
             return Reply(returns=1 if isinstance(error, CacheFull) else -1)

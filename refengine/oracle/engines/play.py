@@ -69,7 +69,7 @@ def _require_all(scenario: Scenario, offers: Capabilities, model: Model) -> None
     if offers.basic:
         basic.require_basic(scenario, model)
     require(offers.architectures, model.architecture, "architecture")
-    for type in sorted(model._file.types()):
+    for type in sorted(model.file.types()):
         require(offers.weight_types, type, "weight type")
     if offers.basic:  # its cache is its own affair
         return
@@ -81,7 +81,7 @@ def _require_all(scenario: Scenario, offers: Capabilities, model: Model) -> None
 
 def model_for(offers: Capabilities, scenario: Scenario, model: Model) -> Model:
     """`model` or, if the engine needs a vocabulary, the same tiny model with one."""
-    if (offers.basic or offers.needs_vocabulary) and not model._has_vocabulary:
+    if (offers.basic or offers.needs_vocabulary) and not model.has_vocabulary:
         if model is scenario.model.load()[0]:  # `diff` plays a scenario on the user's model
             return scenario.model.with_vocabulary().load()[0]
     return model
@@ -101,7 +101,7 @@ def _spelt_out(step: Decode, index: int, n_vocab: int, last: list[int], trace: b
 
 def _fingerprint(state: Bytes, model: Model, partial: bool) -> str:
     """A hash of everything but the tensors' values, which differ in their last bits."""
-    layout = model._network.layout
+    layout = model.network.layout
     try:
         saved = Reader(state.data).read(layout, model.architecture, partial)
     except StateError:

@@ -140,7 +140,7 @@ def _bits_per_weight(file: GgufFile) -> float | None:
     from gguf import GGML_QUANT_SIZES  # slow to import
 
     n_weights = n_bytes = 0.0
-    for entry in file._tensors.values():
+    for entry in file.entries.values():
         if entry.kind not in GGML_QUANT_SIZES:
             return None
         block_size, block_bytes = GGML_QUANT_SIZES[entry.kind]

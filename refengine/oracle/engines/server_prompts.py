@@ -11,7 +11,7 @@ from typing import Any
 from refengine.errors import InvalidArgument, ModelError
 from refengine.models.model import count_tokens
 from refengine.oracle.formats.protocol import EngineError, Unsupported
-from refengine.quirks.applying import tokenizer_with_quirks
+from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.vocab.special import Kind
 from refengine.vocab.tokenizer import Tokenizer
 from refengine.weights.gguf_file import GgufFile
@@ -143,7 +143,7 @@ class Prompter:
 
         It adds the BOS itself.
         """
-        text = self._tokenizer.decode(ids[len(self._tokenizer._opening()) :], special=True)
+        text = self._tokenizer.decode(ids[len(self._tokenizer.opening()) :], special=True)
         either = self._tokenizer, self._upstreams_tokenizer
         if not text or any(each.encode(text, parse_special=True) != ids for each in either):
             raise Unsupported("tokens that no text gives, since the server takes only text")
@@ -161,7 +161,7 @@ class Prompter:
     def _spellings(self, id: int) -> Iterator[str]:
         piece = self._tokenizer.piece(id, special=True)
         yield from (piece.decode(errors=how) for how in ("ignore", "replace"))
-        yield self._tokenizer._tokens[id]
+        yield self._tokenizer.spellings[id]
 
 
 def _plain_token(file: GgufFile, n_vocab: int) -> int:

@@ -13,7 +13,7 @@ from refengine.errors import InvalidArgument
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 from refengine.oracle.formats.protocol import Engine
 
-from .library.finding import find_build
+from .library.builds import find_build
 from .library.launch import Launch
 from .ours import OurEngine
 from .process import ProcessEngine

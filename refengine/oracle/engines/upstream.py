@@ -15,7 +15,7 @@ from typing import Any
 from refengine.errors import Error
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
 
-from .library.finding import Build, find_build
+from .library.builds import Build, find_build
 from .library.launch import Launch
 from .process import ProcessEngine
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from refengine.system.keeping import folder_of_this_run
+from refengine.system.kept_files import folder_of_this_run
 from refengine.vocab.byte_bpe import BYTE_OF
 from refengine.vocab.special import Kind
-from refengine.weights.writing import write_gguf
+from refengine.weights.gguf_writer import write_gguf
 
 from .documents import Strict
 

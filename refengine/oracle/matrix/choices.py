@@ -49,7 +49,7 @@ class Probe:
         options = scenario.context.model_dump()
         self.context = Context(scenario.model.load()[0], **options, kernels="spec", n_threads=1)
         self._noise = math.inf
-        kernels = self.context._kernels
+        kernels = self.context.kernels
         for name, chosen in (
             ("route", _experts),
             ("select_cells", _cells),

@@ -15,7 +15,7 @@ from typing import Any
 from refengine.oracle.formats import documents, goldens
 from refengine.oracle.formats.text_cases import TextCases
 from refengine.vocab.byte_bpe import BYTE_OF
-from refengine.vocab.merging import merge
+from refengine.vocab.merges import merge
 from refengine.vocab.pre_tokenizers import PRE_TOKENIZERS, SPACE, PreTokenizer
 
 # The marks have no composed form, so an engine that normalizes text, as some models' own

@@ -178,7 +178,7 @@ class _Run:
         return f"off by NMSE {errors[place]:.1e} for the median token, and the bound is {bound:.0e}"
 
     def comparison(self, bound: float) -> Comparison:
-        layout = self.model._network.layout  # empty if we do not know the architecture
+        layout = self.model.network.layout  # empty if we do not know the architecture
         compares_picks = all(arithmetic.sums == "f32" for arithmetic in self.arithmetics)
         return Comparison(bound, "swa" in layout or not layout, compares_picks)
 

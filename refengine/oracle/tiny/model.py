@@ -30,7 +30,7 @@ from refengine.models.model import Model
 from refengine.oracle.formats.documents import Strict
 from refengine.system.files import atomic_write, first_problem
 from refengine.weights.gguf_file import INDICES, GgufFile
-from refengine.weights.writing import PlannedTensor, write_gguf
+from refengine.weights.gguf_writer import PlannedTensor, write_gguf
 
 from .own_file import load_own, own_metadata
 from .seeded import seeded_floats, stored

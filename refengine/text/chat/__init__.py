@@ -4,8 +4,8 @@ conversation.py   `Chat`: the messages, and the reply that is being written
 messages.py       checking messages and tools
 template.py       the model's Jinja program, in a sandbox
 abilities.py      what that program can show
-adapting.py       rewriting messages for a program that lacks a role or a field
-escaping.py       keeping a message from spelling a special token
+stand_ins.py      rewriting messages for a program that lacks a role or a field
+escapes.py        keeping a message from spelling a special token
 prompt_format.py  all of those together: messages to text
 turns.py          text to tokens, so that only what is new is decoded
 reply_format.py   how each family of models writes its reasoning and its tool calls

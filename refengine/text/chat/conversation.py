@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from refengine.errors import InvalidArgument
-from refengine.text.generation import Generator
+from refengine.text.generator import Generator
 
-from .escaping import MARK
+from .escapes import MARK
 from .messages import Message, checked_messages, functions_to_choose
 from .prompt_format import PromptFormat
 from .reply import ParsedReply, Reply

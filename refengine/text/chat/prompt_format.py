@@ -12,10 +12,10 @@ from refengine.models.model import Model
 from refengine.vocab.tokenizer import Tokenizer
 
 from .abilities import Abilities
-from .adapting import adapted, with_tools_described
-from .escaping import Escaper, with_marks_restored
+from .escapes import Escaper, with_marks_restored
 from .messages import SYSTEM_ROLES, Message, checked_arguments, checked_tools
 from .reply_format import GENERIC, ReplyFormat
+from .stand_ins import adapted, with_tools_described
 from .template import Template, strftime_at
 
 CHATML = (
@@ -156,9 +156,9 @@ def _source(model: Model, given: str | None, has_tools: bool) -> str:
         raise InvalidArgument(f"a template is Jinja source, not {given!r:.60}")
     if given:
         return CHATML if given == "chatml" else given
-    with model._file.blamed():
-        usual = model._file.get("tokenizer.chat_template", str, "")
-        for_tools = model._file.get("tokenizer.chat_template.tool_use", str, "")
+    with model.file.blamed():
+        usual = model.file.get("tokenizer.chat_template", str, "")
+        for_tools = model.file.get("tokenizer.chat_template.tool_use", str, "")
     if not (source := (for_tools if has_tools else "") or usual or for_tools):
         raise InvalidArgument(
             "the model has no chat template. Give its own with template= or --chat-template-file, "
@@ -170,12 +170,12 @@ def _source(model: Model, given: str | None, has_tools: bool) -> str:
 @lru_cache(maxsize=8)
 def _prepared(tokenizer: Tokenizer, source: str) -> tuple[Template, Abilities, Escaper, Escaper]:
     """The work that all chats with one template share. Nothing in it changes afterwards."""
-    bos, eos = ("" if i is None else tokenizer._tokens[i] for i in (tokenizer.bos, tokenizer.eos))
+    bos, eos = ("" if i is None else tokenizer.spellings[i] for i in (tokenizer.bos, tokenizer.eos))
     template = Template(source, bos_token=bos, eos_token=eos)
     control, markup = [], []
-    for id in tokenizer._special:
-        spelling = tokenizer._tokens[id]
-        if tokenizer._is_control(id):
+    for id in tokenizer.special_ids:
+        spelling = tokenizer.spellings[id]
+        if tokenizer.is_control(id):
             control.append(spelling)
         # Other added tokens are often plain text, such as runs of spaces. Not so a template's tags.
         elif spelling[0] in "<[" and spelling in source:

@@ -145,8 +145,8 @@ class ReplyFormat:
         patterns = [self.before_content, *(vars(self.calls).values() if self.calls else ())]
         texts = [each.replace("\\", "") for each in patterns if isinstance(each, str)]
         text = "\n".join(texts + ([self.tags.start, self.tags.end] if self.tags else []))
-        control = filter(tokenizer._is_control, tokenizer._special)
-        return frozenset(id for id in control if tokenizer._tokens[id] in text)
+        control = filter(tokenizer.is_control, tokenizer.special_ids)
+        return frozenset(id for id in control if tokenizer.spellings[id] in text)
 
 
 def as_text(schema: Any, function: dict[str, Any]) -> dict[str, Any] | None:

@@ -13,13 +13,13 @@ from typing import Any
 
 from refengine.errors import CacheFull, InvalidArgument
 from refengine.text.completion import Job, Prompt
-from refengine.text.generation import MAKE_ROOM, Generator
+from refengine.text.generator import MAKE_ROOM, Generator
 from refengine.text.slot import common_prefix
 
-from .adapting import n_system_messages
-from .escaping import MARK
+from .escapes import MARK
 from .messages import Message
 from .prompt_format import PromptFormat
+from .stand_ins import n_system_messages
 
 _OTHER = "\x01"  # a text unlike any message's
 
@@ -85,7 +85,10 @@ class Turns:
         return replace(turn, tokens=turn.tokens + job.output, dropped=dropped)
 
     def _encode(self, text: str) -> list[int]:
-        ids, opening = self._tokenizer._encode(text, True, None, MARK), self._tokenizer._opening()
+        ids, opening = (
+            self._tokenizer.encode_after(text, True, None, MARK),
+            self._tokenizer.opening(),
+        )
         return ids if ids[:1] == opening else opening + ids  # the template may have written BOS
 
     # --- Where things lie

@@ -138,7 +138,7 @@ class _Vocabulary:
         """Where only one text can follow, it is written in the tokens that a model expects."""
         after = next(iter(self._bytes.values()), None)  # a plain token, so that no space is added
         text = data.decode(errors="replace")
-        ids: list[int] = self._tokenizer._encode(text, self._parses_special, after)
+        ids: list[int] = self._tokenizer.encode_after(text, self._parses_special, after)
         if b"".join(self.tokens[id] for id in ids) == data:
             return ids
         # The tokenizer changes some text, such as capitals or the spelling of a token that ends.

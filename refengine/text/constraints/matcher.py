@@ -12,7 +12,7 @@ from typing import Any
 
 from refengine.errors import InvalidArgument
 from refengine.system.confinement import MAX_STACK, Overrun, confined
-from refengine.system.forking import fork_safe_lock
+from refengine.system.forks import fork_safe_lock
 
 from .part import Part, blaming
 

@@ -1,4 +1,4 @@
 """Any build of llama.cpp as an engine under test.
 
-It aborts on bad input, so all but `finding.py` and `launch.py` runs only in a child process.
+It aborts on bad input, so all but `builds.py` and `launch.py` runs only in a child process.
 """

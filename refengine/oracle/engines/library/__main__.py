@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from .binding import Binding
-from .finding import Build
+from .builds import Build
 from .launch import Launch
 
 replies = os.fdopen(os.dup(1), "wb")

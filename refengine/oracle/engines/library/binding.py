@@ -10,7 +10,7 @@ from typing import Any
 import cffi
 import pcpp
 
-from .finding import SUFFIX, Build
+from .builds import SUFFIX, Build
 
 
 class Binding:

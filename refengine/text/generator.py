@@ -18,7 +18,7 @@ from refengine.context import Context
 from refengine.errors import CacheFull, Error, InvalidArgument
 from refengine.memory.batch import Batch, token_ids
 from refengine.options import checked_path, whole
-from refengine.system.forking import fork_safe_lock
+from refengine.system.forks import fork_safe_lock
 from refengine.system.interrupts import uninterrupted
 
 from .completion import Completion, Job, LogitsProcessor, Prompt
@@ -28,10 +28,10 @@ from .drafts import Draft, Path
 from .prompt_cache import save_prompt
 from .reuse import Slots
 from .sampling import MOST, Sampler, sampler_for
-from .scheduling import Share, shares_of
+from .shares import Share, shares_of
 from .slot import Slot, common_prefix
 from .speculation import check_draft, drafts_beside, speculate
-from .streaming import TextStream
+from .stream import TextStream
 
 MAKE_ROOM = "raise n_ctx (-c), or let old tokens be dropped with context_shift (--context-shift)"
 
@@ -82,7 +82,7 @@ class Generator:
         self._max_length = None if max_length is None else whole("max_length", max_length, 1, MOST)
         if self_extend and (context_shift or draft or cache_reuse or cache_dir):
             raise InvalidArgument(
-                "self-extend cannot be combined with a context shift, a draft, cache_reuse or cache_dir"
+                "self-extend cannot be combined with a shift, a draft, cache_reuse or cache_dir"
             )
         if draft is not None and not isinstance(draft, Draft):
             raise InvalidArgument(f"draft must be a Lookup, DraftModel or Lookahead, not {draft!r}")
@@ -203,7 +203,7 @@ class Generator:
             raise InvalidArgument(f"logits_processor must be a function, not {logits_processor!r}")
         if prompt_logprobs is not None:
             prompt_logprobs = whole("prompt_logprobs", prompt_logprobs, 0, MOST)
-        tokenizer = model.tokenizer if model._has_vocabulary else None
+        tokenizer = model.tokenizer if model.has_vocabulary else None
         return Job(
             tokens,
             # Models park spare attention on the first token, and babble without it.
@@ -410,11 +410,11 @@ def _batch_of(shares: list[Share], drafts: dict[Job, Path]) -> Batch:
 
 def _usable(draft: Draft, ctx: Context) -> Draft | None:
     draft._check(ctx)
-    if ctx._composite.recurrent and not ctx.n_rs_seq:
+    if ctx.composite.recurrent and not ctx.n_rs_seq:
         message = "recurrent state cannot take back a wrong draft, so none is used"
-        advice = "; set n_rs_seq" if ctx.model._network.rolls_back else ""
+        advice = "; set n_rs_seq" if ctx.model.network.rolls_back else ""
         warnings.warn(message + advice, stacklevel=3)
-    elif ctx._composite.compressed:
+    elif ctx.composite.compressed:
         message = "a compressed cache cannot take back a wrong draft, so none is used"
         warnings.warn(message, stacklevel=3)
     else:

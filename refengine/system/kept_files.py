@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from .files import cache_folder
-from .writing import clear_abandoned, temporary_folder
+from .partial_files import clear_abandoned, temporary_folder
 
 _reported: set[Path] = set()
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from refengine.vocab.tokenizer import Tokenizer
 from refengine.weights.hub import Source
 
-from . import attention, compressed, decoding, loading, names, recurrent, vocabulary
+from . import attention, compressed, names, planner, recurrent, transfer, vocabulary
 
 T = TypeVar("T")
 
@@ -28,12 +28,12 @@ _DEFECTS: dict[str, type] = {
     names.RECURRENT_NEGATIVE: recurrent.RecurrentNegative,
     names.SHARED_STATE_SHIFT: recurrent.SharedStateShift,
     names.STATE_COPY_TOO_LONG: recurrent.StateCopyTooLong,
-    names.TRIAL_EVICTS: decoding.TrialEvicts,
-    names.FAILED_DECODE_HEAD: decoding.FailedDecodeHead,
-    names.LOST_WINDOW: decoding.LostWindow,
-    names.FAILED_LOAD_RESIDUE: loading.FailedLoadResidue,
+    names.TRIAL_EVICTS: planner.TrialEvicts,
+    names.FAILED_DECODE_HEAD: planner.FailedDecodeHead,
+    names.LOST_WINDOW: planner.LostWindow,
+    names.FAILED_LOAD_RESIDUE: transfer.FailedLoadResidue,
 }
-_WITH_ANY_QUIRK = attention.CopiesWholeStreams, decoding.UpdatesFirst
+_WITH_ANY_QUIRK = attention.CopiesWholeStreams, planner.UpdatesFirst
 TOKENIZER_QUIRKS: dict[str, type[Tokenizer]] = {
     "nfc-ignored": vocabulary.NfcIgnored,
     "prepend-scheme-ignored": vocabulary.PrependSchemeIgnored,

@@ -13,7 +13,7 @@ from refengine.models.model import Model
 from refengine.options import USUAL_N_CTX
 from refengine.text.completion import Completion
 from refengine.text.drafts import Draft, DraftModel, Lookahead, Lookup
-from refengine.text.generation import Generator
+from refengine.text.generator import Generator
 from refengine.text.sampling import Sampler
 
 from . import options, values
@@ -247,7 +247,7 @@ def generator_for(flags: dict[str, Any], text: str = "") -> Generator:
     settings |= {"n_seq_max": flags["parallel"]} | draft_needs(flags, draft)
     extends = flags["grp_attn_n"] != 1
     keep, shifts = flags["keep"] or 0, flags["context_shift"]
-    n_bos = len(model.tokenizer._opening())  # llama.cpp's --keep does not count BOS
+    n_bos = len(model.tokenizer.opening())  # llama.cpp's --keep does not count BOS
     return Generator(
         Context(model, **settings),
         keep=keep + n_bos if keep >= 0 else -1,

@@ -17,7 +17,7 @@ def watching(ctx: Context, kernel: Callable[..., None]) -> Iterator[list[SimpleN
 
     The context must use the "spec" kernels. A kernel writes its results into its arguments.
     """
-    calls, call = [], ctx._kernels._call
+    calls, call = [], ctx.kernels.call
 
     def watched(loop: Callable[..., None], *arguments: Any) -> None:
         call(loop, *arguments)
@@ -25,5 +25,5 @@ def watching(ctx: Context, kernel: Callable[..., None]) -> Iterator[list[SimpleN
             named = inspect.signature(kernel).bind(*map(copy, arguments))
             calls.append(SimpleNamespace(**named.arguments))
 
-    with patch.object(ctx._kernels, "_call", watched):
+    with patch.object(ctx.kernels, "call", watched):
         yield calls
