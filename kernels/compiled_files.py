@@ -7,7 +7,6 @@ Here each compiled signature is one file: a checksum, then Numba's pickle of the
 """
 
 import hashlib
-import pickle
 import sys
 import warnings
 from collections.abc import Callable
@@ -17,10 +16,6 @@ from typing import Any
 
 import llvmlite
 import numba
-from numba.core import serialize
-from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
-from numba.core.runtime import rtsys
 
 from refengine.system.files import atomic_write, cache_folder
 from refengine.system.kept_files import warn_not_kept
@@ -31,49 +26,41 @@ from .target import LOWERING
 _CHECKSUM_BYTES = 32
 
 
-class CompiledFiles(NullCache):
-    """One kernel's files. Numba calls these methods before and after it compiles a signature."""
+class CompiledFiles:
+    """One kernel's files, as a `CodeStore`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._folder = function, _folder()
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def load(self, key: object) -> bytes | None:
         """None, so that it is compiled again, if the file is missing or damaged."""
-        path = self._path(signature, context.codegen())
+        path = self._path(key)
         try:
             data = path.read_bytes()
         except OSError:
             return None
         checksum, code = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-        if checksum != _checksum(path, code):
-            return None
-        rtsys.initialize(context)  # Numba's memory allocator, which is all that loading needs
-        return CompileResult._rebuild(context, *pickle.loads(code))
+        return code if checksum == _checksum(path, code) else None
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._save(self._path(signature, compiled.codegen), compiled)
-        except OSError as error:
-            warn_not_kept(error)
-
-    def _save(self, path: Path, compiled: Any) -> None:
-        if compiled.library.has_dynamic_globals:  # as it can with NUMBA_OPT=0
+    def save(self, key: object, code: bytes | None) -> None:
+        if code is None:  # as it can be with NUMBA_OPT=0
             name = self._function.__qualname__
             warnings.warn(f"{name} is not kept, since its code holds addresses", stacklevel=2)
             return
-        code = serialize.dumps(compiled._reduce())
-        with atomic_write(path) as partial:
-            partial.write_bytes(_checksum(path, code) + code)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path := self._path(key)) as partial:
+                partial.write_bytes(_checksum(path, code) + code)
+        except OSError as error:
+            warn_not_kept(error)
 
-    def _path(self, signature: Any, codegen: Any) -> Path:
+    def _path(self, key: object) -> Path:
         """The name depends on all that decides the code, apart from the source."""
         function = self._function
         constants = [cell.cell_contents for cell in function.__closure__ or ()]
         versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
-        cpu = codegen.magic_tuple()
-        key = repr((function.__module__, constants, list(map(str, signature)), versions, cpu))
-        digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+        facts = repr((function.__module__, constants, key, versions))
+        digest = hashlib.sha256(facts.encode()).hexdigest()[:16]
         return self._folder / f"{function.__qualname__}-{digest}.bin"
 
 

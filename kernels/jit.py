@@ -11,7 +11,7 @@ from refengine.errors import Error
 
 from .compiled_files import CompiledFiles
 from .ctrl_c import ctrl_c_between_passes
-from .helper_compiler import HelperCompiler
+from .numba_internals import HelperCompiler, keep_code_in
 
 if numba.config.DISABLE_JIT:
     raise Error("NUMBA_DISABLE_JIT is set, but refengine's kernels run only compiled; unset it")
@@ -29,7 +29,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It releases the GIL and is kept on disk."""
     # What is left unset would be inherited from a helper that calls this.
     compiled = numba.njit(nogil=True, _nrt=True, forceinline=False, **_ARITHMETIC)(function)
-    compiled._cache = CompiledFiles(function)  # where `enable_caching` would put Numba's own
+    keep_code_in(CompiledFiles(function), compiled)
     compiled.compile = ctrl_c_between_passes()(compiled.compile)
     return compiled
 

@@ -4,9 +4,11 @@ import os
 import platform
 
 from llvmlite import binding
-from numba.core import codegen, config
+from numba import config
 
 from refengine.errors import InvalidArgument
+
+from .numba_internals import host_cpu_features
 
 ARM = "aarch64", "arm64"  # as Linux and macOS name it
 CPU_NAME = config.CPU_NAME or binding.get_host_cpu_name()  # the one that Numba compiles for
@@ -36,7 +38,7 @@ def available_lowerings() -> list[str]:
     """The lowerings that the CPU Numba compiles for can run, best first."""
     listed = config.CPU_FEATURES
     if listed is None:
-        listed = codegen.get_host_cpu_features()
+        listed = host_cpu_features()
     features = {name[1:] for name in listed.split(",") if name.startswith("+")}
     if {"avx512vnni", "avx512vl"} <= features:  # the same instructions in another encoding
         features.add("avxvnni")

@@ -13,16 +13,14 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core.callconv import RETCODE_NONE, RETCODE_OK
-from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic
+from numba.extending import intrinsic, is_jitted
 
 from ..ctrl_c import ctrl_c_between_passes
 from ..jit import kernel
+from ..numba_internals import SUCCESSES, compiler_lock, entry_for
 
 _I64 = ir.IntType(64)
 _STUB = ir.FunctionType(ir.IntType(32), [_I64, _I64])  # (kernel, &words) -> status
-_SUCCESSES = RETCODE_OK.constant, RETCODE_NONE.constant
 _LAYOUTS = {int: "q", bool: "?7x", float: "d", np.float32: "f4x"}
 
 _entries: dict[Any, tuple[int, int]] = {}
@@ -33,7 +31,7 @@ def encode(function: Any, arguments: tuple[Any, ...]) -> bytes | None:
 
     They hold the arrays' addresses, so the caller must keep the arrays alive.
     """
-    if not hasattr(function, "overloads"):
+    if not is_jitted(function):
         return None
     words, key = [], [function]
     for value in _flat(arguments):
@@ -48,12 +46,9 @@ def encode(function: Any, arguments: tuple[Any, ...]) -> bytes | None:
         else:
             return None
     if tuple(key) not in _entries:
-        compiled = function.overloads.get(tuple(map(function.typeof_pyval, arguments)))
-        if not function._can_compile:  # it has one signature, to which the arguments convert
-            (compiled,) = function.overloads.values()
-        if compiled is None:
+        if (entry := _entry(function, arguments)) is None:
             return None
-        _entries[tuple(key)] = _entry(compiled)
+        _entries[tuple(key)] = entry
     return struct.pack("3q", *_entries[tuple(key)], sum(map(len, words)) // 8) + b"".join(words)
 
 
@@ -69,7 +64,7 @@ def run(program: np.ndarray) -> int:
     at = n_done = 0
     while at < len(program):
         status = _call(program[at], program[at + 1], program.ctypes.data + 8 * (at + 3))
-        if status not in _SUCCESSES:
+        if status not in SUCCESSES:
             return n_done
         at, n_done = at + 3 + program[at + 2], n_done + 1
     return -1
@@ -84,11 +79,12 @@ def _call(_: Any, stub: Any, function: Any, words: Any) -> Any:
 
 
 @ctrl_c_between_passes()
-@global_compiler_lock
-def _entry(compiled: Any) -> tuple[int, int]:
-    description, convention = compiled.fndesc, compiled.target_context.call_conv
-    signature = convention.get_function_type(description.restype, description.argtypes)
-    address = compiled.library.get_pointer_to_function(description.llvm_func_name)
+@compiler_lock
+def _entry(function: Any, arguments: tuple[Any, ...]) -> tuple[int, int] | None:
+    """The addresses of the stub and of the kernel."""
+    if (found := entry_for(function, arguments)) is None:
+        return None
+    signature, address = found
     return _stub(signature).get_function_address("stub"), address
 
 

@@ -29,6 +29,7 @@ from refengine.errors import InvalidArgument
 from refengine.system.interrupts import uninterrupted
 
 from ..jit import helper, kernel
+from ..numba_internals import call_catching
 from ..target import ARM
 from .tiles import call_llvm, primitive
 
@@ -137,8 +138,6 @@ def parallel(typing: Any, queue: Any, n_tasks: Any, task: Any, *arguments: Any) 
     task_signature = task.get_call_type(typing, (types.int64, types.int64, *arguments), {})
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        compiled = task.dispatcher.overloads[task_signature.args]
-        context.add_linking_libs([compiled.library])
         shared = cgutils.alloca_once_value(builder, values[3])  # on our stack until the job ends
 
         entry = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
@@ -146,10 +145,8 @@ def parallel(typing: Any, queue: Any, n_tasks: Any, task: Any, *arguments: Any) 
         inner = ir.IRBuilder(entry.append_basic_block())
         thread, index, address = entry.args
         unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(address, shared.type)))
-        status, _ = context.call_internal_no_propagate(
-            inner, compiled.fndesc, task_signature, [thread, index, *unpacked]
-        )
-        inner.ret(inner.zext(status.is_error, _I64))
+        raised = call_catching(context, inner, task, task_signature, [thread, index, *unpacked])
+        inner.ret(inner.zext(raised, _I64))
 
         post = types.void(queue, types.int64, types.int64, types.int64)
         job = [builder.ptrtoint(entry, _I64), builder.ptrtoint(shared, _I64)]

@@ -199,8 +199,9 @@ class Kernels:
     def clamped_swiglu(
         self, gate: Floats, up: Floats, limit: float, sharpness: float, offset: float
     ) -> Floats:
-        how = float(limit), float(sharpness), float(offset)
-        return self._gated(activations.clamped_swiglu, gate, up, *how)
+        return self._gated(
+            activations.clamped_swiglu, gate, up, float(limit), float(sharpness), float(offset)
+        )
 
     def squared_relu(self, x: Floats) -> Floats:
         out = self.empty(x.shape)
@@ -298,10 +299,22 @@ class Kernels:
         if sinks is not None and sinks.shape != (n_head,):
             raise InvalidArgument(f"{n_head} heads cannot have sinks of shape {sinks.shape}")
         sinks = np.empty(0, np.float32) if sinks is None else sinks
-        cache = kind_of_cache(keys), k, kind_of_cache(values), v
         q = self.as_activation(q, keys.format)
         out = self.empty((n_tokens, n_head, value_dim))
-        self.call(attention, q, *cache, cells, spans, scale, float(cap), sinks, out)
+        self.call(
+            attention,
+            q,
+            kind_of_cache(keys),
+            k,
+            kind_of_cache(values),
+            v,
+            cells,
+            spans,
+            scale,
+            float(cap),
+            sinks,
+            out,
+        )
         return out
 
     def select_cells(
@@ -313,8 +326,17 @@ class Kernels:
             raise InvalidArgument(f"queries {q.shape} do not fit their weights or the spans")
         chosen = self.empty((len(q), min(top_k, len(cells))), np.int32)
         n_chosen = self.empty((len(q),), np.int32)
-        cache = kind_of_cache(keys), keys.data, cells, spans
-        self.call(select_cells, self.copy(q.swapaxes(1, 2)), weights, *cache, chosen, n_chosen)
+        self.call(
+            select_cells,
+            self.copy(q.swapaxes(1, 2)),
+            weights,
+            kind_of_cache(keys),
+            keys.data,
+            cells,
+            spans,
+            chosen,
+            n_chosen,
+        )
         narrowed = np.empty_like(spans)  # not `empty`: a replay does not write the starts again
         narrowed[:, 0] = np.arange(len(q)) * chosen.shape[1]
         self.call(np.add, narrowed[:, 0], n_chosen, narrowed[:, 1])
@@ -335,8 +357,18 @@ class Kernels:
             raise InvalidArgument(f"queries {q.shape} do not fit the cells, spans or blocks")
         chosen = self.empty((q.shape[1], len(q) * len(cells)), np.int32)
         narrowed = self.empty((q.shape[1], len(q), 2), np.int32)
-        cache = kind_of_cache(keys), keys.data, cells, positions, spans
-        self.call(select_blocks, q, *cache, *sizes, chosen, narrowed)
+        self.call(
+            select_blocks,
+            q,
+            kind_of_cache(keys),
+            keys.data,
+            cells,
+            positions,
+            spans,
+            *sizes,
+            chosen,
+            narrowed,
+        )
         return chosen, narrowed
 
     def prepare_shift(
@@ -354,9 +386,19 @@ class Kernels:
         if len(cells) != len(deltas) or settings.offset + settings.n_rot > head_dim:
             raise InvalidArgument("the deltas or the RoPE settings do not fit the keys")
         distinct, table_rows = np.unique(deltas, return_inverse=True)  # usually there is one
-        table = table_rows.astype(np.int32), self.rope_table(settings, distinct, gain)
-        cache = kind_of_cache(keys), keys.data, head_dim, hadamard_size, cells.astype(np.int32)
-        return self._bind(shift_keys, *cache, *table, settings.neox, settings.offset)
+        table = self.rope_table(settings, distinct, gain)
+        return self._bind(
+            shift_keys,
+            kind_of_cache(keys),
+            keys.data,
+            head_dim,
+            hadamard_size,
+            cells.astype(np.int32),
+            table_rows.astype(np.int32),
+            table,
+            settings.neox,
+            settings.offset,
+        )
 
     # --- Recurrent state. `spec/recurrence.py` has the shapes; `rows` is (sources, targets).
 
