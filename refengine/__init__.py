@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from .text.completion import Completion
     from .text.drafts import DraftModel, Lookahead, Lookup
     from .text.generator import Generator
+    from .text.request import EmbeddingRequest, Request
+    from .text.scheduler import Scheduler
     from .vocab.tokenizer import Tokenizer
 
 __all__ = [
@@ -37,6 +39,7 @@ __all__ = [
     "Delta",
     "DraftModel",
     "Embedder",
+    "EmbeddingRequest",
     "Error",
     "Generator",
     "InvalidArgument",
@@ -47,6 +50,8 @@ __all__ = [
     "Model",
     "ModelError",
     "Reply",
+    "Request",
+    "Scheduler",
     "StateError",
     "Tokenizer",
     "ToolCall",
@@ -72,6 +77,9 @@ _MODULES = {
     "Generator": "text.generator",
     "Lookahead": "text.drafts",
     "Lookup": "text.drafts",
+    "EmbeddingRequest": "text.request",
+    "Request": "text.request",
+    "Scheduler": "text.scheduler",
     "Tokenizer": "vocab.tokenizer",
     "cache_bytes": "options",
     "tiny_model": "oracle.tiny.model",

@@ -20,7 +20,7 @@ from .memory.settings import Settings
 from .models.model import Model
 from .models.ops import Observer, Ops, UbatchOps
 from .models.ops.activation import Activation, numbers_of
-from .options import USUAL_N_CTX, checked_path, checked_settings, suited_to
+from .options import Params, checked_path
 from .quirks.names import parse_quirks
 from .quirks.subclasses import with_quirks
 from .state.transfer import Transfer
@@ -50,28 +50,37 @@ class Context:
     def __init__(
         self,
         model: Model,
-        n_ctx: int = USUAL_N_CTX,
-        n_batch: int = 2048,
-        n_ubatch: int = 512,
-        n_seq_max: int = 1,
-        kv_unified: bool = False,
-        swa_full: bool = True,
-        type_k: str = "f16",
-        type_v: str = "f16",
-        flash_attn: bool = True,
+        n_ctx: int = Params.n_ctx,
+        n_batch: int = Params.n_batch,
+        n_ubatch: int = Params.n_ubatch,
+        n_seq_max: int = Params.n_seq_max,
+        kv_unified: bool = Params.kv_unified,
+        swa_full: bool = Params.swa_full,
+        type_k: str = Params.type_k,
+        type_v: str = Params.type_v,
+        flash_attn: bool = Params.flash_attn,
         n_threads: int | None = None,
         kernels: str = "fast",
         quirks: str | Iterable[str] = (),
-        n_rs_seq: int = 0,
+        n_rs_seq: int = Params.n_rs_seq,
     ) -> None:
         if not isinstance(model, Model):
             raise InvalidArgument(f"a context needs a Model, from Model.load, not {model!r}")
-        sizes = n_ctx, n_batch, n_ubatch, n_seq_max, kv_unified, swa_full
-        rollback = n_rs_seq, model.network.rolls_back
-        settings = checked_settings(
-            model.n_ctx_train, *sizes, type_k, type_v, flash_attn, *rollback
+        params = Params(
+            n_ctx=n_ctx,
+            n_batch=n_batch,
+            n_ubatch=n_ubatch,
+            n_seq_max=n_seq_max,
+            kv_unified=kv_unified,
+            swa_full=swa_full,
+            type_k=type_k,
+            type_v=type_v,
+            flash_attn=flash_attn,
+            n_rs_seq=n_rs_seq,
         )
-        settings = suited_to(model.network.layout, settings)
+        network = model.network
+        settings = params.checked(model.n_ctx_train, network.layout, network.rolls_back)
+        self.settings = settings
         self.model, self.n_batch, self.n_ubatch = model, int(n_batch), settings.n_ubatch
         self.n_seq_max, self.n_rs_seq = settings.n_seq_max, settings.n_rs_seq
         self.n_ctx_seq = settings.n_ctx_seq  # the cells that one sequence can use

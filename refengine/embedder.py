@@ -111,6 +111,18 @@ class Embedder:
             its modules and Normalize is not among them. It does not apply to the scores of "rank".
         prompt_name: as for `tokenize`.
         """
+        steps = self.in_steps(self.checked(inputs, prompt_name), normalize)
+        results = [vector for done in steps for vector in done]
+        if isinstance(inputs, str):
+            return results[0]
+        if self.pooling == "none":
+            return results
+        return np.array(results, np.float32).reshape(-1, self.n_embd)
+
+    def checked(
+        self, inputs: str | Iterable[str | Iterable[int]], prompt_name: str | None = None
+    ) -> list[Input]:
+        """What the model reads of each input."""
         if not isinstance(inputs, Iterable):
             raise InvalidArgument(f"inputs must be a str or a list, not {type(inputs).__name__}")
         checked, cuts = [], []
@@ -123,18 +135,21 @@ class Embedder:
         if cuts:
             others = f", as are {len(cuts) - 1} more" if len(cuts) > 1 else ""
             limit = f"the model's max_seq_length of {self.max_seq_length}"
-            warnings.warn(f"{cuts[0]}, and is cut to {limit}{others}", stacklevel=2)
+            warnings.warn(f"{cuts[0]}, and is cut to {limit}{others}", stacklevel=3)
+        return checked
 
-        ops, results = Ops(self._kernels), []
-        for group in _groups(checked, min(_GROUP_TOKENS, self.n_ctx)):
+    def in_steps(self, inputs: list[Input], normalize: bool | None) -> Iterator[list[Floats]]:
+        """After each pass through the model, the results of the inputs that it finished."""
+        ops = Ops(self._kernels)
+        for group in _groups(inputs, min(_GROUP_TOKENS, self.n_ctx)):
+            states: list[Floats] = []
+            for hidden in self._passes(group):
+                states.append(hidden)
+                if sum(map(len, states)) < sum(map(len, group)):
+                    yield []
             ends = np.cumsum([len(ids) for ids in group])
-            for ids, x in zip(group, np.split(self._hidden_states(group), ends[:-1]), strict=True):
-                results.append(self._finished(self._pool(ops, x, ids.n_prompt), normalize))
-        if isinstance(inputs, str):
-            return results[0]
-        if self.pooling == "none":
-            return results
-        return np.array(results, np.float32).reshape(-1, self.n_embd)
+            parts = zip(group, np.split(np.concatenate(states), ends[:-1]), strict=True)
+            yield [self._finished(self._pool(ops, x, ids.n_prompt), normalize) for ids, x in parts]
 
     def _input_of(self, input: str | Iterable[int], name: str, prompt_name: str | None) -> Input:
         if isinstance(input, bytes | bytearray) or not isinstance(input, Iterable):
@@ -168,17 +183,19 @@ class Embedder:
             return normalized(x, 2 if self._normalizes else -1)[..., : self.n_embd]
         return normalized(x[..., : self.n_embd], 2 if normalize else -1)
 
-    def _hidden_states(self, group: list[Input]) -> Floats:
-        """The last layer's vectors for every token of these inputs: [T, E]."""
+    def _passes(self, group: list[Input]) -> Iterator[Floats]:
+        """The last layer's vectors [T, E] for these inputs. A decoder cuts a long one in parts."""
         if isinstance(self._runner, Encoder):
             types = [self._format.token_types(ids) for ids in group]
-            return numbers_of(self._runner.forward(EncoderOps(self._kernels, group, types)))
-        batch = Batch()
-        for seq, ids in enumerate(group):
-            batch.add(ids, seq=seq, logits="all")
-            self._runner.text_lengths[seq] = len(ids)
+            yield numbers_of(self._runner.forward(EncoderOps(self._kernels, group, types)))
+            return
         self._runner.memory.clear()
-        return self._runner.evaluate(batch, embeddings=True)[0]
+        for start in range(0, len(group[0]), _GROUP_TOKENS):  # several inputs fit in one pass
+            batch = Batch()
+            for seq, ids in enumerate(group):
+                self._runner.text_lengths[seq] = len(ids)
+                batch.add(ids[start : start + _GROUP_TOKENS], seq=seq, logits="all")
+            yield self._runner.evaluate(batch, embeddings=True)[0]
 
 
 def _groups(inputs: list[Input], most_tokens: int) -> Iterator[list[Input]]:

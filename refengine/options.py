@@ -1,7 +1,7 @@
 """Checking a context's options, and sizing its memory from them."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,55 @@ from .quirks.names import parse_quirks
 from .weights.gguf_file import GgufFile
 from .weights.hub import Source, find_gguf
 
-USUAL_N_CTX = 4096
 CACHE_TYPES = ("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl")
+
+
+@dataclass(frozen=True)
+class Params:
+    """The options that size a context, with their defaults. `Context` explains each."""
+
+    n_ctx: int = 4096
+    n_batch: int = 2048
+    n_ubatch: int = 512
+    n_seq_max: int = 1
+    kv_unified: bool = False
+    swa_full: bool = True
+    type_k: str = "f16"
+    type_v: str = "f16"
+    flash_attn: bool = True
+    n_rs_seq: int = 0
+
+    def checked(self, n_ctx_train: int, layout: Layout, rolls_back: bool = False) -> Settings:
+        """rolls_back: whether the architecture honours n_rs_seq."""
+        n_ctx = whole("n_ctx", self.n_ctx, 0, MAX_CELLS) or min(n_ctx_train, MAX_CELLS)
+        n_seq_max = whole("n_seq_max", self.n_seq_max, 1, MAX_SEQUENCES)
+        n_batch = whole("n_batch", self.n_batch, 1, MAX_CELLS)
+        n_ubatch = whole("n_ubatch", self.n_ubatch, 0, MAX_CELLS) or n_batch
+        format_k = _cache_type("type_k", self.type_k)
+        format_v = _cache_type("type_v", self.type_v)
+        if format_v.quantized and not self.flash_attn:
+            raise InvalidArgument(
+                "a quantized type_v needs flash_attn: blocks cannot be transposed"
+            )
+        n_ubatch = min(n_ubatch, n_batch, n_ctx)
+        n_rs_seq = whole("n_rs_seq", self.n_rs_seq, 0, MAX_CELLS) * rolls_back
+        if n_rs_seq and n_ubatch < n_rs_seq + 2:
+            raise InvalidArgument(
+                f"n_rs_seq={n_rs_seq} needs micro-batches of at least {n_rs_seq + 2} tokens: "
+                "lower it, or raise n_ubatch, n_batch and n_ctx"
+            )
+        return Settings(
+            n_ctx_seq=padded(padded(n_ctx) // (1 if self.kv_unified else n_seq_max)),
+            n_seq_max=n_seq_max,
+            n_ubatch=n_ubatch,
+            kv_unified=bool(self.kv_unified),
+            swa_full=bool(self.swa_full),
+            type_k=format_k,
+            type_v=format_v,
+            flash_attn=bool(self.flash_attn),
+            n_rs_seq=n_rs_seq,
+            compressed=any(shape.compressed for shape in layout.values()),
+        )
 
 
 def cache_bytes(source: Source, **options: Any) -> dict[str, int]:
@@ -30,54 +77,8 @@ def cache_bytes(source: Source, **options: Any) -> dict[str, int]:
         layout = read_layout(file)
         n_ctx_train = file.count(f"{file.get('general.architecture', str)}.context_length")
     parse_quirks(options.pop("quirks", ()))  # no quirk changes a size
-    settings = checked_settings(n_ctx_train, **options, rolls_back=can_roll_back(file))
-    settings = suited_to(layout, settings)
+    settings = Params(**options).checked(n_ctx_train, layout, can_roll_back(file))
     return {name: shape.n_bytes(settings) for name, shape in layout.items()}
-
-
-def checked_settings(
-    n_ctx_train: int,
-    n_ctx: int = USUAL_N_CTX,
-    n_batch: int = 2048,
-    n_ubatch: int = 512,
-    n_seq_max: int = 1,
-    kv_unified: bool = False,
-    swa_full: bool = True,
-    type_k: str = "f16",
-    type_v: str = "f16",
-    flash_attn: bool = True,
-    n_rs_seq: int = 0,
-    rolls_back: bool = False,
-) -> Settings:
-    n_ctx = whole("n_ctx", n_ctx, 0, MAX_CELLS) or min(n_ctx_train, MAX_CELLS)
-    n_seq_max = whole("n_seq_max", n_seq_max, 1, MAX_SEQUENCES)
-    n_batch = whole("n_batch", n_batch, 1, MAX_CELLS)
-    n_ubatch = whole("n_ubatch", n_ubatch, 0, MAX_CELLS) or n_batch
-    format_k, format_v = _cache_type("type_k", type_k), _cache_type("type_v", type_v)
-    if format_v.quantized and not flash_attn:
-        raise InvalidArgument("a quantized type_v needs flash_attn: blocks cannot be transposed")
-    n_ubatch = min(n_ubatch, n_batch, n_ctx)
-    n_rs_seq = whole("n_rs_seq", n_rs_seq, 0, MAX_CELLS) * rolls_back
-    if n_rs_seq and n_ubatch < n_rs_seq + 2:
-        raise InvalidArgument(
-            f"n_rs_seq={n_rs_seq} needs micro-batches of at least {n_rs_seq + 2} tokens: lower it, "
-            "or raise n_ubatch, n_batch and n_ctx"
-        )
-    return Settings(
-        n_ctx_seq=padded(padded(n_ctx) // (1 if kv_unified else n_seq_max)),
-        n_seq_max=n_seq_max,
-        n_ubatch=n_ubatch,
-        kv_unified=bool(kv_unified),
-        swa_full=bool(swa_full),
-        type_k=format_k,
-        type_v=format_v,
-        flash_attn=bool(flash_attn),
-        n_rs_seq=n_rs_seq,
-    )
-
-
-def suited_to(layout: Layout, settings: Settings) -> Settings:
-    return replace(settings, compressed=any(shape.compressed for shape in layout.values()))
 
 
 def whole(name: str, value: int, low: int, high: int) -> int:

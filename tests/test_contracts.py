@@ -22,36 +22,11 @@ def nodes(*folders):
             yield from ast.walk(tree)
 
 
-def is_private(name):
-    return name.startswith("_") and not name.endswith("__")
-
-
-def private_names(folder):
-    """Those of its functions, methods and attributes."""
-    names = {n.name for n in nodes(folder) if isinstance(n, ast.FunctionDef | ast.ClassDef)}
-    names |= {
-        n.attr
-        for n in nodes(folder)
-        if isinstance(getattr(n, "ctx", 0), ast.Store) and isinstance(n, ast.Attribute)
-    }
-    return set(filter(is_private, names))
-
-
-MEMORY_PRIVATE = private_names("memory/")
 KINDS = {
     node.name
     for node in nodes("memory/attention/", "memory/recurrent/", "memory/compressed/")
     if isinstance(node, ast.ClassDef)
 }
-
-
-def reaches_into_memory(node):
-    if isinstance(node, ast.ImportFrom) and "memory" in (node.module or ""):
-        return any(is_private(alias.name) for alias in node.names)
-    if not isinstance(node, ast.Attribute) or node.attr not in MEMORY_PRIVATE:
-        return False
-    # A context has a `_composite` of its own.
-    return not re.fullmatch(r"self|(\w+\.)*ctx", ast.unparse(node.value))
 
 
 def switches_on_a_kind(node):
@@ -77,6 +52,10 @@ def opens_an_activation(node):
     return getattr(node, "attr", getattr(node, "id", "")) in ("_array", "_kernels", "numbers_of")
 
 
+def asks_the_kind_of_memory(node):
+    return getattr(node, "attr", "") == "composite"
+
+
 def knows_of_quirks(node):
     return (
         isinstance(node, ast.Name | ast.Attribute | ast.arg)
@@ -87,11 +66,11 @@ def knows_of_quirks(node):
 # Each rule: the files that it binds, those among them that it does not, and a line that breaks it.
 ABOUT_VOCABULARIES = "vocab/", "adapters/", "oracle/formats/text_", "oracle/matrix/tokenizer_"
 RULES = {
-    reaches_into_memory: ("", ("memory/",), "ctx.memory._composite"),
     switches_on_a_kind: ("", ("memory/",), "isinstance(cache, AttentionCache | int)"),
     # A vocabulary's kind, and Hugging Face's names, may be spelt like an architecture.
     is_about_a_name: ("", ABOUT_VOCABULARIES, "name.startswith('gemma')"),
     opens_an_activation: (("models/arch/", "models/layers/", "models/decoder"), (), "x._array"),
+    asks_the_kind_of_memory: (("text/", "server/"), (), "ctx.composite.recurrent"),
     knows_of_quirks: (("memory/", "models/", "state/"), (), "settings.quirks"),
 }
 

@@ -64,7 +64,7 @@ def copy_editing(model: Model, draft: Draft | None, n_threads: int) -> Rate:
 
     def rate() -> float:
         if draft:
-            draft._check(ctx)  # so that lookahead forgets the last round's answer
+            draft.check(ctx)  # so that lookahead forgets the last round's answer
         answer = Chat(generator).say(_EDIT, 100, temp=0)
         answer.read()
         return (len(answer.tokens) - 1) / answer.usage.generation_seconds

@@ -95,12 +95,12 @@ def _obey(text: str, conversation: Chat) -> Callable[..., Reply] | None:
             for line in _HELP.splitlines():
                 say(line)
         case "/clear":
-            conversation._take_back(n_system_messages(conversation.messages))
+            conversation.take_back(n_system_messages(conversation.messages))
             say("the conversation is cleared")
         case "/regen":
             roles = [message["role"] for message in conversation.messages]
             if "user" in roles:
-                conversation._take_back(len(roles) - (roles[-1] == "assistant"))
+                conversation.take_back(len(roles) - (roles[-1] == "assistant"))
                 return conversation.reply
             say("there is no message to answer again")
         case _:

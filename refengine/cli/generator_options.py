@@ -10,11 +10,11 @@ import click
 
 from refengine.context import Context
 from refengine.models.model import Model
-from refengine.options import USUAL_N_CTX
+from refengine.options import Params
 from refengine.text.completion import Completion
 from refengine.text.drafts import Draft, DraftModel, Lookahead, Lookup
 from refengine.text.generator import Generator
-from refengine.text.sampling import Sampler
+from refengine.text.sampling import OPTIONS, Option, Sampler
 
 from . import options, values
 from .terminal import progress
@@ -25,31 +25,16 @@ _RANDOM_SEEDS = -1, 2**32 - 1  # llama.cpp reads the first as the second
 _ROOM_TO_ANSWER = 2048  # without -c
 
 
-def _field(name: str, *other_flags: str, help: str = "", in_model: bool = False) -> Any:
-    """A field of `Sampler`, which is None unless it is given. `in_model`: a file can set it."""
-    usual = getattr(Sampler, name)
-    help += f"  [default: the model's, or {usual}]" if in_model else f"  [default: {usual}]"
+def _flag(name: str, option: Option, default: float) -> Any:
+    """It is None unless it is given."""
+    usual = f"the model's, or {default}" if option.key else default
+    help = f"{option.help}  [default: {usual}]".strip()
     flag = f"--{name.replace('_', '-')}"
-    return click.option(flag, *other_flags, name, type=type(usual), help=help.strip())
+    return click.option(flag, *option.flags, name, type=type(default), help=help)
 
 
 samplers = options.together(  # the fields of `Sampler`
-    _field("temp", "--temperature", help="0 always takes the likeliest token.", in_model=True),
-    _field("top_k", help="0 turns it off.", in_model=True),
-    _field("top_p", help="1 turns it off.", in_model=True),
-    _field("min_p", help="0 turns it off.", in_model=True),
-    _field("repeat_penalty", help="1 turns it off.", in_model=True),
-    _field("presence_penalty"),
-    _field("frequency_penalty"),
-    _field("repeat_last_n", help="Tokens that penalties count; -1 for all.", in_model=True),
-    _field("typical_p", "--typical", help="1 turns it off."),
-    _field("top_n_sigma", "--top-nsigma", help="-1 turns it off."),
-    _field("xtc_probability", help="0 turns it off.", in_model=True),
-    _field("xtc_threshold", help="Over 0.5 turns it off.", in_model=True),
-    _field("dry_multiplier", help="0 turns DRY off."),
-    _field("dry_base", help="How fast its penalty grows with a repetition's length."),
-    _field("dry_allowed_length", help="The longest repetition that it lets be."),
-    _field("dry_penalty_last_n", help="Tokens that it looks at; -1 for all."),
+    *(_flag(name, option, default) for name, (option, default) in OPTIONS.items()),
     click.option(
         "--dry-sequence-breaker",
         "dry_sequence_breakers",
@@ -89,7 +74,7 @@ sampling = options.together(
 context = options.together(  # for `context_settings`
     options.engine,
     click.option("-tb", "--threads-batch", type=options.THREADS, help="The larger of -t and this."),
-    click.option("-b", "--batch-size", default=2048, help="Most tokens in one decode."),
+    click.option("-b", "--batch-size", default=Params.n_batch, help="Most tokens in one decode."),
     click.option(
         "-fa",
         "--flash-attn",
@@ -140,7 +125,7 @@ cache = options.together(  # all that `generator_for` reads, besides the model a
         "-c",
         "--ctx-size",
         type=int,
-        help=f"Cells in the cache; 0 for the model's.  [default: {USUAL_N_CTX}, or to fit]",
+        help=f"Cells in the cache; 0 for the model's.  [default: {Params.n_ctx}, or to fit]",
     ),
     click.option("-np", "--parallel", default=1, help="Sequences that the cache is divided among."),
     click.option(
@@ -242,7 +227,7 @@ def generator_for(flags: dict[str, Any], text: str = "") -> Generator:
     model, settings = model_for(flags), context_settings(flags)
     if settings["n_ctx"] is None:
         needed = len(model.tokenizer.encode(text)) + max(flags["n_predict"], _ROOM_TO_ANSWER)
-        settings["n_ctx"] = max(USUAL_N_CTX, min(needed, model.n_ctx_train) * flags["parallel"])
+        settings["n_ctx"] = max(Params.n_ctx, min(needed, model.n_ctx_train) * flags["parallel"])
     draft = draft_for(flags, settings)
     settings |= {"n_seq_max": flags["parallel"]} | draft_needs(flags, draft)
     extends = flags["grp_attn_n"] != 1
@@ -285,6 +270,6 @@ def summary(completion: Completion) -> str:
     parts += [f"{usage.n_accepted} of {usage.n_drafted} drafted tokens accepted"] * bool(
         usage.n_drafted
     )
-    if n_dropped := completion._job.n_dropped:
+    if n_dropped := completion.job.n_dropped:
         parts.append(f"{n_dropped} dropped from the full context (raise -c to keep them)")
     return ", ".join(parts + [f"seed {completion.seed}"] * completion.is_random)

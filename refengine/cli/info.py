@@ -13,7 +13,7 @@ from refengine.memory.protocol import Layout
 from refengine.memory.settings import Settings
 from refengine.models.architectures import is_encoder, read_layout
 from refengine.models.obstacles import obstacle_to_text, obstacles
-from refengine.options import checked_settings, suited_to
+from refengine.options import Params
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import find_gguf
 
@@ -51,11 +51,11 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
     sizes = options.context_options(flags)
     sizes.update(n_seq_max=parallel, kv_unified=kv_unified)
     del sizes["n_threads"]
-    settings = checked_settings(max(n_ctx_train, 1), **sizes)
 
     layout, problems = {}, obstacles(file)
     with suppress(ModelError), file.blamed():  # what we cannot run can still be described
         layout = read_layout(file)
+    settings = Params(**sizes).checked(max(n_ctx_train, 1), layout)
     facts: dict[str, Any] = {
         "name": name,
         "architecture": architecture,
@@ -67,7 +67,7 @@ def info(parallel: int, kv_unified: bool, as_json: bool, **flags: Any) -> None:
         "cannot_run": problems[0] if problems else None,
         "obstacles": problems,
         "cannot_read_text": (no_text := obstacle_to_text(file)),
-        "memory": (caches := _caches(layout, suited_to(layout, settings))),
+        "memory": (caches := _caches(layout, settings)),
         "cache_bytes": sum(cache["bytes"] for cache in caches.values()) if caches else None,
     }
     if as_json:

@@ -12,7 +12,7 @@ import click
 from refengine.kernels.api import MAX_THREADS
 from refengine.models.model import Model
 from refengine.models.overrides import ROPE_SCALINGS, RopeOverrides
-from refengine.options import CACHE_TYPES
+from refengine.options import CACHE_TYPES, Params
 from refengine.system.cpus import usable_cores
 
 from . import values
@@ -123,9 +123,13 @@ adapters = together(  # what changes a model as it is loaded, for `load_options`
 )
 engine = together(
     click.option("-t", "--threads", type=THREADS, help="-1 for every core.  [default: up to 8]"),
-    click.option("-ub", "--ubatch-size", default=512, help="Most tokens in one pass."),
-    click.option("-ctk", "--cache-type-k", type=TYPE, default="f16", help="How keys are stored."),
-    click.option("-ctv", "--cache-type-v", type=TYPE, default="f16", help="How values are stored."),
+    click.option("-ub", "--ubatch-size", default=Params.n_ubatch, help="Most tokens in one pass."),
+    click.option(
+        "-ctk", "--cache-type-k", type=TYPE, default=Params.type_k, help="How keys are stored."
+    ),
+    click.option(
+        "-ctv", "--cache-type-v", type=TYPE, default=Params.type_v, help="How values are stored."
+    ),
 )
 kernels = click.option(
     "--kernels",

@@ -13,6 +13,7 @@ from refengine.context import Context
 from refengine.embedder import Embedder
 from refengine.models.model import Model
 from refengine.models.pooling import POOLING_TYPES
+from refengine.options import Params
 from refengine.text.chat.conversation import Chat
 from refengine.text.generator import Generator
 from refengine.text.sampling import Sampler
@@ -23,7 +24,6 @@ from .terminal import say
 if TYPE_CHECKING:
     from refengine.server.service import Service
 
-_CELLS_FOR_EACH = 4096  # sequence, without -c
 _STRETCHING = "rope_scaling_type", "rope_scale", "rope_freq_scale", "rope_freq_base"
 
 
@@ -55,7 +55,7 @@ _STRETCHING = "rope_scaling_type", "rope_scale", "rope_freq_scale", "rope_freq_b
     "-c",
     "--ctx-size",
     type=int,
-    help=f"Cells that all sequences share; 0 for the model's.  [default: {_CELLS_FOR_EACH} each]",
+    help=f"Cells that all sequences share; 0 for the model's.  [default: {Params.n_ctx} each]",
 )
 @click.option("-np", "--parallel", default=4, help="Sequences: completions that run at once.")
 @click.option(
@@ -153,7 +153,7 @@ def _generator(
 ) -> tuple[Generator, int]:
     n_seq_max = flags["parallel"]
     if settings["n_ctx"] is None:
-        settings["n_ctx"] = min(_CELLS_FOR_EACH, model.n_ctx_train) * max(n_seq_max, 1)
+        settings["n_ctx"] = min(Params.n_ctx, model.n_ctx_train) * max(n_seq_max, 1)
     draft = generator_options.draft_for(flags, settings)
     needs = generator_options.draft_needs(flags, draft)
     needs["n_seq_max"] = max(n_seq_max, needs.get("n_seq_max", n_seq_max))

@@ -9,6 +9,7 @@ from typing import Protocol
 from refengine.errors import InvalidArgument, InvalidBatch
 from refengine.kernels.jit import Floats
 
+from .abilities import Abilities
 from .batch import MAX_POS
 from .composite import Composite
 from .protocol import Cell, Part, StreamView
@@ -27,6 +28,7 @@ class Memory:
 
     def __init__(self, composite: Composite, drawing: Drawing) -> None:
         self._composite, self._drawing = composite, drawing
+        self.abilities = Abilities.of(composite)
 
     def clear(self, data: bool = False) -> None:
         """Free every cell. With `data`, zero the tensors too."""

@@ -1,6 +1,6 @@
-"""`refengine serve`: OpenAI's and llama-server's HTTP interfaces, as a thin layer over `Generator`.
+"""`refengine serve`: OpenAI's and llama-server's HTTP interfaces, as a client of the `Scheduler`.
 
-A request passes the `guard`, is read into one of the classes in `bodies`, and becomes completions
-in `service`. The `worker` thread computes them, and a route in `openai_routes` or `llama_routes`
-turns them into the response. `app` puts these together and runs them.
+A request passes the `guard`, is read by a route in `dialects/`, and becomes jobs in `service`. The
+`worker` thread takes the scheduler's steps, and the route turns the jobs into its response. `app`
+puts these together and runs them.
 """

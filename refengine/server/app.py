@@ -16,8 +16,8 @@ from starlette.types import ASGIApp
 
 from refengine.errors import Error, InvalidArgument
 
-from . import llama_routes, openai_routes
 from .access import Access
+from .dialects import ROUTES
 from .guard import Guard
 from .refusals import Refusal, refusal_for
 from .service import Service
@@ -50,7 +50,7 @@ def serve(
 ) -> None:
     """Return after SIGTERM, or raise KeyboardInterrupt after Ctrl-C."""
     try:
-        with Worker(service.generator_or_none) as worker:
+        with Worker(service.scheduler) as worker:
             app: ASGIApp = Guard(_routes(service, worker), access, max_requests)
             if access.origins:
                 app = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"])
@@ -68,8 +68,7 @@ def _routes(service: Service, worker: Worker) -> Starlette:
         return refusal_for(error).response()
 
     kinds = Refusal, Error, HTTPException, ValueError, Exception  # pydantic's is a ValueError
-    routes = [*openai_routes.ROUTES, *llama_routes.ROUTES]
-    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, refuse))
+    app = Starlette(routes=ROUTES, exception_handlers=dict.fromkeys(kinds, refuse))
     app.state.service, app.state.worker, app.state.started = service, worker, int(time.time())
     return app
 

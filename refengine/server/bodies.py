@@ -1,6 +1,6 @@
-"""What a request may hold.
+"""What the requests of all dialects may hold.
 
-Both families of routes take the fields of both, as llama-server's do. A field that nobody knows is
+OpenAI's routes and llama-server's each take the fields of both. A field that nobody knows is
 ignored, since clients send many. One that would change the answer elsewhere is refused by name.
 """
 
@@ -14,9 +14,12 @@ from pydantic import (
     Field,
     StrictBool,
     StrictInt,
+    create_model,
     model_validator,
 )
 from starlette.requests import Request
+
+from refengine.text.sampling import OPTIONS
 
 from . import limits
 from .refusals import Refusal
@@ -68,7 +71,7 @@ Strings = Annotated[
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 
 
-def _also(*names: str, default: Any = None, **how: Any) -> Any:
+def also(*names: str, default: Any = None, **how: Any) -> Any:
     """A field that goes by several names. The first that is given counts."""
     return Field(default, validation_alias=AliasChoices(*names), **how)
 
@@ -87,38 +90,28 @@ class Body(BaseModel):
         return {name: value for name, value in fields.items() if value is not None}
 
 
-class Sampling(Body):
-    """The fields of `Sampler`, which checks their ranges. None leaves the server's default."""
-
-    temp: float | None = _also("temperature")
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    top_n_sigma: float | None = None
-    repeat_last_n: int | None = None
-    repeat_penalty: float | None = _also("repeat_penalty", "repetition_penalty")
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: int | None = None
-    dry_penalty_last_n: int | None = None
-    dry_sequence_breakers: Strings | None = None
-    min_keep: int | None = None
-    seed: int | None = None
+# The fields of `Sampler`, which checks their ranges. None leaves the server's default.
+_numbers: dict[str, Any] = {
+    name: (type(default) | None, also(name, *option.fields))
+    for name, (option, default) in OPTIONS.items()
+}
+Sampling: Any = create_model(
+    "Sampling",
+    __base__=Body,
+    dry_sequence_breakers=(Strings | None, None),
+    seed=(int | None, None),
+    **_numbers,
+)
 
 
 class _NamedSchema(Body):
-    content: dict[str, Any] = _also("schema", default={})
+    content: dict[str, Any] = also("schema", default={})
 
 
 class _ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _NamedSchema | None = None
-    content: dict[str, Any] | None = _also("schema")  # llama-server takes it here too
+    content: dict[str, Any] | None = also("schema")  # llama-server takes it here too
 
     def wanted(self) -> dict[str, Any] | None:
         if self.type == "json_object":
@@ -135,8 +128,8 @@ class _StreamOptions(Body):
 class Generating(Sampling):
     not_implemented: ClassVar[dict[str, list[Any]]] = _NOT_IMPLEMENTED
 
-    n_predict: int | None = _also("n_predict", "max_completion_tokens", "max_tokens", ge=-1)
-    n: int = _also("n", "n_cmpl", default=1, ge=1, le=limits.COMPLETIONS)
+    n_predict: int | None = also("n_predict", "max_completion_tokens", "max_tokens", ge=-1)
+    n: int = also("n", "n_cmpl", default=1, ge=1, le=limits.COMPLETIONS)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     stop: Strings = []
@@ -175,18 +168,6 @@ def _pairs(biases: dict[str, Any]) -> list[tuple[int | str, Any]]:
     return [(int(key) if key.isdecimal() else key, bias) for key, bias in biases.items()]
 
 
-class TextCompletion(Generating):
-    prompt: Any  # see `Service.each_prompt`
-    echo: bool = False
-    n_top: TopCount | None = _also("logprobs", "n_probs")
-
-
-class NativeCompletion(Generating):
-    prompt: Any
-    n_probs: TopCount = _also("n_probs", "logprobs", default=0)
-    return_tokens: bool = False
-
-
 class ChatCompletion(Generating):
     not_implemented = _NOT_IMPLEMENTED | {"echo": _OFF, "n_probs": _OFF}
 
@@ -198,14 +179,3 @@ class ChatCompletion(Generating):
     chat_template_kwargs: dict[str, Any] = {}
     logprobs: bool = False
     top_logprobs: TopCount = 0
-
-
-class Tokenize(Body):
-    content: Any = ""
-    add_special: bool = False
-    parse_special: bool = True
-    with_pieces: bool = False
-
-
-class Detokenize(Body):
-    tokens: list[StrictInt] = []

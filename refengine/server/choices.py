@@ -22,7 +22,7 @@ class Choice:
     """One completion of a response. A subclass says how it looks in JSON."""
 
     def __init__(self, index: int, completion: Completion, model: Model) -> None:
-        self.index, self.completion, self.job = index, completion, completion._job
+        self.index, self.completion, self.job = index, completion, completion.job
         self.model, self._n_sent, self._has_ended = model, 0, False
 
     def whole(self) -> Json:
@@ -83,7 +83,7 @@ async def chunks_of(
     closing: Callable[[], list[Json | str]],
 ) -> AsyncGenerator[list[Json | str], None]:
     """The events of a stream, in groups that are ready together."""
-    async with aclosing(worker.follow([each.completion for each in choices], True)) as progress:
+    async with aclosing(worker.follow([each.job for each in choices], True)) as progress:
         async for _ in progress:
             if chunks := [chunk for choice in choices for chunk in choice.new_chunks()]:
                 yield [*map(wrap, chunks)]

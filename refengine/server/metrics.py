@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import asdict
 
-from refengine.text.completion import Completion
-from refengine.text.generator import Generator
+from refengine.text.job import TextJob
+from refengine.text.scheduler import Scheduler
 
 _ABOUT = {
     "prompt_tokens_total": "Tokens of prompts that were decoded.",
@@ -25,34 +25,32 @@ _ABOUT = {
 
 
 class Metrics:
-    def __init__(self, generator: Generator | None) -> None:
-        self._generator, self._n_tokens_max = generator, 0
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._n_tokens_max = scheduler, 0
         self._totals: dict[str, float] = defaultdict(int)  # of the fields of `Usage`
 
-    def count(self, completion: Completion) -> None:
-        for name, value in asdict(completion.usage).items():
+    def count(self, job: TextJob) -> None:
+        for name, value in asdict(job.usage).items():
             self._totals[name] += value
-        self._n_tokens_max = max(self._n_tokens_max, len(completion._job.tokens))
+        self._n_tokens_max = max(self._n_tokens_max, len(job.tokens))
 
     def text(self) -> str:
-        totals, generator = self._totals, self._generator
-        running, waiting = (generator._running, generator._waiting) if generator else ((), ())
-        n_batches, n_shares = (generator._n_batches, generator._n_shares) if generator else (0, 0)
+        totals, scheduler = self._totals, self._scheduler
         values = {
             "prompt_tokens_total": totals["n_decoded"],
             "prompt_tokens_cached_total": totals["n_reused"],
             "prompt_seconds_total": totals["prompt_seconds"],
             "tokens_predicted_total": totals["n_generated"],
             "tokens_predicted_seconds_total": totals["generation_seconds"],
-            "n_decode_total": n_batches,
+            "n_decode_total": scheduler.n_batches,
             "spec_decode_num_draft_tokens_total": totals["n_drafted"],
             "spec_decode_num_accepted_tokens_total": totals["n_accepted"],
             "prompt_tokens_seconds": _ratio(totals["n_decoded"], totals["prompt_seconds"]),
             "predicted_tokens_seconds": _ratio(totals["n_generated"], totals["generation_seconds"]),
-            "requests_processing": len(running),
-            "requests_deferred": len(waiting),
+            "requests_processing": len(scheduler.running),
+            "requests_deferred": len(scheduler.waiting),
             "n_tokens_max": self._n_tokens_max,
-            "n_busy_slots_per_decode": _ratio(n_shares, n_batches),
+            "n_busy_slots_per_decode": _ratio(scheduler.n_shares, scheduler.n_batches),
         }
         return "".join(
             f"# HELP llamacpp:{name} {_ABOUT[name]}\n"
@@ -62,14 +60,14 @@ class Metrics:
         )
 
 
-def timings(completion: Completion) -> dict[str, float]:
-    usage = completion.usage
+def timings(job: TextJob) -> dict[str, float]:
+    usage = job.usage
     facts: dict[str, float] = {"cache_n": usage.n_reused}
     # The first token comes from the prompt's last batch, so the answer's time is for the others.
-    n_timed = max(n_sampled(completion) - 1, 0)
+    n_timed = max(n_sampled(job) - 1, 0)
     for name, n, n_in_time, seconds in [
         ("prompt", usage.n_decoded, usage.n_decoded, usage.prompt_seconds),
-        ("predicted", n_sampled(completion), n_timed, usage.generation_seconds),
+        ("predicted", n_sampled(job), n_timed, usage.generation_seconds),
     ]:
         facts |= {f"{name}_n": n, f"{name}_ms": 1000 * seconds}
         facts[f"{name}_per_token_ms"] = _ratio(1000 * seconds, n_in_time)
@@ -79,9 +77,9 @@ def timings(completion: Completion) -> dict[str, float]:
     return facts
 
 
-def n_sampled(completion: Completion) -> int:
+def n_sampled(job: TextJob) -> int:
     """As llama-server counts an answer's tokens: with the one that ended it."""
-    return len(completion._job.output) + (completion._job.end_token is not None)
+    return len(job.output) + (job.end_token is not None)
 
 
 def _ratio(a: float, b: float) -> float:

@@ -13,6 +13,7 @@ from refengine.text.chat.conversation import Chat
 from refengine.text.chat.reply import Reply
 from refengine.text.completion import Completion
 from refengine.text.generator import Generator
+from refengine.text.scheduler import Scheduler
 
 from . import limits
 from .bodies import ChatCompletion, Generating, Sampling
@@ -36,6 +37,10 @@ class Service:
         if self.generator_or_none is None:
             raise Refusal(f"{self.name} writes no text: it serves only /v1/embeddings")
         return self.generator_or_none
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        return self.generator_or_none.scheduler if self.generator_or_none else Scheduler()
 
     @cached_property
     def embedder(self) -> Embedder:

@@ -21,15 +21,15 @@ MAX_DRAFT = 1024
 
 
 class Draft:
-    _n_texts: int | None = None  # how many it can draft for when several run; None for all
+    n_texts: int | None = None  # how many it can draft for when several run; None for all
 
-    def _check(self, ctx: Context) -> None:
+    def check(self, ctx: Context) -> None:
         """Raise if it cannot draft for this context."""
 
-    def _propose(self, tokens: list[int]) -> list[Path]:
+    def propose(self, tokens: list[int]) -> list[Path]:
         raise NotImplementedError
 
-    def _learn(self, logits: Mapping[Path, Floats]) -> None:
+    def learn(self, logits: Mapping[Path, Floats]) -> None:
         """See what the model predicted after each part of each draft."""
 
 
@@ -42,7 +42,7 @@ class Lookup(Draft):
     def __init__(self, n_max: int = 15) -> None:
         self._n_max = whole("n_max", n_max, 1, MAX_DRAFT)
 
-    def _propose(self, tokens: list[int]) -> list[Path]:
+    def propose(self, tokens: list[int]) -> list[Path]:
         text = np.array(tokens)
         ends, n_matched = np.arange(1, len(text)), 0
         while n_matched < 8:  # narrow the places down, one token further back each time
@@ -63,7 +63,7 @@ class DraftModel(Draft):
     It stops after `n_max` tokens, or at one that it gives a probability below `p_min`.
     """
 
-    _n_texts = 1  # its context holds one
+    n_texts = 1  # its context holds one
 
     def __init__(self, ctx: Context, n_max: int = 7, p_min: float = 0.5) -> None:
         if (
@@ -76,17 +76,17 @@ class DraftModel(Draft):
         self._slot = Slot(ctx, 0)
         ctx.memory.clear()
 
-    def _check(self, ctx: Context) -> None:
+    def check(self, ctx: Context) -> None:
         ours, theirs = (
             (each.model.n_vocab, each.model.metadata.get("tokenizer.ggml.tokens"))
             for each in (self._slot.ctx, ctx)
         )
         if ours != theirs:
             raise InvalidArgument("the draft model has another vocabulary than the model")
-        if self._slot.ctx is ctx or self._slot.is_recurrent:
+        if self._slot.ctx is ctx or not self._slot.abilities.can_branch:
             raise InvalidArgument("a draft model needs its own context, and one that can rewind")
 
-    def _propose(self, tokens: list[int]) -> list[Path]:
+    def propose(self, tokens: list[int]) -> list[Path]:
         slot, ctx, text = self._slot, self._slot.ctx, list(tokens)
         slot.rewind(slot.n_matching(text[:-1]))  # what it drafted wrongly last time
         while len(text) < min(len(tokens) + self._n_max, slot.capacity):
@@ -110,7 +110,7 @@ class Lookahead(Draft):
     A sliding window needs `swa_full`, since cells that sequences share are not reused.
     """
 
-    _n_texts = 0  # it needs the other sequences
+    n_texts = 0  # it needs the other sequences
 
     def __init__(self, window: int = 3, ngram: int = 3, n_guesses: int = 3) -> None:
         self._window, self._ngram = whole("window", window, 1, 64), whole("ngram", ngram, 2, 64)
@@ -118,14 +118,14 @@ class Lookahead(Draft):
         self._pool: dict[int, deque[Path]] = defaultdict(lambda: deque(maxlen=n_guesses))
         self._rows: list[list[int]] = []  # [ngram - 1, window]: each a step newer, and a place on
 
-    def _check(self, ctx: Context) -> None:
+    def check(self, ctx: Context) -> None:
         n_seqs = self._window + self._n_guesses
-        if not ctx.composite.settings.kv_unified or ctx.n_seq_max < n_seqs:
+        if not ctx.settings.kv_unified or ctx.n_seq_max < n_seqs:
             raise InvalidArgument(f"this lookahead needs kv_unified=True and n_seq_max={n_seqs}")
         self._rows.clear()  # they may be another vocabulary's
         self._pool.clear()
 
-    def _propose(self, tokens: list[int]) -> list[Path]:
+    def propose(self, tokens: list[int]) -> list[Path]:
         if not self._rows:  # any start will do
             self._rows = np.resize(tokens, (self._ngram - 1, self._window)).tolist()
         return [*self._pool[tokens[-1]], *self._columns()]
@@ -135,7 +135,7 @@ class Lookahead(Draft):
         oldest, *newer = self._rows
         return [(*oldest[: i + 1], *(row[i] for row in newer)) for i in range(self._window)]
 
-    def _learn(self, logits: Mapping[Path, Floats]) -> None:
+    def learn(self, logits: Mapping[Path, Floats]) -> None:
         if all(column in logits for column in self._columns()):  # near the end they are cut short
             newest = [int(logits[column].argmax()) for column in self._columns()]
             for first, *rest in zip(*self._rows, newest, strict=True):

@@ -16,7 +16,7 @@ _SIZES = "n_ctx_seq", "n_seq_max", "n_ubatch", "kv_unified", "swa_full", "n_rs_s
 
 def fingerprint_of(ctx: Context) -> str:
     """Of the weights, adapters, overrides, cache types and quirks, and of our own arithmetic."""
-    settings = ctx.composite.settings
+    settings = ctx.settings
     facts = (
         version_of(Path(__file__).parents[1]),
         ctx.model.identity,

@@ -4,14 +4,17 @@ A finished job leaves its tokens in its sequence. The next job starts from the l
 its prompt that any sequence holds, or any file of the disk cache.
 """
 
-from collections.abc import Callable
+import time
+from functools import cache
+from pathlib import Path
 
 from refengine.context import Context
-from refengine.errors import StateError
+from refengine.errors import InvalidArgument, StateError
 
-from .completion import Job
 from .disk_cache import DiskCache
-from .prompt_cache import load_prompt
+from .job import TextJob
+from .prompt_cache import load_prompt, save_prompt
+from .request import Request
 from .self_extend import ExtendedSlot
 from .slot import Slot, is_continued
 
@@ -25,18 +28,29 @@ class Slots:
         n_checkpoints: int,
         cache_reuse: int,
         self_extend: tuple[int, int] | None,
-        disk: DiskCache | None,
-        warn: Callable[[str], None],
+        cache_dir: Path | None,
+        cache_dir_bytes: int,
     ) -> None:
-        self._cache_reuse, self._disk = cache_reuse, disk
+        self.ctx, self._cache_reuse = ctx, cache_reuse
         self.can_share = not self_extend  # which moves the positions of each sequence in its turn
+        self._warnings: list[str] = []
+        warn = cache(self._warnings.append)  # so that each is given once
+        self._disk = DiskCache(ctx, cache_dir, cache_dir_bytes, warn) if cache_dir else None
         self.all: list[Slot] = []
         for seq in range(ctx.n_seq_max):
-            plain = Slot(ctx, seq, self.all, n_checkpoints, warn, is_saved=disk is not None)
+            plain = Slot(ctx, seq, self.all, n_checkpoints, warn, is_saved=bool(cache_dir))
             self.all.append(ExtendedSlot(ctx, seq, *self_extend) if self_extend else plain)
         self.idle = list(self.all)  # the longest unused first
 
-    def take(self, job: Job) -> Slot:
+    def new_warnings(self) -> list[str]:
+        messages, self._warnings[:] = list(self._warnings), []
+        return messages
+
+    def check(self, request: Request) -> None:
+        if request.prompt_cache and not self.can_share:
+            raise InvalidArgument("a prompt cache cannot hold self-extend's positions")
+
+    def take(self, job: TextJob) -> Slot:
         """The sequence of the conversation that the job goes on with, or else the longest unused.
 
         Another conversation that only starts in the same way is left whole, and copied from.
@@ -44,18 +58,18 @@ class Slots:
         wanted = job.reusable()
 
         def n_kept(slot: Slot) -> int:
-            n = _n_matching(slot, job, wanted)
+            n = self._n_matching(slot, job, wanted)
             return n if self._cache_reuse or is_continued(slot.n_prompt, n) else 0
 
         self.idle.remove(slot := max(self.idle, key=n_kept))
         return slot
 
-    def fill(self, slot: Slot, job: Job) -> None:
+    def fill(self, slot: Slot, job: TextJob) -> None:
         """Leave the slot with as much of the job's prompt as can be had, and nothing else."""
-        wanted = job.reusable()
+        wanted, started = job.reusable(), time.perf_counter()
 
         def n_matching(slot: Slot) -> int:
-            return _n_matching(slot, job, wanted)
+            return self._n_matching(slot, job, wanted)
 
         def worth(slot: Slot) -> tuple[int, int]:
             return slot.n_after_rewinding(n := n_matching(slot)), n
@@ -77,6 +91,19 @@ class Slots:
         if is_copy:
             slot.own_window()
         slot.n_prompt = len(job.tokens) - len(job.output)
+        if job.n_reused is None:  # it has not had to wait for a second turn
+            job.n_reused, job.times[0] = len(slot.tokens), started
+
+    def prepare(self, slot: Slot, job: TextJob) -> None:
+        """Before each batch: make room for the job's tokens, and write its prompt cache if due."""
+        while len(job.tokens) > slot.capacity:
+            dropped = job.drop_old_tokens(len(slot.tokens), slot.capacity)
+            slot.drop(dropped.start, len(dropped))
+        slot.suit(len(job.tokens))
+        if job.prompt_cache and len(slot.tokens) == len(job.tokens) - 1:
+            path, job.prompt_cache = job.prompt_cache, None
+            if slot.is_as_decoded(len(job.tokens)):
+                save_prompt(slot, path, job.tokens)
 
     def release(self, slot: Slot) -> None:
         """Its tokens stay, for a later job to reuse."""
@@ -96,6 +123,10 @@ class Slots:
         for slot in sorted(self.all, key=lambda slot: [*self.idle, slot].index(slot)):
             self._save(slot)  # the latest used goes last, and so is the last to be deleted
 
+    def _n_matching(self, slot: Slot, job: TextJob, wanted: list[int]) -> int:
+        is_exact = job.request.exact and not self._cache_reuse
+        return slot.n_matching(wanted, is_exact) if slot.suits(len(job.tokens)) else 0
+
     def _save(self, slot: Slot) -> None:
         if self._disk:
             self._disk.save(slot)
@@ -109,7 +140,3 @@ class Slots:
             except StateError:  # a unified cache has too few free cells
                 if not self.evict_oldest():
                     return
-
-
-def _n_matching(slot: Slot, job: Job, wanted: list[int]) -> int:
-    return slot.n_matching(wanted, job.exact) if slot.suits(len(job.tokens)) else 0

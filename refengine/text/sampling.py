@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
@@ -18,62 +18,81 @@ from refengine.weights.sequences import TRANSFORMERS_SEQUENCE, USUAL_SEQUENCE
 from . import stages
 
 MOST = 2**63 - 1
-
-_RANGES = {
-    "temp": (0, 1e9),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repeat_penalty": (1e-9, 1e9),
-    "presence_penalty": (-1e9, 1e9),
-    "frequency_penalty": (-1e9, 1e9),
-    "typical_p": (0, 1),
-    "top_n_sigma": (-1e9, 1e9),
-    "xtc_probability": (0, 1),
-    "xtc_threshold": (0, 1),
-    "dry_multiplier": (0, 1e9),
-    "dry_base": (0, 1e9),
-}
+_LARGE = 1e9
 
 
-@dataclass
+@dataclass(frozen=True)
+class Option:
+    """A number that `Sampler` takes. Its flag, its field in a request and its checks follow."""
+
+    low: float
+    high: float
+    help: str = ""
+    flags: tuple[str, ...] = ()  # besides its own name
+    fields: tuple[str, ...] = ()  # of a request, likewise
+    key: str = ""  # by which a GGUF file sets its default
+
+    def field(self, default: float) -> Any:
+        return field(default=default, metadata={"option": self})
+
+
+@dataclass(kw_only=True)
 class Sampler:
-    """llama.cpp's chain, with its defaults.
+    """llama.cpp's chain, with its defaults. The stages run in the order of these fields."""
 
-    The order is logit bias, penalties, DRY, top-n-sigma, top-k, typical, top-p, min-p, XTC, and
-    then temperature.
-    """
-
-    temp: float = 0.8  # 0 is greedy
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_last_n: int = 64  # how far back the penalties look; -1 is all the way
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None  # None or -1 picks one
-    _: KW_ONLY
-    typical_p: float = 1.0  # 1 turns it off
-    top_n_sigma: float = -1.0  # 0 or less turns it off
-    xtc_probability: float = 0.0  # that XTC acts on a token
-    xtc_threshold: float = 0.1  # over 0.5 turns it off
-    dry_multiplier: float = 0.0  # 0 turns it off
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_penalty_last_n: int = 64  # -1 is all the way
-    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # by id; -inf forbids the token
-    min_keep: int = 0  # the fewest tokens that typical, top-p, min-p and XTC may leave
+
+    repeat_last_n: int = Option(
+        -1, MOST, "Tokens that penalties count; -1 for all.", key="general.sampling.penalty_last_n"
+    ).field(64)
+    repeat_penalty: float = Option(
+        1e-9,
+        _LARGE,
+        "1 turns it off.",
+        fields=("repetition_penalty",),
+        key="general.sampling.penalty_repeat",
+    ).field(1.0)
+    presence_penalty: float = Option(-_LARGE, _LARGE).field(0.0)
+    frequency_penalty: float = Option(-_LARGE, _LARGE).field(0.0)
+
+    dry_multiplier: float = Option(0, _LARGE, "0 turns DRY off.").field(0.0)
+    dry_base: float = Option(0, _LARGE, "How fast its penalty grows with a repetition.").field(1.75)
+    dry_allowed_length: int = Option(0, 2**31, "The longest repetition that it lets be.").field(2)
+    dry_penalty_last_n: int = Option(-1, MOST, "Tokens that it looks at; -1 for all.").field(64)
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
+
+    top_n_sigma: float = Option(-_LARGE, _LARGE, "-1 turns it off.", ("--top-nsigma",)).field(-1.0)
+    top_k: int = Option(-1, MOST, "0 turns it off.", key="general.sampling.top_k").field(40)
+    typical_p: float = Option(
+        0, 1, "1 turns it off.", ("--typical",), key="refengine.sampling.typical_p"
+    ).field(1.0)
+    top_p: float = Option(0, 1, "1 turns it off.", key="general.sampling.top_p").field(0.95)
+    min_p: float = Option(0, 1, "0 turns it off.", key="general.sampling.min_p").field(0.05)
+    xtc_probability: float = Option(
+        0, 1, "0 turns it off.", key="general.sampling.xtc_probability"
+    ).field(0.0)
+    xtc_threshold: float = Option(
+        0, 1, "Over 0.5 turns it off.", key="general.sampling.xtc_threshold"
+    ).field(0.1)
+    min_keep: int = Option(0, 2**31, "The fewest tokens that those four may leave.").field(0)
+
+    temp: float = Option(
+        0,
+        _LARGE,
+        "0 always takes the likeliest token.",
+        flags=("--temperature",),
+        fields=("temperature",),
+        key="general.sampling.temp",
+    ).field(0.8)
+    seed: int | None = None  # None or -1 picks one
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            value = getattr(self, name)
-            if not isinstance(value, Real) or not low <= float(value) <= high:
+        for name, (option, default) in OPTIONS.items():
+            value, low, high = getattr(self, name), option.low, option.high
+            if isinstance(default, int):
+                whole(name, value, int(low), int(high))
+            elif not isinstance(value, Real) or not low <= float(value) <= high:
                 raise InvalidArgument(f"{name} must be from {low:g} to {high:g}, not {value!r}")
-        for name in "top_k", "repeat_last_n", "dry_penalty_last_n":
-            whole(name, getattr(self, name), -1, MOST)
-        for name in "dry_allowed_length", "min_keep":
-            whole(name, getattr(self, name), 0, 2**31)
         if self.dry_multiplier and self.dry_base < 1:  # a longer repetition would cost less
             raise InvalidArgument(f"dry_base must be at least 1, not {self.dry_base!r}")
         strings = self.dry_sequence_breakers
@@ -166,6 +185,11 @@ class Sampler:
         return logits
 
 
+OPTIONS: dict[str, tuple[Option, Any]] = {  # each with its default
+    each.name: (each.metadata["option"], each.default) for each in fields(Sampler) if each.metadata
+}
+
+
 class TransformersSampler(Sampler):
     """transformers' order, in which the filters see the probabilities after the temperature."""
 
@@ -200,36 +224,27 @@ def _checked_biases(biases: Any) -> dict[int, float]:
     return dict(biases)
 
 
-# The keys of a file: the option that each sets, its type and its range. A value
-# beyond the range means to upstream what the range's end does.
-_FILE_KEYS: dict[str, tuple[str, type, float, float]] = {
-    "general.sampling.temp": ("temp", float, 0, 1e9),
-    "general.sampling.top_k": ("top_k", int, 0, 2**31),
-    "general.sampling.top_p": ("top_p", float, 0, 1),
-    "general.sampling.min_p": ("min_p", float, 0, 1),
-    "general.sampling.penalty_last_n": ("repeat_last_n", int, -1, 2**31),
-    "general.sampling.penalty_repeat": ("repeat_penalty", float, 1e-9, 1e9),
-    "general.sampling.xtc_probability": ("xtc_probability", float, 0, 1),
-    "general.sampling.xtc_threshold": ("xtc_threshold", float, 0, 1),
-    "refengine.sampling.typical_p": ("typical_p", float, 0, 1),
-}
 _SAMPLERS = {USUAL_SEQUENCE: Sampler, TRANSFORMERS_SEQUENCE: TransformersSampler}
 
 
 def recommended_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `Sampler` that a GGUF file sets, for callers who do not."""
     options = {}
-    for key, (option, kind, low, high) in _FILE_KEYS.items():
-        if (value := metadata.get(key)) is not None:
+    for name, (option, default) in OPTIONS.items():
+        if option.key and (value := metadata.get(option.key)) is not None:
             if not isinstance(value, int | float) or not math.isfinite(value):
-                raise ModelError(f"{key} is {value!r}, not a number")
-            # Upstream reads six decimals, which also undoes the rounding to float32.
-            options[option] = kind(min(max(round(value, 6), low), high))
+                raise ModelError(f"{option.key} is {value!r}, not a number")
+            # Upstream reads six decimals, which also undoes the rounding to float32. A value
+            # beyond the range means to it what the range's end does.
+            options[name] = type(default)(min(max(round(value, 6), option.low), option.high))
     return options
 
 
 def sampler_for(metadata: Mapping[str, Any], given: Mapping[str, Any]) -> Sampler:
     """As a GGUF file recommends, but for the options that are given."""
+    known = [each.name for each in fields(Sampler)]
+    for name in given.keys() - known:
+        raise InvalidArgument(f"there is no option {name!r}; sampling has {', '.join(known)}")
     sequence = str(metadata.get("general.sampling.sequence") or USUAL_SEQUENCE)
     listed = metadata.get("refengine.sampling.unimplemented")
     lacking = list(map(str, listed)) if isinstance(listed, list) else []

@@ -26,7 +26,7 @@ class ExtendedSlot(Slot):
         self.width = whole("self-extend's width", width, 1, MAX_CELLS)
         if width % factor:
             raise InvalidArgument(f"self-extend's width {width} is no multiple of {factor}")
-        if ctx.composite.recurrent or ctx.composite.windowed:
+        if not self.abilities.keeps_every_token:
             raise InvalidArgument("self-extend needs a model whose layers see every token")
         if not self.memory.can_shift():
             raise InvalidArgument("self-extend needs a model whose positions can be moved")

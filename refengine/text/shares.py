@@ -7,23 +7,36 @@ so a long prompt is cut into pieces that go in beside them, one piece a step (ch
 from typing import Literal, NamedTuple
 
 from refengine.context import Context
+from refengine.memory.batch import Batch
 
-from .completion import Job
+from .job import TextJob
 from .slot import Slot
 
 BESIDE_ANSWERS = 128  # tokens of prompts in a batch for which an answer is waiting too
 MOST_SCORED = 128  # tokens of one prompt whose logits are wanted, since a row can be a megabyte
 
+_Outputs = Literal["none", "last", "all"]
+
 
 class Share(NamedTuple):
-    job: Job
+    job: TextJob
     slot: Slot
     tokens: list[int]
-    outputs: Literal["none", "last", "all"]  # which of them need logits
+    outputs: _Outputs  # which of them need logits
     pauses: bool  # whether the slot is due a checkpoint after them
+    draft: tuple[int, ...] = ()  # tokens that may follow, to be checked in the same batch
+
+    @property
+    def end(self) -> int:
+        """How many tokens the slot holds once these are decoded."""
+        return len(self.slot.tokens) + len(self.tokens)
+
+    @property
+    def n_rows(self) -> int:
+        return {"none": 0, "last": 1, "all": len(self.tokens) + len(self.draft)}[self.outputs]
 
 
-def shares_of(running: dict[Job, Slot], ctx: Context) -> list[Share]:
+def shares_of(running: dict[TextJob, Slot], ctx: Context) -> list[Share]:
     """`running` has the oldest job first."""
     n_left = {job: len(job.tokens) - len(slot.tokens) for job, slot in running.items()}
     room = min(ctx.n_batch, max(ctx.n_ubatch, len(running)))
@@ -44,7 +57,15 @@ def shares_of(running: dict[Job, Slot], ctx: Context) -> list[Share]:
         if job.is_scoring:
             end = min(end, start + MOST_SCORED)
         if end > start and not job.finish_reason:
-            outputs = "all" if job.is_scoring else "last" if end == len(job.tokens) else "none"
-            shares.append(Share(job, slot, job.tokens[start:end], outputs, end == pause))  # type: ignore[arg-type]
+            outputs: _Outputs = "last" if end == len(job.tokens) else "none"
+            outputs = "all" if job.is_scoring else outputs
+            shares.append(Share(job, slot, job.tokens[start:end], outputs, end == pause))
             room -= end - start
     return sorted(shares, key=lambda share: share.slot.seq)  # streams share a pass only if in order
+
+
+def batch_of(shares: list[Share]) -> Batch:
+    batch = Batch()
+    for _, slot, tokens, outputs, _, draft in shares:
+        batch.add([*tokens, *draft], slot.position(len(slot.tokens)), slot.seq, outputs)
+    return batch

@@ -28,9 +28,8 @@ class Slot:
         is_saved: bool = False,
     ) -> None:
         self.ctx, self.memory, self.seq, self.peers, self.warn = ctx, ctx.memory, seq, peers, warn
-        self.is_recurrent = bool(ctx.composite.recurrent)
-        self.capacity = ctx.n_ctx_seq if ctx.composite.attention else MAX_POS
-        self.capacity = min(self.capacity, ctx.model.network.n_positions)
+        self.abilities = ctx.memory.abilities
+        self.capacity = min(self.abilities.capacity, ctx.model.network.n_positions)
         self.long_above = ctx.model.network.long_above or MAX_POS
         ctx.text_lengths[seq] = ctx.n_ctx_seq
         self.tokens: list[int] = []
@@ -38,8 +37,8 @@ class Slot:
         self.moved_from = MAX_POS  # tokens from here on were shifted: a fresh decode would differ
         # A recurrent state or a small window cannot go back, so we keep copies of just those.
         # Nor can a large window once it has been saved, which leaves out what lies beyond it.
-        has_window = bool(ctx.composite.windowed) and (is_saved or not self.memory.can_shift())
-        self.forgets = self.is_recurrent or has_window or bool(ctx.composite.compressed)
+        goes_back = self.abilities.keeps_every_token if is_saved else self.abilities.can_rewind
+        self.forgets = not goes_back
         self.n_checkpoints = n_checkpoints if self.forgets else 0
         self.checkpoints: dict[int, bytes] = {}  # by the number of tokens, oldest first
 
@@ -144,8 +143,7 @@ class Slot:
 
         So a copy swaps the window's shared cells for its own, by saving and loading them.
         """
-        memory = self.ctx.composite
-        if memory.windowed and memory.settings.kv_unified and self.forgets and self.tokens:
+        if self.abilities.shares_a_window and self.forgets and self.tokens:
             with suppress(StateError):  # with no room for that, it goes on sharing
                 self.ctx.load_state(self.ctx.save_state(self.seq, True), self.seq, True)
 
@@ -156,7 +154,7 @@ class Slot:
 
     def reuse_chunks(self, wanted: list[int], shortest: int) -> None:
         """Where `wanted` leaves out some of what we hold, shift the rest down to meet it."""
-        if self.is_recurrent or not self.memory.can_shift():
+        if not self.abilities.can_cut:
             self.warn("this model's memory cannot shift, so only a common prefix is reused")
             return
         n = self.n_matching(wanted, exactly=False)

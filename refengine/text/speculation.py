@@ -13,29 +13,30 @@ A recurrent state takes a wrong draft back by rolling back. So it tries one draf
 When several jobs run, each may have one draft, in its own sequence and in their shared batch.
 """
 
+import warnings
 from contextlib import suppress
 
+from refengine.context import Context
 from refengine.errors import CacheFull
 from refengine.kernels.jit import Floats
 from refengine.memory.batch import MAX_POS, Batch
 
-from .completion import Job
 from .drafts import Draft, Path
+from .job import TextJob
 from .shares import Share
 from .slot import Slot
 
 _CHEAP_BATCH = 16  # tokens; in a larger batch a wrong draft costs as much as a right one saves
 
 
-def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
+def speculate(job: TextJob, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
     """Take a step for the job. False if there was nothing to try, or no room to try it."""
     start, ctx = len(slot.tokens), slot.ctx
     if len(job.tokens) != start + 1 or not job.output:
         return False
-    depth = _room_for_a_draft(job, slot)
-    if slot.is_recurrent:
-        depth, idle = min(depth, ctx.n_rs_seq), []
-    drafts = [path[:depth] for path in draft._propose(job.tokens) if path] if depth else []
+    depth = min(_room_for_a_draft(job, slot), slot.abilities.n_undoable)
+    idle = idle if slot.abilities.can_branch else []
+    drafts = [path[:depth] for path in draft.propose(job.tokens) if path] if depth else []
     branches = dict(zip([slot, *idle], drafts, strict=False))
 
     tree: dict[Path, list[int]] = {}  # the way to a token, and the sequences that pass through it
@@ -66,28 +67,30 @@ def speculate(job: Job, slot: Slot, draft: Draft, idle: list[Slot]) -> bool:
             ctx.memory.seq_rm(spare.seq)
     if logits:
         job.n_drafted, job.n_accepted = job.n_drafted + len(tree) - 1, job.n_accepted + len(path)
-        draft._learn(logits)
+        draft.learn(logits)
     return bool(logits)
 
 
-def drafts_beside(shares: list[Share], draft: Draft) -> dict[Job, Path]:
-    """Drafts for the answers among these shares, in what is left of a cheap batch."""
-    ctx = shares[0].slot.ctx
-    # Separate streams and recurrent states would take drafts of unequal lengths in several passes.
-    if not ctx.composite.settings.kv_unified or ctx.composite.recurrent:
-        return {}
-    room, drafts = min(_CHEAP_BATCH, ctx.n_batch) - sum(len(each.tokens) for each in shares), {}
-    answers = [s for s in shares if s.job.output and len(s.job.tokens) == len(s.slot.tokens) + 1]
-    answers = answers[: draft._n_texts]
-    for i, (job, slot, *_, pauses) in enumerate(answers):
-        depth = min(_room_for_a_draft(job, slot), -(-room // (len(answers) - i)))
-        if depth > 0 and not pauses and (path := next(iter(draft._propose(job.tokens)), ())):
-            drafts[job] = path[:depth]
-            room -= len(drafts[job])
-    return drafts
+def drafts_beside(shares: list[Share], draft: Draft) -> list[Share]:
+    """The shares, with drafts for the answers among them in what is left of a cheap batch."""
+    ctx, shares = shares[0].slot.ctx, list(shares)
+    if not ctx.memory.abilities.mixes_lengths:  # then drafts would cost further passes
+        return shares
+    room = min(_CHEAP_BATCH, ctx.n_batch) - sum(len(each.tokens) for each in shares)
+    answers = [
+        (place, share)
+        for place, share in enumerate(shares)
+        if share.job.output and len(share.job.tokens) == len(share.slot.tokens) + 1
+    ][: draft.n_texts]
+    for i, (place, share) in enumerate(answers):
+        depth = min(_room_for_a_draft(share.job, share.slot), -(-room // (len(answers) - i)))
+        if depth > 0 and not share.pauses and (paths := draft.propose(share.job.tokens)):
+            shares[place] = share._replace(draft=paths[0][:depth], outputs="all")
+            room -= len(shares[place].draft)
+    return shares
 
 
-def check_draft(job: Job, slot: Slot, draft: Path, logits: Floats) -> None:
+def check_draft(job: TextJob, slot: Slot, draft: Path, logits: Floats) -> None:
     """`logits` are those of the job's latest token, and then of each that was drafted."""
     n = 0
     try:
@@ -98,10 +101,11 @@ def check_draft(job: Job, slot: Slot, draft: Path, logits: Floats) -> None:
     job.n_drafted, job.n_accepted = job.n_drafted + len(draft), job.n_accepted + n
 
 
-def _room_for_a_draft(job: Job, slot: Slot) -> int:
+def _room_for_a_draft(job: TextJob, slot: Slot) -> int:
     # So that a shift, or LongRoPE's change of factors, comes just when it would have.
     room = min(slot.capacity, MAX_POS if slot.is_long else slot.long_above) - len(job.tokens)
-    return min(room, job.n_predict - len(job.output) - 1) if job.n_predict >= 0 else room
+    n_predict = job.request.n_predict
+    return min(room, n_predict - len(job.output) - 1) if n_predict >= 0 else room
 
 
 def _keep_only(slot: Slot, tree: dict[Path, list[int]], path: Path, tokens: list[int]) -> None:
@@ -116,3 +120,14 @@ def _keep_only(slot: Slot, tree: dict[Path, list[int]], path: Path, tokens: list
 def _keep(slot: Slot, tokens: list[int], end: int) -> None:
     slot.tokens += [*tokens[len(slot.tokens) : end], -1]  # and what was drafted beyond, which goes
     slot.rewind(end)
+
+
+def usable(draft: Draft, ctx: Context) -> Draft | None:
+    """The draft or, with a warning, None if this memory cannot take a wrong one back."""
+    draft.check(ctx)
+    if ctx.memory.abilities.n_undoable:
+        return draft
+    advice = "; set n_rs_seq" if ctx.model.network.rolls_back else ""
+    message = "this model's memory cannot take back a wrong draft, so none is used"
+    warnings.warn(message + advice, stacklevel=3)
+    return None

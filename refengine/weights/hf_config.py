@@ -88,6 +88,7 @@ class Config(BaseModel):
         ("mlp.down_proj", "ffn_down", "embd ff"),
     )
     last: ClassVar[tuple[Module, ...]] = (("norm", "output_norm", "embd"),)
+    heeds_tokenizer_class: ClassVar[bool] = True  # whether transformers does, for this family
 
     quantization_config: None = None
     configuration_files: None = None  # other files, to be read in place of this one

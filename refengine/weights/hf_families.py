@@ -226,6 +226,7 @@ class _LongRope(RopeScaling):
 class Phi3(RotaryConfig):
     architecture = "phi3"
     reads_window = True
+    heeds_tokenizer_class = False
     known_code = (
         "configuration_phi3.Phi3Config",
         "modeling_phi3.Phi3ForCausalLM",

@@ -65,8 +65,6 @@ def _byte_level(
 def _sentencepiece(
     folder: Path, file: TokenizerFile | None, options: TokenizerConfig, config: Config
 ) -> tuple[dict[str, Any], Added]:
-    from .hf_families import Phi3  # which imports this module, through BERT's
-
     path = folder / "tokenizer.model"
     known, adds_space = _pieces_from_model(path) if path.exists() else ({}, False)
     scheme = "sentencepiece" if adds_space else "never"
@@ -75,8 +73,8 @@ def _sentencepiece(
         if len(file.model.vocab) > len(known):
             known, path = _pieces_from_merges(file), folder / "tokenizer.json"
 
-    # This class sets the files' own scheme aside. transformers does not use it for Phi-3.
-    if options.names_class("LlamaTokenizer") and not isinstance(config, Phi3):
+    # This class sets the files' own scheme aside.
+    if options.names_class("LlamaTokenizer") and config.heeds_tokenizer_class:
         adds_space = (
             scheme != "never" if options.add_prefix_space is None else options.add_prefix_space
         )

@@ -1,11 +1,15 @@
 """What we need of Numba's internals. If this fails, mend kernels/numba_internals.py to match."""
 
 import inspect
+import re
 from operator import attrgetter
+from pathlib import Path
 
 import numba
 import pytest
 from numba.core import caching, codegen, compiler
+
+from refengine.kernels import numba_internals
 
 # For each object, the methods that we call or replace with their parameters, and the attributes.
 NEEDED = {
@@ -42,3 +46,11 @@ def test_numba_still_has(needed):
     found = attrgetter(name)(Numba)
     if is_method:
         assert f"{name}({', '.join(inspect.signature(found).parameters)})" == needed
+
+
+def test_no_other_file_imports_them():
+    documented = {"cgutils", "event"}  # in Numba's guide to extending it
+    for path in Path(numba_internals.__file__).parent.rglob("*.py"):
+        imports = re.findall(r"from numba\.core(\S*) import (\w+)", path.read_text())
+        is_plain = all(not module and name in documented for module, name in imports)
+        assert is_plain == (path.name != "numba_internals.py"), path

@@ -14,7 +14,7 @@ from refengine.memory.composite import Composite
 from refengine.memory.memory import Memory
 from refengine.memory.planner import Planner
 from refengine.memory.recurrent.shape import RecurrentShape
-from refengine.options import checked_settings
+from refengine.options import Params
 from refengine.oracle.tiny.model import TinyModel
 from refengine.weights.gguf_writer import write_gguf
 
@@ -32,7 +32,7 @@ HEADS = {0: LayerShape(1, 32, 32, None)}
 )
 def test_each_window_sees_what_its_definition_says(kind, sees):
     shape = AttentionShape(HEADS, Window(kind, 6))
-    cache = shape.allocate(checked_settings(512), kernel_set("spec"))
+    cache = shape.allocate(Params(512).checked(512, {}), kernel_set("spec"))
     _, (place,) = cache.place([[Token(0, pos, (0,), None) for pos in range(20)]])
     for pos, (start, stop) in enumerate(place.spans):
         assert place.visible[start:stop].tolist() == [q for q in range(20) if sees(pos, q)]
@@ -46,7 +46,7 @@ def test_an_unknown_kind_is_refused():
 
 
 def test_a_new_combination_of_sub_caches_needs_no_class():
-    settings, kernels = checked_settings(512), kernel_set("spec")
+    settings, kernels = Params(512).checked(512, {}), kernel_set("spec")
     layout = {k: AttentionShape(HEADS, Window(k, 4)) for k in ("none", "standard", "chunked")}
     layout["state"] = RecurrentShape([1], 2, (1, 8))
     caches = {name: shape.allocate(settings, kernels) for name, shape in layout.items()}

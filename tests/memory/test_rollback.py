@@ -117,7 +117,7 @@ class PartlyRight(Draft):
     def __init__(self, truth):
         self.truth = truth
 
-    def _propose(self, tokens):
+    def propose(self, tokens):
         n = len(tokens)
         return [(*self.truth[n : n + n % 5], 47, 46), (45,)]
 

@@ -63,7 +63,7 @@ def test_reasoning_reaches_the_template_by_any_of_its_names(generator, name, rea
     template = "{% for m in messages %}{{ m." + read_as + " }}{{ m.content }}.{% endfor %}"
     messages = [{"role": role, "content": role[0]} for role in ("user", "assistant", "user")]
     messages[1][name] = "R"
-    assert Chat(generator, None, messages, template)._prompt_text() == "u.Ra.u."
+    assert Chat(generator, None, messages, template).prompt_text() == "u.Ra.u."
 
 
 def test_a_message_cannot_spell_a_special_token(generator):
@@ -160,7 +160,7 @@ def test_memory_that_cannot_rewind_is_kept_when_history_lacks_the_thinking_tag(k
 def test_a_role_that_the_template_lacks_is_not_lost(generator):
     template = "{% for m in messages if m.role == 'user' %}[{{ m.content }}]{% endfor %}"
     messages = [{"role": "user", "content": "U"}, {"role": "tool", "content": "T"}]
-    assert Chat(generator, "S", messages, template)._prompt_text() == (
+    assert Chat(generator, "S", messages, template).prompt_text() == (
         '[S\nU\n{"tool_result": {"content": "T"}}]'
     )
 
@@ -171,7 +171,7 @@ def test_a_file_without_a_template_needs_to_be_given_one(talking_model, tmp_path
     with pytest.raises(refengine.InvalidArgument, match="no chat template"):
         Chat(generator)
     chat = Chat(generator, "S", template="chatml")
-    assert chat._prompt_text() == "<|im_start|>system\nS<|im_end|>\n<|im_start|>assistant\n"
+    assert chat.prompt_text() == "<|im_start|>system\nS<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_a_translators_template_finds_its_languages_in_the_message(generator):
@@ -181,4 +181,4 @@ def test_a_translators_template_finds_its_languages_in_the_message(generator):
     )
     messages, languages = [{"role": "user", "content": "U"}], {"target_lang_code": "de"}
     chat = Chat(generator, None, messages, template, template_arguments=languages)
-    assert chat._prompt_text() == "en-GB to de: U"
+    assert chat.prompt_text() == "en-GB to de: U"

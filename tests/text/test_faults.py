@@ -34,7 +34,7 @@ def test_ctrl_c_at_each_line(architecture, draft):
         if not stopped_at(point, lambda g=generator: written(g), ctrl_c, most_visits=1):
             break
         assert written(generator) == expected, f"after Ctrl-C at point {point}"
-        for slot in generator._slots:
+        for slot in generator.scheduler.slots.all:
             assert len(slot.tokens) == ctx.memory.seq_pos_max(slot.seq) + 1
     assert point > 300
 
@@ -75,7 +75,7 @@ def test_a_warning_that_is_raised():
 def test_a_dropped_completion_is_cancelled(talking_model):
     generator = Generator(Context(Model.load(talking_model)))
     chat = Chat(generator, template="{{ messages[-1].content }}")
-    jobs = [generator.complete("he")._job, chat.say("he")._job]
+    jobs = [generator.complete("he").job, chat.say("he").job]
     assert len(written(generator, [1, 2], 1)[0]) == 1
     assert [(job.finish_reason, job.output) for job in jobs] == [("closed", [])] * 2
 

@@ -126,7 +126,7 @@ class Cheat(Draft):
     def __init__(self, truth, n_branches):
         self.truth, self.n_branches = truth, n_branches
 
-    def _propose(self, tokens):
+    def propose(self, tokens):
         right = tuple(self.truth[len(tokens) :][:5])
         return [(*right[:i], 47 - right[i % len(right)]) for i in range(self.n_branches - 1)] + [
             (*right[:4], 0)
@@ -169,8 +169,8 @@ def test_speculation_changes_neither_sampling_nor_shifts(model, draft, temp):
 
 
 def test_lookup_drafts_from_the_longest_match():
-    assert Lookup()._propose([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]) == [(4, 5, 6)]
-    assert Lookup()._propose([1, 2, 3, 1]) == Lookup()._propose([1]) == []
+    assert Lookup().propose([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]) == [(4, 5, 6)]
+    assert Lookup().propose([1, 2, 3, 1]) == Lookup().propose([1]) == []
 
 
 @pytest.mark.parametrize("n_seq_max", [1, 2])

@@ -133,7 +133,7 @@ def test_each_family_is_parsed_and_the_conversation_goes_on(generator, family):
 
     chat.add(*({"role": "tool", "tool_call_id": c.id, "content": "SUN"} for c in reply.tool_calls))
     assert chat.messages[1].get("reasoning_content", "") == reasoning
-    prompt = chat._prompt_text()
+    prompt = chat.prompt_text()
     assert "No arguments." in prompt and "Zürich" in prompt and prompt.count("SUN") == n_calls
 
 
@@ -203,7 +203,7 @@ def test_reasoning_can_be_switched_off_and_arguments_reach_the_template(generato
     def ending(source, **settings):
         messages = [{"role": "user", "content": ""}]
         chat = Chat(generator, None, messages, source, **settings)
-        return chat._prompt_text().rpartition("<|im_end|>")[2]
+        return chat.prompt_text().rpartition("<|im_end|>")[2]
 
     switched = template("", "{{ 'on' if enable_thinking else 'off' }}{{ effort }}", "<think>")
     assert [ending(switched, reasoning=each) for each in (None, True, False)] == ["on", "on", "off"]
@@ -226,7 +226,7 @@ def test_an_assistants_message_is_continued(generator):
     asked = {"role": "user", "content": "Why?"}
     begun = {"role": "assistant", "content": None, "reasoning_content": "Let me"}
     chat = Chat(generator, None, [asked, begun], HERMES)
-    assert chat._prompt_text().endswith("a:<think>Let me")
+    assert chat.prompt_text().endswith("a:<think>Let me")
     chat.reply(**writing(generator.ctx.model, " see.</think>As")).read()
     chat.reply(**writing(generator.ctx.model, " so.")).read()
     assert chat.messages[1:] == [begun | {"content": "As so.", "reasoning_content": "Let me see."}]

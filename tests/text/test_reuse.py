@@ -68,11 +68,11 @@ def test_a_conversation_finds_its_own_sequence_again(model):
 def test_a_long_prompt_does_not_stall_an_answer(model):
     generator = Generator(Context(model, 2048, n_seq_max=2, kv_unified=True))
     running = generator.complete([1], 100, temp=0)
-    generator._step()
+    generator.scheduler.step()
     long = generator.complete(tokens(0, 1000), 1)
     while not long.finish_reason:
         before = len(running.tokens), long.usage.n_decoded
-        generator._step()
+        generator.scheduler.step()
         assert len(running.tokens) == before[0] + 1
         assert 0 < long.usage.n_decoded - before[1] <= BESIDE_ANSWERS
 
@@ -187,7 +187,7 @@ def test_drafts_beside_other_requests_change_no_answer(model, by_model, n_ctx):
     prompts = [tokens(i, 5) * 6 for i in range(3)]
     together = [generator.complete(prompt, 80, **GREEDY) for prompt in prompts]
     while len(together[0].tokens) < 40:
-        generator._step()
+        generator.scheduler.step()
     assert sum(each.usage.n_accepted for each in together) > 0
     assert not any(each.finish_reason for each in together)
     for completion, prompt in zip(together, prompts, strict=True):

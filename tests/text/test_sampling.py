@@ -86,7 +86,7 @@ def test_the_files_sampling_applies_unless_an_option_is_given(talking_model, tmp
 def test_the_files_sampling_keys_are_read_as_upstream_reads_them():
     keys = {"top_k": -5, "top_p": 0.949999988, "min_p": 0, "temp": -1.0, "penalty_last_n": 8}
     found = recommended_sampling({f"general.sampling.{key}": value for key, value in keys.items()})
-    assert found == {"top_k": 0, "top_p": 0.95, "min_p": 0, "temp": 0, "repeat_last_n": 8}
+    assert found == {"top_k": -1, "top_p": 0.95, "min_p": 0, "temp": 0, "repeat_last_n": 8}
     with pytest.raises(InvalidArgument, match="mirostat, which is not implemented"):
         sampler_for({"general.sampling.mirostat": 2}, {})
     with pytest.raises(ModelError, match=r"general\.sampling\.temp is 'hot'"):

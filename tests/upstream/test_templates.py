@@ -63,7 +63,9 @@ def model(talking_model, tmp_path_factory):
 
 
 def held(generator):
-    return generator.ctx.model.tokenizer.decode(generator._slots[0].tokens, special=True)
+    return generator.ctx.model.tokenizer.decode(
+        generator.scheduler.slots.all[0].tokens, special=True
+    )
 
 
 def test_it_renders_as_in_upstreams_server(path, talking_model):
@@ -81,7 +83,7 @@ def test_it_renders_as_in_upstreams_server(path, talking_model):
         for messages, tools in cases:
             body = {"messages": messages, "tools": tools or []}
             theirs = httpx.post(f"{url}/apply-template", json=body, trust_env=False)
-            ours = Chat(generator, None, messages, source, tools=tools)._prompt_text()
+            ours = Chat(generator, None, messages, source, tools=tools).prompt_text()
             if "Mistral-Nemo" in path.stem and messages[-1]["role"] == "tool":
                 assert "Be é.\n\n" in ours  # the system prompt, which this template would lose here
                 ours = ours.replace("Be é.\n\n", "")
@@ -90,7 +92,7 @@ def test_it_renders_as_in_upstreams_server(path, talking_model):
 
 def test_the_system_prompt_and_the_cache_outlast_a_full_context(source, model):
     size = len(
-        Chat(Generator(Context(model)), "SYSTEM", CONVERSATION[1:2], source)._prompt_text().encode()
+        Chat(Generator(Context(model)), "SYSTEM", CONVERSATION[1:2], source).prompt_text().encode()
     )
     generator = Generator(Context(model, size + 700), context_shift=True)
     chat, n_decoded = Chat(generator, "SYSTEM", template=source, reasoning=False), []
@@ -100,7 +102,7 @@ def test_the_system_prompt_and_the_cache_outlast_a_full_context(source, model):
         assert "SYSTEM" in held(generator) and f"turn {turn} " in held(generator)
     assert "turn 1 " not in held(generator)
     # A turn costs its own text and the last answer, with whatever the template ends a prompt with.
-    ending = Chat(generator, None, CONVERSATION[1:2], source)._prompt_text().rpartition("One")[2]
+    ending = Chat(generator, None, CONVERSATION[1:2], source).prompt_text().rpartition("One")[2]
     assert max(n_decoded[10:]) <= max(n_decoded[1:3]) + 8 < len(ending) + 300
 
 
@@ -109,7 +111,7 @@ def test_tools_go_there_and_back(source, model):
     chat = Chat(generator, "SYSTEM", template=source, tools=TOOLS, reasoning=False)
     # The model writes the call just as the template would have.
     history = Chat(generator, None, [CONVERSATION[1], *CALLED], source, tools=TOOLS)
-    text, format = history._prompt_text(), history._format.can.call_format
+    text, format = history.prompt_text(), history._format.can.call_format
     if format is GENERIC:
         written = json.dumps({"tool_calls": [CALL | {"arguments": {"city": "Paris"}}]})
     else:
@@ -119,4 +121,4 @@ def test_tools_go_there_and_back(source, model):
     ((id, name, arguments),) = (vars(each).values() for each in reply.tool_calls)
     assert (name, json.loads(arguments), reply.content) == ("weather", {"city": "Paris"}, "")
     chat.add(CALLED[1] | {"tool_call_id": id})
-    assert all(word in chat._prompt_text() for word in ("SYSTEM", "Look.", "Paris", "SUNNY"))
+    assert all(word in chat.prompt_text() for word in ("SYSTEM", "Look.", "Paris", "SUNNY"))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from refengine.errors import InvalidArgument
+from refengine.text.constraints.constraint import constraint_from
 from refengine.text.generator import Generator
 
 from .escapes import MARK
@@ -87,13 +88,22 @@ class Chat:
             format = replace(format, calls=replace(format.calls, between=None))
         tokenizer = self._generator.ctx.model.tokenizer
         spelt = format.control_tokens(tokenizer)
-        format, constraint = constrained(format, tokenizer, spelt, options)
-        prompt = replace(turn.prompt, spelt=spelt, constraint=constraint)
-
-        job = self._generator._job_for(prompt, n_predict, **options)
-        reply = Reply(job, self._generator._step, format)
-        self._generator._enqueue(job)
-        self._messages, self._turn, self._latest = messages, turn, reply._parsed
+        sources = {name: options.pop(name, None) for name in ("json_schema", "regex", "grammar")}
+        format, constraint = constrained(
+            format, constraint_from(tokenizer, **sources, spelt=spelt), tokenizer, spelt
+        )
+        request = self._generator.request(
+            turn.prompt,
+            n_predict,
+            **options,
+            constraint=constraint,
+            shift=turn.shift,
+            spelt=spelt,
+            checkpoints=turn.checkpoints,
+            exact=not turn.dropped,
+        )
+        reply = Reply(self._generator.scheduler, request, format)
+        self._messages, self._turn, self._latest = messages, turn, reply.parsed
         return reply
 
     def _with_reply(self) -> list[Message]:
@@ -106,21 +116,21 @@ class Chat:
         if reasoning := reply.get("reasoning_content", "") + self._latest.reasoning():
             reply["reasoning_content"] = reasoning
         if calls := self._latest.calls():
-            reply["tool_calls"] = [call._in_openai_form() for call in calls]
+            reply["tool_calls"] = [call.in_openai_form() for call in calls]
         return [*earlier, reply]
 
     def _end_turn(self) -> None:
         if self._latest and self._turn:
-            self._latest.job.close()
-            self._turn = Turns(self._generator, self._format).answered(self._turn, self._latest.job)
+            self._latest.job.cancel()
+            self._turn = self._turn.answered(self._latest.job)
             self._messages, self._latest = self._with_reply(), None
 
-    def _take_back(self, n_kept: int) -> None:
+    def take_back(self, n_kept: int) -> None:
         """Forget all but the first messages."""
         self._end_turn()
         self._messages = self._messages[:n_kept]
 
-    def _prompt_text(self) -> str:
+    def prompt_text(self) -> str:
         """What the template makes of the messages as they stand."""
         return self._format.text(_some(self._with_reply())).replace(MARK, "")
 

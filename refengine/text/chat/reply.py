@@ -1,13 +1,17 @@
 """A chat's answer, with its reasoning and its tool calls apart from its content."""
 
 import hashlib
+import warnings
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from refengine.text.completion import Completion, Job
+from refengine.text.completion import Completion
+from refengine.text.job import TextJob
+from refengine.text.request import Request
+from refengine.text.scheduler import Scheduler
 
 from .reply_format import ReplyFormat
 from .reply_parser import Delta, ReplyParser
@@ -19,7 +23,7 @@ class ToolCall:
     name: str
     arguments: str  # a JSON object
 
-    def _in_openai_form(self) -> dict[str, Any]:
+    def in_openai_form(self) -> dict[str, Any]:
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -27,9 +31,9 @@ class ToolCall:
 class ParsedReply:
     """A job's text, parsed as far as it has got. Unlike a `Reply`, it keeps no job alive."""
 
-    def __init__(self, job: Job, format: ReplyFormat) -> None:
+    def __init__(self, job: TextJob, format: ReplyFormat) -> None:
         self.job, self._has_ended = job, False
-        salt = hashlib.sha256(array("i", job.tokens)).digest()
+        salt = hashlib.sha256(array("i", job.request.prompt)).digest()
         self._parser = ReplyParser(format, salt)
         self._by_piece: list[list[Delta]] = []
 
@@ -66,27 +70,39 @@ class ParsedReply:
 class Reply(Completion):
     """`text` is all that the model wrote, tags included. The other properties are parts of it."""
 
-    def __init__(self, job: Job, step: Callable[[Job], None], format: ReplyFormat) -> None:
-        super().__init__(job, step)
-        self._parsed = ParsedReply(job, format)
+    def __init__(self, scheduler: Scheduler, request: Request, format: ReplyFormat) -> None:
+        super().__init__(scheduler, request)
+        self.parsed, self._has_warned = ParsedReply(self.job, format), False
+
+    def __iter__(self) -> Iterator[str]:
+        for piece in chain(super().__iter__(), [""]):
+            if self.job.n_dropped and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"the context of {self._scheduler.slots.all[0].capacity} tokens is full, so "
+                    "the oldest messages are forgotten: raise n_ctx (-c) to keep them",
+                    stacklevel=2,
+                )
+            if piece:
+                yield piece
 
     def deltas(self) -> Iterator[Delta]:
         """Generate to the end, and yield each new part as it comes."""
         n_seen = 0
         for _ in chain(self, [""]):
-            new = self._parsed.by_piece()[n_seen:]
+            new = self.parsed.by_piece()[n_seen:]
             n_seen += len(new)
             yield from chain.from_iterable(new)
 
     @property
     def content(self) -> str:
-        return self._parsed.content()
+        return self.parsed.content()
 
     @property
     def reasoning(self) -> str:
-        return self._parsed.reasoning()
+        return self.parsed.reasoning()
 
     @property
     def tool_calls(self) -> list[ToolCall]:
         """One that was cut short is left out."""
-        return self._parsed.calls()
+        return self.parsed.calls()

@@ -4,14 +4,12 @@ The content has a constraint of its own, which starts between two tokens. So it 
 mean alone: no lexer can give its first characters to what comes before it.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import regex
 
-from refengine.text.constraints.constraint import Constraint, PartsConstraint, constraint_from
+from refengine.text.constraints.constraint import Constraint, PartsConstraint
 from refengine.text.constraints.grammar_constraint import GrammarConstraint
 from refengine.text.constraints.token_trie import trie_of
 from refengine.vocab.tokenizer import Tokenizer
@@ -21,16 +19,12 @@ from .reply_grammar import not_content, opening_grammar, reply_grammar
 
 
 def constrained(
-    format: ReplyFormat, tokenizer: Tokenizer, spelt: frozenset[int], options: Mapping[str, Any]
+    format: ReplyFormat,
+    content: PartsConstraint | GrammarConstraint | None,
+    tokenizer: Tokenizer,
+    spelt: frozenset[int],
 ) -> tuple[ReplyFormat, Constraint | None]:
     """The format by which to read the reply, and what to hold the reply to."""
-    content = constraint_from(
-        tokenizer,
-        json_schema=options.get("json_schema"),
-        regex=options.get("regex"),
-        grammar=options.get("grammar"),
-        spelt=spelt,
-    )
     if format.calls and (format.must_call or not content):
         return format, PartsConstraint("tools", reply_grammar(format), tokenizer, spelt)
     if not content or not (format.calls or format.tags or format.before_content):

@@ -9,11 +9,12 @@ it, lay the conversation out again, and see which tokens differ.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from refengine.errors import CacheFull, InvalidArgument
-from refengine.text.completion import Job, Prompt
-from refengine.text.generator import MAKE_ROOM, Generator
+from refengine.text.generator import Generator
+from refengine.text.job import TextJob
+from refengine.text.shift import MAKE_ROOM, Shift
 from refengine.text.slot import common_prefix
 
 from .escapes import MARK
@@ -25,11 +26,44 @@ _OTHER = "\x01"  # a text unlike any message's
 
 
 @dataclass(frozen=True)
+class ChatShift(Shift):
+    """It takes older messages before the latest, and spares a system prompt wherever that lies."""
+
+    pinned: range  # tokens further on than `keep` that also survive
+    latest: int  # where the latest message starts
+
+    def choose(self, n_tokens: int, n_past: int, capacity: int) -> tuple[range, Self]:
+        keep, pinned = self.keep, self.pinned
+        if pinned and pinned.start <= keep:  # nothing is left between the two
+            keep, pinned = max(keep, pinned.stop), range(0)
+        n = len(Shift(keep).choose(n_tokens, n_past, capacity)[0])
+        if self.latest > keep:
+            n = min(n, self.latest - keep)
+        if pinned:
+            n = min(n, pinned.start - keep)
+        return range(keep, keep + n), replace(self, keep=keep, pinned=pinned).after_dropping(n)
+
+    def after_dropping(self, n: int) -> Self:
+        pinned = range(self.pinned.start - n, self.pinned.stop - n)
+        return replace(self, pinned=pinned, latest=self.latest - n)
+
+
+@dataclass(frozen=True)
 class Turn:
     text: str  # the whole conversation, whether or not it fits
     tokens: list[int]
-    dropped: range  # those of its tokens that the context no longer holds
-    prompt: Prompt  # the others
+    checkpoints: tuple[int, ...]
+    dropped: range = range(0)  # those of its tokens that the context no longer holds
+    shift: ChatShift | None = None
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.dropped.start] + self.tokens[self.dropped.stop :]
+
+    def answered(self, job: TextJob) -> Self:
+        """With its answer, and with what was dropped to make room for that."""
+        dropped = range(self.dropped.start, self.dropped.stop + job.n_dropped)
+        return replace(self, tokens=self.tokens + job.output, dropped=dropped)
 
 
 class Turns:
@@ -41,17 +75,17 @@ class Turns:
 
     def next(self, messages: list[Message], previous: Turn | None) -> Turn:
         """The turn that answers the messages."""
-        generator, slot = self._generator, self._generator._slots[0]
+        generator, slot = self._generator, self._generator.scheduler.slots.all[0]
         text = self._format.text(messages)
         tokens = self._encode(text)
-        if not generator._shifts:
+        if not generator.shifts:
             if len(tokens) > slot.capacity:
                 raise CacheFull(
                     f"the conversation has {len(tokens)} tokens and the context {slot.capacity}: "
                     + MAKE_ROOM
                 )
             checkpoints = (self._n_lasting(messages, tokens),) if slot.n_checkpoints else ()
-            return Turn(text, tokens, range(0), Prompt(list(tokens), checkpoints=checkpoints))
+            return Turn(text, tokens, checkpoints)
 
         n_lasting = self._n_lasting(messages, tokens)
         keep, pinned = self._kept(messages, tokens, n_lasting)
@@ -68,27 +102,17 @@ class Turns:
         if previous and previous.dropped and previous.dropped.start == keep:
             n_same = common_prefix(tokens, previous.tokens)
             n = max(0, min(previous.dropped.stop, n_same, history_end) - keep)
-        prompt = Prompt(
-            tokens[:keep] + tokens[keep + n :],
-            keep,
-            exact=not n,
+        return Turn(
+            text,
+            tokens,
             checkpoints=(max(n_lasting - n, min(n_lasting, keep)),),
-            pinned=range(pinned.start - n, pinned.stop - n),
-            latest=history_end - n,
-            warns_of_shifts=True,
+            dropped=range(keep, keep + n),
+            shift=ChatShift(keep, pinned, latest=history_end).after_dropping(n),
         )
-        return Turn(text, tokens, range(keep, keep + n), prompt)
-
-    def answered(self, turn: Turn, job: Job) -> Turn:
-        """The turn with its answer, and with what was dropped to make room for that."""
-        dropped = range(turn.dropped.start, turn.dropped.stop + job.n_dropped)
-        return replace(turn, tokens=turn.tokens + job.output, dropped=dropped)
 
     def _encode(self, text: str) -> list[int]:
-        ids, opening = (
-            self._tokenizer.encode_after(text, True, None, MARK),
-            self._tokenizer.opening(),
-        )
+        ids = self._tokenizer.encode_after(text, True, None, MARK)
+        opening = self._tokenizer.opening()
         return ids if ids[:1] == opening else opening + ids  # the template may have written BOS
 
     # --- Where things lie
@@ -124,7 +148,7 @@ class Turns:
                 return len(tokens)
             return self._place(messages, tokens, roles.index(role)).start
 
-        asked = self._generator._keep
+        asked = self._generator.keep
         keep = max(1, n_before_first("user"), n_before_first("assistant") if asked < 0 else asked)
         places = []
         if n := n_system_messages(messages):

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,17 +9,15 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from refengine.embedder import Embedder, normalized
+from refengine.embedder import normalized
 from refengine.errors import ModelError
-from refengine.kernels.jit import Floats
+from refengine.text.request import EmbeddingRequest
 
-from . import limits
-from .bodies import Body
-from .choices import Json, json_response
-from .refusals import Refusal, too_long
-from .service import Service
-
-_EMBEDDED_AT_ONCE = 16  # inputs; other requests get a turn in between
+from .. import limits
+from ..bodies import Body
+from ..choices import Json, json_response
+from ..refusals import Refusal, too_long
+from ..service import Service
 
 
 class Embeddings(Body):
@@ -43,7 +40,7 @@ async def embeddings(request: Request) -> Response:
             param="input",
         )
     try:
-        embedder = await worker.call(lambda: service.embedder)
+        embedder = await asyncio.to_thread(lambda: service.embedder)
     except ModelError as error:  # no fault of the server's, and asking again will not help
         raise Refusal(str(error)) from None
     if embedder.pooling in ("none", "rank"):
@@ -52,18 +49,21 @@ async def embeddings(request: Request) -> Response:
         raise Refusal(f"dimensions must be the model's, {embedder.n_embd}", param="dimensions")
     tokenized, n_cut = await asyncio.to_thread(_inputs, service, texts, body.prompt_name)
 
+    norm = body.embd_normalize
+    asked = EmbeddingRequest(embedder, tokenized, normalize=None if norm is None else False)
+    job = service.scheduler.submit(asked)  # here, where no cancelling can come before `finish`
+    await worker.finish([job])
+
     data: list[Json] = []
-    for start in range(0, len(tokenized), _EMBEDDED_AT_ONCE):
-        group = tokenized[start : start + _EMBEDDED_AT_ONCE]
-        for vector in await worker.call(partial(_vectors, embedder, group, body.embd_normalize)):
-            if not np.isfinite(vector).all():
-                raise Refusal("the embeddings are not finite: the weights may be damaged", 500)
-            is_packed = body.encoding_format == "base64"
-            value = (
-                base64.b64encode(vector.astype("<f4")).decode() if is_packed else vector.tolist()
-            )
-            cut = {"truncated_tokens": n_cut[len(data)]} if n_cut[len(data)] else {}
-            data.append({"object": "embedding", "index": len(data), "embedding": value, **cut})
+    for i, vector in enumerate(job.vectors):
+        vector = vector if norm is None else normalized(vector, norm)
+        if not np.isfinite(vector).all():
+            raise Refusal("the embeddings are not finite: the weights may be damaged", 500)
+        value = vector.tolist()
+        if body.encoding_format == "base64":
+            value = base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        cut = {"truncated_tokens": n_cut[i]} if n_cut[i] else {}
+        data.append({"object": "embedding", "index": i, "embedding": value, **cut})
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, tokenized)))
     return json_response({"object": "list", "model": service.name, "data": data, "usage": usage})
 
@@ -84,8 +84,3 @@ def _inputs(
         tokenized.append(tokens)
         n_cut.append(len(whole) - len(tokens))
     return tokenized, n_cut
-
-
-def _vectors(embedder: Embedder, inputs: list[list[int]], norm: int | None) -> Floats:
-    vectors: Floats = embedder.embed(inputs, normalize=None if norm is None else False)
-    return vectors if norm is None else normalized(vectors, norm)

@@ -20,13 +20,13 @@ from refengine.text.chat.reply_parser import Delta
 from refengine.text.completion import Completion
 from refengine.text.sampling import Logprobs
 
-from . import limits
-from .bodies import ChatCompletion, Generating, TextCompletion
-from .choices import Choice, EventStream, Json, chunks_of, json_response
-from .embeddings import embeddings
-from .metrics import n_sampled, timings
-from .refusals import Refusal
-from .service import Service
+from .. import limits
+from ..bodies import ChatCompletion, Generating, TopCount, also
+from ..choices import Choice, EventStream, Json, chunks_of, json_response
+from ..metrics import n_sampled, timings
+from ..refusals import Refusal
+from ..service import Service
+from .openai_embeddings import embeddings
 
 # --- /v1/chat/completions
 
@@ -42,7 +42,7 @@ async def chat_completions(request: Request) -> Response:
 class _ChatChoice(Choice):
     def __init__(self, index: int, reply: Reply, model: Model) -> None:
         super().__init__(index, reply, model)
-        self._parsed = reply._parsed
+        self._parsed = reply.parsed
 
     def whole(self) -> Json:
         content, calls = self._parsed.content(), self._parsed.calls(only_whole=False)
@@ -50,7 +50,7 @@ class _ChatChoice(Choice):
         if reasoning := self._parsed.reasoning():
             message["reasoning_content"] = reasoning
         if calls:
-            message["tool_calls"] = [call._in_openai_form() for call in calls]
+            message["tool_calls"] = [call.in_openai_form() for call in calls]
         return self._choice({"message": message}, self.job.logprobs, self._finish_reason())
 
     def first_chunks(self) -> Iterable[Json]:
@@ -73,7 +73,7 @@ class _ChatChoice(Choice):
     def _choice(
         self, fields: Json, logprobs: Sequence[Logprobs] = (), finish_reason: str | None = None
     ) -> Json:
-        is_shown = logprobs or ("message" in fields and self.job.n_logprobs is not None)
+        is_shown = logprobs or ("message" in fields and self.job.request.logprobs is not None)
         shown = {"content": [*map(self.described, logprobs)]} if is_shown else None
         return {"index": self.index, **fields, "logprobs": shown, "finish_reason": finish_reason}
 
@@ -97,6 +97,12 @@ def _merged(deltas: Iterable[Delta]) -> Json:
 
 
 # --- /v1/completions
+
+
+class TextCompletion(Generating):
+    prompt: Any  # see `Service.each_prompt`
+    echo: bool = False
+    n_top: TopCount | None = also("logprobs", "n_probs")
 
 
 async def completions(request: Request) -> Response:
@@ -162,7 +168,7 @@ class _TextChoice(Choice):
     def _chunk(self, texts: list[str], scores: Sequence[Logprobs | int]) -> Json:
         offsets = self._offset + np.cumsum([0, *map(len, texts)])
         self._offset, logprobs = int(offsets[-1]), None
-        if self.job.n_logprobs is not None:
+        if self.job.request.logprobs is not None:
             logprobs = {
                 "tokens": [self._text(getattr(each, "token", each)) for each in scores],
                 "token_logprobs": [getattr(each, "logprob", None) for each in scores],
@@ -195,13 +201,13 @@ async def _respond(
 
     def totals() -> Json:
         each_prompts_first = [choice.completion for choice in choices[:: body.n]]
-        n_prompt = sum(len(c._job.tokens) - len(c._job.output) for c in each_prompts_first)
-        n_written = sum(n_sampled(choice.completion) for choice in choices)
+        n_prompt = sum(len(each.job.request.prompt) for each in each_prompts_first)
+        n_written = sum(n_sampled(choice.job) for choice in choices)
         usage: Json = {"prompt_tokens": n_prompt, "completion_tokens": n_written}
         usage["total_tokens"] = n_prompt + n_written
         n_cached = sum(each.usage.n_reused for each in each_prompts_first)
         usage["prompt_tokens_details"] = {"cached_tokens": n_cached}
-        return {"usage": usage, "timings": timings(choices[0].completion)}
+        return {"usage": usage, "timings": timings(choices[0].job)}
 
     def closing() -> list[Json | str]:
         usage: Json = common | {"choices": []} | totals()
@@ -212,7 +218,7 @@ async def _respond(
 
     if body.stream:
         return EventStream(chunks_of(worker, choices, lambda c: common | {"choices": [c]}, closing))
-    await worker.finish([choice.completion for choice in choices])
+    await worker.finish([choice.job for choice in choices])
     return await asyncio.to_thread(whole)
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
+from pydantic import StrictInt
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -13,13 +14,30 @@ from starlette.routing import Route
 from refengine.text.completion import Completion
 from refengine.text.sampling import Logprobs, Sampler, recommended_sampling
 
-from . import limits
-from .bodies import ChatCompletion, Detokenize, NativeCompletion, Tokenize
-from .choices import Choice, EventStream, Json, chunks_of, json_response
-from .metrics import n_sampled, timings
-from .service import Service
+from .. import limits
+from ..bodies import Body, ChatCompletion, Generating, TopCount, also
+from ..choices import Choice, EventStream, Json, chunks_of, json_response
+from ..metrics import n_sampled, timings
+from ..service import Service
 
 _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
+
+
+class NativeCompletion(Generating):
+    prompt: Any
+    n_probs: TopCount = also("n_probs", "logprobs", default=0)
+    return_tokens: bool = False
+
+
+class Tokenize(Body):
+    content: Any = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Detokenize(Body):
+    tokens: list[StrictInt] = []
 
 
 async def completion(request: Request) -> Response:
@@ -30,7 +48,7 @@ async def completion(request: Request) -> Response:
     choices = [_NativeChoice(i, each, service, body, ids) for i, (ids, each) in enumerate(made)]
     if body.stream:
         return EventStream(chunks_of(worker, choices, dict, list))
-    await worker.finish([choice.completion for choice in choices])
+    await worker.finish([choice.job for choice in choices])
     results = await asyncio.to_thread(lambda: [choice.whole() for choice in choices])
     return json_response(results if len(results) > 1 else results[0])
 
@@ -51,14 +69,14 @@ class _NativeChoice(Choice):
         job = self.job
         tokens = job.output + self._end_token() if self._body.return_tokens else []
         logprobs = job.logprobs + ([job.ending] if job.ending else [])
-        return self._chunk(job.text, tokens, logprobs, n_sampled(self.completion)) | self._summary()
+        return self._chunk(job.text, tokens, logprobs, n_sampled(self.job)) | self._summary()
 
     def token_chunks(self, i: int) -> Iterable[Json]:
         job = self.job
         return [self._chunk(job.pieces[i], [job.output[i]], job.logprobs[i : i + 1], i + 1)]
 
     def last_chunks(self) -> Iterable[Json]:
-        n, ending = n_sampled(self.completion), [self.job.ending] if self.job.ending else []
+        n, ending = n_sampled(self.job), [self.job.ending] if self.job.ending else []
         if self.held_back() or self._end_token():
             yield self._chunk(self.held_back(), self._end_token(), ending, n)
         yield self._chunk("", [], [], n) | self._summary()
@@ -73,7 +91,7 @@ class _NativeChoice(Choice):
         return chunk | ({"completion_probabilities": probabilities} if logprobs else {})
 
     def _summary(self) -> Json:
-        job, settings = self.job, _settings(self.job.sampler, self.job.n_predict)
+        job, settings = self.job, _settings(self.job.sampler, self.job.request.n_predict)
         return {
             "stop": True,
             "model": self._name,
@@ -83,8 +101,8 @@ class _NativeChoice(Choice):
             "truncated": False,  # a prompt that is too long is refused
             "stop_type": _STOP_TYPES[str(job.finish_reason)],
             "stopping_word": job.stream.stopped,
-            "tokens_cached": len(self._prompt) + max(n_sampled(self.completion) - 1, 0),
-            "timings": timings(self.completion),
+            "tokens_cached": len(self._prompt) + max(n_sampled(self.job) - 1, 0),
+            "timings": timings(self.job),
         }
 
 
@@ -123,7 +141,7 @@ async def detokenize(request: Request) -> Response:
 
 async def apply_template(request: Request) -> Response:
     service, body = request.app.state.service, await ChatCompletion.of(request)
-    text = await asyncio.to_thread(lambda: service.chat(body)._prompt_text())
+    text = await asyncio.to_thread(lambda: service.chat(body).prompt_text())
     tokenizer = service.model.tokenizer
     for id in tokenizer.opening():  # /completion will add it again
         text = text.removeprefix(tokenizer.spellings[id])
