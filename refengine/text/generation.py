@@ -82,7 +82,7 @@ class Generator:
         self._max_length = None if max_length is None else whole("max_length", max_length, 1, MOST)
         if self_extend and (context_shift or draft or cache_reuse or cache_dir):
             raise InvalidArgument(
-                "self-extend cannot be combined with a context shift, a draft, cache_reuse or cache_dir"
+                "self-extend cannot be combined with a shift, a draft, cache_reuse or cache_dir"
             )
         if draft is not None and not isinstance(draft, Draft):
             raise InvalidArgument(f"draft must be a Lookup, DraftModel or Lookahead, not {draft!r}")

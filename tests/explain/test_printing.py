@@ -8,7 +8,7 @@ from refengine import Batch, Context, InvalidArgument, Model
 
 def test_printing_shows_the_cells_and_changes_nothing(talking_model):
     model = Model.load(talking_model)
-    ctx = Context(model)
+    ctx = Context(model, 512)
     ctx.decode(model.tokenizer.encode("hello w1"))
     ctx.memory.seq_rm(0, 1, 2)
     ctx.memory.seq_add(0, 2, -1, -1)

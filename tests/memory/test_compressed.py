@@ -72,7 +72,7 @@ def test_a_shared_token_goes_into_each_stream(model):
     ],
 )
 def test_a_refusal_changes_nothing(model, call, error, message):
-    ctx = Context(model, n_seq_max=2)
+    ctx = Context(model, 512, n_seq_max=2)
     ctx.decode(TOKENS[:9])
     before = snapshot(ctx)
     with pytest.raises(error, match=message):
@@ -95,7 +95,7 @@ def test_a_failed_decode_takes_back_the_blocks_that_it_ended(model):
 
 
 def test_blocks_that_do_not_fit_are_not_loaded(model):
-    source, ctx = Context(model, n_ctx=2048), Context(model)
+    source, ctx = Context(model, n_ctx=2048), Context(model, 512)
     source.decode([1], pos=1500)
     with pytest.raises(StateError, match="375 layer 1 csa rows, with room for 256"):
         ctx.load_state(source.save_state(0))

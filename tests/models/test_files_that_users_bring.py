@@ -51,7 +51,7 @@ def test_gpt2_ends_at_its_last_position():
     ctx.decode([1], pos=31)
     with pytest.raises(InvalidBatch, match="position 32 is out of range"):
         ctx.decode([1])
-    completion = Generator(ctx).complete([1] * 20, 30, seed=0)
+    completion = Generator(ctx, context_shift=True).complete([1] * 20, 30, seed=0)
     completion.read()
     assert len(completion.tokens) == 30
 

@@ -102,7 +102,7 @@ FAULTS += [
         ("dry", "breaker-inside-a-token", stages.SequenceBreakers._tails, "each in t", "each == t"),
         ("dry", "breaker-of-two-tokens", stages.SequenceBreakers._tails, "else begun", "else []"),
         ("chain", "greedy-after-xtc", Sampler.distribution, " and not self._has_xtc", ""),
-        ("chain", "temperature-comes-last", Sampler.distribution, "top_p(left,", "top_p(HOT,"),
+        ("chain", "temperature-comes-last", Sampler._after_top_k, "top_p(left,", "top_p(HOT,"),
     ]
 ]
 HOT = "left._replace(logits=left.logits / self.temp)"

@@ -102,7 +102,7 @@ def test_parameters_cannot_multiply_a_tools_definitions():
     schema = {"$defs": {"a": {"title": "a" * 10**5}}, "properties": dict.fromkeys(range(99), True)}
     format = ReplyFormat(calls=CALL_FORMATS["qwen-xml"], functions={"f": schema})
     with pytest.raises(InvalidArgument, match="too many parameters"):
-        reply_grammar(format, None)
+        reply_grammar(format)
 
 
 def test_a_panic_in_rust_is_an_error():
