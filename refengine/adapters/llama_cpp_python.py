@@ -97,8 +97,11 @@ TYPES |= {"q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
 def text_reply(op: str, model: str, **fields: Any) -> dict[str, Any]:
     with closing(llama.Llama(model, vocab_only=True, verbose=False)) as vocabulary:
         if op == "tokenize":
-            flags = fields["add_special"], fields["parse_special"]
-            return {"tokens": vocabulary.tokenize(fields["text"].encode(), *flags)}
+            return {
+                "tokens": vocabulary.tokenize(
+                    fields["text"].encode(), fields["add_special"], fields["parse_special"]
+                )
+            }
         pieces = (vocabulary.detokenize([id], special=fields["special"]) for id in fields["tokens"])
         return {"text": b"".join(pieces).decode(errors="replace")}
 

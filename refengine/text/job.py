@@ -152,9 +152,8 @@ class TextJob(Job):
     def score(self, start: int, logits: Floats) -> None:
         """Row i of the logits follows token start + i, and so is a forecast of the one after."""
         del self.prompt_logprobs[start:]  # if it had to wait, it may have gone back
-        for row, token in zip(
-            logits, self.tokens[start + 1 : start + 1 + len(logits)], strict=False
-        ):
+        following = self.tokens[start + 1 : start + 1 + len(logits)]
+        for row, token in zip(logits, following, strict=False):
             self.prompt_logprobs.append(logprobs_of(row, token, self.request.prompt_logprobs or 0))
 
     def take(self, logits: Floats) -> int | None:

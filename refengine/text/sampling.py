@@ -177,11 +177,17 @@ class Sampler:
         if penalties != (1, 0, 0):
             stages.penalties(logits, _last(self.repeat_last_n, past), *penalties)
         if self.dry_multiplier:
-            how = self.dry_multiplier, self.dry_base, self.dry_allowed_length
             recent = _last(self.dry_penalty_last_n, past)
             if self._breakers.tokenizer is not tokenizer:
                 self._breakers = stages.SequenceBreakers(self.dry_sequence_breakers, tokenizer)
-            stages.dry(logits, recent, *how, self._breakers)
+            stages.dry(
+                logits,
+                recent,
+                self.dry_multiplier,
+                self.dry_base,
+                self.dry_allowed_length,
+                self._breakers,
+            )
         return logits
 
 

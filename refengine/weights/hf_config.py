@@ -161,8 +161,12 @@ class Config(BaseModel):
                 shape = tuple(sizes[name] for name in dimensions.split())
                 parts = {"weight": shape} | ({"bias": shape[:1]} if self.has_bias(ours) else {})
                 for part, shape in parts.items():
-                    names = f"{their_prefix}{theirs}.{part}", f"{our_prefix}{ours}.{part}"
-                    yield self.adapted(ours, Mapped(*names, shape))
+                    yield self.adapted(
+                        ours,
+                        Mapped(
+                            f"{their_prefix}{theirs}.{part}", f"{our_prefix}{ours}.{part}", shape
+                        ),
+                    )
 
 
 class DecoderConfig(Config):
