@@ -1,17 +1,43 @@
+import json
 from types import SimpleNamespace
 
 import pytest
 
-from refengine.bench import bandwidth, roofline, targets, workloads
+from refengine.bench import bandwidth, roofline, suite, workloads
 from refengine.kernels.fast.limits import WAYS_TO_READ, Peaks
 from refengine.oracle.formats.scenario import Options
 from refengine.oracle.tiny.model import TinyModel
 
 
+def test_the_rows_that_have_all_the_words_report_their_figures(cli, monkeypatch, model):
+    monkeypatch.setattr("refengine.oracle.engines.upstream.PACKAGE", "not-installed")
+    monkeypatch.setattr("refengine.cli.bench.measure_bandwidth", lambda *_: 3e9)
+    monkeypatch.setattr(suite, "measure_peaks", lambda _: Peaks(2e9, 1e9))
+    monkeypatch.setattr(suite, "model_file", lambda _, type, __: {"q4_0": model.path}.get(type))
+    command = ["bench", "-k", "pp128 q4_0", "-k", "tg64 135M q4_k_m", "-t", 1, "-r", 1]
+
+    code, out, _ = cli(*command, "--json")
+    skipped, timed = json.loads(out)["results"]
+    assert code == 0 and skipped == {"work": "tg64 135M q4_k_m", "skipped": True}
+    assert timed["work"] == "pp128 250M q4_0" and timed["ratio"] is None
+    assert timed["of_limit"] == timed["ours"] / timed["limit"]
+
+    _, heading, skipped, timed, limits = cli(*command)[1].splitlines()
+    assert skipped.endswith(" skipped") and timed.endswith("%") and len(timed) == len(heading)
+    assert limits == "limits: reads 3.0 GB/s, int8 2 GOP/s, float32 1 GFLOP/s"
+    assert cli("bench", "-k", "pp128 135M")[0] == 2
+
+
+def test_two_rates_are_compared_round_by_round_after_one_to_warm_up():
+    ours, other = iter([1000, 2, 9, 40]), iter([1, 1, 9, 5])
+    figure = suite._in_turns(ours.__next__, other.__next__, 3, unit="MB/s", against="memcpy")
+    assert (figure.ours, figure.theirs, figure.ratio) == (9, 5, 2)
+
+
 def test_a_slow_moment_does_not_lower_the_arithmetic_peak(monkeypatch, model):
     readings = iter([Peaks(267, 91), Peaks(448, 147), Peaks(300, 100)])
-    monkeypatch.setattr(targets, "measure_peaks", lambda n_threads: next(readings))
-    bench = targets.Bench(n_threads=2, n_rounds=1, upstream=None)
+    monkeypatch.setattr(suite, "measure_peaks", lambda n_threads: next(readings))
+    bench = suite.Suite(n_threads=2, n_rounds=1, upstream=None)
     first, second = (bench._limit(model, workloads.prompt(), Options(), 1) for _ in range(2))
     assert first == second and bench.peaks == Peaks(448, 147)
 

@@ -16,7 +16,6 @@ subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 _PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
-_RUN = sys.executable, "-P", "-m", "refengine", "run"
 
 
 def start_ratio(
@@ -42,14 +41,19 @@ def first_run_seconds(model: Path, n_threads: int) -> float:
 
 def peak_bytes(model: Path, n_threads: int, n_ctx: int) -> int:
     """Of a prompt of about 512 tokens, then 64 more."""
-    flags = "-p", "1 2 3 4 " * 64, "-n", "64", "-c", str(n_ctx), "-t", str(n_threads)
-    command = [sys.executable, "-P", "-c", _PEAK_OF, *_RUN, str(model), *flags, "--ignore-eos"]
+    command = [sys.executable, "-P", "-c", _PEAK_OF]
+    command += _run_command(model, n_threads, prompt="1 2 3 4 " * 64, n_predict=64)
+    command += ["-c", str(n_ctx), "--ignore-eos"]
     return _PEAK_UNIT * int(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
+def _run_command(model: Path, n_threads: int, prompt: str, n_predict: int) -> list[str]:
+    command = [sys.executable, "-P", "-m", "refengine", "run", str(model)]
+    return [*command, "-t", str(n_threads), "-p", prompt, "-n", str(n_predict)]
+
+
 def _to_first_token(model: Path, n_threads: int, **environment: str) -> float:
-    flags = "-p", "The capital of France is", "-n", "1", "-t", str(n_threads)
-    command = [*_RUN, str(model), *flags]
+    command = _run_command(model, n_threads, prompt="The capital of France is", n_predict=1)
     start, pipe = time.perf_counter(), subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, env=os.environ | environment) as child:
         assert child.stdout

@@ -2,10 +2,8 @@
 
 import time
 from collections.abc import Callable
-from statistics import median
 
 from refengine.context import Context
-from refengine.memory.batch import Batch
 from refengine.models.model import Model
 from refengine.text.chat.conversation import Chat
 from refengine.text.drafts import Draft
@@ -40,23 +38,6 @@ def parallel(model: Model, n_sequences: int, n_threads: int) -> Rate:
     return rate
 
 
-def step_seconds(model: Model, n_threads: int, n_rounds: int) -> list[float]:
-    """The time to decode one token for each of so many sequences, from 1 to 16."""
-    ctx = Context(model, n_ctx=256, n_seq_max=16, kv_unified=True, n_threads=n_threads)
-
-    def step(n_sequences: int) -> float:
-        ctx.memory.clear()
-        batch = Batch()
-        for seq in range(n_sequences):
-            batch.add(seq, 0, seq)
-        start = time.perf_counter()
-        ctx.decode(batch)
-        return time.perf_counter() - start
-
-    rounds = [[step(n) for n in range(1, 17)] for _ in range(2 + 4 * n_rounds)][2:]
-    return [median(each) for each in zip(*rounds, strict=True)]
-
-
 def copy_editing(model: Model, draft: Draft | None, n_threads: int) -> Rate:
     """The first 100 tokens of the answer, greedily."""
     ctx = Context(model, n_seq_max=6, kv_unified=True, n_threads=n_threads)
@@ -70,10 +51,3 @@ def copy_editing(model: Model, draft: Draft | None, n_threads: int) -> Rate:
         return (len(answer.tokens) - 1) / answer.usage.generation_seconds
 
     return rate
-
-
-def in_turns(ours: Rate, other: Rate, n_rounds: int) -> tuple[float, float, float]:
-    """The median of each, and of their ratio. A first round only warms up."""
-    rounds = [(ours(), other()) for _ in range(n_rounds + 1)][1:]
-    a, b = (median(each) for each in zip(*rounds, strict=True))
-    return a, b, median(a / b for a, b in rounds)

@@ -99,12 +99,12 @@ def _rows(name: str, sizes: tuple[int, ...], format: Format) -> Bytes:
     n_rows, row_length = math.prod(sizes[:-1]), sizes[-1]
     # Embeddings must outweigh what the layers add, or all tokens would go to the same few experts.
     scale = 4 if name == "token_embd.weight" else math.sqrt(3 / row_length)
-    seed, shape = name, (min(n_rows, _DISTINCT_ROWS), row_length)
+    n_distinct = min(n_rows, _DISTINCT_ROWS)
     if format.writable:
-        values = seeded_floats(seed, *shape) * np.float32(scale)
+        values = seeded_floats(name, n_distinct, row_length) * np.float32(scale)
         rows = Kernels().quantize(values, format, runtime=False).data
     else:
-        rows = seeded_blocks(seed, format, scale, *shape).data
+        rows = seeded_blocks(name, format, scale, n_distinct, row_length).data
     return rows[np.arange(n_rows) % _DISTINCT_ROWS]
 
 

@@ -13,6 +13,7 @@ from refengine.oracle.formats.scenario import Options
 
 from .workloads import OurRunner, Workload
 
+_RUNNER = "refengine.bench.upstream_runner"
 _SETTLE_SECONDS = 0.05  # both engines' threads spin for a while after their work
 _FAR_BEHIND = 0.85  # a setting of upstream's that is this slow twice is not timed again
 
@@ -42,8 +43,10 @@ def measure_throughput(
     theirs: dict[bool, Callable[[], float]] = {}
     for flash_attn in [True] if format_named(options.type_v).quantized else [True, False]:
         if upstream:
-            setup = model.path, options.model_copy(update={"flash_attn": flash_attn}), n_threads
-            theirs[flash_attn] = partial(upstream.call, f"{_RUNNER}:run", workload, *setup)
+            their_options = options.model_copy(update={"flash_attn": flash_attn})
+            theirs[flash_attn] = partial(
+                upstream.call, f"{_RUNNER}:run", workload, model.path, their_options, n_threads
+            )
 
     our_rates: list[float] = []
     rates: dict[bool, list[float]] = {setting: [] for setting in theirs}
@@ -60,11 +63,14 @@ def measure_throughput(
     upstream.call(f"{_RUNNER}:forget")
     best = max(rates, key=lambda setting: median(rates[setting][1:]))
     ratios = [a / b for a, b in zip(our_rates[1:], rates[best][1:], strict=True)]
-    medians = median(our_rates[1:]), median(rates[best][1:])
-    return Row(workload.name, *medians, best, median(ratios), (min(ratios), max(ratios)))
-
-
-_RUNNER = "refengine.bench.upstream_runner"
+    return Row(
+        workload=workload.name,
+        ours=median(our_rates[1:]),
+        upstream=median(rates[best][1:]),
+        upstream_flash_attn=best,
+        ratio=median(ratios),
+        ratio_range=(min(ratios), max(ratios)),
+    )
 
 
 def _settled(run: Callable[[], float]) -> float:

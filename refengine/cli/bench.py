@@ -9,7 +9,7 @@ import click
 from llvmlite.binding import get_host_cpu_name
 
 from refengine.bench import workloads
-from refengine.bench.targets import Bench, Figure
+from refengine.bench.suite import Figure, Suite
 from refengine.bench.throughput import measure_throughput
 from refengine.kernels.api import default_threads
 from refengine.kernels.fast.limits import measure_bandwidth
@@ -31,7 +31,7 @@ _TOKENS = click.IntRange(0, 2**17)
 @click.option("-n", "--n-gen", type=_TOKENS, default=64, help="Tokens in the generation test.")
 @click.option("-d", "--n-depth", type=_TOKENS, default=0, help="Tokens already in the cache.")
 @click.option("-r", "--repetitions", type=click.IntRange(1), default=5, help="Rounds to time.")
-@click.option("-k", "keywords", multiple=True, help="Only the targets with all these words.")
+@click.option("-k", "keywords", multiple=True, help="Only the rows with all these words.")
 @options.engine
 @options.as_json
 def bench(
@@ -51,8 +51,8 @@ def bench(
 ) -> None:
     """Time a prompt and generation, taking turns with upstream if it is installed.
 
-    Without MODEL, measure all of refengine's speed targets. That takes from half an hour to
-    several, and keeps 10 GB of models.
+    Without MODEL, measure many models, types and kinds of work, a row for each. All the rows take
+    from half an hour to several, and keep 10 GB of models.
     """
     work = [workloads.prompt(n_prompt, n_depth), workloads.generation(n_gen, n_depth)]
     if not (n_prompt or n_gen) or not 0 <= ubatch_size < 2**31:
@@ -68,7 +68,7 @@ def bench(
         say(f"skipping the comparison: {missing}")
     with nullcontext() if missing else Upstream() as upstream:
         if not loaded:
-            _targets(Bench(threads, repetitions, upstream), keywords, setup, as_json)
+            _run_suite(Suite(threads, repetitions, upstream), keywords, setup, as_json)
             return
         settings = Options(
             n_ubatch=ubatch_size, type_k=cache_type_k, type_v=cache_type_v, flash_attn=True
@@ -91,49 +91,49 @@ def bench(
         report(f"{row.workload:<12}{row.ours:>10.1f}{theirs}")
 
 
-def _targets(bench: Bench, keywords: tuple[str, ...], setup: dict[str, Any], as_json: bool) -> None:
+def _run_suite(
+    suite: Suite, keywords: tuple[str, ...], setup: dict[str, Any], as_json: bool
+) -> None:
     wanted = [set(words.split()) for words in keywords] or [set()]
-    rows = [row for row in bench.rows() if any(w <= set(row[0].split()) for w in wanted)]
+    rows = [row for row in suite.rows() if any(w <= set(row[0].split()) for w in wanted)]
     if not rows:
-        raise click.UsageError("no target has those words; try -k 'pp512 135M'")
+        raise click.UsageError("no row has those words; try -k 'pp512 135M'")
     results = []
     if not as_json:
         report(", ".join(f"{key} {value}" for key, value in setup.items()))
-        report(_line("work", "refengine", "against", "ratio", "limit", "of limit", "target"))
+        report(_line("work", "refengine", "against", "ratio", "limit", "of limit"))
     for name, measure in progress(rows):
         figure = measure()
         results.append({"work": name} | (_fields(figure) if figure else {"skipped": True}))
         if not as_json:
-            report(_line(name, *_cells(figure)))
-    limits = {"read_bytes": measure_bandwidth(bench.n_threads, 1 << 30)} | bench.peaks._asdict()
+            report(_figure_line(name, figure) if figure else _line(name, "skipped"))
+    limits = {"read_bytes": measure_bandwidth(suite.n_threads, 1 << 30)} | suite.peaks._asdict()
     if as_json:
         show(json.dumps(setup | {"limits": limits, "results": results}, indent=2) + "\n")
     else:
-        text = "limits: reads {:.1f} GB/s, int8 {:.0f} GOP/s, float32 {:.0f} GFLOP/s"
-        report(text.format(*(limit / 1e9 for limit in limits.values())))
+        reads, int8, f32 = (limit / 1e9 for limit in limits.values())
+        report(f"limits: reads {reads:.1f} GB/s, int8 {int8:.0f} GOP/s, float32 {f32:.0f} GFLOP/s")
 
 
 def _fields(figure: Figure) -> dict[str, Any]:
     return asdict(figure) | {"of_limit": figure.of_limit}
 
 
-def _cells(figure: Figure | None) -> list[str]:
-    if not figure:
-        return ["skipped", "", "", "", "", ""]
-
+def _figure_line(work: str, figure: Figure) -> str:
     def number(value: float) -> str:
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
-    verdict = {True: "met", False: "MISSED", None: "skipped"}[figure.met]
-    return [
-        f"{number(figure.ours)} {figure.unit}",
-        f"{figure.against} {number(figure.theirs)}" if figure.theirs else "",
-        f"{figure.ratio:.2f}x" if figure.ratio else "",
-        number(figure.limit) if figure.limit else "",
-        f"{figure.of_limit:.0%}" if figure.of_limit else "",
-        f"{figure.target}: {verdict}" if figure.target else "",
-    ]
+    return _line(
+        work,
+        ours=f"{number(figure.ours)} {figure.unit}",
+        against=f"{figure.against} {number(figure.theirs)}" if figure.theirs else "",
+        ratio=f"{figure.ratio:.2f}x" if figure.ratio else "",
+        limit=number(figure.limit) if figure.limit else "",
+        of_limit=f"{figure.of_limit:.0%}" if figure.of_limit else "",
+    )
 
 
-def _line(*cells: str) -> str:
-    return "{:<33}{:>18}{:>20}{:>8}{:>11}{:>10}  {}".format(*cells).rstrip()
+def _line(
+    work: str, ours: str, against: str = "", ratio: str = "", limit: str = "", of_limit: str = ""
+) -> str:
+    return f"{work:<33}{ours:>18}{against:>20}{ratio:>8}{limit:>11}{of_limit:>10}".rstrip()
