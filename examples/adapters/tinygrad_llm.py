@@ -1,4 +1,4 @@
-"""A basic adapter for the model code of tinygrad's `llm` app. docs/basic.md explains the requests.
+"""A basic adapter for the model code of tinygrad's `llm` app. See docs/oracle/check-a-port.md.
 
     pip install tinygrad==0.13.0
     refengine check --engine "python examples/adapters/tinygrad_llm.py" --timeout 300

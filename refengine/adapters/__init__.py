@@ -1,4 +1,4 @@
-"""Two engines behind the protocol of docs/protocol.md, to use and to copy.
+"""Two engines behind the protocol of docs/oracle/check-a-port.md, to use and to copy.
 
 Neither imports anything of refengine. Run one as `--engine "python -m refengine.adapters.NAME"`.
 """

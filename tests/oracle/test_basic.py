@@ -23,12 +23,12 @@ from refengine.oracle.matrix.scripts import decode, run, seq_rm
 from refengine.oracle.matrix.table import goldens_of
 from refengine.oracle.search.diff import first_divergence
 
-PAGE = Path(__file__).parents[2] / "docs/basic.md"
+PAGE = Path(__file__).parents[2] / "docs/oracle/check-a-port.md"
 SAMPLE = Path(__file__).parent / "samples/scenario-v1-basic.json"  # released: never edit it
 
 
 class BasicEngine:
-    """It asserts what docs/basic.md promises, and says no more than it must."""
+    """It asserts what docs/oracle/check-a-port.md promises, and says no more than it must."""
 
     n_threads = 1
 

@@ -139,7 +139,7 @@ def test_f16_weights_have_the_bound_of_f16():
 
 
 def test_the_manual_has_the_bounds():
-    page = (Path(__file__).parents[2] / "docs/goldens.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/oracle/bounds.md").read_text()
     rows = [line.split("|")[2:-1] for line in page.splitlines() if line.count("**") == 8]
     written = [tuple(float(cell.split("**")[1]) for cell in row) for row in rows]
     assert written == [*LOGIT_BOUNDS.values(), *KERNEL_BOUNDS.values()]

@@ -223,5 +223,5 @@ def test_the_adapter_for_transformers(cli):
 
 
 def test_every_status_is_in_the_manual():
-    page = (TESTS.parent / "docs/oracle.md").read_text()
+    page = (TESTS.parent / "docs/oracle/README.md").read_text()
     assert [status for status in results.STATUSES if f"| `{status}` |" not in page] == []

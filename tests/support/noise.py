@@ -1,4 +1,4 @@
-"""Print how far an engine's floats are from the goldens, for the tables in docs/goldens.md.
+"""Print how far an engine's floats are from the goldens, for docs/oracle/bounds.md.
 
 noise.py --engine COMMAND, or noise.py --lib BUILD. It takes every third scenario, those of each
 type of weights and cache, and every kernel case. Scenarios with a defect are left out. A third
