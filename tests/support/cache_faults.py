@@ -138,8 +138,8 @@ RECURRENT_FAULTS = {
     "a block is rotated to its last position": (
         "qwen4exp/sequences-unified-f32",
         POOLED,
-        "positions[blocks[:, 0]]",
-        "positions[blocks[:, -1]]",
+        "positions.take(blocks[:, 0])",
+        "positions.take(blocks[:, -1])",
     ),
     "an n-gram reaches before its sequence": (
         "qwen4exp/sequences-streams-f32",

@@ -101,8 +101,8 @@ FAULTS = {  # where it must be found -> the file, its text, and the fault
     "layer 17, attention's result": (*ATTEND, "*mask, scale * (1.2 if layer == 17 else 1), cap"),
     "layer 0, Q after RoPE": (
         "models/ops/ubatch.py",
-        "(chosen, self._positions)",
-        "(chosen, self._positions + 1)",
+        "(settings, self._positions)",
+        "(settings, self._positions + 1)",
     ),
     "layer 25, the layer's output": (
         "models/decoder.py",
