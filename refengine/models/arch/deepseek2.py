@@ -61,6 +61,27 @@ class TemperedAttention(LatentAttention):
         return q
 
 
+class Deepseek2(Decoder):
+    name = "deepseek2"
+    without_lora = (*LATENT_MATRICES, "attn_q", "attn_kv_b", "output")
+
+    @staticmethod
+    def memory(hp: Hyperparameters) -> Layout:
+        if not hp.get("attention.key_length_mla", int, 0):  # an older file
+            layers = {layer: expanded_shape(hp, layer, yarn(hp)[0]) for layer in hp.layers}
+            return {"base": AttentionShape(layers)}
+        return {"mla": AttentionShape(dict.fromkeys(hp.layers, latent_shape(hp, yarn(hp)[0])))}
+
+    def block(self, hp: Hyperparameters, layer: int) -> Block:
+        tempered = hp.get("attention.temperature_scale", float, 0.0)
+        kind: Callable[..., Mixer] = TemperedAttention if tempered else LatentAttention
+        if "mla" not in self.layout:
+            hp.refuse("an unsplit attn_kv_b and a temperature", tempered)
+            kind = ExpandedAttention
+        attention = kind(hp, layer, self.shape_of(layer), yarn(hp)[1])
+        return Block(hp, layer, self.norm, attention, feed_forward(hp, layer))
+
+
 TINY_LATENT = {
     **TRANSFORMER,
     **EXPERTS,
@@ -86,61 +107,40 @@ WIDE_LATENT = WIDE_EXPERTS | {
 # Once a rounding to Q8_K has tipped, every further layer adds to the noise.
 ONE_WIDE_LAYER = WIDE_LATENT | {"block_count": 1, "leading_dense_block_count": 0}
 V3_YARN = YARN | {"rope.scaling.yarn_log_multiplier": 0.1}
-
-
-class Deepseek2(Decoder):
-    name = "deepseek2"
-    without_lora = (*LATENT_MATRICES, "attn_q", "attn_kv_b", "output")
-    tiny = Recipe(
-        TINY_LATENT | {"expert_weights_scale": 1.0},
-        tensors=("output.weight",),
-        for_a_rounded_cache={"leading_dense_block_count": 2},
-        for_k_quants=ONE_WIDE_LAYER,
-        features={
-            "unsplit-kv-b": Feature(
-                "An older file, whose attn_kv_b is in one piece. It has an ordinary cache.",
-                {"attention.key_length_mla": 0, "attention.value_length_mla": 0}
-                | {"attention.key_length": 96, "attention.value_length": 64}
-                | {"attention.head_count_kv": 4},
-            ),
-            "lite": Feature(
-                "The smallest model, told by its 27 layers, has no low-rank query.",
-                {"block_count": 27, "attention.q_lora_rank": 0, "leading_dense_block_count": 26},
-            ),
-            "temperature": Feature(
-                "Queries sharpen with the position.",
-                {"attention.temperature_scale": 0.3, "attention.temperature_length": 8},
-            ),
-            "v3-routing": Feature(
-                "Sigmoid gates with a bias, in groups.",
-                {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 2.5}
-                | {"expert_group_count": 4, "expert_group_used_count": 2},
-                tensors=("exp_probs_b.bias",),
-            ),
-            "yarn": Feature(
-                "YaRN as DeepSeek V2 has it.",
-                YARN | {"rope.scaling.yarn_log_multiplier": 0.0707},
-                script="prompt",
-            ),
-            "yarn-shifted": Feature(
-                "YaRN as DeepSeek V3 has it, shifted. The latent part of a row must not change.",
-                V3_YARN,
-            ),
-        },
-    )
-
-    @staticmethod
-    def memory(hp: Hyperparameters) -> Layout:
-        if not hp.get("attention.key_length_mla", int, 0):  # an older file
-            layers = {layer: expanded_shape(hp, layer, yarn(hp)[0]) for layer in hp.layers}
-            return {"base": AttentionShape(layers)}
-        return {"mla": AttentionShape(dict.fromkeys(hp.layers, latent_shape(hp, yarn(hp)[0])))}
-
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        tempered = hp.get("attention.temperature_scale", float, 0.0)
-        kind: Callable[..., Mixer] = TemperedAttention if tempered else LatentAttention
-        if "mla" not in self.layout:
-            hp.refuse("an unsplit attn_kv_b and a temperature", tempered)
-            kind = ExpandedAttention
-        attention = kind(hp, layer, self.shape_of(layer), yarn(hp)[1])
-        return Block(hp, layer, self.norm, attention, feed_forward(hp, layer))
+Deepseek2.tiny = Recipe(
+    TINY_LATENT | {"expert_weights_scale": 1.0},
+    tensors=("output.weight",),
+    for_a_rounded_cache={"leading_dense_block_count": 2},
+    for_k_quants=ONE_WIDE_LAYER,
+    features={
+        "unsplit-kv-b": Feature(
+            "An older file, whose attn_kv_b is in one piece. It has an ordinary cache.",
+            {"attention.key_length_mla": 0, "attention.value_length_mla": 0}
+            | {"attention.key_length": 96, "attention.value_length": 64}
+            | {"attention.head_count_kv": 4},
+        ),
+        "lite": Feature(
+            "The smallest model, told by its 27 layers, has no low-rank query.",
+            {"block_count": 27, "attention.q_lora_rank": 0, "leading_dense_block_count": 26},
+        ),
+        "temperature": Feature(
+            "Queries sharpen with the position.",
+            {"attention.temperature_scale": 0.3, "attention.temperature_length": 8},
+        ),
+        "v3-routing": Feature(
+            "Sigmoid gates with a bias, in groups.",
+            {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 2.5}
+            | {"expert_group_count": 4, "expert_group_used_count": 2},
+            tensors=("exp_probs_b.bias",),
+        ),
+        "yarn": Feature(
+            "YaRN as DeepSeek V2 has it.",
+            YARN | {"rope.scaling.yarn_log_multiplier": 0.0707},
+            script="prompt",
+        ),
+        "yarn-shifted": Feature(
+            "YaRN as DeepSeek V3 has it, shifted. The latent part of a row must not change.",
+            V3_YARN,
+        ),
+    },
+)

@@ -9,29 +9,10 @@ from ..layers.latent import Indexer, LatentAttention, indexer_shape, latent_shap
 from ..recipe import Feature, Recipe
 from .deepseek2 import LATENT_MATRICES, ONE_WIDE_LAYER, TINY_LATENT, V3_YARN, feed_forward, yarn
 
-TINY_SPARSE = TINY_LATENT | {
-    "attention.indexer.head_count": 32,  # with few heads, many scores tie at zero
-    "attention.indexer.key_length": 64,
-    "attention.indexer.top_k": 8,
-    "expert_gating_func": 2,
-    "expert_weights_norm": True,
-    "expert_weights_scale": 2.5,
-}
-NO_CHOICES = {"leading_dense_block_count": 2, "attention.indexer.top_k": 2048}
-
 
 class Deepseek32(Decoder):
     name = "deepseek32"
     without_lora = (*LATENT_MATRICES, "indexer.attn_k", "indexer.proj", "output")
-    tiny = Recipe(
-        TINY_SPARSE | {"expert_group_count": 4, "expert_group_used_count": 2},
-        tensors=("exp_probs_b.bias",),
-        for_a_rounded_cache=NO_CHOICES,
-        for_k_quants=ONE_WIDE_LAYER,
-        features={
-            "yarn": Feature("YaRN in both attention and the indexer.", V3_YARN, script="prompt")
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -46,3 +27,21 @@ class Deepseek32(Decoder):
         indexer = Indexer(hp, layer, indexer_shape(hp, rope))
         attention = LatentAttention(hp, layer, self.shape_of(layer), sharpness, indexer)
         return Block(hp, layer, self.norm, attention, feed_forward(hp, layer))
+
+
+TINY_SPARSE = TINY_LATENT | {
+    "attention.indexer.head_count": 32,  # with few heads, many scores tie at zero
+    "attention.indexer.key_length": 64,
+    "attention.indexer.top_k": 8,
+    "expert_gating_func": 2,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 2.5,
+}
+NO_CHOICES = {"leading_dense_block_count": 2, "attention.indexer.top_k": 2048}
+Deepseek32.tiny = Recipe(
+    TINY_SPARSE | {"expert_group_count": 4, "expert_group_used_count": 2},
+    tensors=("exp_probs_b.bias",),
+    for_a_rounded_cache=NO_CHOICES,
+    for_k_quants=ONE_WIDE_LAYER,
+    features={"yarn": Feature("YaRN in both attention and the indexer.", V3_YARN, script="prompt")},
+)

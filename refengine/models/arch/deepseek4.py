@@ -87,86 +87,9 @@ class HashExperts:
         return experts.mix(ops, x, *routes)
 
 
-TINY = {
-    **COMMON,
-    **EXPERTS,
-    "block_count": 3,
-    "attention.compress_ratios": [0, CSA_RATIO, HCA_RATIO],
-    "attention.head_count": 4,
-    "attention.head_count_kv": 1,
-    "attention.key_length": 32,
-    "attention.value_length": 32,
-    "attention.q_lora_rank": 32,
-    "attention.output_group_count": 2,
-    "attention.output_lora_rank": 32,
-    "attention.sliding_window": 16,
-    "attention.indexer.head_count": 32,  # with few heads, many scores tie at zero
-    "attention.indexer.key_length": 64,
-    "attention.indexer.top_k": 3,
-    "attention.compress_rope_freq_base": 50000.0,
-    "rope.freq_base": 700.0,
-    "rope.dimension_count": 16,
-    "hyper_connection.count": 4,
-    "hyper_connection.sinkhorn_iterations": 3,
-    "hyper_connection.epsilon": 1e-3,
-    "hash_layer_count": 1,
-    "expert_shared_count": 1,
-    "expert_gating_func": SQRT_SOFTPLUS,
-    "expert_weights_norm": True,
-    "expert_weights_scale": 1.5,
-    "swiglu_clamp_exp": 1.0,
-}
-
-
 class Deepseek4(Decoder):
     name = "deepseek4"
     without_lora = "hc_attn_fn", "hc_ffn_fn", "output_hc_fn", "output"
-    tiny = Recipe(
-        TINY,
-        tensors=("output.weight",),
-        for_a_rounded_cache={
-            "attention.key_length": 128,
-            "attention.value_length": 128,
-            "attention.indexer.top_k": 2048,
-            "expert_used_count": 8,
-        },
-        features={
-            "long": Feature(
-                "Batches end before, on and after the ends of blocks, in two layers of each kind.",
-                {"block_count": 5, "attention.compress_ratios": [0, 4, 128, 4, 128]},
-                script="long",
-                context={"n_ctx": 1024, "n_ubatch": 100, "swa_full": False},
-            ),
-            "copied": Feature(
-                "Unfinished blocks are finished after a copy, a load, a checkpoint and a removal.",
-                script="long-copied",
-                context={"n_ctx": 1536, "n_seq_max": 3},
-            ),
-            "experts": Feature(
-                "Two layers route by hash, the weights are not normalized, and the shared expert "
-                "has a clamp of its own.",
-                {"hash_layer_count": 2, "expert_weights_norm": False, "swiglu_clamp_shexp": 0.5},
-                script="all-logits",
-            ),
-            "heavy-first": Feature(
-                "No layer has the window alone.",
-                {"attention.compress_ratios": [128, 4, 128]},
-                script="prompt",
-                start=120,
-            ),
-            "nextn": Feature(
-                "The file announces a block for multi-token prediction, and lacks it.",
-                {"nextn_predict_layers": 1, "attention.compress_ratios": [0, 4, 128, 0]},
-                script="prompt",
-            ),
-            "yarn": Feature(
-                "YaRN in the compressed layers alone, and with no gain.",
-                YARN | {"rope.scaling.attn_factor": 1.5},
-                script="far",
-                context={"n_ctx": 4096},
-            ),
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -216,3 +139,80 @@ class Deepseek4(Decoder):
 
     def forward(self, ops: UbatchOps) -> Activation:
         return self.head(ops, super().forward(ops))
+
+
+TINY = {
+    **COMMON,
+    **EXPERTS,
+    "block_count": 3,
+    "attention.compress_ratios": [0, CSA_RATIO, HCA_RATIO],
+    "attention.head_count": 4,
+    "attention.head_count_kv": 1,
+    "attention.key_length": 32,
+    "attention.value_length": 32,
+    "attention.q_lora_rank": 32,
+    "attention.output_group_count": 2,
+    "attention.output_lora_rank": 32,
+    "attention.sliding_window": 16,
+    "attention.indexer.head_count": 32,  # with few heads, many scores tie at zero
+    "attention.indexer.key_length": 64,
+    "attention.indexer.top_k": 3,
+    "attention.compress_rope_freq_base": 50000.0,
+    "rope.freq_base": 700.0,
+    "rope.dimension_count": 16,
+    "hyper_connection.count": 4,
+    "hyper_connection.sinkhorn_iterations": 3,
+    "hyper_connection.epsilon": 1e-3,
+    "hash_layer_count": 1,
+    "expert_shared_count": 1,
+    "expert_gating_func": SQRT_SOFTPLUS,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 1.5,
+    "swiglu_clamp_exp": 1.0,
+}
+Deepseek4.tiny = Recipe(
+    TINY,
+    tensors=("output.weight",),
+    for_a_rounded_cache={
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        "attention.indexer.top_k": 2048,
+        "expert_used_count": 8,
+    },
+    features={
+        "long": Feature(
+            "Batches end before, on and after the ends of blocks, in two layers of each kind.",
+            {"block_count": 5, "attention.compress_ratios": [0, 4, 128, 4, 128]},
+            script="long",
+            context={"n_ctx": 1024, "n_ubatch": 100, "swa_full": False},
+        ),
+        "copied": Feature(
+            "Unfinished blocks are finished after a copy, a load, a checkpoint and a removal.",
+            script="long-copied",
+            context={"n_ctx": 1536, "n_seq_max": 3},
+        ),
+        "experts": Feature(
+            "Two layers route by hash, the weights are not normalized, and the shared expert "
+            "has a clamp of its own.",
+            {"hash_layer_count": 2, "expert_weights_norm": False, "swiglu_clamp_shexp": 0.5},
+            script="all-logits",
+        ),
+        "heavy-first": Feature(
+            "No layer has the window alone.",
+            {"attention.compress_ratios": [128, 4, 128]},
+            script="prompt",
+            start=120,
+        ),
+        "nextn": Feature(
+            "The file announces a block for multi-token prediction, and lacks it.",
+            {"nextn_predict_layers": 1, "attention.compress_ratios": [0, 4, 128, 0]},
+            script="prompt",
+        ),
+        "yarn": Feature(
+            "YaRN in the compressed layers alone, and with no gain.",
+            YARN | {"rope.scaling.attn_factor": 1.5},
+            script="far",
+            context={"n_ctx": 4096},
+        ),
+    },
+)

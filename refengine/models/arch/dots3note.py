@@ -34,30 +34,6 @@ class GatedAttention(LatentAttention):
 class Dots3Note(Decoder):
     name = "dots3note"
     without_lora = (*LATENT_MATRICES, "indexer.attn_k", "indexer.proj", "output")
-    tiny = Recipe(
-        {
-            **TINY_SPARSE,
-            **SLIDING,
-            "attention.head_count": [4, 2],
-            "attention.key_length_swa": 64,
-            "attention.value_length_swa": 32,
-            "attention.kv_lora_rank_swa": 32,
-            "attention.key_length_mla_swa": 96,
-            "attention.value_length_mla_swa": 64,
-            "attention.sliding_window_pattern": [False, True],
-            "attention.indexer.types": [True, False],
-        },
-        tensors=("exp_probs_b.bias",),
-        for_a_rounded_cache=NO_CHOICES,
-        for_k_quants={
-            **WIDE_LATENT,
-            "attention.key_length_swa": 256 + 32,
-            "attention.value_length_swa": 256,
-            "attention.kv_lora_rank_swa": 256,
-            "attention.key_length_mla_swa": 256 + 32,
-            "attention.value_length_mla_swa": 128,
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -78,3 +54,29 @@ class Dots3Note(Decoder):
         sliding = layer in self.layout["swa"].layers
         attention = GatedAttention(hp, layer, self.shape_of(layer), sliding)
         return Block(hp, layer, self.norm, attention, feed_forward(hp, layer))
+
+
+Dots3Note.tiny = Recipe(
+    {
+        **TINY_SPARSE,
+        **SLIDING,
+        "attention.head_count": [4, 2],
+        "attention.key_length_swa": 64,
+        "attention.value_length_swa": 32,
+        "attention.kv_lora_rank_swa": 32,
+        "attention.key_length_mla_swa": 96,
+        "attention.value_length_mla_swa": 64,
+        "attention.sliding_window_pattern": [False, True],
+        "attention.indexer.types": [True, False],
+    },
+    tensors=("exp_probs_b.bias",),
+    for_a_rounded_cache=NO_CHOICES,
+    for_k_quants={
+        **WIDE_LATENT,
+        "attention.key_length_swa": 256 + 32,
+        "attention.value_length_swa": 256,
+        "attention.kv_lora_rank_swa": 256,
+        "attention.key_length_mla_swa": 256 + 32,
+        "attention.value_length_mla_swa": 128,
+    },
+)

@@ -38,15 +38,6 @@ class SideBySide:
 class FalconH1(Decoder):
     name = "falcon-h1"
     without_bias = ("attn_output",)
-    tiny = Recipe(
-        TRANSFORMER | WIDE_HEADS | TINY_MAMBA2,
-        features={
-            "normed-scan": Feature(
-                "The larger models norm the scan's result.",
-                tensors=("ssm_norm.weight",),
-            )
-        },
-    )
     norm = FalconNorm
 
     @staticmethod
@@ -59,3 +50,14 @@ class FalconH1(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         mixer = SideBySide(hp, layer, self.shape_of(layer))
         return Block(hp, layer, self.norm, mixer, FeedForward(hp, layer))
+
+
+FalconH1.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | TINY_MAMBA2,
+    features={
+        "normed-scan": Feature(
+            "The larger models norm the scan's result.",
+            tensors=("ssm_norm.weight",),
+        )
+    },
+)

@@ -9,15 +9,9 @@ from refengine.memory.protocol import Layout
 from ..decoder import Block
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
-from ..layers.basic import (
-    FeedForward,
-)
+from ..layers.basic import FeedForward
 from ..ops import Activation, Ops, UbatchOps
-from ..recipe import (
-    TRANSFORMER,
-    WIDE_HEADS,
-    Recipe,
-)
+from ..recipe import TRANSFORMER, WIDE_HEADS, Recipe
 from .gemma3 import Gemma3, GemmaBlock
 
 
@@ -34,9 +28,6 @@ class CappedAttention(Attention):
 
 class Gemma2(Gemma3):
     name = "gemma2"
-    tiny = Recipe(
-        TRANSFORMER | WIDE_HEADS | {"attention.sliding_window": 16, "attn_logit_softcapping": 1.5}
-    )
     default_cap = 30.0
 
     @staticmethod
@@ -47,3 +38,8 @@ class Gemma2(Gemma3):
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = CappedAttention(hp, layer, self.shape_of(layer))
         return GemmaBlock(hp, layer, attention, FeedForward(hp, layer, activation=Ops.geglu))
+
+
+Gemma2.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | {"attention.sliding_window": 16, "attn_logit_softcapping": 1.5}
+)

@@ -48,36 +48,6 @@ class GemmaBlock(Block):
 
 class Gemma3(Decoder):
     name = "gemma3"
-    tiny = Recipe(
-        TRANSFORMER | WIDE_HEADS | SLIDING | {"attention.sliding_window_pattern": 2},
-        features={
-            "as-released": Feature(
-                "One layer in six is dense, and only its RoPE is stretched. Logits are capped.",
-                {
-                    "rope.freq_base_swa": 10000.0,
-                    "block_count": 6,
-                    "attention.sliding_window_pattern": 6,
-                    "rope.scaling.type": "linear",
-                    "rope.scaling.factor": 8.0,
-                    "final_logit_softcapping": 3.0,
-                },
-            ),
-            "no-window": Feature(
-                "Without a window every layer is dense.", {"attention.sliding_window": 0}
-            ),
-            "pattern-as-a-list": Feature(
-                "The dense layer comes first.",
-                {"block_count": 3, "attention.sliding_window_pattern": [False, True, True]},
-            ),
-            "equal-split-fallback": Feature(
-                "Shared cells crowd the window's sub-cache. In order the batch does not fit; "
-                "taking turns, it does.",
-                script="crowded",
-                context={"n_ctx": 1024, "n_ubatch": 192, "n_seq_max": 4}
-                | {"kv_unified": True, "swa_full": False},
-            ),
-        },
-    )
     rounds_to = ("f16",)  # upstream looks GELU up in a table of float16 values
     default_cap = 0.0  # on the logits, if the file gives none
 
@@ -109,3 +79,35 @@ class Gemma3(Decoder):
         if self.cap:
             ops.soft_cap(logits, self.cap)
         return logits
+
+
+Gemma3.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | SLIDING | {"attention.sliding_window_pattern": 2},
+    features={
+        "as-released": Feature(
+            "One layer in six is dense, and only its RoPE is stretched. Logits are capped.",
+            {
+                "rope.freq_base_swa": 10000.0,
+                "block_count": 6,
+                "attention.sliding_window_pattern": 6,
+                "rope.scaling.type": "linear",
+                "rope.scaling.factor": 8.0,
+                "final_logit_softcapping": 3.0,
+            },
+        ),
+        "no-window": Feature(
+            "Without a window every layer is dense.", {"attention.sliding_window": 0}
+        ),
+        "pattern-as-a-list": Feature(
+            "The dense layer comes first.",
+            {"block_count": 3, "attention.sliding_window_pattern": [False, True, True]},
+        ),
+        "equal-split-fallback": Feature(
+            "Shared cells crowd the window's sub-cache. In order the batch does not fit; "
+            "taking turns, it does.",
+            script="crowded",
+            context={"n_ctx": 1024, "n_ubatch": 192, "n_seq_max": 4}
+            | {"kv_unified": True, "swa_full": False},
+        ),
+    },
+)

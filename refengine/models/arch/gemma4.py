@@ -93,40 +93,6 @@ class LayerInputs:
 class Gemma4(Gemma3):
     name = "gemma4"
     without_lora = "per_layer_token_embd", "per_layer_model_proj"
-    tiny = Recipe(
-        {
-            **TRANSFORMER,
-            **WIDE_HEADS,
-            **SLIDING,
-            "block_count": 4,
-            "attention.head_count": 2,
-            "attention.head_count_kv": [2, 1, 2, 1],
-            "attention.key_length": 128,
-            "attention.value_length": 128,
-            "attention.key_length_swa": 64,
-            "attention.value_length_swa": 64,
-            "rope.dimension_count_swa": 64,
-            "attention.sliding_window_pattern": [True, False, True, False],
-            "attention.shared_kv_layers": 2,
-            "embedding_length_per_layer_input": 32,
-            "final_logit_softcapping": 5.0,
-        },
-        tensors=("rope_freqs.weight", "attn_v.weight", "layer_output_scale.weight"),
-        # It leaves the scaling of scores to this norm. Unscaled, they magnify F16's rounding.
-        scaled_by_head=("attn_q_norm.weight",),
-        for_k_quants=WIDE_EXPERTS,
-        features={
-            "experts": Feature(
-                "Experts beside the feed-forward network, with gate and up in one tensor.",
-                EXPERTS,
-                tensors=("ffn_gate_inp.weight", "ffn_gate_up_exps.weight", "ffn_down_exps.scale"),
-            ),
-            "no-sharing": Feature(
-                "Every layer caches, and none has an embedding of its own.",
-                {"attention.shared_kv_layers": 0, "embedding_length_per_layer_input": 0},
-            ),
-        },
-    )
     default_cap = 30.0
 
     @staticmethod
@@ -169,3 +135,39 @@ class Gemma4(Gemma3):
                 ops.mul(x, self.scales[layer])
             ops.show("l_out", layer, x)
         return x
+
+
+Gemma4.tiny = Recipe(
+    {
+        **TRANSFORMER,
+        **WIDE_HEADS,
+        **SLIDING,
+        "block_count": 4,
+        "attention.head_count": 2,
+        "attention.head_count_kv": [2, 1, 2, 1],
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        "attention.key_length_swa": 64,
+        "attention.value_length_swa": 64,
+        "rope.dimension_count_swa": 64,
+        "attention.sliding_window_pattern": [True, False, True, False],
+        "attention.shared_kv_layers": 2,
+        "embedding_length_per_layer_input": 32,
+        "final_logit_softcapping": 5.0,
+    },
+    tensors=("rope_freqs.weight", "attn_v.weight", "layer_output_scale.weight"),
+    # It leaves the scaling of scores to this norm. Unscaled, they magnify F16's rounding.
+    scaled_by_head=("attn_q_norm.weight",),
+    for_k_quants=WIDE_EXPERTS,
+    features={
+        "experts": Feature(
+            "Experts beside the feed-forward network, with gate and up in one tensor.",
+            EXPERTS,
+            tensors=("ffn_gate_inp.weight", "ffn_gate_up_exps.weight", "ffn_down_exps.scale"),
+        ),
+        "no-sharing": Feature(
+            "Every layer caches, and none has an embedding of its own.",
+            {"attention.shared_kv_layers": 0, "embedding_length_per_layer_input": 0},
+        ),
+    },
+)

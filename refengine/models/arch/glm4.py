@@ -10,17 +10,9 @@ from ..layers.basic import FeedForward
 from ..recipe import QKV_BIASES, TRANSFORMER, WIDE_HEADS, Feature, Recipe
 from .gemma3 import GemmaBlock
 
-TINY_GLM = TRANSFORMER | WIDE_HEADS | {"rope.dimension_count": 32}
-VISION = Feature(
-    "The text of a vision model, with M-RoPE.",
-    {"rope.dimension_sections": [4, 4, 4, 4]},
-    script="far",
-)
-
 
 class Glm4(Decoder):
     name = "glm4"
-    tiny = Recipe(TINY_GLM, tensors=QKV_BIASES, features={"m-rope": VISION})
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -30,3 +22,12 @@ class Glm4(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = Attention(hp, layer, self.shape_of(layer))
         return GemmaBlock(hp, layer, attention, FeedForward(hp, layer, fused=True))
+
+
+TINY_GLM = TRANSFORMER | WIDE_HEADS | {"rope.dimension_count": 32}
+VISION = Feature(
+    "The text of a vision model, with M-RoPE.",
+    {"rope.dimension_sections": [4, 4, 4, 4]},
+    script="far",
+)
+Glm4.tiny = Recipe(TINY_GLM, tensors=QKV_BIASES, features={"m-rope": VISION})

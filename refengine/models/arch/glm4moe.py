@@ -14,21 +14,6 @@ from .glm4 import TINY_GLM, VISION
 
 class Glm4Moe(Decoder):
     name = "glm4moe"
-    tiny = Recipe(
-        TINY_GLM
-        | EXPERTS
-        | {"leading_dense_block_count": 1, "expert_shared_count": 1}
-        | {"expert_weights_norm": True, "expert_weights_scale": 2.5},
-        tensors=(*QKV_BIASES, "exp_probs_b.bias"),
-        for_a_rounded_cache=ALL_EXPERTS,
-        features={
-            "m-rope": VISION,
-            "normed-heads": Feature(
-                "The larger models norm Q and K.",
-                tensors=("attn_q_norm.weight", "attn_k_norm.weight"),
-            ),
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -45,3 +30,20 @@ class Glm4Moe(Decoder):
             feed_forward = Experts(hp, layer, n_shared=n_shared, **gating(hp, default=SIGMOID))
         attention = kind(hp, layer, self.shape_of(layer))
         return Block(hp, layer, self.norm, attention, feed_forward, "post_attention_norm")
+
+
+Glm4Moe.tiny = Recipe(
+    TINY_GLM
+    | EXPERTS
+    | {"leading_dense_block_count": 1, "expert_shared_count": 1}
+    | {"expert_weights_norm": True, "expert_weights_scale": 2.5},
+    tensors=(*QKV_BIASES, "exp_probs_b.bias"),
+    for_a_rounded_cache=ALL_EXPERTS,
+    features={
+        "m-rope": VISION,
+        "normed-heads": Feature(
+            "The larger models norm Q and K.",
+            tensors=("attn_q_norm.weight", "attn_k_norm.weight"),
+        ),
+    },
+)

@@ -14,21 +14,6 @@ from ..recipe import HEADS_OF_64, Recipe
 class Gpt2(Decoder):
     name = "gpt2"
     without_lora = ("position_embd",)
-    tiny = Recipe(
-        HEADS_OF_64
-        | {
-            "attention.head_count_kv": 2,
-            "attention.layer_norm_epsilon": 1e-5,
-            "context_length": 1024,
-        },
-        tensors=(
-            "attn_qkv.weight",
-            "attn_qkv.bias",
-            "attn_output.bias",
-            "ffn_up.bias",
-            "ffn_down.bias",
-        ),
-    )
     norm = LayerNorm
     rounds_to = ("f16",)  # upstream looks GELU up in a table of float16 values
 
@@ -49,3 +34,20 @@ class Gpt2(Decoder):
         x = self.embedding(ops, ops.token_ids)
         ops.add(x, self.positions(ops, ops.positions))
         return x
+
+
+Gpt2.tiny = Recipe(
+    HEADS_OF_64
+    | {
+        "attention.head_count_kv": 2,
+        "attention.layer_norm_epsilon": 1e-5,
+        "context_length": 1024,
+    },
+    tensors=(
+        "attn_qkv.weight",
+        "attn_qkv.bias",
+        "attn_output.bias",
+        "ffn_up.bias",
+        "ffn_down.bias",
+    ),
+)

@@ -39,17 +39,6 @@ class AttentionWithSinks(Attention):
 
 class GptOss(Decoder):
     name = "gpt-oss"
-    tiny = Recipe(
-        TRANSFORMER | WIDE_HEADS | SLIDING | EXPERTS,
-        tensors=(
-            *QKV_BIASES,
-            *(f"ffn_{part}.bias" for part in ("gate_inp", "gate_exps", "up_exps", "down_exps")),
-            "attn_output.bias",
-            "output.weight",
-        ),
-        for_a_rounded_cache=ALL_EXPERTS,
-        features={"yarn": Feature("YaRN, on the sliding layers too.", YARN, script="far")},
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -62,3 +51,16 @@ class GptOss(Decoder):
         routing: dict[str, Any] = {"softmax": True, "normalize": True, "by_logit": True}
         experts = Experts(hp, layer, activation=oss_swiglu, **routing)
         return Block(hp, layer, self.norm, attention, experts, "post_attention_norm")
+
+
+GptOss.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | SLIDING | EXPERTS,
+    tensors=(
+        *QKV_BIASES,
+        *(f"ffn_{part}.bias" for part in ("gate_inp", "gate_exps", "up_exps", "down_exps")),
+        "attn_output.bias",
+        "output.weight",
+    ),
+    for_a_rounded_cache=ALL_EXPERTS,
+    features={"yarn": Feature("YaRN, on the sliding layers too.", YARN, script="far")},
+)

@@ -13,13 +13,6 @@ from ..layers.experts import dense_or_experts
 from ..ops import Activation, Ops, UbatchOps
 from ..recipe import ALL_EXPERTS, MIXTRAL, TRANSFORMER, WIDE_HEADS, Feature, Recipe
 
-TINY_SCALES = {
-    "embedding_scale": 3.0,
-    "attention.scale": 0.07,
-    "residual_scale": 0.6,
-    "logit_scale": 4.0,
-}
-
 
 def granite_rope(hp: Hyperparameters) -> Rope | None:
     """Files say that they have no RoPE by this otherwise unused key."""
@@ -29,7 +22,6 @@ def granite_rope(hp: Hyperparameters) -> Rope | None:
 
 class Granite(Decoder):
     name = "granite"
-    tiny = Recipe(TRANSFORMER | WIDE_HEADS | TINY_SCALES)
     permuted_heads = True
 
     @staticmethod
@@ -68,22 +60,27 @@ class Granite(Decoder):
 
 class GraniteMoe(Granite):
     name = "granitemoe"
-    tiny = Recipe(
-        TRANSFORMER
-        | WIDE_HEADS
-        | TINY_SCALES
-        | MIXTRAL
-        | {"expert_shared_feed_forward_length": 64},
-        for_a_rounded_cache=ALL_EXPERTS,
-        features={
-            "always-rope": Feature(
-                "Unlike its relatives, it ignores the key that turns RoPE off.",
-                {"rope.scaling.finetuned": False},
-            )
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         rope = hp.rope(neox=False, factors=True)
         return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+
+
+TINY_SCALES = {
+    "embedding_scale": 3.0,
+    "attention.scale": 0.07,
+    "residual_scale": 0.6,
+    "logit_scale": 4.0,
+}
+Granite.tiny = Recipe(TRANSFORMER | WIDE_HEADS | TINY_SCALES)
+GraniteMoe.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | TINY_SCALES | MIXTRAL | {"expert_shared_feed_forward_length": 64},
+    for_a_rounded_cache=ALL_EXPERTS,
+    features={
+        "always-rope": Feature(
+            "Unlike its relatives, it ignores the key that turns RoPE off.",
+            {"rope.scaling.finetuned": False},
+        )
+    },
+)

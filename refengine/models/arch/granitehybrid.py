@@ -12,16 +12,6 @@ from .mamba2 import TINY_MAMBA2, GroupedScan, mamba2_states
 
 class GraniteHybrid(Granite):
     name = "granitehybrid"
-    tiny = Recipe(
-        TRANSFORMER | WIDE_HEADS | TINY_MAMBA2 | TINY_SCALES | {"attention.head_count_kv": [0, 2]},
-        features={
-            "as-released": Feature(
-                "No RoPE, and experts beside a shared one.",
-                MIXTRAL
-                | {"rope.scaling.finetuned": False, "expert_shared_feed_forward_length": 64},
-            )
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -33,3 +23,14 @@ class GraniteHybrid(Granite):
         if layer in self.layout["recurrent"].layers:
             return GroupedScan(hp, layer)
         return super().mixer(hp, layer)
+
+
+GraniteHybrid.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | TINY_MAMBA2 | TINY_SCALES | {"attention.head_count_kv": [0, 2]},
+    features={
+        "as-released": Feature(
+            "No RoPE, and experts beside a shared one.",
+            MIXTRAL | {"rope.scaling.finetuned": False, "expert_shared_feed_forward_length": 64},
+        )
+    },
+)

@@ -31,17 +31,6 @@ class ShortConvolution:
 
 class Lfm2(Decoder):
     name = "lfm2"
-    tiny = Recipe(
-        {
-            **TRANSFORMER,
-            "block_count": 3,
-            "embedding_length": 128,
-            "attention.head_count": 2,
-            "attention.head_count_kv": [0, 1, 0],
-            "shortconv.l_cache": 3,
-        },
-        variants={"window": {"attention.sliding_window": 16}},
-    )
     rolls_back = True
     output_norm_name = "token_embd_norm"  # despite the name
 
@@ -69,3 +58,16 @@ class Lfm2(Decoder):
 
     def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
         return FeedForward(hp, layer)
+
+
+Lfm2.tiny = Recipe(
+    {
+        **TRANSFORMER,
+        "block_count": 3,
+        "embedding_length": 128,
+        "attention.head_count": 2,
+        "attention.head_count_kv": [0, 1, 0],
+        "shortconv.l_cache": 3,
+    },
+    variants={"window": {"attention.sliding_window": 16}},
+)

@@ -12,11 +12,6 @@ from .lfm2 import Lfm2
 
 class Lfm2Moe(Lfm2):
     name = "lfm2moe"
-    tiny = Recipe(
-        {**Lfm2.tiny.metadata, **EXPERTS, "leading_dense_block_count": 1, "expert_gating_func": 2},
-        tensors=("exp_probs_b.bias",),
-        for_a_rounded_cache=ALL_EXPERTS,
-    )
 
     @staticmethod
     def window(hp: Hyperparameters) -> Window:
@@ -28,3 +23,10 @@ class Lfm2Moe(Lfm2):
         routing = gating(hp)
         routing.update(normalize=True, scale=1.0)  # whatever the file says
         return Experts(hp, layer, **routing)
+
+
+Lfm2Moe.tiny = Recipe(
+    {**Lfm2.tiny.metadata, **EXPERTS, "leading_dense_block_count": 1, "expert_gating_func": 2},
+    tensors=("exp_probs_b.bias",),
+    for_a_rounded_cache=ALL_EXPERTS,
+)

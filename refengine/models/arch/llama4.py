@@ -33,24 +33,6 @@ class Llama4Attention(Attention):
 
 class Llama4(Decoder):
     name = "llama4"
-    tiny = Recipe(
-        TRANSFORMER | WIDE_HEADS | EXPERTS | {"block_count": 4, "interleave_moe_layer_step": 2},
-        start=CHUNK - 12,
-        for_a_rounded_cache={"expert_used_count": 8},
-        for_k_quants=WIDE_EXPERTS,
-        features={
-            "maverick": Feature(
-                "With 128 experts, queries and keys are not normed.",
-                {"expert_count": 128, "expert_used_count": 1},
-            ),
-            "rope-factors": Feature(
-                "RoPE factors, and the temperature of the third chunk.",
-                {"rope.freq_base": 500000.0},
-                tensors=("rope_freqs.weight",),
-                start=2 * CHUNK - 9,
-            ),
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -69,3 +51,23 @@ class Llama4(Decoder):
             feed_forward = FeedForward(hp, layer)
         attention = Llama4Attention(hp, layer, self.shape_of(layer))
         return Block(hp, layer, self.norm, attention, feed_forward)
+
+
+Llama4.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | EXPERTS | {"block_count": 4, "interleave_moe_layer_step": 2},
+    start=CHUNK - 12,
+    for_a_rounded_cache={"expert_used_count": 8},
+    for_k_quants=WIDE_EXPERTS,
+    features={
+        "maverick": Feature(
+            "With 128 experts, queries and keys are not normed.",
+            {"expert_count": 128, "expert_used_count": 1},
+        ),
+        "rope-factors": Feature(
+            "RoPE factors, and the temperature of the third chunk.",
+            {"rope.freq_base": 500000.0},
+            tensors=("rope_freqs.weight",),
+            start=2 * CHUNK - 9,
+        ),
+    },
+)

@@ -61,18 +61,8 @@ class SelectiveScan:
         return self.output(ops, ops.swiglu(gate, y))
 
 
-TINY_SSM = COMMON | {"ssm.conv_kernel": 4, "ssm.inner_size": 128, "ssm.state_size": 16}
-
-
 class Mamba(Decoder):
     name = "mamba"
-    tiny = Recipe(
-        TINY_SSM | {"ssm.time_step_rank": 8},
-        tensors=("ssm_dt.bias",),
-        features={
-            "falcon": Feature("The time step, B and C are normed.", {"ssm.dt_b_c_rms": True})
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -83,3 +73,11 @@ class Mamba(Decoder):
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         return Block(hp, layer, self.norm, SelectiveScan(hp, layer), feed_forward=None)
+
+
+TINY_SSM = COMMON | {"ssm.conv_kernel": 4, "ssm.inner_size": 128, "ssm.state_size": 16}
+Mamba.tiny = Recipe(
+    TINY_SSM | {"ssm.time_step_rank": 8},
+    tensors=("ssm_dt.bias",),
+    features={"falcon": Feature("The time step, B and C are normed.", {"ssm.dt_b_c_rms": True})},
+)

@@ -72,15 +72,8 @@ class GroupedScan:
         return self.output(ops, y.reshape(n_tokens, -1))
 
 
-TINY_MAMBA2 = TINY_SSM | {"ssm.time_step_rank": 4, "ssm.group_count": 2}
-
-
 class Mamba2(Decoder):
     name = "mamba2"
-    tiny = Recipe(
-        TINY_MAMBA2,
-        features={"one-group": Feature("All heads share B and C.", {"ssm.group_count": 1})},
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -88,3 +81,10 @@ class Mamba2(Decoder):
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         return Block(hp, layer, self.norm, GroupedScan(hp, layer), feed_forward=None)
+
+
+TINY_MAMBA2 = TINY_SSM | {"ssm.time_step_rank": 4, "ssm.group_count": 2}
+Mamba2.tiny = Recipe(
+    TINY_MAMBA2,
+    features={"one-group": Feature("All heads share B and C.", {"ssm.group_count": 1})},
+)

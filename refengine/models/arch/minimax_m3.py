@@ -56,34 +56,8 @@ class BlockSparseAttention(NormedAttention):
         return ops.attend_to_blocks(self.layer, q, self.scale, (index_q, index_k), self.sizes)
 
 
-def _sparse(
-    about: str, script: FeatureScript = "prompt-shifted", start: int = 0, **indexer: int
-) -> Feature:
-    metadata = ALL_EXPERTS | {f"attention.indexer.{key}": value for key, value in indexer.items()}
-    about = f"Upstream picks blocks only with flash attention. {about}"
-    return Feature(about, metadata, script=script, start=start, context={"flash_attn": True})
-
-
 class MinimaxM3(Decoder):
     name = "minimax-m3"
-    tiny = Recipe(
-        TRANSFORMER
-        | WIDE_HEADS
-        | EXPERTS
-        | {"rope.dimension_count": 32, "leading_dense_block_count": 1, "expert_shared_count": 1}
-        | {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 2.0}
-        | {"attention.indexer.head_count": 2, "attention.indexer.key_length": 64}
-        | {"attention.indexer.block_size": 4, "attention.indexer.local_blocks": 1}
-        | {"attention.indexer.top_k": 3},
-        tensors=("exp_probs_b.bias", "output.weight"),
-        for_a_rounded_cache=ALL_EXPERTS | {"attention.indexer.top_k": 2048},
-        features={
-            "sparse": _sparse("Three of six are read."),
-            "sparse-from-mid-block": _sparse("Blocks go by position, not by cell.", start=102),
-            "two-local-blocks": _sparse("The latest two are always read.", local_blocks=2),
-            "sparse-far-shift": _sparse("Picks follow a long shift.", "far-shifted", block_size=1),
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -109,3 +83,31 @@ class MinimaxM3(Decoder):
                 hp, layer, n_shared=n_shared, activation=oss_swiglu, **gating(hp)
             )
         return Block(hp, layer, self.norm, kind(hp, layer, self.shape_of(layer)), feed_forward)
+
+
+def _sparse(
+    about: str, script: FeatureScript = "prompt-shifted", start: int = 0, **indexer: int
+) -> Feature:
+    metadata = ALL_EXPERTS | {f"attention.indexer.{key}": value for key, value in indexer.items()}
+    about = f"Upstream picks blocks only with flash attention. {about}"
+    return Feature(about, metadata, script=script, start=start, context={"flash_attn": True})
+
+
+MinimaxM3.tiny = Recipe(
+    TRANSFORMER
+    | WIDE_HEADS
+    | EXPERTS
+    | {"rope.dimension_count": 32, "leading_dense_block_count": 1, "expert_shared_count": 1}
+    | {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 2.0}
+    | {"attention.indexer.head_count": 2, "attention.indexer.key_length": 64}
+    | {"attention.indexer.block_size": 4, "attention.indexer.local_blocks": 1}
+    | {"attention.indexer.top_k": 3},
+    tensors=("exp_probs_b.bias", "output.weight"),
+    for_a_rounded_cache=ALL_EXPERTS | {"attention.indexer.top_k": 2048},
+    features={
+        "sparse": _sparse("Three of six are read."),
+        "sparse-from-mid-block": _sparse("Blocks go by position, not by cell.", start=102),
+        "two-local-blocks": _sparse("The latest two are always read.", local_blocks=2),
+        "sparse-far-shift": _sparse("Picks follow a long shift.", "far-shifted", block_size=1),
+    },
+)

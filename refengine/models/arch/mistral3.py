@@ -29,18 +29,6 @@ class TemperedAttention(Attention):
 
 class Mistral3(Decoder):
     name = "mistral3"
-    tiny = Recipe(
-        TRANSFORMER | WIDE_HEADS,
-        features={
-            "as-released": Feature(
-                "YaRN with its own ramp and gain, and a temperature.",
-                YARN
-                | {"rope.scaling.yarn_beta_fast": 16.0, "rope.scaling.yarn_beta_slow": 2.0}
-                | {"rope.scaling.yarn_log_multiplier": 0.7, "attention.temperature_scale": 0.3},
-                script="far",
-            )
-        },
-    )
     permuted_heads = True
 
     @staticmethod
@@ -66,3 +54,17 @@ class Mistral3(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = TemperedAttention(hp, layer, self.shape_of(layer))
         return Block(hp, layer, self.norm, attention, dense_or_experts(hp, layer))
+
+
+Mistral3.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS,
+    features={
+        "as-released": Feature(
+            "YaRN with its own ramp and gain, and a temperature.",
+            YARN
+            | {"rope.scaling.yarn_beta_fast": 16.0, "rope.scaling.yarn_beta_slow": 2.0}
+            | {"rope.scaling.yarn_log_multiplier": 0.7, "attention.temperature_scale": 0.3},
+            script="far",
+        )
+    },
+)

@@ -20,17 +20,6 @@ def _n_ff(hp: Hyperparameters, layer: int) -> int:
 class NemotronH(Decoder):
     name = "nemotron_h"
     rolls_back = True
-    tiny = Recipe(
-        TRANSFORMER
-        | WIDE_HEADS
-        | TINY_MAMBA2
-        | {
-            "block_count": 3,
-            "attention.head_count_kv": [0, 2, 0],
-            "feed_forward_length": [0, 0, 96],
-        }
-        | {"attention.layer_norm_epsilon": 1e-5},
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -62,9 +51,22 @@ class NemotronH(Decoder):
 
 class NemotronHMoe(NemotronH):
     name = "nemotron_h_moe"
-    tiny = Recipe(
-        {**NemotronH.tiny.metadata, **EXPERTS, "expert_shared_feed_forward_length": 64}
-        | {"expert_weights_norm": True, "expert_weights_scale": 2.5},
-        tensors=("exp_probs_b.bias",),
-        for_a_rounded_cache=ALL_EXPERTS,
-    )
+
+
+NemotronH.tiny = Recipe(
+    TRANSFORMER
+    | WIDE_HEADS
+    | TINY_MAMBA2
+    | {
+        "block_count": 3,
+        "attention.head_count_kv": [0, 2, 0],
+        "feed_forward_length": [0, 0, 96],
+    }
+    | {"attention.layer_norm_epsilon": 1e-5},
+)
+NemotronHMoe.tiny = Recipe(
+    {**NemotronH.tiny.metadata, **EXPERTS, "expert_shared_feed_forward_length": 64}
+    | {"expert_weights_norm": True, "expert_weights_scale": 2.5},
+    tensors=("exp_probs_b.bias",),
+    for_a_rounded_cache=ALL_EXPERTS,
+)

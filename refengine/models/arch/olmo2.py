@@ -48,17 +48,6 @@ class PostNormBlock:
 
 class Olmo2(Decoder):
     name = "olmo2"
-    tiny = Recipe(
-        HEADS_OF_64,
-        tensors=("output.weight",),
-        features={
-            "window": Feature(
-                "Three layers in four slide, and only the fourth has YaRN.",
-                YARN | {"block_count": 4, "attention.sliding_window": 8},
-                script="far",
-            )
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -69,3 +58,16 @@ class Olmo2(Decoder):
 
     def block(self, hp: Hyperparameters, layer: int) -> Layer:
         return PostNormBlock(hp, layer, self.shape_of(layer))
+
+
+Olmo2.tiny = Recipe(
+    HEADS_OF_64,
+    tensors=("output.weight",),
+    features={
+        "window": Feature(
+            "Three layers in four slide, and only the fourth has YaRN.",
+            YARN | {"block_count": 4, "attention.sliding_window": 8},
+            script="far",
+        )
+    },
+)

@@ -13,15 +13,6 @@ from ..recipe import HEADS_OF_64, LONGROPE, Feature, Recipe
 
 class Phi3(Decoder):
     name = "phi3"
-    tiny = Recipe(
-        HEADS_OF_64,
-        tensors=("attn_qkv.weight",),
-        features={
-            "short-factors": replace(LONGROPE, context={"n_ctx": 256}),
-            "long-factors": replace(LONGROPE, context={"n_ctx": 1024}),
-            "partial-rope": Feature("Only some values are rotated.", {"rope.dimension_count": 48}),
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -30,3 +21,14 @@ class Phi3(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = Attention(hp, layer, self.shape_of(layer))
         return Block(hp, layer, self.norm, attention, FeedForward(hp, layer, fused=True))
+
+
+Phi3.tiny = Recipe(
+    HEADS_OF_64,
+    tensors=("attn_qkv.weight",),
+    features={
+        "short-factors": replace(LONGROPE, context={"n_ctx": 256}),
+        "long-factors": replace(LONGROPE, context={"n_ctx": 1024}),
+        "partial-rope": Feature("Only some values are rotated.", {"rope.dimension_count": 48}),
+    },
+)

@@ -9,12 +9,9 @@ from ..layers.attention import Attention
 from ..layers.basic import FeedForward
 from ..recipe import TRANSFORMER, Recipe
 
-TINY = TRANSFORMER | {"embedding_length": 256}  # for heads of 64
-
 
 class Qwen2(Decoder):
     name = "qwen2"
-    tiny = Recipe(TINY, tensors=("attn_q.bias", "attn_k.bias", "attn_v.bias"))
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -24,3 +21,7 @@ class Qwen2(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = Attention(hp, layer, self.shape_of(layer))
         return Block(hp, layer, self.norm, attention, FeedForward(hp, layer))
+
+
+TINY = TRANSFORMER | {"embedding_length": 256}  # for heads of 64
+Qwen2.tiny = Recipe(TINY, tensors=("attn_q.bias", "attn_k.bias", "attn_v.bias"))

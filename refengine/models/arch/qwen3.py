@@ -12,14 +12,6 @@ from ..recipe import TRANSFORMER, WIDE_HEADS, YARN, Feature, Recipe
 
 class Qwen3(Decoder):
     name = "qwen3"
-    tiny = Recipe(
-        TRANSFORMER | WIDE_HEADS,
-        features={
-            "own-output-and-yarn": Feature(
-                "An output matrix of its own, and YaRN.", YARN, ("output.weight",), script="prompt"
-            )
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -29,3 +21,13 @@ class Qwen3(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = NormedAttention(hp, layer, self.shape_of(layer))
         return Block(hp, layer, self.norm, attention, FeedForward(hp, layer))
+
+
+Qwen3.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS,
+    features={
+        "own-output-and-yarn": Feature(
+            "An output matrix of its own, and YaRN.", YARN, ("output.weight",), script="prompt"
+        )
+    },
+)

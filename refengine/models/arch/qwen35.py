@@ -14,21 +14,6 @@ from ..layers.delta_net import DeltaNet, delta_net_memory, joined_or_apart
 from ..ops import Activation, Selection, UbatchOps
 from ..recipe import TRANSFORMER, WIDE_HEADS, Feature, Recipe
 
-TINY_HYBRID = {
-    **TRANSFORMER,
-    **WIDE_HEADS,
-    "block_count": 3,
-    "full_attention_interval": 2,
-    "rope.dimension_count": 16,
-    "ssm.conv_kernel": 4,
-    "ssm.state_size": 32,
-    "ssm.group_count": 2,
-    "ssm.time_step_rank": 4,
-    "ssm.inner_size": 128,
-}
-SECTIONS = {"rope.dimension_sections": [3, 3, 2, 0]}
-JOINED = "attn_qkv_gate.weight", "ssm_beta_alpha.weight"
-
 
 class GatedAttention:
     """Q's matrix also gives a gate for each head, which scales what the head has read."""
@@ -65,25 +50,6 @@ class GatedAttention:
 
 class Qwen35(Decoder):
     name = "qwen35"
-    tiny = Recipe(
-        TINY_HYBRID | SECTIONS,
-        features={
-            "joined-projections": Feature(
-                "DeltaNet's four input matrices as two tensors, and an output matrix.",
-                tensors=(*JOINED, "output.weight"),
-                script="prompt",
-            ),
-            "listed-layers": Feature(
-                "A flag for each layer, and a last block that predicts a further token.",
-                {
-                    "block_count": 4,
-                    "nextn_predict_layers": 1,
-                    "attention.recurrent_layers": [False, True, True, False],
-                },
-                script="prompt",
-            ),
-        },
-    )
     rolls_back = True
     delta_net = DeltaNet
 
@@ -108,3 +74,38 @@ class Qwen35(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Layer:
         parts = self.mixer(hp, layer), self.feed_forward(hp, layer)
         return Block(hp, layer, self.norm, *parts, ffn_norm_name="post_attention_norm")
+
+
+TINY_HYBRID = {
+    **TRANSFORMER,
+    **WIDE_HEADS,
+    "block_count": 3,
+    "full_attention_interval": 2,
+    "rope.dimension_count": 16,
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 32,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 4,
+    "ssm.inner_size": 128,
+}
+SECTIONS = {"rope.dimension_sections": [3, 3, 2, 0]}
+JOINED = "attn_qkv_gate.weight", "ssm_beta_alpha.weight"
+Qwen35.tiny = Recipe(
+    TINY_HYBRID | SECTIONS,
+    features={
+        "joined-projections": Feature(
+            "DeltaNet's four input matrices as two tensors, and an output matrix.",
+            tensors=(*JOINED, "output.weight"),
+            script="prompt",
+        ),
+        "listed-layers": Feature(
+            "A flag for each layer, and a last block that predicts a further token.",
+            {
+                "block_count": 4,
+                "nextn_predict_layers": 1,
+                "attention.recurrent_layers": [False, True, True, False],
+            },
+            script="prompt",
+        ),
+    },
+)

@@ -3,22 +3,12 @@
 from ..decoder import PerToken
 from ..hyperparameters import Hyperparameters
 from ..layers.experts import Experts
-from ..recipe import EXPERTS, WIDE_EXPERTS, Recipe
+from ..recipe import ALL_EXPERTS, EXPERTS, WIDE_EXPERTS, Recipe
 from .qwen35 import SECTIONS, TINY_HYBRID, Qwen35
-
-TINY_MOE = TINY_HYBRID | EXPERTS | {"expert_shared_feed_forward_length": 64}
-WIDE_MOE = WIDE_EXPERTS | {"expert_shared_feed_forward_length": 256}
-EVERY_EXPERT = {"expert_used_count": 8}
 
 
 class Qwen35Moe(Qwen35):
     name = "qwen35moe"
-    tiny = Recipe(
-        TINY_MOE | SECTIONS,
-        for_a_rounded_cache=EVERY_EXPERT,
-        for_k_quants=WIDE_MOE,
-        tensors=("ffn_gate_up_exps.weight",),  # qwen3next's tiny model has them apart
-    )
 
     def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
         n_ff = hp.of_layer("expert_feed_forward_length", layer, default=0, least=0)
@@ -30,3 +20,13 @@ class Qwen35Moe(Qwen35):
         return Experts(
             hp, layer, n_ff, n_ff_shared=n_ff_shared, shared_gate=True, softmax=True, normalize=True
         )
+
+
+TINY_MOE = TINY_HYBRID | EXPERTS | {"expert_shared_feed_forward_length": 64}
+WIDE_MOE = WIDE_EXPERTS | {"expert_shared_feed_forward_length": 256}
+Qwen35Moe.tiny = Recipe(
+    TINY_MOE | SECTIONS,
+    for_a_rounded_cache=ALL_EXPERTS,
+    for_k_quants=WIDE_MOE,
+    tensors=("ffn_gate_up_exps.weight",),  # qwen3next's tiny model has them apart
+)

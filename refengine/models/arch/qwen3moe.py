@@ -10,13 +10,15 @@ from .qwen3 import Qwen3
 
 class Qwen3Moe(Qwen3):
     name = "qwen3moe"
-    tiny = Recipe(
-        TRANSFORMER | WIDE_HEADS | EXPERTS,
-        for_a_rounded_cache={"expert_used_count": 8},
-        for_k_quants=WIDE_EXPERTS,
-    )
 
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = NormedAttention(hp, layer, self.shape_of(layer))
         experts = Experts(hp, layer, softmax=True, normalize=True)
         return Block(hp, layer, self.norm, attention, experts)
+
+
+Qwen3Moe.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | EXPERTS,
+    for_a_rounded_cache={"expert_used_count": 8},
+    for_k_quants=WIDE_EXPERTS,
+)

@@ -9,8 +9,8 @@ from ..hyperparameters import Hyperparameters
 from ..layers.basic import Linears
 from ..layers.delta_net import DeltaNet
 from ..ops import Activation, Ops
-from ..recipe import Feature, Recipe
-from .qwen35moe import EVERY_EXPERT, TINY_MOE, WIDE_MOE, Qwen35Moe
+from ..recipe import ALL_EXPERTS, Feature, Recipe
+from .qwen35moe import TINY_MOE, WIDE_MOE, Qwen35Moe
 
 
 class GroupedDeltaNet(DeltaNet):
@@ -46,20 +46,22 @@ class GroupedDeltaNet(DeltaNet):
 
 class Qwen3Next(Qwen35Moe):
     name = "qwen3next"
-    tiny = Recipe(
-        TINY_MOE,
-        for_a_rounded_cache=EVERY_EXPERT,
-        for_k_quants=WIDE_MOE,
-        features={
-            "split-projections": Feature(
-                "Q, K and V apart from their gate, as in newer files, and an output matrix.",
-                tensors=("attn_gate.weight", "output.weight"),
-            )
-        },
-    )
     rolls_back = False
     delta_net = GroupedDeltaNet
 
     @staticmethod
     def rope(hp: Hyperparameters) -> Rope:
         return hp.rope(neox=True)
+
+
+Qwen3Next.tiny = Recipe(
+    TINY_MOE,
+    for_a_rounded_cache=ALL_EXPERTS,
+    for_k_quants=WIDE_MOE,
+    features={
+        "split-projections": Feature(
+            "Q, K and V apart from their gate, as in newer files, and an output matrix.",
+            tensors=("attn_gate.weight", "output.weight"),
+        )
+    },
+)

@@ -11,7 +11,6 @@ from .qwen3moe import Qwen3Moe
 
 class Qwen3Vl(Qwen3):
     name = "qwen3vl"
-    tiny = Recipe(TRANSFORMER | WIDE_HEADS | MROPE)
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -21,5 +20,10 @@ class Qwen3Vl(Qwen3):
 
 class Qwen3VlMoe(Qwen3Moe):
     name = "qwen3vlmoe"
-    tiny = Recipe(TRANSFORMER | WIDE_HEADS | MROPE | EXPERTS, for_a_rounded_cache=ALL_EXPERTS)
     memory = staticmethod(Qwen3Vl.memory)
+
+
+Qwen3Vl.tiny = Recipe(TRANSFORMER | WIDE_HEADS | MROPE)
+Qwen3VlMoe.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | MROPE | EXPERTS, for_a_rounded_cache=ALL_EXPERTS
+)

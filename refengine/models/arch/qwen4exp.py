@@ -22,9 +22,9 @@ from ..layers.hyper_streams import HyperConnection, StreamMean, count_streams, t
 from ..layers.ngram_embedding import NgramEmbedding, ngram_size, ple_conv_shape
 from ..ops import Activation, Ops, Selection, UbatchOps
 from ..ops.pooled import select_blocks
-from ..recipe import Feature, Recipe
+from ..recipe import ALL_EXPERTS, Feature, Recipe
 from .qwen35 import JOINED, SECTIONS, GatedAttention
-from .qwen35moe import EVERY_EXPERT, TINY_MOE, Qwen35Moe
+from .qwen35moe import TINY_MOE, Qwen35Moe
 
 
 def _ratio(hp: Hyperparameters, layer: int) -> int:
@@ -69,46 +69,6 @@ class SparseAttention(GatedAttention):
 class Qwen4Exp(Qwen35Moe):
     name = "qwen4exp"
     without_bias = "attn_q", "attn_k", "attn_v"
-    tiny = Recipe(
-        {
-            **TINY_MOE,
-            **SECTIONS,
-            "hyper_connection.count": 3,
-            "hyper_connection.low_rank": 32,
-            "attention.compress_ratios": [0, 4, 0],
-            "attention.indexer.head_count": 32,
-            "attention.indexer.key_length": 32,
-            "attention.indexer.top_k": 8,
-            "embedding_length_per_layer_input": 16,
-            "ple.layers": [0],
-            "ple.ngram_size": 3,
-            "ple.heads_per_ngram": 2,
-            "ple.conv_kernel": 3,
-            "ple.eos_token_id": 7,
-            "ple.layer_multipliers": [2147483629, 1000000007, 998244353],
-            "ple.head_offsets": [0, 53, 112, 173],
-            "ple.head_vocab_sizes": [53, 59, 61, 67],
-        },
-        for_a_rounded_cache=EVERY_EXPERT | {"attention.indexer.top_k": 2048},
-        features={
-            "joined-projections": Feature(
-                "Matrices with one input as one tensor, a scaled n-gram table, an output matrix.",
-                tensors=(
-                    *JOINED,
-                    "hc_attn_down_inject.weight",
-                    "hc_ffn_down_inject.weight",
-                    "per_layer_token_embd.scale",
-                    "output.weight",
-                ),
-                script="prompt",
-            ),
-            "dense-layer": Feature(
-                "One layer of attention reads every cell, and the other picks blocks of two.",
-                {"block_count": 4, "attention.compress_ratios": [0, 2, 0, 0], "ple.layers": [2]},
-                script="prompt",
-            ),
-        },
-    )
     norm, output_norm_name = StreamMean, "output_hc"
     delta_net = SigmoidDeltaNet
 
@@ -157,3 +117,45 @@ class Qwen4Exp(Qwen35Moe):
             return x
 
         return run
+
+
+Qwen4Exp.tiny = Recipe(
+    {
+        **TINY_MOE,
+        **SECTIONS,
+        "hyper_connection.count": 3,
+        "hyper_connection.low_rank": 32,
+        "attention.compress_ratios": [0, 4, 0],
+        "attention.indexer.head_count": 32,
+        "attention.indexer.key_length": 32,
+        "attention.indexer.top_k": 8,
+        "embedding_length_per_layer_input": 16,
+        "ple.layers": [0],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": 2,
+        "ple.conv_kernel": 3,
+        "ple.eos_token_id": 7,
+        "ple.layer_multipliers": [2147483629, 1000000007, 998244353],
+        "ple.head_offsets": [0, 53, 112, 173],
+        "ple.head_vocab_sizes": [53, 59, 61, 67],
+    },
+    for_a_rounded_cache=ALL_EXPERTS | {"attention.indexer.top_k": 2048},
+    features={
+        "joined-projections": Feature(
+            "Matrices with one input as one tensor, a scaled n-gram table, an output matrix.",
+            tensors=(
+                *JOINED,
+                "hc_attn_down_inject.weight",
+                "hc_ffn_down_inject.weight",
+                "per_layer_token_embd.scale",
+                "output.weight",
+            ),
+            script="prompt",
+        ),
+        "dense-layer": Feature(
+            "One layer of attention reads every cell, and the other picks blocks of two.",
+            {"block_count": 4, "attention.compress_ratios": [0, 2, 0, 0], "ple.layers": [2]},
+            script="prompt",
+        ),
+    },
+)

@@ -12,7 +12,6 @@ from ..recipe import TRANSFORMER, WIDE_HEADS, Recipe
 
 class SmolLm3(Decoder):
     name = "smollm3"
-    tiny = Recipe(TRANSFORMER | WIDE_HEADS | {"block_count": 4})
     permuted_heads = True
 
     @staticmethod
@@ -24,3 +23,6 @@ class SmolLm3(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Block:
         attention = Attention(hp, layer, self.shape_of(layer))
         return Block(hp, layer, self.norm, attention, FeedForward(hp, layer))
+
+
+SmolLm3.tiny = Recipe(TRANSFORMER | WIDE_HEADS | {"block_count": 4})
