@@ -1,9 +1,9 @@
 """One file for each architecture, over shared pieces.
 
-arch/               the architectures; llama.py is the one to read first
+arch/               the architectures; llama.py follows a token from its id to its logits
 ops/                all that a model may compute with
-layers/             norms, matrices, attention, experts: what several architectures share
-decoder.py          what every decoder has: embed, blocks, output
+layers/             norms, matrices, experts: what several architectures share
+decoder.py          what the engine asks of a decoder
 encoder.py          what an encoder has; arch/bert.py is one
 embedding_input.py  an embedding model's prompt, pair, token types and longest text
 pooling.py          from the vectors of a text's tokens to its embedding

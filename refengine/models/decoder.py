@@ -1,6 +1,5 @@
-"""What every architecture has: embed the tokens, run the blocks, project to the vocabulary."""
+"""What the engine asks of an architecture. `Transformer`, in arch/llama.py, has the answers."""
 
-from collections.abc import Callable
 from typing import ClassVar
 
 from refengine.errors import ModelError
@@ -9,55 +8,9 @@ from refengine.memory.batch import MAX_POS
 from refengine.memory.protocol import Layout
 
 from .hyperparameters import Hyperparameters
-from .layers.basic import Embedding, Linear, Norm, RmsNorm
+from .layers.basic import Embedding, Norm
 from .ops import Activation, Ops, UbatchOps
 from .recipe import Recipe
-
-# These are [T, E] -> [T, E]. A mixer, such as attention, lets tokens see each other, so it needs
-# the memory. So does a whole layer.
-Mixer = Callable[[UbatchOps, Activation], Activation]
-Layer = Mixer
-PerToken = Callable[[Ops, Activation], Activation]
-
-
-class Block:
-    """Mix the tokens, then work on each alone. Both results are added to x, the residual stream.
-
-    ffn_norm_name: some files call the second norm "post_attention_norm".
-    residual_scale: multiplies both results.
-    """
-
-    def __init__(
-        self,
-        hp: Hyperparameters,
-        layer: int,
-        norm: type[Norm],
-        mixer: Mixer,
-        feed_forward: PerToken | None,
-        ffn_norm_name: str = "ffn_norm",
-        residual_scale: float = 1.0,
-    ) -> None:
-        self.layer, self.mixer, self.feed_forward = layer, mixer, feed_forward
-        self.residual_scale, self.is_last = residual_scale, layer == hp.n_layer - 1
-        self.attn_norm = norm(hp, f"blk.{layer}.attn_norm", hp.n_embd)
-        if feed_forward:
-            self.ffn_norm = norm(hp, f"blk.{layer}.{ffn_norm_name}", hp.n_embd)
-
-    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
-        normed = self.attn_norm(ops, x)
-        ops.show("attn_norm", self.layer, normed)
-        self._add(ops, x, self.mixer(ops, normed))
-        if self.is_last:
-            x = ops.only_outputs(x)
-        if self.feed_forward:
-            ops.show("ffn_inp", self.layer, x)
-            self._add(ops, x, self.feed_forward(ops, self.ffn_norm(ops, x)))
-        return x
-
-    def _add(self, ops: Ops, x: Activation, result: Activation) -> None:
-        if self.residual_scale != 1:
-            ops.mul(result, self.residual_scale)
-        ops.add(x, result)
 
 
 class Architecture:
@@ -77,31 +30,22 @@ class Architecture:
 
 
 class Decoder(Architecture):
-    """An architecture that we can run. It gives `name`, `tiny`, `memory` and `block`."""
+    """An architecture that predicts the next token."""
 
     tiny: ClassVar[Recipe]
-    norm: ClassVar[type[Norm]] = RmsNorm
-    output_norm_name: ClassVar[str] = "output_norm"
     # The types that upstream's graph rounds to, whatever the types of the weights and the cache.
     rounds_to: ClassVar[tuple[str, ...]] = ()
     # Whether converting to GGUF reorders each head of Q and K, to make RoPE's pairs neighbours.
     permuted_heads: ClassVar[bool] = False
     n_positions = MAX_POS + 1  # fewer, if it has an embedding for each
-
-    def block(self, hp: Hyperparameters, layer: int) -> Layer:
-        """Usually a `Block`."""
-        raise NotImplementedError
+    embedding: Embedding
+    output_norm: Norm
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
         hp.refuse("attention that is not causal", not hp.get("attention.causal", bool, True))
         rotated = any(key.startswith("prism.hadamard.") for key in hp.file.metadata)
         hp.refuse("weights folded with a Hadamard transform (prism.hadamard)", rotated)
         self.layout = self.memory(hp)
-        self.embedding = Embedding(hp.file, "token_embd", n_vocab, hp.n_embd)
-        self.blocks = [self.block(hp, layer) for layer in hp.layers]
-        self.output_norm = self.norm(hp, self.output_norm_name, hp.n_embd)
-        output = "output" if "output.weight" in hp.file else "token_embd"  # small models reuse it
-        self.output = Linear(hp.file, output, hp.n_embd, n_vocab)
         for layer in range(hp.n_layer, hp.n_blocks):
             hp.file.ignore(f"blk.{layer}.")
         hp.file.ignore("cls.")  # a classifier's head, which has no part in the logits
@@ -121,16 +65,9 @@ class Decoder(Architecture):
                 return shape.readers[layer]
         raise ModelError(f"the memory of {self.name} has no attention cache for layer {layer}")
 
-    def embed(self, ops: UbatchOps) -> Activation:
-        return self.embedding(ops, ops.token_ids)
-
-    def forward(self, ops: UbatchOps) -> Activation:
-        x = self.embed(ops)  # [T, E]
-        for layer, block in enumerate(self.blocks):
-            x = block(ops, x)
-            ops.show("l_out", layer, x)
-        return x
+    def forward(self, ops: UbatchOps) -> Activation:  # [T, E]
+        raise NotImplementedError
 
     def logits(self, ops: Ops, x: Activation) -> Activation:
         """For those tokens of `forward`'s result whose logits are wanted."""
-        return self.output(ops, self.output_norm(ops, x))  # [T, E] -> [T, n_vocab]
+        raise NotImplementedError

@@ -1,5 +1,6 @@
 """A model's metadata, read without its "<architecture>." prefix."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -87,8 +88,9 @@ class Hyperparameters:
         n_head_kv = self.of_layer("attention.head_count_kv", layer, n_head)
         if n_head % n_head_kv:
             raise ModelError(f"{n_head} query heads cannot share {n_head_kv} key heads")
-        dims = self.head_dim("key", sliding), self.head_dim("value", sliding)
-        return LayerShape(n_head_kv, *dims, rope, "heads", *self.cache_scales(layer))
+        key_dim, value_dim = self.head_dim("key", sliding), self.head_dim("value", sliding)
+        key_scale, value_scale = self.cache_scales(layer)
+        return LayerShape(n_head_kv, key_dim, value_dim, rope, "heads", key_scale, value_scale)
 
     def cache_scales(self, layer: int) -> tuple[float, float]:
         """What a layer's keys and values are divided by. Files made for an FP8 cache have them."""
@@ -111,6 +113,11 @@ class Hyperparameters:
     def without_keys(self) -> list[int]:
         """The layers of a hybrid that have no attention."""
         return [i for i in self.layers if not self.of_layer("attention.head_count_kv", i, least=0)]
+
+    def plain(self, rope: Rope | None, without: Collection[int] = ()) -> Layout:
+        """The memory of a model whose layers see every token. Some may go `without` attention."""
+        layers = {layer: self.heads(layer, rope) for layer in self.layers if layer not in without}
+        return {"base": AttentionShape(layers)}
 
     def alike(self, rope: Rope) -> Layout:
         """The memory of a model in which all layers slide, or none does.

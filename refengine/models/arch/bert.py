@@ -10,7 +10,14 @@ from refengine.errors import ModelError
 
 from ..encoder import Encoder
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import Embedding, LayerNorm, Linear, Linears, UngatedFeedForward
+from ..layers.basic import (
+    Embedding,
+    LayerNorm,
+    Linear,
+    Linears,
+    UngatedFeedForward,
+    joined_or_apart,
+)
 from ..ops import Activation, EncoderOps, Ops
 
 
@@ -24,14 +31,12 @@ class SelfAttention:
             raise ModelError(
                 f"{self.n_head} heads of {self.head_dim} do not make up {width} values"
             )
-        if f"{name}_qkv.weight" in hp.file:
-            self.qkv = Linears(hp.file, width, {f"{name}_qkv": [width] * 3})
-        else:
-            self.qkv = Linears(hp.file, width, {f"{name}_{part}": width for part in "qkv"})
+        widths = {f"{name}_{part}": width for part in "qkv"}
+        self.qkv = Linears(hp.file, width, joined_or_apart(hp, f"{name}_qkv", widths))
         self.output = Linear(hp.file, f"{name}_output", width, width)
 
     def __call__(self, ops: EncoderOps, x: Activation) -> Activation:
-        q, k, v = (part.reshape(len(x), self.n_head, -1) for part in self.qkv(ops, x))  # [T, H, D]
+        q, k, v = (part.as_heads(self.head_dim) for part in self.qkv(ops, x))  # [T, H, D]
         mixed = ops.attend(q, k, v, 1 / math.sqrt(self.head_dim))  # [T, H, D]
         return self.output(ops, mixed.reshape(len(x), -1))  # [T, E]
 

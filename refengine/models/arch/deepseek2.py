@@ -1,6 +1,6 @@
 """DeepSeek V2 and V3, and the models built like them: latent attention and many small experts."""
 
-from collections.abc import Callable
+import math
 from dataclasses import replace
 
 from refengine.kernels.spec.doubles import log
@@ -9,13 +9,13 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder, Mixer, PerToken
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import FeedForward
+from ..layers.basic import Gate, Layer, Linear, Linears, RmsNorm, SideBySide
 from ..layers.experts import SIGMOID, SOFTMAX, Experts, gating
-from ..layers.latent import ExpandedAttention, LatentAttention, expanded_shape, latent_shape
-from ..ops import Activation, UbatchOps
+from ..layers.latent import LatentAttention, Query, latent_shape
+from ..ops import Activation, Ops, Scores, Temperature
 from ..recipe import EXPERTS, TRANSFORMER, WIDE_EXPERTS, YARN, Feature, Recipe
+from .llama import Attention, FeedForward, Transformer
 
 LATENT_MATRICES = "attn_q_a", "attn_q_b", "attn_kv_a_mqa"
 
@@ -37,31 +37,61 @@ def yarn(hp: Hyperparameters, removes_own_gain: bool = False) -> tuple[Rope, flo
     return rope, gain * gain
 
 
-def feed_forward(hp: Hyperparameters, layer: int) -> PerToken:
+def with_shared(
+    experts: Layer, hp: Hyperparameters, layer: int, n_ff: int, activation: Gate = Ops.swiglu
+) -> Layer:
+    """A shared expert of width n_ff, if that is not 0, sees every token."""
+    if n_ff <= 0:
+        return experts
+    return SideBySide(experts, FeedForward(hp, layer, n_ff, "_shexp", activation))
+
+
+def dense_then_experts(
+    hp: Hyperparameters, layer: int, usual_gating: int = 0, activation: Gate = Ops.swiglu
+) -> Layer:
     if layer < hp.get("leading_dense_block_count", int, 0):
-        return FeedForward(hp, layer)
-    # Early files do not name the gating. All but GLM 4.7 Flash, told by its sizes, use a softmax.
-    is_glm = hp.n_layer in (47, 48) and hp.get("vocab_size", int, 0) == 154880
-    routing = gating(hp, default=SIGMOID if is_glm else SOFTMAX)
-    return Experts(hp, layer, n_shared=hp.get("expert_shared_count", int), **routing)
+        return FeedForward(hp, layer, activation=activation)
+    experts = Experts(hp, layer, activation=activation, **gating(hp, usual_gating))
+    n_ff = hp.get("expert_shared_count", int) * experts.n_ff
+    return with_shared(experts, hp, layer, n_ff, activation)
 
 
-class TemperedAttention(LatentAttention):
-    """Mistral Large 3 sharpens its queries as the position grows."""
+class ExpandedAttention(Attention):
+    """For older files, with attn_kv_b in one piece. As upstream does with them, it expands the
+    latent into every head's key and value, and keeps those in an ordinary cache.
+    """
 
     def __init__(
         self, hp: Hyperparameters, layer: int, shape: LayerShape, sharpness: float
     ) -> None:
-        super().__init__(hp, layer, shape, sharpness)
-        self.period = hp.count("attention.temperature_length")
-        self.rate = hp.get("attention.temperature_scale", float)
+        assert shape.rope
+        file, name, rank = hp.file, f"blk.{layer}.attn", hp.count("attention.kv_lora_rank")
+        self.layer, self.shape = layer, shape
+        self.scores = Scores(sharpness / math.sqrt(shape.key_dim))
+        n_head, self.n_plain = shape.n_head_kv, shape.rope.offset
+        self.q = Query(hp, layer, n_head * shape.key_dim)
+        self.kv = Linears(file, hp.n_embd, {f"{name}_kv_a_mqa": (rank, shape.rope.n_rot)})
+        self.kv_norm = RmsNorm(hp, f"{name}_kv_a_norm", rank)
+        self.expand = Linear(file, f"{name}_kv_b", rank, n_head * (self.n_plain + shape.value_dim))
+        self.output = Linear(file, f"{name}_output", n_head * shape.value_dim, hp.n_embd)
 
-    def finish_query(self, ops: UbatchOps, q: Activation) -> Activation:
-        ops.mul(q, ops.temperatures(0, self.period, self.rate))
-        return q
+    def project(self, ops: Ops, x: Activation) -> tuple[Activation, Activation, Activation]:
+        heads = len(x), self.shape.n_head_kv
+        latent, k_rope = self.kv(ops, x)  # [T, L] and [T, R]
+        kv = self.expand(ops, self.kv_norm(ops, latent)).reshape(*heads, -1)  # [T, H, N + D]
+        shared = k_rope[:, None].broadcast_to(*heads, k_rope.shape[1])
+        k, v = ops.concatenate(kv[..., : self.n_plain], shared), ops.copy(kv[..., self.n_plain :])
+        return self.q(ops, x)[0].reshape(*heads, -1), k, v
 
 
-class Deepseek2(Decoder):
+def expanded_shape(hp: Hyperparameters, layer: int, rope: Rope) -> LayerShape:
+    n_plain = hp.head_dim("key") - rope.n_rot
+    shape = hp.heads(layer, replace(rope, offset=n_plain))
+    hp.refuse("an unsplit attn_kv_b and grouped heads", shape.n_head_kv != hp.n_head(layer))
+    return shape
+
+
+class Deepseek2(Transformer):
     name = "deepseek2"
     without_lora = (*LATENT_MATRICES, "attn_q", "attn_kv_b", "output")
 
@@ -72,14 +102,19 @@ class Deepseek2(Decoder):
             return {"base": AttentionShape(layers)}
         return {"mla": AttentionShape(dict.fromkeys(hp.layers, latent_shape(hp, yarn(hp)[0])))}
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        tempered = hp.get("attention.temperature_scale", float, 0.0)
-        kind: Callable[..., Mixer] = TemperedAttention if tempered else LatentAttention
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
+        shape, (_, sharpness) = self.shape_of(layer), yarn(hp)
+        rate = hp.get("attention.temperature_scale", float, 0.0)  # Mistral Large 3 has one
         if "mla" not in self.layout:
-            hp.refuse("an unsplit attn_kv_b and a temperature", tempered)
-            kind = ExpandedAttention
-        attention = kind(hp, layer, self.shape_of(layer), yarn(hp)[1])
-        return Block(hp, layer, self.norm, attention, feed_forward(hp, layer))
+            hp.refuse("an unsplit attn_kv_b and a temperature", rate)
+            return ExpandedAttention(hp, layer, shape, sharpness)
+        temperature = Temperature(hp.count("attention.temperature_length"), rate) if rate else None
+        return LatentAttention(hp, layer, shape, sharpness, temperature=temperature)
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        # Early files do not name the gating. All use a softmax but GLM 4.7 Flash, of these sizes.
+        is_glm = hp.n_layer in (47, 48) and hp.get("vocab_size", int, 0) == 154880
+        return dense_then_experts(hp, layer, SIGMOID if is_glm else SOFTMAX)
 
 
 TINY_LATENT = {

@@ -3,14 +3,14 @@
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
+from ..layers.basic import Layer
 from ..layers.latent import Indexer, LatentAttention, indexer_shape, latent_shape
 from ..recipe import Feature, Recipe
-from .deepseek2 import LATENT_MATRICES, ONE_WIDE_LAYER, TINY_LATENT, V3_YARN, feed_forward, yarn
+from .deepseek2 import LATENT_MATRICES, ONE_WIDE_LAYER, TINY_LATENT, V3_YARN, Deepseek2, yarn
 
 
-class Deepseek32(Decoder):
+class Deepseek32(Deepseek2):
     name = "deepseek32"
     without_lora = (*LATENT_MATRICES, "indexer.attn_k", "indexer.proj", "output")
 
@@ -22,11 +22,10 @@ class Deepseek32(Decoder):
             "indexer": AttentionShape(dict.fromkeys(hp.layers, indexer_shape(hp, rope))),
         }
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         rope, sharpness = yarn(hp, removes_own_gain=True)
         indexer = Indexer(hp, layer, indexer_shape(hp, rope))
-        attention = LatentAttention(hp, layer, self.shape_of(layer), sharpness, indexer)
-        return Block(hp, layer, self.norm, attention, feed_forward(hp, layer))
+        return LatentAttention(hp, layer, self.shape_of(layer), sharpness, indexer)
 
 
 TINY_SPARSE = TINY_LATENT | {

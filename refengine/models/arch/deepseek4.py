@@ -15,9 +15,8 @@ from refengine.memory.compressed.shape import CompressedShape
 from refengine.memory.compressed.storage import CompressorShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Decoder, Layer
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import Gate
+from ..layers.basic import Gate, Layer
 from ..layers.compressed import CompressedAttention
 from ..layers.experts import SQRT_SOFTPLUS, Experts, gating
 from ..layers.hyper_connections import HyperConnected, HyperHead
@@ -25,6 +24,8 @@ from ..layers.latent import indexer_shape
 from ..ops import Activation, Ops, UbatchOps
 from ..ops.hash_routing import route_by_hash
 from ..recipe import COMMON, EXPERTS, YARN, Feature, Recipe
+from .deepseek2 import with_shared
+from .llama import Transformer
 
 CSA_RATIO, HCA_RATIO = 4, 128
 
@@ -58,36 +59,28 @@ def swiglu(hp: Hyperparameters, layer: int, key: str) -> Gate:
     return partial(Ops.clamped_swiglu, limit=limit) if limit > 1e-6 else Ops.swiglu
 
 
-class HashExperts:
+class HashExperts(Experts):
     """In the first layers a token's id decides its experts. The later ones route as usual."""
 
     def __init__(self, hp: Hyperparameters, layer: int, n_vocab: int) -> None:
         function = hp.get("expert_gating_func", int)
         hp.refuse(f"the expert gating function {function}", function != SQRT_SOFTPLUS)
-        gate, n_shared = swiglu(hp, layer, "swiglu_clamp_exp"), hp.count("expert_shared_count")
-        self.experts = Experts(hp, layer, n_shared=n_shared, activation=gate, **gating(hp))
-        if self.experts.shared and f"{hp.architecture}.swiglu_clamp_shexp" in hp.file.metadata:
-            self.experts.shared.activation = swiglu(hp, layer, "swiglu_clamp_shexp")
+        super().__init__(hp, layer, activation=swiglu(hp, layer, "swiglu_clamp_exp"), **gating(hp))
         hp.file.ignore(f"blk.{layer}.exp_probs_b_vl.")  # it routes the tokens of an image
-
-        self.table = None
+        self.table, n_experts = None, hp.count("expert_count")
         if layer < hp.get("hash_layer_count", int):
-            shape = n_vocab, self.experts.routing.n_used
             name = f"blk.{layer}.ffn_gate_tid2eid.weight"
-            self.table = hp.file.indices(name, hp.count("expert_count"), *shape)
+            self.table = hp.file.indices(name, n_experts, n_vocab, self.routing.n_used)
         else:  # this bias is not optional
-            bias = f"blk.{layer}.exp_probs_b.bias"
-            self.experts.bias = hp.file.floats(bias, hp.count("expert_count"))
+            self.bias = hp.file.floats(f"blk.{layer}.exp_probs_b.bias", n_experts)
 
-    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
-        experts = self.experts
+    def route(self, ops: UbatchOps, logits: Activation) -> tuple[Activation, Activation]:
         if self.table is None:
-            return experts(ops, x)
-        routes = route_by_hash(ops, experts.router(ops, x), self.table, experts.routing)
-        return experts.mix(ops, x, *routes)
+            return super().route(ops, logits)
+        return route_by_hash(ops, logits, self.table, self.routing)
 
 
-class Deepseek4(Decoder):
+class Deepseek4(Transformer):
     name = "deepseek4"
     without_lora = "hc_attn_fn", "hc_ffn_fn", "output_hc_fn", "output"
 
@@ -130,12 +123,17 @@ class Deepseek4(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Layer:
         shape = cast(CompressedShape, self.layout["compressed"])
         attention = HyperConnected(hp, layer, "attn", CompressedAttention(hp, layer, shape))
-        experts = HyperConnected(hp, layer, "ffn", HashExperts(hp, layer, self.n_vocab))
+        experts = HyperConnected(hp, layer, "ffn", self.feed_forward(hp, layer))
         return lambda ops, streams: experts(ops, attention(ops, streams))
 
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        experts = HashExperts(hp, layer, self.n_vocab)
+        has_own_clamp = f"{self.name}.swiglu_clamp_shexp" in hp.file.metadata
+        gate = swiglu(hp, layer, "swiglu_clamp_shexp") if has_own_clamp else experts.activation
+        return with_shared(experts, hp, layer, hp.count("expert_shared_count") * experts.n_ff, gate)
+
     def embed(self, ops: UbatchOps) -> Activation:
-        x = super().embed(ops)  # every residual stream starts as this
-        return ops.copy(x[:, None].broadcast_to(len(x), self.head.n, x.shape[1]))  # [T, n, E]
+        return ops.repeat(super().embed(ops), self.head.n)  # [T, n, E]: all streams start alike
 
     def forward(self, ops: UbatchOps) -> Activation:
         return self.head(ops, super().forward(ops))

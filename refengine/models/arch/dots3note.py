@@ -6,17 +6,18 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import Linear, RmsNorm
+from ..layers.basic import Layer, Linear, RmsNorm
 from ..layers.latent import Indexer, LatentAttention, indexer_shape, latent_shape
 from ..ops import Activation, Ops
 from ..recipe import SLIDING, Recipe
-from .deepseek2 import LATENT_MATRICES, WIDE_LATENT, feed_forward
-from .deepseek32 import NO_CHOICES, TINY_SPARSE
+from .deepseek2 import WIDE_LATENT
+from .deepseek32 import NO_CHOICES, TINY_SPARSE, Deepseek32
 
 
-class GatedAttention(LatentAttention):
+class Dots3Attention(LatentAttention):
+    """The key for RoPE is normed, and a gate scales what each head has read."""
+
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape, sliding: bool) -> None:
         indexer = None if sliding else Indexer(hp, layer, indexer_shape(hp, hp.rope(neox=False)))
         super().__init__(hp, layer, shape, indexer=indexer, suffix="_swa" if sliding else "")
@@ -27,13 +28,12 @@ class GatedAttention(LatentAttention):
         return self.k_norm(ops, k_rope)
 
     def finish_heads(self, ops: Ops, heads: Activation, x: Activation) -> Activation:
-        ops.mul(heads, ops.sigmoid(self.gate(ops, x))[..., None])  # one gate for each head
+        ops.mul(heads, ops.sigmoid(self.gate(ops, x))[..., None])
         return heads
 
 
-class Dots3Note(Decoder):
+class Dots3Note(Deepseek32):
     name = "dots3note"
-    without_lora = (*LATENT_MATRICES, "indexer.attn_k", "indexer.proj", "output")
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -50,10 +50,9 @@ class Dots3Note(Decoder):
             "swa": AttentionShape(dict.fromkeys(sliding, sliding_shape), hp.window()),
         }
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         sliding = layer in self.layout["swa"].layers
-        attention = GatedAttention(hp, layer, self.shape_of(layer), sliding)
-        return Block(hp, layer, self.norm, attention, feed_forward(hp, layer))
+        return Dots3Attention(hp, layer, self.shape_of(layer), sliding)
 
 
 Dots3Note.tiny = Recipe(

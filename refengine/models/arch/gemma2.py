@@ -2,28 +2,15 @@
 
 import math
 
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.basic import FeedForward
-from ..ops import Activation, Ops, UbatchOps
+from ..layers.basic import Layer
+from ..ops import Scores
 from ..recipe import TRANSFORMER, WIDE_HEADS, Recipe
-from .gemma3 import Gemma3, GemmaBlock
-
-
-class CappedAttention(Attention):
-    def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
-        # The 27B model, which has 46 layers, was trained with another scale. Files do not say so.
-        scale = 1 / math.sqrt(hp.n_embd // hp.n_head(0)) if hp.n_layer == 46 else None
-        super().__init__(hp, layer, shape, scale)
-        self.cap = hp.get("attn_logit_softcapping", float, 50.0)
-
-    def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
-        return ops.attend(self.layer, q, self.scale, cap=self.cap)
+from .gemma3 import Gemma3
+from .llama import Attention
 
 
 class Gemma2(Gemma3):
@@ -35,9 +22,11 @@ class Gemma2(Gemma3):
         window = Window("standard", hp.count("attention.sliding_window", 4096))
         return hp.alternating(hp.rope(neox=True), hp.sliding_layers(period=2), window)
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        attention = CappedAttention(hp, layer, self.shape_of(layer))
-        return GemmaBlock(hp, layer, attention, FeedForward(hp, layer, activation=Ops.geglu))
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
+        # The 27B model, which has 46 layers, was trained with another scale. Files do not say so.
+        scale = 1 / math.sqrt(hp.n_embd // hp.n_head(0)) if hp.n_layer == 46 else None
+        cap = hp.get("attn_logit_softcapping", float, 50.0)
+        return Attention(hp, layer, self.shape_of(layer), Scores(scale, cap=cap))
 
 
 Gemma2.tiny = Recipe(

@@ -7,12 +7,12 @@ from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.shape import interleaved
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder, Mixer, PerToken
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import NormedAttention
-from ..layers.basic import FeedForward, RmsNorm
-from ..ops import Activation, Ops, UbatchOps
+from ..layers.basic import Layer, RmsNorm
+from ..ops import Activation, Ops, Scores, UbatchOps
 from ..recipe import SLIDING, TRANSFORMER, WIDE_HEADS, Feature, Recipe
+from .llama import Block, FeedForward, Transformer
+from .qwen3 import NormedAttention
 
 
 def sliding_rope(hp: Hyperparameters) -> Rope:
@@ -24,29 +24,26 @@ def sliding_rope(hp: Hyperparameters) -> Rope:
 class GemmaBlock(Block):
     """Each half is normed on the way out too."""
 
-    def __init__(
-        self, hp: Hyperparameters, layer: int, mixer: Mixer, feed_forward: PerToken
-    ) -> None:
-        super().__init__(hp, layer, RmsNorm, mixer, feed_forward)
+    def __init__(self, model: Transformer, hp: Hyperparameters, layer: int) -> None:
+        super().__init__(model, hp, layer)
         self.post_attention_norm = RmsNorm(hp, f"blk.{layer}.post_attention_norm", hp.n_embd)
         self.post_ffw_norm = RmsNorm(hp, f"blk.{layer}.post_ffw_norm", hp.n_embd)
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
         normed = self.attn_norm(ops, x)
-        ops.show("attn_norm", self.layer, normed)
+        ops.show(self.layer, attn_norm=normed)
         ops.add(x, self.post_attention_norm(ops, self.mixer(ops, normed)))
         if self.is_last:
             x = ops.only_outputs(x)
         ops.add(x, self.post_ffw_norm(ops, self.per_token(ops, x)))
         return x
 
-    def per_token(self, ops: Ops, x: Activation) -> Activation:
+    def per_token(self, ops: UbatchOps, x: Activation) -> Activation:
         """Gemma 4 adds its experts here."""
-        assert self.feed_forward
         return self.feed_forward(ops, self.ffn_norm(ops, x))
 
 
-class Gemma3(Decoder):
+class Gemma3(Transformer):
     name = "gemma3"
     rounds_to = ("f16",)  # upstream looks GELU up in a table of float16 values
     default_cap = 0.0  # on the logits, if the file gives none
@@ -63,14 +60,19 @@ class Gemma3(Decoder):
         super().__init__(hp, n_vocab)
         self.cap = hp.get("final_logit_softcapping", float, self.default_cap)
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
+    def block(self, hp: Hyperparameters, layer: int) -> Layer:
+        return GemmaBlock(self, hp, layer)
+
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         # The 27B model, which has 62 layers, was trained with another scale. Files do not say so.
         scale = math.sqrt(hp.n_head(0) / hp.n_embd) if hp.n_layer == 62 else None
-        attention = NormedAttention(hp, layer, self.shape_of(layer), scale)
-        return GemmaBlock(hp, layer, attention, FeedForward(hp, layer, activation=Ops.geglu))
+        return NormedAttention(hp, layer, self.shape_of(layer), Scores(scale))
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        return FeedForward(hp, layer, activation=Ops.geglu)
 
     def embed(self, ops: UbatchOps) -> Activation:
-        x = self.embedding(ops, ops.token_ids)
+        x = super().embed(ops)
         ops.mul(x, math.sqrt(x.shape[1]))
         return x
 

@@ -11,43 +11,63 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import interleaved
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Mixer
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.basic import Embedding, FeedForward, Linear, RmsNorm
+from ..layers.basic import Embedding, Layer, Linear, RmsNorm
 from ..layers.experts import Experts
-from ..ops import Activation, Ops, UbatchOps
+from ..ops import Activation, Ops, Scores, UbatchOps
 from ..recipe import EXPERTS, SLIDING, TRANSFORMER, WIDE_EXPERTS, WIDE_HEADS, Feature, Recipe
 from .gemma3 import Gemma3, GemmaBlock, sliding_rope
+from .llama import Transformer
+from .qwen3 import NormedAttention
 
 
 def _n_caching(hp: Hyperparameters) -> int:
     return hp.n_layer - hp.get("attention.shared_kv_layers", int, 0)
 
 
-class Gemma4Attention(Attention):
+class Gemma4Attention(NormedAttention):
+    """V is normed too, without weights. In a layer that has no matrix for it, K's serves."""
+
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
-        name, caches = f"blk.{layer}.attn", layer < _n_caching(hp)
-        hp.refuse("fused Q, K and V", f"{name}_qkv.weight" in hp.file)
-        parts = "q" if not caches else "qkv" if f"{name}_v.weight" in hp.file else "qk"
-        super().__init__(hp, layer, shape, scale=1.0, parts=parts)
-        self.norms = [RmsNorm(hp, f"{name}_q_norm", shape.key_dim)]
-        if caches:
-            self.norms.append(RmsNorm(hp, f"{name}_k_norm", shape.key_dim))
-            self.norms.append(RmsNorm(hp, None, shape.value_dim))
-        for unused in () if caches else ("k.", "k_norm.", "v."):
+        self.parts = "qkv" if f"blk.{layer}.attn_v.weight" in hp.file else "qk"
+        super().__init__(hp, layer, shape, Scores(scale=1.0))
+        self.v_norm = RmsNorm(hp, None, shape.value_dim)
+
+    def widths(self, n_head: int) -> dict[str, int]:
+        return {part: n for part, n in super().widths(n_head).items() if part in self.parts}
+
+    def project(self, ops: Ops, x: Activation) -> tuple[Activation, Activation, Activation]:
+        parts = [part.as_heads(self.shape.key_dim) for part in self.qkv(ops, x)]
+        return self.q_norm(ops, parts[0]), self.k_norm(ops, parts[1]), self.v_norm(ops, parts[-1])
+
+
+class ReusingAttention:
+    """It has only queries, and reads the keys and values that an earlier layer stored."""
+
+    def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
+        name, width = f"blk.{layer}.attn", hp.n_head(layer) * shape.key_dim
+        self.layer, self.shape = layer, shape
+        self.q = Linear(hp.file, f"{name}_q", hp.n_embd, width)
+        self.q_norm = RmsNorm(hp, f"{name}_q_norm", shape.key_dim)
+        self.output = Linear(hp.file, f"{name}_output", width, hp.n_embd)
+        for unused in "k.", "k_norm.", "v.":
             hp.file.ignore(f"{name}_{unused}")
 
-    def prepare(self, ops: UbatchOps, *qkv: Activation) -> tuple[Activation, ...]:
-        parts = zip(self.norms, (*qkv, qkv[-1]), strict=False)  # with no V of its own, K serves
-        return super().prepare(ops, *(norm(ops, part) for norm, part in parts))
+    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
+        assert self.shape.rope
+        q = self.q_norm(ops, self.q(ops, x).as_heads(self.shape.key_dim))  # [T, H, D]
+        ops.rope(q, self.shape.rope)
+        ops.show(self.layer, Qcur=q)
+        mixed = ops.attend(self.layer, q, Scores(scale=1.0))  # [T, H, D]
+        ops.show(self.layer, kqv_out=mixed)
+        return self.output(ops, mixed.reshape(len(x), -1))
 
 
 class ExpertBlock(GemmaBlock):
     """The experts work beside the ordinary feed-forward network."""
 
-    def __init__(self, hp: Hyperparameters, layer: int, mixer: Mixer, dense: FeedForward) -> None:
-        super().__init__(hp, layer, mixer, dense)
+    def __init__(self, model: Transformer, hp: Hyperparameters, layer: int) -> None:
+        super().__init__(model, hp, layer)
         self.experts = Experts(hp, layer, activation=Ops.geglu, softmax=True, normalize=True)
         self.router_norm = RmsNorm(hp, None, hp.n_embd)
         self.router_norm.weight *= hp.file.floats(f"blk.{layer}.ffn_gate_inp.scale", hp.n_embd)
@@ -57,7 +77,7 @@ class ExpertBlock(GemmaBlock):
             for name in ("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2")
         )
 
-    def per_token(self, ops: Ops, x: Activation) -> Activation:
+    def per_token(self, ops: UbatchOps, x: Activation) -> Activation:
         total = self.after_dense(ops, super().per_token(ops, x))
         routed = self.experts(ops, self.before_experts(ops, x), self.router_norm(ops, x))
         ops.add(total, self.after_experts(ops, routed))
@@ -118,10 +138,14 @@ class Gemma4(Gemma3):
         names = {i: f"blk.{i}.layer_output_scale.weight" for i in hp.layers}
         self.scales = {i: hp.file.floats(name, 1) for i, name in names.items() if name in hp.file}
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
+    def block(self, hp: Hyperparameters, layer: int) -> Layer:
         kind = ExpertBlock if f"blk.{layer}.ffn_gate_inp.weight" in hp.file else GemmaBlock
-        attention = Gemma4Attention(hp, layer, self.shape_of(layer))
-        return kind(hp, layer, attention, FeedForward(hp, layer, activation=Ops.geglu))
+        return kind(self, hp, layer)
+
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
+        hp.refuse("fused Q, K and V", f"blk.{layer}.attn_qkv.weight" in hp.file)
+        kind = Gemma4Attention if layer < _n_caching(hp) else ReusingAttention
+        return kind(hp, layer, self.shape_of(layer))
 
     def forward(self, ops: UbatchOps) -> Activation:
         x = self.embed(ops)  # [T, E]
@@ -133,7 +157,7 @@ class Gemma4(Gemma3):
                 self.inputs.add(ops, x, inputs, layer)
             if layer in self.scales:
                 ops.mul(x, self.scales[layer])
-            ops.show("l_out", layer, x)
+            ops.show(layer, l_out=x)
         return x
 
 

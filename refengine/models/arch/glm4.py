@@ -1,27 +1,26 @@
 """GLM-4: Gemma's norms around each half of a block, and RoPE on half of each head."""
 
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.basic import FeedForward
+from ..layers.basic import Layer
 from ..recipe import QKV_BIASES, TRANSFORMER, WIDE_HEADS, Feature, Recipe
 from .gemma3 import GemmaBlock
+from .llama import FeedForward, Transformer
 
 
-class Glm4(Decoder):
+class Glm4(Transformer):
     name = "glm4"
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        rope = hp.rope(neox=False, sections=hp.sections(required=False))
-        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+        return hp.plain(hp.rope(neox=False, sections=hp.sections(required=False)))
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        attention = Attention(hp, layer, self.shape_of(layer))
-        return GemmaBlock(hp, layer, attention, FeedForward(hp, layer, fused=True))
+    def block(self, hp: Hyperparameters, layer: int) -> Layer:
+        return GemmaBlock(self, hp, layer)
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        return FeedForward(hp, layer, fused=True)
 
 
 TINY_GLM = TRANSFORMER | WIDE_HEADS | {"rope.dimension_count": 32}

@@ -1,35 +1,31 @@
 """GLM-4.5 and 4.6: DeepSeek's experts, with ordinary attention."""
 
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder, PerToken
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention, NormedAttention
-from ..layers.basic import FeedForward
-from ..layers.experts import SIGMOID, Experts, gating
+from ..layers.basic import Layer
+from ..layers.experts import SIGMOID
 from ..recipe import ALL_EXPERTS, EXPERTS, QKV_BIASES, Feature, Recipe
+from .deepseek2 import dense_then_experts
 from .glm4 import TINY_GLM, VISION
+from .llama import Attention, Transformer
+from .qwen3 import NormedAttention
 
 
-class Glm4Moe(Decoder):
+class Glm4Moe(Transformer):
     name = "glm4moe"
+    ffn_norm_name = "post_attention_norm"
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        rope = hp.rope(neox=True, sections=hp.sections(required=False))
-        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+        return hp.plain(hp.rope(neox=True, sections=hp.sections(required=False)))
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         kind = NormedAttention if f"blk.{layer}.attn_q_norm.weight" in hp.file else Attention
-        feed_forward: PerToken
-        if layer < hp.get("leading_dense_block_count", int, 0):
-            feed_forward = FeedForward(hp, layer)
-        else:
-            n_shared = hp.get("expert_shared_count", int)
-            feed_forward = Experts(hp, layer, n_shared=n_shared, **gating(hp, default=SIGMOID))
-        attention = kind(hp, layer, self.shape_of(layer))
-        return Block(hp, layer, self.norm, attention, feed_forward, "post_attention_norm")
+        return kind(hp, layer, self.shape_of(layer))
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        return dense_then_experts(hp, layer, SIGMOID)
 
 
 Glm4Moe.tiny = Recipe(

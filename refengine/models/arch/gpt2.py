@@ -1,17 +1,15 @@
 """GPT-2: LayerNorm, biases, and a learned embedding of each position in place of RoPE."""
 
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.basic import Embedding, LayerNorm, UngatedFeedForward
+from ..layers.basic import Embedding, Layer, LayerNorm, UngatedFeedForward
 from ..ops import Activation, Ops, UbatchOps
 from ..recipe import HEADS_OF_64, Recipe
+from .llama import Transformer
 
 
-class Gpt2(Decoder):
+class Gpt2(Transformer):
     name = "gpt2"
     without_lora = ("position_embd",)
     norm = LayerNorm
@@ -19,19 +17,18 @@ class Gpt2(Decoder):
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        return {"base": AttentionShape({layer: hp.heads(layer, rope=None) for layer in hp.layers})}
+        return hp.plain(rope=None)
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
         super().__init__(hp, n_vocab)
         self.n_positions = hp.count("context_length")
         self.positions = Embedding(hp.file, "position_embd", self.n_positions, hp.n_embd)
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        attention = Attention(hp, layer, self.shape_of(layer))
-        return Block(hp, layer, self.norm, attention, UngatedFeedForward(hp, layer, Ops.gelu))
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        return UngatedFeedForward(hp, layer, Ops.gelu)
 
     def embed(self, ops: UbatchOps) -> Activation:
-        x = self.embedding(ops, ops.token_ids)
+        x = super().embed(ops)
         ops.add(x, self.positions(ops, ops.positions))
         return x
 

@@ -1,17 +1,14 @@
 """OpenAI's gpt-oss: attention sinks, a window on every other layer, and experts with biases."""
 
 from functools import partial
-from typing import Any
 
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
+from ..layers.basic import Layer
 from ..layers.experts import Experts
-from ..ops import Activation, Ops, UbatchOps
+from ..ops import Ops, Scores
 from ..recipe import (
     ALL_EXPERTS,
     EXPERTS,
@@ -23,34 +20,30 @@ from ..recipe import (
     Feature,
     Recipe,
 )
+from .llama import Attention, Transformer
 
 # Its SwiGLU is clamped, is shaped like a GELU, and adds 1 to what it gates.
 oss_swiglu = partial(Ops.clamped_swiglu, limit=7.0, sharpness=1.702, offset=1.0)
 
 
-class AttentionWithSinks(Attention):
-    def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
-        super().__init__(hp, layer, shape)
-        self.sinks = hp.file.floats(f"blk.{layer}.attn_sinks.weight", hp.n_head(layer))
-
-    def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
-        return ops.attend(self.layer, q, self.scale, sinks=self.sinks)
-
-
-class GptOss(Decoder):
+class GptOss(Transformer):
     name = "gpt-oss"
+    ffn_norm_name = "post_attention_norm"
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         window = Window("standard", hp.count("attention.sliding_window"))
         return hp.alternating(hp.rope(neox=True), hp.sliding_layers(period=2), window)
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        attention = AttentionWithSinks(hp, layer, self.shape_of(layer))
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
+        sinks = hp.file.floats(f"blk.{layer}.attn_sinks.weight", hp.n_head(layer))
+        return Attention(hp, layer, self.shape_of(layer), Scores(sinks=sinks))
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
         # A softmax over the chosen experts alone is one over all of them, normalized again.
-        routing: dict[str, Any] = {"softmax": True, "normalize": True, "by_logit": True}
-        experts = Experts(hp, layer, activation=oss_swiglu, **routing)
-        return Block(hp, layer, self.norm, attention, experts, "post_attention_norm")
+        return Experts(
+            hp, layer, activation=oss_swiglu, softmax=True, normalize=True, by_logit=True
+        )
 
 
 GptOss.tiny = Recipe(

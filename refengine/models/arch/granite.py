@@ -3,15 +3,15 @@
 import numpy as np
 
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder, Mixer
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.experts import dense_or_experts
-from ..ops import Activation, Ops, UbatchOps
+from ..layers.basic import Layer
+from ..layers.experts import Experts
+from ..ops import Activation, Ops, Scores, UbatchOps
 from ..recipe import ALL_EXPERTS, MIXTRAL, TRANSFORMER, WIDE_HEADS, Feature, Recipe
+from .deepseek2 import with_shared
+from .llama import Attention, Block, Llama
 
 
 def granite_rope(hp: Hyperparameters) -> Rope | None:
@@ -20,14 +20,21 @@ def granite_rope(hp: Hyperparameters) -> Rope | None:
     return rope if hp.get("rope.scaling.finetuned", bool, True) else None
 
 
-class Granite(Decoder):
+def scaled(part: Layer, factor: float) -> Layer:
+    def run(ops: UbatchOps, x: Activation) -> Activation:
+        result = part(ops, x)
+        ops.mul(result, factor)
+        return result
+
+    return part if factor == 1 else run
+
+
+class Granite(Llama):
     name = "granite"
-    permuted_heads = True
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        rope = granite_rope(hp)
-        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+        return hp.plain(granite_rope(hp))
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
         # A vision model adds embeddings at later layers. In text all but number 0 are zero.
@@ -38,14 +45,20 @@ class Granite(Decoder):
         self.embedding_scale = hp.get("embedding_scale", float, 0.0) or 1.0
         self.logit_scale = hp.get("logit_scale", float, 0.0) or 1.0
 
-    def mixer(self, hp: Hyperparameters, layer: int) -> Mixer:
-        return Attention(hp, layer, self.shape_of(layer), hp.get("attention.scale", float, 0.0))
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
+        scale = hp.get("attention.scale", float, 0.0) or None
+        return Attention(hp, layer, self.shape_of(layer), Scores(scale))
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        n_ff_shared = hp.get("expert_shared_feed_forward_length", int, 0)
-        parts = self.mixer(hp, layer), dense_or_experts(hp, layer, n_ff_shared)
-        scale = hp.get("residual_scale", float, 0.0) or 1.0
-        return Block(hp, layer, self.norm, *parts, residual_scale=scale)
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        part = super().feed_forward(hp, layer)
+        n_ff = hp.get("expert_shared_feed_forward_length", int, 0)
+        return with_shared(part, hp, layer, n_ff) if isinstance(part, Experts) else part
+
+    def block(self, hp: Hyperparameters, layer: int) -> Layer:
+        block, factor = Block(self, hp, layer), hp.get("residual_scale", float, 0.0) or 1.0
+        block.mixer = scaled(block.mixer, factor)
+        block.feed_forward = scaled(block.feed_forward, factor)
+        return block
 
     def embed(self, ops: UbatchOps) -> Activation:
         x = super().embed(ops)
@@ -63,8 +76,7 @@ class GraniteMoe(Granite):
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        rope = hp.rope(neox=False, factors=True)
-        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+        return hp.plain(hp.rope(neox=False, factors=True))
 
 
 TINY_SCALES = {

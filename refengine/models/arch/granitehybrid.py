@@ -1,10 +1,9 @@
 """Granite 4: most layers are Mamba-2, and the few others are attention, often without RoPE."""
 
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Mixer
 from ..hyperparameters import Hyperparameters
+from ..layers.basic import Layer
 from ..recipe import MIXTRAL, TRANSFORMER, WIDE_HEADS, Feature, Recipe
 from .granite import TINY_SCALES, Granite, granite_rope
 from .mamba2 import TINY_MAMBA2, GroupedScan, mamba2_states
@@ -16,10 +15,9 @@ class GraniteHybrid(Granite):
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         recurrent, rope = hp.without_keys(), granite_rope(hp)
-        layers = {i: hp.heads(i, rope) for i in hp.layers if i not in recurrent}
-        return {"base": AttentionShape(layers), "recurrent": mamba2_states(hp, recurrent)}
+        return hp.plain(rope, without=recurrent) | {"recurrent": mamba2_states(hp, recurrent)}
 
-    def mixer(self, hp: Hyperparameters, layer: int) -> Mixer:
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         if layer in self.layout["recurrent"].layers:
             return GroupedScan(hp, layer)
         return super().mixer(hp, layer)

@@ -5,13 +5,12 @@ from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
 from refengine.memory.recurrent.shape import RecurrentShape
 
-from ..decoder import Block, Decoder, Mixer, PerToken
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import NormedAttention
-from ..layers.basic import FeedForward, Linear, Linears
+from ..layers.basic import Layer, Linear, Linears, read_taps
 from ..ops import Activation, UbatchOps
 from ..recipe import TRANSFORMER, Recipe
-from .mamba import read_taps
+from .llama import Transformer
+from .qwen3 import NormedAttention
 
 
 class ShortConvolution:
@@ -29,7 +28,7 @@ class ShortConvolution:
         return self.output(ops, y)
 
 
-class Lfm2(Decoder):
+class Lfm2(Transformer):
     name = "lfm2"
     rolls_back = True
     output_norm_name = "token_embd_norm"  # despite the name
@@ -48,16 +47,10 @@ class Lfm2(Decoder):
         attention = interleaved(layers, sliding=layers, window=cls.window(hp))
         return attention | {"recurrent": RecurrentShape(convolving, hp.n_layer, conv)}
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        mixer: Mixer
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         if layer in self.layout["recurrent"].layers:
-            mixer = ShortConvolution(hp, layer)
-        else:
-            mixer = NormedAttention(hp, layer, self.shape_of(layer))
-        return Block(hp, layer, self.norm, mixer, self.feed_forward(hp, layer))
-
-    def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
-        return FeedForward(hp, layer)
+            return ShortConvolution(hp, layer)
+        return NormedAttention(hp, layer, self.shape_of(layer))
 
 
 Lfm2.tiny = Recipe(

@@ -2,12 +2,12 @@
 
 from refengine.memory.attention.window import Window
 
-from ..decoder import PerToken
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import FeedForward
+from ..layers.basic import Layer
 from ..layers.experts import Experts, gating
 from ..recipe import ALL_EXPERTS, EXPERTS, Recipe
 from .lfm2 import Lfm2
+from .llama import FeedForward
 
 
 class Lfm2Moe(Lfm2):
@@ -17,7 +17,7 @@ class Lfm2Moe(Lfm2):
     def window(hp: Hyperparameters) -> Window:
         return Window()  # upstream reads none for these
 
-    def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
         if layer < hp.get("leading_dense_block_count", int, 0):
             return FeedForward(hp, layer)
         routing = gating(hp)

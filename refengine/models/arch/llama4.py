@@ -5,13 +5,13 @@ from refengine.memory.attention.shape import interleaved
 from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder, PerToken
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.basic import FeedForward, RmsNorm
+from ..layers.basic import Layer, RmsNorm
 from ..layers.experts import Experts
-from ..ops import Activation, UbatchOps
+from ..ops import Activation, Temperature, UbatchOps
 from ..recipe import EXPERTS, TRANSFORMER, WIDE_EXPERTS, WIDE_HEADS, Feature, Recipe
+from .deepseek2 import with_shared
+from .llama import Attention, FeedForward, Transformer
 
 CHUNK = 8192  # whatever the file says
 
@@ -22,16 +22,16 @@ class Llama4Attention(Attention):
         # Maverick, which has 128 experts, does without this norm. Files do not say so.
         self.norm = RmsNorm(hp, None, shape.key_dim) if hp.count("expert_count") != 128 else None
 
-    def prepare(self, ops: UbatchOps, *qkv: Activation) -> tuple[Activation, ...]:
-        q, k, v = super().prepare(ops, *qkv)
+    def rotate(self, ops: UbatchOps, q: Activation, k: Activation) -> tuple[Activation, Activation]:
+        q, k = super().rotate(ops, q, k)
         if not self.shape.rope:
-            ops.mul(q, ops.temperatures(offset=1, period=CHUNK, rate=0.1))
+            ops.temper(q, Temperature(period=CHUNK, rate=0.1, offset=1))
         elif self.norm:
             q, k = self.norm(ops, q), self.norm(ops, k)
-        return q, k, v
+        return q, k
 
 
-class Llama4(Decoder):
+class Llama4(Transformer):
     name = "llama4"
 
     @staticmethod
@@ -42,15 +42,15 @@ class Llama4(Decoder):
         layers = {i: hp.heads(i, ropes[i in sliding] if i % 4 < 3 else None) for i in hp.layers}
         return interleaved(layers, sliding, Window("chunked", CHUNK))
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
+        return Llama4Attention(hp, layer, self.shape_of(layer))
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
         every = hp.get("interleave_moe_layer_step", int)
-        feed_forward: PerToken
-        if every > 0 and (layer + 1) % every == 0:
-            feed_forward = Experts(hp, layer, n_shared=1, weigh_inputs=True, by_logit=True)
-        else:
-            feed_forward = FeedForward(hp, layer)
-        attention = Llama4Attention(hp, layer, self.shape_of(layer))
-        return Block(hp, layer, self.norm, attention, feed_forward)
+        if every <= 0 or (layer + 1) % every:
+            return FeedForward(hp, layer)
+        experts = Experts(hp, layer, weigh_inputs=True, by_logit=True)
+        return with_shared(experts, hp, layer, experts.n_ff)
 
 
 Llama4.tiny = Recipe(

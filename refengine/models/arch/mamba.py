@@ -5,19 +5,14 @@ Shapes in comments: N values in a channel's state.
 
 import numpy as np
 
-from refengine.kernels.jit import Floats
 from refengine.memory.protocol import Layout
 from refengine.memory.recurrent.shape import RecurrentShape
 
-from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import Linear, Linears, RmsNorm
+from ..layers.basic import Layer, Linear, Linears, RmsNorm, read_taps
 from ..ops import Activation, UbatchOps
 from ..recipe import COMMON, Feature, Recipe
-
-
-def read_taps(hp: Hyperparameters, name: str, n_channels: int, n_taps: int) -> Floats:
-    return np.ascontiguousarray(hp.file.floats(f"{name}.weight", n_channels, n_taps).T)
+from .llama import Transformer
 
 
 class Convolution:
@@ -61,7 +56,21 @@ class SelectiveScan:
         return self.output(ops, ops.swiglu(gate, y))
 
 
-class Mamba(Decoder):
+class MixerBlock:
+    """The first half of a transformer's block, with no feed-forward network after it."""
+
+    def __init__(self, hp: Hyperparameters, layer: int, mixer: Layer) -> None:
+        self.layer, self.is_last, self.mixer = layer, layer == hp.n_layer - 1, mixer
+        self.norm = RmsNorm(hp, f"blk.{layer}.attn_norm", hp.n_embd)
+
+    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
+        normed = self.norm(ops, x)
+        ops.show(self.layer, attn_norm=normed)
+        ops.add(x, self.mixer(ops, normed))
+        return ops.only_outputs(x) if self.is_last else x
+
+
+class Mamba(Transformer):
     name = "mamba"
 
     @staticmethod
@@ -71,8 +80,8 @@ class Mamba(Decoder):
         ssm = hp.count("ssm.state_size"), n_inner
         return {"recurrent": RecurrentShape(hp.layers, hp.n_layer, conv, ssm)}
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        return Block(hp, layer, self.norm, SelectiveScan(hp, layer), feed_forward=None)
+    def block(self, hp: Hyperparameters, layer: int) -> Layer:
+        return MixerBlock(hp, layer, SelectiveScan(hp, layer))
 
 
 TINY_SSM = COMMON | {"ssm.conv_kernel": 4, "ssm.inner_size": 128, "ssm.state_size": 16}

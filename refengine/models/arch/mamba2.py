@@ -11,12 +11,12 @@ from refengine.errors import ModelError
 from refengine.memory.protocol import Layout
 from refengine.memory.recurrent.shape import RecurrentShape
 
-from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import Linear, Linears, RmsNorm
+from ..layers.basic import Layer, Linear, Linears, RmsNorm
 from ..ops import Activation, UbatchOps
 from ..recipe import Feature, Recipe
-from .mamba import TINY_SSM, Convolution
+from .llama import Transformer
+from .mamba import TINY_SSM, Convolution, MixerBlock
 
 
 def _sizes(hp: Hyperparameters) -> tuple[int, int, int]:
@@ -27,10 +27,8 @@ def _sizes(hp: Hyperparameters) -> tuple[int, int, int]:
 
 def mamba2_states(hp: Hyperparameters, layers: Collection[int]) -> RecurrentShape:
     n_inner, _, n_convolved = _sizes(hp)
-    conv, ssm = (
-        (hp.count("ssm.conv_kernel") - 1, n_convolved),
-        (hp.count("ssm.state_size"), n_inner),
-    )
+    conv = hp.count("ssm.conv_kernel") - 1, n_convolved
+    ssm = hp.count("ssm.state_size"), n_inner
     return RecurrentShape(layers, hp.n_layer, conv, ssm)
 
 
@@ -72,15 +70,15 @@ class GroupedScan:
         return self.output(ops, y.reshape(n_tokens, -1))
 
 
-class Mamba2(Decoder):
+class Mamba2(Transformer):
     name = "mamba2"
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         return {"recurrent": mamba2_states(hp, hp.layers)}
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        return Block(hp, layer, self.norm, GroupedScan(hp, layer), feed_forward=None)
+    def block(self, hp: Hyperparameters, layer: int) -> Layer:
+        return MixerBlock(hp, layer, GroupedScan(hp, layer))
 
 
 TINY_MAMBA2 = TINY_SSM | {"ssm.time_step_rank": 4, "ssm.group_count": 2}

@@ -4,19 +4,21 @@ The picks are made from one small key for each token, which a second attention c
 is all of its memory: two sub-caches of the ordinary kind.
 """
 
+import math
+
 from refengine.errors import ModelError
 from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder, PerToken
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import NormedAttention
-from ..layers.basic import FeedForward, Linears, RmsNorm
-from ..layers.experts import Experts, gating
+from ..layers.basic import Layer, Linears, RmsNorm
 from ..ops import Activation, UbatchOps
 from ..recipe import ALL_EXPERTS, EXPERTS, TRANSFORMER, WIDE_HEADS, Feature, FeatureScript, Recipe
+from .deepseek2 import dense_then_experts
 from .gpt_oss import oss_swiglu
+from .llama import Transformer
+from .qwen3 import NormedAttention
 
 
 def _indexed_layers(hp: Hyperparameters) -> list[int]:
@@ -36,27 +38,27 @@ class BlockSparseAttention(NormedAttention):
             hp.file, hp.n_embd, {f"{name}.q_proj": n_head * dim, f"{name}.k_proj": dim}
         )
         self.index_norms = [RmsNorm(hp, f"{name}.{part}_norm", dim) for part in "qk"]
-        self.dim, self.sizes = (
-            dim,
-            (
-                hp.count("attention.indexer.block_size"),
-                hp.of_layer("attention.indexer.local_blocks", layer, least=0),
-                hp.count("attention.indexer.top_k"),
-            ),
+        self.dim = dim
+        self.sizes = (
+            hp.count("attention.indexer.block_size"),
+            hp.of_layer("attention.indexer.local_blocks", layer, least=0),
+            hp.count("attention.indexer.top_k"),
         )
 
     def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
         assert self.shape.rope
         index_q, index_k = (  # [T, K, D] and [T, 1, D]
-            norm(ops, part.reshape(len(x), -1, self.dim))
+            norm(ops, part.as_heads(self.dim))
             for norm, part in zip(self.index_norms, self.index(ops, x), strict=True)
         )
         ops.rope(index_q, self.shape.rope)
         ops.rope(index_k, self.shape.rope)
-        return ops.attend_to_blocks(self.layer, q, self.scale, (index_q, index_k), self.sizes)
+        return ops.attend_to_blocks(
+            self.layer, q, 1 / math.sqrt(q.shape[2]), (index_q, index_k), self.sizes
+        )
 
 
-class MinimaxM3(Decoder):
+class MinimaxM3(Transformer):
     name = "minimax-m3"
 
     @staticmethod
@@ -67,22 +69,15 @@ class MinimaxM3(Decoder):
                 f"RoPE cannot rotate {rope.n_rot} values of an indexer's head of {dim}"
             )
         index = LayerShape(1, dim, hp.head_dim("value"), rope, "block indexer")
-        return {
-            "base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers}),
-            "indexer": AttentionShape(dict.fromkeys(_indexed_layers(hp), index)),
-        }
+        rows = dict.fromkeys(_indexed_layers(hp), index)
+        return hp.plain(rope) | {"indexer": AttentionShape(rows)}
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         kind = BlockSparseAttention if layer in self.layout["indexer"].layers else NormedAttention
-        feed_forward: PerToken
-        if layer < hp.get("leading_dense_block_count", int, 0):
-            feed_forward = FeedForward(hp, layer, activation=oss_swiglu)
-        else:
-            n_shared = hp.get("expert_shared_count", int)
-            feed_forward = Experts(
-                hp, layer, n_shared=n_shared, activation=oss_swiglu, **gating(hp)
-            )
-        return Block(hp, layer, self.norm, kind(hp, layer, self.shape_of(layer)), feed_forward)
+        return kind(hp, layer, self.shape_of(layer))
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        return dense_then_experts(hp, layer, activation=oss_swiglu)
 
 
 def _sparse(

@@ -4,32 +4,17 @@ from dataclasses import replace
 
 from refengine.errors import ModelError
 from refengine.kernels.spec.doubles import log
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.experts import dense_or_experts
-from ..ops import Activation, UbatchOps
+from ..layers.basic import Layer
+from ..ops import Scores, Temperature
 from ..recipe import TRANSFORMER, WIDE_HEADS, YARN, Feature, Recipe
+from .llama import Attention, Llama
 
 
-class TemperedAttention(Attention):
-    def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
-        super().__init__(hp, layer, shape)
-        self.rate = hp.get("attention.temperature_scale", float, 0.0)
-        self.period = hp.count("rope.scaling.original_context_length", hp.count("context_length"))
-
-    def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
-        if self.rate:
-            ops.mul(q, ops.temperatures(offset=0, period=self.period, rate=self.rate))
-        return super().attend(ops, q, x)
-
-
-class Mistral3(Decoder):
+class Mistral3(Llama):
     name = "mistral3"
-    permuted_heads = True
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -51,9 +36,11 @@ class Mistral3(Decoder):
             )
         return hp.alike(rope)
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        attention = TemperedAttention(hp, layer, self.shape_of(layer))
-        return Block(hp, layer, self.norm, attention, dense_or_experts(hp, layer))
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
+        rate = hp.get("attention.temperature_scale", float, 0.0)
+        period = hp.count("rope.scaling.original_context_length", hp.count("context_length"))
+        scores = Scores(temperature=Temperature(period, rate) if rate else None)
+        return Attention(hp, layer, self.shape_of(layer), scores)
 
 
 Mistral3.tiny = Recipe(

@@ -3,13 +3,13 @@
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder, Mixer
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.basic import UngatedFeedForward
+from ..layers.basic import Layer, SideBySide, UngatedFeedForward
 from ..layers.experts import SIGMOID, Experts, gating
 from ..ops import Ops
 from ..recipe import ALL_EXPERTS, EXPERTS, TRANSFORMER, WIDE_HEADS, Recipe
+from .llama import Transformer
+from .mamba import MixerBlock
 from .mamba2 import TINY_MAMBA2, GroupedScan, mamba2_states
 
 
@@ -17,7 +17,7 @@ def _n_ff(hp: Hyperparameters, layer: int) -> int:
     return hp.of_layer("feed_forward_length", layer, least=0)
 
 
-class NemotronH(Decoder):
+class NemotronH(Transformer):
     name = "nemotron_h"
     rolls_back = True
 
@@ -33,20 +33,23 @@ class NemotronH(Decoder):
             hp.rms_epsilon_key = "attention.layer_norm_epsilon"
         super().__init__(hp, n_vocab)
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        only: Mixer
+    def block(self, hp: Hyperparameters, layer: int) -> Layer:
+        only = self.feed_forward if _n_ff(hp, layer) else self.mixer
+        return MixerBlock(hp, layer, only(hp, layer))
+
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         if layer in self.layout["recurrent"].layers:
-            only = GroupedScan(hp, layer)
-        elif _n_ff(hp, layer) and hp.get("expert_count", int, 0):
-            routing = gating(hp, default=SIGMOID)
-            routing.update(softmax=False, sqrt_softplus=False)  # whatever the file says
-            routing.update(n_ff_shared=hp.count("expert_shared_feed_forward_length"))
-            only = Experts(hp, layer, activation=Ops.squared_relu, gated=False, **routing)
-        elif _n_ff(hp, layer):
-            only = UngatedFeedForward(hp, layer, Ops.squared_relu)
-        else:
-            only = Attention(hp, layer, self.shape_of(layer))
-        return Block(hp, layer, self.norm, only, feed_forward=None)
+            return GroupedScan(hp, layer)
+        return super().mixer(hp, layer)
+
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        if not hp.get("expert_count", int, 0):
+            return UngatedFeedForward(hp, layer, Ops.squared_relu)
+        routing = gating(hp, default=SIGMOID)
+        routing.update(softmax=False, sqrt_softplus=False)  # whatever the file says
+        n_ff = hp.count("expert_shared_feed_forward_length")
+        experts = Experts(hp, layer, activation=Ops.squared_relu, gated=False, **routing)
+        return SideBySide(experts, UngatedFeedForward(hp, layer, Ops.squared_relu, n_ff, "_shexp"))
 
 
 class NemotronHMoe(NemotronH):

@@ -5,12 +5,11 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import interleaved
 from refengine.memory.protocol import Layout
 
-from ..decoder import Decoder, Layer
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.basic import FeedForward, RmsNorm
-from ..ops import Activation, UbatchOps
+from ..layers.basic import Layer, RmsNorm
+from ..ops import Activation, Ops, UbatchOps
 from ..recipe import HEADS_OF_64, YARN, Feature, Recipe
+from .llama import Attention, FeedForward, Transformer
 
 
 class WholeNormedAttention(Attention):
@@ -18,25 +17,20 @@ class WholeNormedAttention(Attention):
 
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
         super().__init__(hp, layer, shape)
-        self.norms = [
-            RmsNorm(hp, f"blk.{layer}.attn_{part}_norm", self.n_heads[part] * shape.key_dim)
-            for part in "qk"
-        ]
+        widths = self.widths(hp.n_head(layer))
+        self.q_norm = RmsNorm(hp, f"blk.{layer}.attn_q_norm", widths["q"])
+        self.k_norm = RmsNorm(hp, f"blk.{layer}.attn_k_norm", widths["k"])
 
-    def prepare(self, ops: UbatchOps, *qkv: Activation) -> tuple[Activation, ...]:
-        q, k = (
-            norm(ops, part.reshape(len(part), -1)).reshape(*part.shape)
-            for norm, part in zip(self.norms, qkv[:2], strict=True)
-        )
-        return super().prepare(ops, q, k, qkv[2])
+    def project(self, ops: Ops, x: Activation) -> tuple[Activation, Activation, Activation]:
+        q, k, v = self.qkv(ops, x)
+        q, k, dim = self.q_norm(ops, q), self.k_norm(ops, k), self.shape.key_dim
+        return q.as_heads(dim), k.as_heads(dim), v.as_heads(self.shape.value_dim)
 
 
 class PostNormBlock:
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
-        self.attention, self.feed_forward = (
-            WholeNormedAttention(hp, layer, shape),
-            FeedForward(hp, layer),
-        )
+        self.attention = WholeNormedAttention(hp, layer, shape)
+        self.feed_forward = FeedForward(hp, layer)
         self.post_attention_norm = RmsNorm(hp, f"blk.{layer}.post_attention_norm", hp.n_embd)
         self.post_ffw_norm = RmsNorm(hp, f"blk.{layer}.post_ffw_norm", hp.n_embd)
 
@@ -46,7 +40,7 @@ class PostNormBlock:
         return x
 
 
-class Olmo2(Decoder):
+class Olmo2(Transformer):
     name = "olmo2"
 
     @staticmethod

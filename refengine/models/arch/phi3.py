@@ -4,23 +4,21 @@ from dataclasses import replace
 
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.basic import FeedForward
+from ..layers.basic import Layer
 from ..recipe import HEADS_OF_64, LONGROPE, Feature, Recipe
+from .llama import FeedForward, Transformer
 
 
-class Phi3(Decoder):
+class Phi3(Transformer):
     name = "phi3"
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
         return hp.alike(hp.rope(neox=True, factors=True))
 
-    def block(self, hp: Hyperparameters, layer: int) -> Block:
-        attention = Attention(hp, layer, self.shape_of(layer))
-        return Block(hp, layer, self.norm, attention, FeedForward(hp, layer, fused=True))
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        return FeedForward(hp, layer, fused=True)
 
 
 Phi3.tiny = Recipe(

@@ -1,57 +1,46 @@
 """Qwen3.5, a hybrid: most layers are Gated DeltaNet, and the few others are gated attention."""
 
-import math
-
 from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.layer_shape import LayerShape
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Block, Decoder, Layer, Mixer, PerToken
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import FeedForward, Linear, Linears, RmsNorm
-from ..layers.delta_net import DeltaNet, delta_net_memory, joined_or_apart
-from ..ops import Activation, Selection, UbatchOps
+from ..layers.basic import Layer
+from ..layers.delta_net import DeltaNet, delta_net_memory
+from ..ops import Activation, UbatchOps
 from ..recipe import TRANSFORMER, WIDE_HEADS, Feature, Recipe
+from .llama import Transformer
+from .qwen3 import NormedAttention
 
 
-class GatedAttention:
+class GatedAttention(NormedAttention):
     """Q's matrix also gives a gate for each head, which scales what the head has read."""
 
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
         hp.refuse("keys and values of different lengths", shape.key_dim != shape.value_dim)
-        self.layer, self.shape, name, dim = layer, shape, f"blk.{layer}.attn", shape.key_dim
-        width, kv_width = hp.n_head(layer) * dim, shape.n_head_kv * dim
-        sizes = {f"{name}_q": 2 * width, f"{name}_k": kv_width, f"{name}_v": kv_width}
-        self.qkv = Linears(hp.file, hp.n_embd, dict(joined_or_apart(hp, f"{name}_qkv", sizes)))
-        self.q_norm, self.k_norm = (RmsNorm(hp, f"{name}_{part}_norm", dim) for part in "qk")
-        self.output = Linear(hp.file, f"{name}_output", width, hp.n_embd)
+        super().__init__(hp, layer, shape)
+
+    def widths(self, n_head: int) -> dict[str, int]:
+        return super().widths(2 * n_head)
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
-        dim = self.shape.key_dim
-        both, k, v = (part.reshape(len(x), -1, dim) for part in self.qkv(ops, x))
+        both, k, v = (part.as_heads(self.shape.key_dim) for part in self.qkv(ops, x))
         q, gate = ops.copy(both[:, 0::2]), ops.copy(both[:, 1::2])  # [T, H, D] each
-        q, k = self.q_norm(ops, q), self.k_norm(ops, k)
-        if self.shape.rope:
-            ops.rope(q, self.shape.rope)
-            ops.rope(k, self.shape.rope)
-        for name, part in ("Qcur", q), ("Kcur", k), ("Vcur", v):
-            ops.show(name, self.layer, part)
+        q, k = self.rotate(ops, self.q_norm(ops, q), self.k_norm(ops, k))
+        ops.show(self.layer, Qcur=q, Kcur=k, Vcur=v)
         ops.store(self.layer, k, v)
-        mixed = ops.attend(self.layer, q, 1 / math.sqrt(dim), self.select(ops, x))  # [T, H, D]
-        ops.show("kqv_out", self.layer, mixed)
+        mixed = self.attend(ops, q, x)  # [T, H, D]
+        ops.show(self.layer, kqv_out=mixed)
         ops.mul(mixed, ops.sigmoid(gate))
         return self.output(ops, mixed.reshape(len(x), -1))
 
-    def select(self, ops: UbatchOps, x: Activation) -> Selection | None:
-        """The cells to read, if not all that a token sees."""
-        return None
 
-
-class Qwen35(Decoder):
+class Qwen35(Transformer):
     name = "qwen35"
     rolls_back = True
+    ffn_norm_name = "post_attention_norm"
     delta_net = DeltaNet
+    attention = GatedAttention
 
     @staticmethod
     def rope(hp: Hyperparameters) -> Rope:
@@ -60,20 +49,12 @@ class Qwen35(Decoder):
     @classmethod
     def memory(cls, hp: Hyperparameters) -> Layout:
         recurrent, rope = delta_net_memory(hp), cls.rope(hp)
-        layers = {i: hp.heads(i, rope) for i in hp.layers if i not in recurrent.layers}
-        return {"base": AttentionShape(layers), "recurrent": recurrent}
+        return hp.plain(rope, without=recurrent.layers) | {"recurrent": recurrent}
 
-    def feed_forward(self, hp: Hyperparameters, layer: int) -> PerToken:
-        return FeedForward(hp, layer)
-
-    def mixer(self, hp: Hyperparameters, layer: int) -> Mixer:
+    def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         if layer in self.layout["recurrent"].layers:
             return self.delta_net(hp, layer)
-        return GatedAttention(hp, layer, self.shape_of(layer))
-
-    def block(self, hp: Hyperparameters, layer: int) -> Layer:
-        parts = self.mixer(hp, layer), self.feed_forward(hp, layer)
-        return Block(hp, layer, self.norm, *parts, ffn_norm_name="post_attention_norm")
+        return self.attention(hp, layer, self.shape_of(layer))
 
 
 TINY_HYBRID = {

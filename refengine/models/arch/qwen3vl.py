@@ -1,6 +1,5 @@
 """The text of Qwen3-VL: Qwen3 with M-RoPE. We do not take images."""
 
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters
@@ -14,13 +13,11 @@ class Qwen3Vl(Qwen3):
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        rope = hp.rope(neox=True, sections=hp.sections(), interleaved=True)
-        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+        return hp.plain(hp.rope(neox=True, sections=hp.sections(), interleaved=True))
 
 
-class Qwen3VlMoe(Qwen3Moe):
+class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
     name = "qwen3vlmoe"
-    memory = staticmethod(Qwen3Vl.memory)
 
 
 Qwen3Vl.tiny = Recipe(TRANSFORMER | WIDE_HEADS | MROPE)

@@ -14,11 +14,10 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.pooled import PooledShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Layer, Mixer
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import Linears, RmsNorm
+from ..layers.basic import Layer, Linears, RmsNorm
 from ..layers.delta_net import DeltaNet, delta_net_memory
-from ..layers.hyper_streams import HyperConnection, StreamMean, count_streams, to_each_stream
+from ..layers.hyper_streams import HyperConnection, StreamMean, count_streams
 from ..layers.ngram_embedding import NgramEmbedding, ngram_size, ple_conv_shape
 from ..ops import Activation, Ops, Selection, UbatchOps
 from ..ops.pooled import select_blocks
@@ -51,19 +50,23 @@ class SparseAttention(GatedAttention):
             f"{name}.q_proj": hp.count("attention.indexer.head_count") * dim,
             f"{name}.k_proj": dim,
         }
-        self.index = Linears(hp.file, hp.n_embd, dict(sizes))
+        self.index = Linears(hp.file, hp.n_embd, sizes)
         self.index_norms = [RmsNorm(hp, f"{name}.{part}_norm", dim) for part in "qk"]
         ratio = _ratio(hp, layer)
         self.n_blocks = hp.count("attention.indexer.top_k") // ratio if ratio else 0
 
-    def select(self, ops: UbatchOps, x: Activation) -> Selection | None:
-        if not self.n_blocks:
-            return None
+    def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
+        return ops.attend(
+            self.layer, q, self.scores, self.select(ops, x) if self.n_blocks else None
+        )
+
+    def select(self, ops: UbatchOps, x: Activation) -> Selection:
         (q, k), (q_norm, k_norm) = self.index(ops, x), self.index_norms
-        q = q_norm(ops, q.reshape(len(x), -1, self.dim))
+        q = q_norm(ops, q.as_heads(self.dim))
         ops.rope(q, self.rope)
-        how = (k_norm.weight, k_norm.eps), self.rope, self.n_blocks
-        return select_blocks(ops, self.layer, q, k, *how)
+        return select_blocks(
+            ops, self.layer, q, k, k_norm.weight, k_norm.eps, self.rope, self.n_blocks
+        )
 
 
 class Qwen4Exp(Qwen35Moe):
@@ -71,6 +74,7 @@ class Qwen4Exp(Qwen35Moe):
     without_bias = "attn_q", "attn_k", "attn_v"
     norm, output_norm_name = StreamMean, "output_hc"
     delta_net = SigmoidDeltaNet
+    attention = SparseAttention
 
     @classmethod
     def memory(cls, hp: Hyperparameters) -> Layout:
@@ -96,13 +100,8 @@ class Qwen4Exp(Qwen35Moe):
         self.n_streams = count_streams(hp)
 
     def embed(self, ops: UbatchOps) -> Activation:
-        x = to_each_stream(ops, super().embed(ops), self.n_streams)
+        x = ops.repeat(super().embed(ops), self.n_streams)
         return x.reshape(len(x), -1)  # [T, S * E]
-
-    def mixer(self, hp: Hyperparameters, layer: int) -> Mixer:
-        if layer in self.layout["recurrent"].layers:
-            return self.delta_net(hp, layer)
-        return SparseAttention(hp, layer, self.shape_of(layer))
 
     def block(self, hp: Hyperparameters, layer: int) -> Layer:
         steps: list[Callable[[UbatchOps, Activation], None]] = []

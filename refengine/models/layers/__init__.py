@@ -1,8 +1,9 @@
 """Pieces that several architectures share. Each loads its tensors, and is called as (ops, x).
 
-basic.py              embeddings, norms, matrices and feed-forward networks
+Plain attention and the feed-forward network are in ../arch/llama.py.
+
+basic.py              embeddings, norms and matrices
 lora.py               what LoRA adapters add to a matrix
-attention.py          attention with heads of K and V
 latent.py             attention over latent rows (MLA), and the indexer that makes it sparse (DSA)
 experts.py            mixtures of experts
 delta_net.py          Gated DeltaNet, a recurrent layer

@@ -1,6 +1,6 @@
 """The small pieces. Each loads its tensors and knows how to apply them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -10,8 +10,12 @@ from refengine.kernels.jit import Floats
 from refengine.weights.gguf_file import GgufFile
 
 from ..hyperparameters import Hyperparameters
-from ..ops import Activation, Ops
+from ..ops import Activation, Ops, UbatchOps
 from .lora import EmbeddingLora, Lora
+
+Layer = Callable[[UbatchOps, Activation], Activation]  # or any part of one: [T, E] -> [T, E]
+Gate = Callable[[Ops, Activation, Activation], Activation]  # such as `Ops.swiglu`
+Widths = Mapping[str, int | Sequence[int]]  # of matrices, by the names of their tensors
 
 
 class Embedding:
@@ -66,7 +70,7 @@ class Linears:
     A name with several sizes is one tensor whose rows are several matrices.
     """
 
-    def __init__(self, file: GgufFile, n_in: int, n_outs: dict[str, int | Sequence[int]]) -> None:
+    def __init__(self, file: GgufFile, n_in: int, n_outs: Widths) -> None:
         weights: list[Tensor] = []
         self.scales: list[tuple[int, Floats]] = []  # each with the number of its matrix
         self.biases: list[tuple[int, Floats]] = []
@@ -100,6 +104,11 @@ class Linears:
         return results
 
 
+def joined_or_apart(hp: Hyperparameters, joined: str, apart: dict[str, int]) -> Widths:
+    """Some converters store matrices with the same input as one tensor."""
+    return {joined: list(apart.values())} if f"{joined}.weight" in hp.file else apart
+
+
 class Linear:
     def __init__(self, file: GgufFile, name: str, n_in: int, n_out: int) -> None:
         self.only = Linears(file, n_in, {name: n_out})
@@ -114,31 +123,9 @@ def read_stack(file: GgufFile, name: str, n: int, n_in: int, n_out: int) -> list
     return [Tensor(stack.format, data) for data in stack.data]
 
 
-Gate = Callable[[Ops, Activation, Activation], Activation]  # such as `Ops.swiglu`
-
-
-class FeedForward:
-    """fused: whether ffn_up holds the gate's matrix too, before its own."""
-
-    def __init__(
-        self,
-        hp: Hyperparameters,
-        layer: int,
-        n_ff: int = 0,
-        suffix: str = "",
-        activation: Gate = Ops.swiglu,
-        fused: bool = False,
-    ) -> None:
-        n_ff, self.activation = n_ff or hp.of_layer("feed_forward_length", layer), activation
-        gate, up, down = (f"blk.{layer}.ffn_{part}{suffix}" for part in ("gate", "up", "down"))
-        self.gate_up = Linears(
-            hp.file, hp.n_embd, {up: (n_ff, n_ff)} if fused else {gate: n_ff, up: n_ff}
-        )
-        self.down = Linear(hp.file, down, n_ff, hp.n_embd)
-
-    def __call__(self, ops: Ops, x: Activation) -> Activation:
-        gate, up = self.gate_up(ops, x)  # [T, F] each
-        return self.down(ops, self.activation(ops, gate, up))  # [T, E]
+def read_taps(hp: Hyperparameters, name: str, n_channels: int, n_taps: int) -> Floats:
+    """Of a convolution: [n_taps, n_channels]"""
+    return np.ascontiguousarray(hp.file.floats(f"{name}.weight", n_channels, n_taps).T)
 
 
 class UngatedFeedForward:
@@ -156,3 +143,15 @@ class UngatedFeedForward:
 
     def __call__(self, ops: Ops, x: Activation) -> Activation:
         return self.down(ops, self.activation(ops, self.up(ops, x)))
+
+
+class SideBySide:
+    """Two parts of a layer that read the same input. Their results are added."""
+
+    def __init__(self, first: Layer, second: Layer) -> None:
+        self.first, self.second = first, second
+
+    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
+        total = self.first(ops, x)
+        ops.add(total, self.second(ops, x))
+        return total

@@ -13,7 +13,7 @@ from refengine.memory.compressed.shape import CompressedShape
 from refengine.memory.compressed.storage import CompressorShape
 
 from ..hyperparameters import Hyperparameters
-from ..ops import Activation, Selection, UbatchOps, compressed
+from ..ops import Activation, Scores, Selection, UbatchOps, compressed
 from .basic import Linear, Linears, RmsNorm, read_stack
 
 
@@ -36,7 +36,7 @@ class Compressor:
         )
 
 
-class BlockIndexer:
+class CompressedIndexer:
     """As DeepSeek V3.2's indexer, but it has a key for each block and not for each token."""
 
     def __init__(self, hp: Hyperparameters, layer: int, shape: CompressorShape) -> None:
@@ -63,15 +63,15 @@ class CompressedAttention:
         assert row.rope
         self.layer, self.n_head, dim = layer, hp.n_head(layer), row.key_dim
         self.rope: Rope = row.rope
-        self.scale, rank = 1 / math.sqrt(dim), hp.count("attention.q_lora_rank")
+        rank = hp.count("attention.q_lora_rank")
         self.q_kv = Linears(file, hp.n_embd, {f"{name}_q_a": rank, f"{name}_kv": dim})
         self.q_a_norm = RmsNorm(hp, f"{name}_q_a_norm", rank)
         self.q = Linear(file, f"{name}_q_b", rank, self.n_head * dim)
         self.q_norm, self.kv_norm = RmsNorm(hp, None, dim), RmsNorm(hp, f"{name}_kv_a_norm", dim)
-        self.sinks = file.floats(f"{name}_sinks.weight", self.n_head)
+        self.scores = Scores(sinks=file.floats(f"{name}_sinks.weight", self.n_head))
 
         own = {kind: each for kind, each in shape.compressors.items() if layer in each.layers}
-        self.indexer = BlockIndexer(hp, layer, own.pop("lid")) if "lid" in own else None
+        self.indexer = CompressedIndexer(hp, layer, own.pop("lid")) if "lid" in own else None
         self.compressor = Compressor(hp, layer, *own.popitem()) if own else None
 
         self.output_a = _group_matrices(hp, f"{name}_output_a", self.n_head, dim)
@@ -79,7 +79,7 @@ class CompressedAttention:
         self.output_b = Linear(file, f"{name}_output_b", n_in, hp.n_embd)
 
     def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
-        ops.show("attn_norm", self.layer, x)
+        ops.show(self.layer, attn_norm=x)
         low_rank_q, kv = self.q_kv(ops, x)  # [T, R] and [T, D]
         low_rank_q, kv = self.q_a_norm(ops, low_rank_q), self.kv_norm(ops, kv)[:, None]
         q = self.q_norm(ops, self.q(ops, low_rank_q).reshape(len(x), self.n_head, -1))  # [T, H, D]
@@ -88,7 +88,7 @@ class CompressedAttention:
         ops.store(self.layer, kv)
 
         seen = self._window_and_blocks(ops, x, low_rank_q)
-        heads = ops.attend(self.layer, q, self.scale, seen, sinks=self.sinks)  # [T, H, D]
+        heads = ops.attend(self.layer, q, self.scores, seen)  # [T, H, D]
         # The values were rotated, since they are the keys. This leaves them relative to the query.
         compressed.rope_back(ops, heads, self.rope)
 
@@ -111,10 +111,8 @@ class CompressedAttention:
 
 def _group_matrices(hp: Hyperparameters, name: str, n_head: int, dim: int) -> list[Tensor]:
     """One for each group of heads. A file has them one below the other, or as a stack."""
-    n_groups, rank = (
-        hp.count("attention.output_group_count"),
-        hp.count("attention.output_lora_rank"),
-    )
+    n_groups = hp.count("attention.output_group_count")
+    rank = hp.count("attention.output_lora_rank")
     if n_head % n_groups:
         raise ModelError(f"{n_head} heads cannot form {n_groups} groups")
     n_in = n_head // n_groups * dim

@@ -16,7 +16,7 @@ from refengine.memory.recurrent.shape import RecurrentShape
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops, UbatchOps
 from ..ops.delta_net import delta_rule
-from .basic import Linear, Linears, RmsNorm
+from .basic import Linear, Linears, RmsNorm, joined_or_apart, read_taps
 
 
 class Heads(NamedTuple):
@@ -27,7 +27,7 @@ class Heads(NamedTuple):
     @classmethod
     def of(cls, hp: Hyperparameters) -> "Heads":
         heads = cls(
-            *(hp.count(f"ssm.{k}") for k in ("group_count", "time_step_rank", "state_size"))
+            hp.count("ssm.group_count"), hp.count("ssm.time_step_rank"), hp.count("ssm.state_size")
         )
         n_inner = hp.count("ssm.inner_size")
         if heads.n_value % heads.n_key or n_inner != heads.value_width:
@@ -58,13 +58,6 @@ def delta_net_memory(hp: Hyperparameters) -> RecurrentShape:
     return RecurrentShape(layers, hp.n_layer, conv, ssm=(heads.dim, heads.value_width))
 
 
-def joined_or_apart(
-    hp: Hyperparameters, joined: str, apart: dict[str, int]
-) -> dict[str, int | list[int]]:
-    """For `Linears`. Some converters store matrices with the same input as one tensor."""
-    return {joined: list(apart.values())} if f"{joined}.weight" in hp.file else dict(apart)
-
-
 class DeltaNet:
     """An architecture whose file orders things in its own way overrides the small methods."""
 
@@ -72,10 +65,8 @@ class DeltaNet:
         file, name, self.layer = hp.file, f"blk.{layer}", layer
         self.heads = heads = Heads.of(hp)
         self.input = self.load_input(hp, name)
-        taps = file.floats(
-            f"{name}.ssm_conv1d.weight", heads.qkv_width, hp.count("ssm.conv_kernel")
-        )
-        self.taps = np.ascontiguousarray(taps.T)
+        n_taps = hp.count("ssm.conv_kernel")
+        self.taps = read_taps(hp, f"{name}.ssm_conv1d", heads.qkv_width, n_taps)
         self.dt_bias = file.floats(f"{name}.ssm_dt.bias", heads.n_value)
         self.a = file.floats(f"{name}.ssm_a", heads.n_value)
         self.norm = RmsNorm(hp, f"{name}.ssm_norm", heads.dim)
@@ -104,9 +95,9 @@ class DeltaNet:
         heads = self.heads
         qkvz = {f"{name}.attn_qkv": heads.qkv_width, f"{name}.attn_gate": heads.value_width}
         gates = {f"{name}.ssm_beta": heads.n_value, f"{name}.ssm_alpha": heads.n_value}
-        sizes = joined_or_apart(hp, f"{name}.attn_qkv_gate", qkvz)
-        sizes |= joined_or_apart(hp, f"{name}.ssm_beta_alpha", gates)
-        return Linears(hp.file, hp.n_embd, dict(sizes))
+        first = joined_or_apart(hp, f"{name}.attn_qkv_gate", qkvz)
+        second = joined_or_apart(hp, f"{name}.ssm_beta_alpha", gates)
+        return Linears(hp.file, hp.n_embd, {**first, **second})
 
     def project(self, ops: Ops, x: Activation) -> list[Activation]:
         return self.input(ops, x)

@@ -11,8 +11,8 @@ from refengine.kernels.jit import Floats
 from refengine.kernels.spec.experts import Routing
 
 from ..hyperparameters import Hyperparameters
-from ..ops import Activation, Ops
-from .basic import FeedForward, Linear, UngatedFeedForward, read_stack
+from ..ops import Activation, Ops, UbatchOps
+from .basic import Linear, read_stack
 from .lora import Lora
 
 MAX_EXPERTS = 4096
@@ -78,9 +78,6 @@ class Experts:
     """Shapes in comments: U is how many experts a token uses.
 
     n_ff: an expert's width, if it is not expert_feed_forward_length.
-    n_shared, n_ff_shared: a shared expert sees every token. It is as wide as this many experts,
-        or has this width.
-    shared_gate: whether a sigmoid of the token scales the shared expert's result.
     gated: whether an expert has a gate. Without one, `activation` takes one argument.
     weigh_inputs: whether the router's weights scale an expert's input, and not its result.
     routing: fields of `Routing`.
@@ -91,9 +88,6 @@ class Experts:
         hp: Hyperparameters,
         layer: int,
         n_ff: int = 0,
-        n_shared: int = 0,
-        n_ff_shared: int = 0,
-        shared_gate: bool = False,
         activation: Callable[..., Activation] = Ops.swiglu,
         gated: bool = True,
         weigh_inputs: bool = False,
@@ -101,7 +95,7 @@ class Experts:
     ) -> None:
         file, name, n = hp.file, f"blk.{layer}", hp.count("expert_count")
         self.activation, self.weigh_inputs = activation, weigh_inputs
-        n_ff = n_ff or hp.of_layer("expert_feed_forward_length", layer)
+        self.n_ff = n_ff = n_ff or hp.of_layer("expert_feed_forward_length", layer)
         self.routing = _routing(hp, layer, n)._replace(**routing)
         self.router = Linear(file, f"{name}.ffn_gate_inp", hp.n_embd, n)
         bias = f"{name}.exp_probs_b.bias"
@@ -115,44 +109,22 @@ class Experts:
         self.gate_up = Stacks(hp, n, hp.n_embd, n_ff, gate_up)
         self.down = Stacks(hp, n, n_ff, hp.n_embd, {f"{name}.ffn_down_exps": 1})
 
-        self.shared: FeedForward | UngatedFeedForward | None = None
-        if (n_ff_shared := n_ff_shared or n_shared * n_ff) > 0:
-            kind = FeedForward if gated else UngatedFeedForward
-            self.shared = kind(hp, layer, n_ff=n_ff_shared, suffix="_shexp", activation=activation)
-        self.shared_gate = None
-        if shared_gate:
-            self.shared_gate = Linear(file, f"{name}.ffn_gate_inp_shexp", hp.n_embd, 1)
-
-    def __call__(self, ops: Ops, x: Activation, route_by: Activation | None = None) -> Activation:
+    def __call__(
+        self, ops: UbatchOps, x: Activation, route_by: Activation | None = None
+    ) -> Activation:
         logits = self.router(ops, x if route_by is None else route_by)  # [T, n_experts]
-        return self.mix(ops, x, *ops.route(logits, self.bias, self.routing))
-
-    def mix(self, ops: Ops, x: Activation, chosen: Activation, weights: Activation) -> Activation:
-        """Run each token's chosen experts [T, U], and add up their results by weights [T, U]."""
+        chosen, weights = self.route(ops, logits)  # [T, U] each
         which, inputs = chosen.reshape(-1), x
         if self.weigh_inputs:
-            inputs = ops.copy(x[:, None].broadcast_to(*chosen.shape, x.shape[1]))
+            inputs = ops.repeat(x, chosen.shape[1])
             ops.mul(inputs, weights[..., None])
             inputs, weights = inputs.reshape(len(which), -1), ops.ones(*chosen.shape)
         products = self.gate_up(ops, inputs, which)  # [T * U, F] each
         (outputs,) = self.down(ops, self.activation(ops, *products), which)  # [T * U, E]
-        total = ops.weighted_sum(outputs.reshape(*chosen.shape, -1), weights)
-        if self.shared:
-            shared = self.shared(ops, x)
-            if self.shared_gate:
-                ops.mul(shared, ops.sigmoid(self.shared_gate(ops, x)))
-            ops.add(total, shared)
-        return total
+        return ops.weighted_sum(outputs.reshape(*chosen.shape, -1), weights)  # [T, E]
 
-
-def dense_or_experts(
-    hp: Hyperparameters, layer: int, n_ff_shared: int = 0
-) -> Experts | FeedForward:
-    """As in Mixtral: if the file has experts, each is as wide as the dense network would be."""
-    if not hp.get("expert_count", int, 0):
-        return FeedForward(hp, layer)
-    n_ff = hp.of_layer("feed_forward_length", layer)
-    return Experts(hp, layer, n_ff, n_ff_shared=n_ff_shared, softmax=True, normalize=True)
+    def route(self, ops: UbatchOps, logits: Activation) -> tuple[Activation, Activation]:
+        return ops.route(logits, self.bias, self.routing)
 
 
 def _routing(hp: Hyperparameters, layer: int, n_experts: int) -> Routing:

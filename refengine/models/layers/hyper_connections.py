@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ..decoder import Mixer
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops, UbatchOps
 from ..ops.hyper_connections import read_streams, write_streams
-from .basic import Linear, RmsNorm
+from .basic import Layer, Linear, RmsNorm
 
 
 class StreamLogits:
@@ -29,7 +28,7 @@ class StreamLogits:
 class HyperConnected:
     """What `x += sublayer(norm(x))` becomes. `part` is "attn" or "ffn"."""
 
-    def __init__(self, hp: Hyperparameters, layer: int, part: str, sublayer: Mixer) -> None:
+    def __init__(self, hp: Hyperparameters, layer: int, part: str, sublayer: Layer) -> None:
         n, self.eps = hp.count("hyper_connection.count"), hp.epsilon("hyper_connection.epsilon")
         self.n_iterations = hp.count("hyper_connection.sinkhorn_iterations")
         self.logits = StreamLogits(hp, f"blk.{layer}.hc_{part}", [n, n, n * n])  # pre, post, comb
@@ -45,10 +44,8 @@ class HyperHead:
     """After the last layer, the streams are read once more."""
 
     def __init__(self, hp: Hyperparameters) -> None:
-        self.n, self.eps = (
-            hp.count("hyper_connection.count"),
-            hp.epsilon("hyper_connection.epsilon"),
-        )
+        self.n = hp.count("hyper_connection.count")
+        self.eps = hp.epsilon("hyper_connection.epsilon")
         self.logits = StreamLogits(hp, "output_hc", [self.n])
 
     def __call__(self, ops: Ops, streams: Activation) -> Activation:  # [T, n, E] -> [T, E]

@@ -4,14 +4,11 @@ A layer reads a gated mean of the streams, and adds its result to each with a we
 Between layers the streams are [T, S * E].
 """
 
-from collections.abc import Callable
-
 from refengine.errors import ModelError
 
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops, UbatchOps
-from .basic import Linear, Linears, Norm, RmsNorm
-from .delta_net import joined_or_apart
+from .basic import Layer, Linear, Linears, Norm, RmsNorm, joined_or_apart
 
 
 def count_streams(hp: Hyperparameters) -> int:
@@ -47,9 +44,7 @@ class StreamMean(Norm):
         n, rank = count_streams(hp), hp.count("hyper_connection.low_rank")
         self.n_streams, self.norm = n, StreamNorm(hp, f"{name}_norm")
         sizes = {f"{name}_down": rank} | ({f"{name}_inject": n} if injects else {})
-        self.down = Linears(
-            hp.file, n * width, dict(joined_or_apart(hp, f"{name}_down_inject", sizes))
-        )
+        self.down = Linears(hp.file, n * width, joined_or_apart(hp, f"{name}_down_inject", sizes))
         self.up = Linear(hp.file, f"{name}_up", rank, n * width)
 
     def __call__(self, ops: Ops, x: Activation) -> Activation:
@@ -74,20 +69,13 @@ class StreamMean(Norm):
 class HyperConnection:
     """A mixer or a feed-forward network, between its reading and its writing of the streams."""
 
-    def __init__(
-        self, hp: Hyperparameters, name: str, inner: Callable[[UbatchOps, Activation], Activation]
-    ) -> None:
+    def __init__(self, hp: Hyperparameters, name: str, inner: Layer) -> None:
         self.mean, self.inner = StreamMean(hp, name, hp.n_embd, injects=True), inner
 
     def __call__(self, ops: UbatchOps, x: Activation) -> None:
         mean, inject = self.mean.read(ops, x)
         weights = ops.sigmoid(inject)
         ops.mul(weights, 2.0)  # so that an injection of 0 is the usual residual connection
-        result = to_each_stream(ops, self.inner(ops, mean), self.mean.n_streams)
+        result = ops.repeat(self.inner(ops, mean), self.mean.n_streams)
         ops.mul(result, weights[..., None])
         ops.add(x, result.reshape(*x.shape))
-
-
-def to_each_stream(ops: Ops, x: Activation, n_streams: int) -> Activation:
-    """[T, E] -> [T, S, E]"""
-    return ops.copy(x[:, None].broadcast_to(len(x), n_streams, x.shape[1]))

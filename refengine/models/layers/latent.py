@@ -18,8 +18,7 @@ from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.layer_shape import LayerShape
 
 from ..hyperparameters import Hyperparameters
-from ..ops import Activation, Ops, Selection, UbatchOps
-from .attention import Attention
+from ..ops import Activation, Ops, Scores, Selection, Temperature, UbatchOps
 from .basic import LayerNorm, Linear, Linears, RmsNorm, read_stack
 
 
@@ -76,7 +75,7 @@ class Query:
 
 
 class LatentAttention:
-    """An architecture can override `finish_key`, `finish_query` and `finish_heads`."""
+    """An architecture can override `finish_key` and `finish_heads`."""
 
     def __init__(
         self,
@@ -86,13 +85,15 @@ class LatentAttention:
         sharpness: float = 1.0,
         indexer: Indexer | None = None,
         suffix: str = "",
+        temperature: Temperature | None = None,
     ) -> None:
         assert shape.rope
         file, name, self.layer, self.rope = hp.file, f"blk.{layer}.attn", layer, shape.rope
         self.n_head, self.indexer, rank = hp.n_head(layer), indexer, shape.value_dim
         key_dim = hp.count(f"attention.key_length_mla{suffix}")
         value_dim = hp.count(f"attention.value_length_mla{suffix}")
-        self.n_plain, self.scale = key_dim - self.rope.n_rot, sharpness / math.sqrt(key_dim)
+        self.n_plain = key_dim - self.rope.n_rot
+        self.scores = Scores(sharpness / math.sqrt(key_dim), temperature)
         if self.n_plain < 1:
             raise ModelError(f"RoPE's {self.rope.n_rot} values fill a head of {key_dim}")
 
@@ -113,14 +114,13 @@ class LatentAttention:
         row = ops.concatenate(self.kv_norm(ops, latent), self.finish_key(ops, k_rope))[:, None]
         ops.rope(q, self.rope)
         ops.rope(row, self.rope)
-        ops.show("Qcur", self.layer, q)
-        ops.show("Kcur", self.layer, row)
+        ops.show(self.layer, Qcur=q, Kcur=row)
         ops.store(self.layer, row)
 
         only = self.indexer(ops, x, q_input) if self.indexer else None
-        mixed = ops.attend(self.layer, self.finish_query(ops, q), self.scale, only)  # [T, H, L]
+        mixed = ops.attend(self.layer, q, self.scores, only)  # [T, H, L]
         heads = self._by_head(ops, mixed, self.out_of_latent)  # [T, H, D]
-        ops.show("kqv_out", self.layer, heads)
+        ops.show(self.layer, kqv_out=heads)
         return self.output(ops, self.finish_heads(ops, heads, x).reshape(len(x), -1))
 
     def _by_head(self, ops: Ops, x: Activation, matrices: list[Tensor]) -> Activation:
@@ -131,42 +131,5 @@ class LatentAttention:
     def finish_key(self, ops: Ops, k_rope: Activation) -> Activation:
         return k_rope
 
-    def finish_query(self, ops: UbatchOps, q: Activation) -> Activation:
-        return q
-
     def finish_heads(self, ops: Ops, heads: Activation, x: Activation) -> Activation:
         return heads
-
-
-class ExpandedAttention(Attention):
-    """For older files, with attn_kv_b in one piece. As upstream does with them, it expands the
-    latent into every head's key and value, and keeps those in an ordinary cache.
-    """
-
-    def __init__(
-        self, hp: Hyperparameters, layer: int, shape: LayerShape, sharpness: float
-    ) -> None:
-        assert shape.rope
-        file, name, rank = hp.file, f"blk.{layer}.attn", hp.count("attention.kv_lora_rank")
-        self.layer, self.shape, self.scale = layer, shape, sharpness / math.sqrt(shape.key_dim)
-        n_head, self.n_plain = shape.n_head_kv, shape.rope.offset
-        self.q = Query(hp, layer, n_head * shape.key_dim)
-        self.kv = Linears(file, hp.n_embd, {f"{name}_kv_a_mqa": (rank, shape.rope.n_rot)})
-        self.kv_norm = RmsNorm(hp, f"{name}_kv_a_norm", rank)
-        self.expand = Linear(file, f"{name}_kv_b", rank, n_head * (self.n_plain + shape.value_dim))
-        self.output = Linear(file, f"{name}_output", n_head * shape.value_dim, hp.n_embd)
-
-    def project(self, ops: Ops, x: Activation) -> list[Activation]:
-        heads = len(x), self.shape.n_head_kv
-        latent, k_rope = self.kv(ops, x)  # [T, L] and [T, R]
-        kv = self.expand(ops, self.kv_norm(ops, latent)).reshape(*heads, -1)  # [T, H, N + D]
-        shared = k_rope[:, None].broadcast_to(*heads, k_rope.shape[1])
-        k, v = ops.concatenate(kv[..., : self.n_plain], shared), ops.copy(kv[..., self.n_plain :])
-        return [self.q(ops, x)[0].reshape(*heads, -1), k, v]
-
-
-def expanded_shape(hp: Hyperparameters, layer: int, rope: Rope) -> LayerShape:
-    n_plain = hp.head_dim("key") - rope.n_rot
-    shape = hp.heads(layer, replace(rope, offset=n_plain))
-    hp.refuse("an unsplit attn_kv_b and grouped heads", shape.n_head_kv != hp.n_head(layer))
-    return shape

@@ -7,8 +7,8 @@ from refengine.errors import ModelError
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, UbatchOps
 from ..ops.pooled import NgramTable, convolve_ngrams, embed_ngrams, ngram_gates
-from .basic import Linears
-from .hyper_streams import StreamNorm, count_streams, to_each_stream
+from .basic import Linears, read_taps
+from .hyper_streams import StreamNorm, count_streams
 
 
 def ngram_size(hp: Hyperparameters) -> int:
@@ -56,12 +56,8 @@ class NgramEmbedding:
     """
 
     def __init__(self, hp: Hyperparameters, layer: int, indexer_layer: int) -> None:
-        file, name, self.layer, self.indexer_layer = (
-            hp.file,
-            f"blk.{layer}.ple",
-            layer,
-            indexer_layer,
-        )
+        file, name = hp.file, f"blk.{layer}.ple"
+        self.layer, self.indexer_layer = layer, indexer_layer
         self.table, scale = _read_table(hp), "per_layer_token_embd.scale"
         self.scale = file.floats(scale, 1) if scale in file else None
         depth, width = ple_conv_shape(hp)
@@ -70,9 +66,9 @@ class NgramEmbedding:
         self.key_norm, self.query_norm, self.conv_norm = (
             StreamNorm(hp, f"{name}_norm_{part}") for part in ("key", "query", "conv")
         )
-        taps = file.floats(f"{name}_conv1d.weight", width, hp.count("ple.conv_kernel"))
+        taps = read_taps(hp, f"{name}_conv1d", width, hp.count("ple.conv_kernel"))
         self.taps = np.zeros((depth + 1, width), np.float32)
-        self.taps[:: ngram_size(hp)] = taps.T
+        self.taps[:: ngram_size(hp)] = taps
 
     def __call__(self, ops: UbatchOps, x: Activation) -> None:
         """Add to the streams x [T, S * E]."""
@@ -82,7 +78,7 @@ class NgramEmbedding:
         key, value = self.key_value(ops, embedded)  # [T, S * E] and [T, E]
         products = self.key_norm(ops, key)  # [T, S, E]
         ops.mul(products, self.query_norm(ops, x))
-        gated = to_each_stream(ops, value, products.shape[1])
+        gated = ops.repeat(value, products.shape[1])
         ops.mul(gated, ngram_gates(ops, products))
 
         y = convolve_ngrams(

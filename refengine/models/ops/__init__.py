@@ -21,6 +21,16 @@ so. The arithmetic is defined in kernels/spec/.
 from .activation import Activation
 from .encoder import EncoderOps
 from .plain import Ops
-from .ubatch import Observer, Selection, UbatchOps
+from .ubatch import PLAIN_SCORES, Observer, Scores, Selection, Temperature, UbatchOps
 
-__all__ = ["Activation", "EncoderOps", "Observer", "Ops", "Selection", "UbatchOps"]
+__all__ = [
+    "PLAIN_SCORES",
+    "Activation",
+    "EncoderOps",
+    "Observer",
+    "Ops",
+    "Scores",
+    "Selection",
+    "Temperature",
+    "UbatchOps",
+]

@@ -39,6 +39,10 @@ class Activation:
         """Raises ValueError if this needs a copy. Make one with `ops.copy` first."""
         return Activation(self._array.reshape(shape, copy=False))
 
+    def as_heads(self, head_size: int) -> "Activation":
+        """[T, heads * D] -> [T, heads, D]"""
+        return self.reshape(len(self), -1, head_size)
+
     def swapaxes(self, a: int, b: int) -> "Activation":
         return Activation(self._array.swapaxes(a, b))
 

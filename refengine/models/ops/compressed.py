@@ -15,8 +15,11 @@ def compress(
 ) -> Activation:
     """Move the compressor's state on. [T, D] has a row for each token that ends a block."""
     storage, place = ops._layer("attention", layer)
-    where = storage.compressors[name].states, place.streams, place.positions
-    return Activation(compressor.compress(ops._kernels, kv._array, scores._array, bias, *where))
+    states = storage.compressors[name].states
+    rows = compressor.compress(
+        ops._kernels, kv._array, scores._array, bias, states, place.streams, place.positions
+    )
+    return Activation(rows)
 
 
 def store_blocks(ops: UbatchOps, layer: int, name: str, rows: Activation, rope: Rope) -> None:
@@ -31,8 +34,8 @@ def window_and_all_blocks(ops: UbatchOps, layer: int) -> Selection:
     """What hca attends to."""
     storage, place = ops._layer("attention", layer)
     window, blocks = (place.visible, place.spans), (place.hca.visible, place.hca.spans)
-    limits = place.hca.counts, len(place.hca.visible), storage.n_cells
-    joined = compressor.append_blocks(ops._kernels, window, blocks, *limits)
+    counts, most = place.hca.counts, len(place.hca.visible)
+    joined = compressor.append_blocks(ops._kernels, window, blocks, counts, most, storage.n_cells)
     return Selection(*map(Activation, joined))
 
 
@@ -43,8 +46,9 @@ def window_and_best_blocks(
     storage, place = ops._layer("attention", layer)
     keys, blocks = storage.compressors["lid"].blocks, place.csa
     picks = keys.select(q._array, weights._array, blocks.visible, blocks.spans, top_k)
-    limits = blocks.counts, min(top_k, len(blocks.visible)), storage.n_cells
-    joined = compressor.append_blocks(ops._kernels, (place.visible, place.spans), picks, *limits)
+    window, counts = (place.visible, place.spans), blocks.counts
+    most = min(top_k, len(blocks.visible))
+    joined = compressor.append_blocks(ops._kernels, window, picks, counts, most, storage.n_cells)
     return Selection(*map(Activation, joined))
 
 

@@ -12,6 +12,6 @@ def route_by_hash(
     ops: UbatchOps, logits: Activation, table: Ints, how: Routing
 ) -> tuple[Activation, Activation]:
     """As `Ops.route`, but a token's experts are its row of table [n_vocab, n_used]."""
-    arrays = logits._array, ops.token_ids._array, table
-    chosen, weights = hash_routing.route_by_hash(ops._kernels, *arrays, how)
+    ids = ops.token_ids._array
+    chosen, weights = hash_routing.route_by_hash(ops._kernels, logits._array, ids, table, how)
     return Activation(chosen), Activation(weights)

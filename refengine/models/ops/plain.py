@@ -32,6 +32,10 @@ class Ops:
         """A contiguous copy of any view."""
         return Activation(self._kernels.copy(x._array))
 
+    def repeat(self, x: Activation, n: int) -> Activation:
+        """[T, E] -> [T, n, E]"""
+        return self.copy(x[:, None].broadcast_to(len(x), n, x.shape[1]))
+
     def concatenate(self, *parts: Activation) -> Activation:
         """Any views, joined along the last axis."""
         return Activation(self._kernels.concatenate(*(part._array for part in parts)))
@@ -72,8 +76,8 @@ class Ops:
         offset: float = 0,
     ) -> Activation:
         """gate * sigmoid(sharpness * gate) * (up + offset), after both are clamped to the limit."""
-        how = limit, sharpness, offset
-        return Activation(self._kernels.clamped_swiglu(gate._array, up._array, *how))
+        gated = self._kernels.clamped_swiglu(gate._array, up._array, limit, sharpness, offset)
+        return Activation(gated)
 
     def gelu(self, x: Activation) -> Activation:
         return Activation(self._kernels.geglu(x._array, np.ones(x.shape, np.float32)))

@@ -21,21 +21,19 @@ def select_blocks(
     layer: int,
     q: Activation,  # [T, heads, D]
     k: Activation,  # [T, D], before its norm and RoPE
-    k_norm: tuple[Floats, float],  # its weight and epsilon
+    norm_weight: Floats,
+    norm_eps: float,
     rope: Rope,
     n_blocks: int,
 ) -> Selection:
     """Store k, and pick each token's best blocks and its cells that do not yet fill a block."""
-    kernels, (storage, place), (n_tokens, n_head, dim) = (
-        ops._kernels,
-        ops._layer("indexer", layer),
-        q.shape,
-    )
+    kernels, (n_tokens, n_head, dim) = ops._kernels, q.shape
+    storage, place = ops._layer("indexer", layer)
     row = kernels.concatenate(k._array, np.zeros(k.shape, np.float32))
     storage.store(place.slots, row[:, None])
 
     pooled = pooling.pool(kernels, storage.keys, place.blocks, dim)  # [B, D]
-    pooled = kernels.rms_norm(pooled, *k_norm)
+    pooled = kernels.rms_norm(pooled, norm_weight, norm_eps)
     kernels.rope(pooled[:, None], kernels.rope_table(rope, place.block_positions), rope)
     # Upstream reads the pooled keys back from the cache, so they are rounded to its type.
     keys = kernels.quantize(pooled[None], storage.keys.format, runtime=True)
@@ -65,7 +63,9 @@ def embed_ngrams(ops: UbatchOps, layer: int, table: NgramTable) -> Activation:
     layer: any that has an indexer, whose cells know the earlier tokens.
     """
     kernels, (_, place) = ops._kernels, ops._layer("indexer", layer)
-    rows = ngrams.find_rows(kernels, place.ngrams, *table[1:])
+    rows = ngrams.find_rows(
+        kernels, place.ngrams, table.eos, table.multipliers, table.offsets, table.sizes
+    )
     return Activation(kernels.get_rows(table.rows, rows.reshape(-1)).reshape(len(rows), -1))
 
 

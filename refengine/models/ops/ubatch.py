@@ -1,5 +1,6 @@
 """The operations that need the tokens of a micro-batch, and their place in the memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,26 @@ class Selection(NamedTuple):
 
     cells: Activation
     spans: Activation
+
+
+class Temperature(NamedTuple):
+    """It multiplies a query by 1 + rate * log(1 + (position + offset) // period)."""
+
+    period: int
+    rate: float
+    offset: int = 0
+
+
+class Scores(NamedTuple):
+    """What an architecture does to the products of queries and keys, before the softmax."""
+
+    scale: float | None = None  # multiplies them, in place of 1 / sqrt(D)
+    temperature: Temperature | None = None
+    cap: float = 0  # squeezes them into (-cap, cap)
+    sinks: Floats | None = None  # [H]: a score that takes its share of the softmax, with no value
+
+
+PLAIN_SCORES = Scores()
 
 
 class UbatchOps(Ops):
@@ -47,10 +68,11 @@ class UbatchOps(Ops):
         """
         return x if self._outputs is None else Activation(x._array[self._outputs])
 
-    def show(self, name: str, layer: int, x: Activation) -> None:
-        """Offer an intermediate to `refengine diff`. The names are upstream's."""
+    def show(self, layer: int, **intermediates: Activation) -> None:
+        """Offer them to `refengine diff`. The names are upstream's."""
         if self._observer:
-            self._observer(name, layer, x._array)
+            for name, x in intermediates.items():
+                self._observer(name, layer, x._array)
 
     # --- Positions
 
@@ -64,9 +86,10 @@ class UbatchOps(Ops):
             )
         self._kernels.rope(x._array, self._rope_tables[settings], settings)
 
-    def temperatures(self, offset: int, period: int, rate: float) -> Activation:
-        """[T, 1, 1]: 1 + rate * log(1 + (position + offset) // period), to multiply queries by."""
-        return Activation(self._kernels.temperatures(self._positions, offset, period, rate))
+    def temper(self, q: Activation, temperature: Temperature) -> None:
+        """Sharpen the queries [T, H, D] as their positions grow, in place."""
+        period, rate, offset = temperature
+        self.mul(q, self._kernels.temperatures(self._positions, offset, period, rate))
 
     # --- The KV cache
 
@@ -76,22 +99,16 @@ class UbatchOps(Ops):
         storage.store(place.slots, k._array, None if v is None else v._array)
 
     def attend(
-        self,
-        layer: int,
-        q: Activation,
-        scale: float,
-        only: Selection | None = None,
-        cap: float = 0,
-        sinks: Floats | None = None,
+        self, layer: int, q: Activation, scores: Scores, only: Selection | None = None
     ) -> Activation:
-        """softmax(scale * q K) V over the cells that each token sees: [T, H, D] -> [T, H, D]
-
-        cap: squeezes the scores into (-cap, cap).
-        sinks: [H], a score for each head that takes its share of the softmax, and has no value.
-        """
+        """softmax(scale * q K) V over the cells that each token sees: [T, H, D] -> [T, H, D]"""
+        if scores.temperature:
+            self.temper(q, scores.temperature)
+        scale = 1 / math.sqrt(q.shape[2]) if scores.scale is None else scores.scale
         storage, place = self._layer("attention", layer)
-        mask = (only.cells._array, only.spans._array) if only else (place.visible, place.spans)
-        return Activation(storage.attend(q._array, *mask, scale, cap, sinks))
+        cells = only.cells._array if only else place.visible
+        spans = only.spans._array if only else place.spans
+        return Activation(storage.attend(q._array, cells, spans, scale, scores.cap, scores.sinks))
 
     def select(
         self, layer: int, q: Activation, k: Activation, weights: Activation, top_k: int
@@ -145,8 +162,8 @@ class UbatchOps(Ops):
     ) -> Activation:
         """Mamba's selective scan. x, dt: [T, C]; a: [N or 1, C]; b, c: [T, groups, N]."""
         storage, place = self._layer("recurrent", layer)
-        operands = x._array, dt._array, a, b._array, c._array
-        return Activation(self._kernels.scan(*operands, storage.ssm, place))
+        y = self._kernels.scan(x._array, dt._array, a, b._array, c._array, storage.ssm, place)
+        return Activation(y)
 
     def _layer(self, role: str, layer: int) -> tuple[Any, Placement]:
         for cache, placement in self._caches:
