@@ -10,6 +10,7 @@ from typing import Any
 from refengine.drawing.panels import Source
 from refengine.memory.composite import Composite
 from refengine.oracle.formats.protocol import Reply
+from refengine.state.format import kind_of
 
 
 def source_named(name: str) -> Source:
@@ -25,7 +26,9 @@ def sources_of_step(op: str, reply: Reply, memory: Composite) -> list[Source]:
         return [source_named("memory.planner:Planner.check")]
     is_refused = op == "seq_rm" and not reply.returns
     method = "can_remove" if is_refused else "place" if op == "decode" else op
-    functions = (getattr(type(each), method) for each in memory.caches.values())
+    is_state = op in ("save", "load")
+    owners = (kind_of(each.shape) if is_state else type(each) for each in memory.caches.values())
+    functions = (getattr(owner, method) for owner in owners)
     return list(map(_source, dict.fromkeys(functions)))
 
 

@@ -6,16 +6,18 @@ has two attention caches, and a hybrid has one of each kind. An attention cache'
 *streams*: one that all sequences share, or one for each sequence. *Upstream* is llama.cpp, whose
 behaviour we follow down to the cell that each token gets. In reading order:
 
-batch.py      the tokens of one decode, the rules they obey, and how they are split
-protocol.py   what every sub-cache offers
-attention/    the KV cache
-recurrent/    the state of layers that have no attention
-compressed/   a window that also sums up older tokens in blocks (DeepSeek V4)
-composite.py  the sub-caches as one, and how a change is made all at once
-planner.py    where the tokens of a decode will go
-memory.py     `ctx.memory`: the public calls, which check their arguments
-settings.py   the options of a context that size its memory
-saved.py      a sub-cache's part of a saved state
+batch.py          the tokens of one decode, the rules they obey, and how they are split
+window.py         how far back a token sees
+layer_shape.py    what one layer of attention keeps for a token
+protocol.py       what every sub-cache offers
+attention/        the KV cache
+recurrent/        the state of layers that have no attention
+compressed/       a window that also sums up older tokens in blocks (DeepSeek V4)
+block_indexer.py  the keys by which each head picks blocks of positions (MSA)
+composite.py      the sub-caches as one, and how a change is made all at once
+planner.py        where the tokens of a decode will go
+memory.py         `ctx.memory`: the public calls, which check their arguments
+settings.py       the options of a context that size its memory
 
 `Context.evaluate`, in ../context.py, shows how a decode uses these.
 """

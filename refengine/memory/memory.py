@@ -40,11 +40,12 @@ class Memory:
         cannot roll back so far (see `n_rs_seq` of `Context`), or take only a part of a sequence out
         of a compressed cache.
         """
-        arguments = None if _integer(seq, "seq") < 0 else self._seq(seq), *_range(p0, p1)
+        whose = None if _integer(seq, "seq") < 0 else self._seq(seq)
+        p0, p1 = _range(p0, p1)
         with self._composite.lock:
-            if not all(cache.can_remove(*arguments) for cache in self._composite.caches.values()):
+            if not all(each.can_remove(whose, p0, p1) for each in self._composite.caches.values()):
                 return False
-            self._composite.change_each(lambda cache: cache.seq_rm(*arguments))
+            self._composite.change_each(lambda cache: cache.seq_rm(whose, p0, p1))
         return True
 
     def seq_cp(self, seq_src: int, seq_dst: int, p0: int = -1, p1: int = -1) -> None:
@@ -54,9 +55,9 @@ class Memory:
         whole source, and it replaces the destination. A recurrent state is copied whole and
         replaces the destination's, so the range must reach its last token.
         """
-        arguments = self._seq(seq_src), self._seq(seq_dst), *_range(p0, p1)
+        source, target, (p0, p1) = self._seq(seq_src), self._seq(seq_dst), _range(p0, p1)
         with self._composite.lock:
-            self._composite.change_each(lambda cache: cache.seq_cp(*arguments))
+            self._composite.change_each(lambda cache: cache.seq_cp(source, target, p0, p1))
 
     def seq_keep(self, seq: int) -> None:
         """Remove every other sequence."""
@@ -77,12 +78,12 @@ class Memory:
 
     def seq_div(self, seq: int, p0: int, p1: int, d: int) -> None:
         """Divide a range's positions by `d`, rounding down."""
-        arguments = self._seq(seq), *_range(p0, p1), _integer(d, "d")
+        seq, (p0, p1), d = self._seq(seq), _range(p0, p1), _integer(d, "d")
         if d < 1:
             raise InvalidArgument(f"seq_div needs a divisor of at least 1, not {d}")
         self._check_movable()
         with self._composite.lock:
-            self._composite.change_each(lambda cache: cache.seq_div(*arguments))
+            self._composite.change_each(lambda cache: cache.seq_div(seq, p0, p1, d))
 
     def seq_pos_min(self, seq: int) -> int:
         """The first position that every sub-cache still holds, or -1 if the sequence is empty."""

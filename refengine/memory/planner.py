@@ -3,7 +3,7 @@
 A batch that is invalid, or that does not fit, is refused here, and the memory is as it was.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +25,7 @@ class Plan:
     update_writes: list[Write]
     # Then the micro-batches run, each with a placement in every sub-cache.
     ubatches: list[list[Token]]
-    placements: dict[str, list[Placement]]
+    placements: dict[str, Sequence[Placement]]
     # If all of them finish, these are the sub-caches.
     placed: SubCaches
 
@@ -60,8 +60,8 @@ class Planner:
         for seq in sequences_of(batch):
             if 0 <= seq < n_seq_max:  # `checked_tokens` refuses the others
                 self.composite.check_can_continue(seq)
-        limits = self.n_vocab, n_seq_max, self.composite.pos_range
-        return checked_tokens(batch, *limits, may_skip=self.composite.has_mrope)
+        pos_range, may_skip = self.composite.pos_range, self.composite.has_mrope
+        return checked_tokens(batch, self.n_vocab, n_seq_max, pos_range, may_skip)
 
     def splits(self) -> list[Split]:
         """Upstream's ways to cut a batch into micro-batches, in the order that it tries them."""
@@ -96,7 +96,7 @@ class Planner:
 
     def place(
         self, name: str, cache: SubCache, ubatches: list[list[Token]]
-    ) -> tuple[SubCache, list[Placement]]:
+    ) -> tuple[SubCache, Sequence[Placement]]:
         """A method of its own, so that a quirk can replace it."""
         return cache.place(ubatches)
 

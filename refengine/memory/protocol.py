@@ -1,4 +1,4 @@
-"""What every kind of sub-cache offers. State, the oracle and the context need no more.
+"""What every kind of sub-cache offers. The context and the planner need no more.
 
 A sub-cache has two parts. Its *bookkeeping* says which token is where, and its *tensors* hold the
 numbers. No method below changes either. A call such as `seq_rm` returns a new sub-cache, with other
@@ -11,27 +11,22 @@ Arguments have been checked by `Memory`, and a range is p0 <= position < p1.
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
+from typing import Literal, Protocol, Self
+
+import numpy as np
 
 from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
 
 from .batch import Token
-from .saved import Cursor, SavedStream
+from .layer_shape import LayerShape
 from .settings import Settings
-
-if TYPE_CHECKING:
-    from .attention.layer_shape import LayerShape
-    from .attention.window import Window
+from .window import Window
 
 # A change to tensors, ready to be made. If Ctrl-C stops it, it will be made again from its start.
 # So it must either give the same result when repeated, as a copy does, or be a single call to
 # compiled code, which Ctrl-C cannot stop.
 Write = Callable[[], object]
-
-# Where the tokens of one micro-batch go, and what they read: a named tuple of index arrays. Each
-# kind of sub-cache has its own, which `models/ops/` hands to the kernels.
-Placement = Any
 
 Part = Literal["keys", "values", "conv state", "SSM state"]
 
@@ -57,6 +52,29 @@ class StreamView:
     cells: Mapping[int, Cell]  # the used ones, by index
 
 
+class Placement(Protocol):
+    """Where the tokens of one micro-batch go, and what they read.
+
+    Each kind of sub-cache has its own: a named tuple of index arrays, for `models/ops/`.
+    """
+
+    @property
+    def slots(self) -> Ints:
+        """[n_tokens]: the row of the tensors that each token is written to."""
+
+
+class AttentionPlacement(Placement, Protocol):
+    """Cells count across streams here: stream * stream size + index."""
+
+    @property
+    def visible(self) -> Ints:
+        """The cells of each sequence in position order, one sequence after another."""
+
+    @property
+    def spans(self) -> Ints:
+        """[n_tokens, 2]: token t attends to visible[spans[t, 0] : spans[t, 1]]."""
+
+
 class Shape(Protocol):
     """What a model needs of one sub-cache. It comes from the metadata, and allocates nothing."""
 
@@ -65,15 +83,19 @@ class Shape(Protocol):
         """The layers that store something here."""
 
     @property
-    def readers(self) -> Mapping[int, "LayerShape"]:
+    def readers(self) -> Mapping[int, LayerShape]:
         """The layers that attend to this sub-cache, and what each finds in a cell.
 
         They include any that store nothing, and read an earlier layer's keys and values.
         """
 
     @property
-    def window(self) -> "Window":
+    def window(self) -> Window:
         """How far back those layers see."""
+
+    @property
+    def mask_window(self) -> Window:
+        """A window that only hides cells. They are kept, and saved, as if there were none."""
 
     @property
     def recurrent(self) -> bool:
@@ -90,12 +112,6 @@ class Shape(Protocol):
 
     def allocate(self, settings: Settings, kernels: Kernels) -> "SubCache": ...
 
-    def encode(self, streams: list[SavedStream]) -> Iterator[bytes]:
-        """Upstream's bytes for what `SubCache.save` returned."""
-
-    def parse(self, name: str, cursor: Cursor) -> list[SavedStream]:
-        """The reverse of `encode`."""
-
 
 Layout = dict[str, Shape]  # a model's sub-caches by name, in the order of saved state
 
@@ -107,8 +123,8 @@ class Layer(Protocol):
     def role(self) -> Literal["attention", "indexer", "recurrent"]: ...
 
     @property
-    def arrays(self) -> Sequence[Any]:
-        """All of its bytes, as NumPy arrays."""
+    def arrays(self) -> Sequence[np.ndarray]:
+        """All of its bytes."""
 
 
 class SubCache(Protocol):
@@ -146,21 +162,11 @@ class SubCache(Protocol):
     def update(self) -> tuple[Self, list[Write]]:
         """Bring the tensors up to date with the bookkeeping, as upstream's `memory_update` does."""
 
-    def place(self, ubatches: list[list[Token]]) -> tuple[Self, list[Placement]]:
+    def place(self, ubatches: list[list[Token]]) -> tuple[Self, Sequence[Placement]]:
         """Give each micro-batch its cells, or raise CacheFull."""
 
-    def backup(self, placements: list[Placement]) -> list[Write]:
+    def backup(self, placements: Sequence[Placement]) -> list[Write]:
         """The writes that restore whatever the forward pass is about to overwrite."""
-
-    # --- Saved state. A `seq` of None is the whole sub-cache.
-
-    def save(self, seq: int | None, partial: bool = False) -> list[SavedStream]:
-        """With `partial`, it may leave out a part that later tokens never overwrite."""
-
-    def load(
-        self, name: str, streams: list[SavedStream], seq: int | None
-    ) -> tuple[Self, list[Write]]:
-        """Raises StateError if the streams are damaged, or do not fit."""
 
     # --- Inspection
 

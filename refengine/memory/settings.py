@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from refengine.kernels.formats import Format
 
+MAX_SEQUENCES = 256
+MAX_CELLS = 2**24
+
 
 @dataclass(frozen=True)
 class Settings:

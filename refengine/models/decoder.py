@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from refengine.errors import ModelError
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.batch import MAX_POS
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
 from .hyperparameters import Hyperparameters

@@ -8,10 +8,10 @@ import numpy as np
 
 from refengine.errors import ModelError
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape, interleaved
-from refengine.memory.attention.window import Window
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
+from refengine.memory.window import Window
 from refengine.weights.gguf_file import GgufFile
 
 from .overrides import RopeOverrides

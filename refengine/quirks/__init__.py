@@ -11,6 +11,6 @@ attention.py   defects of the attention cache
 recurrent.py   defects of the recurrent cache
 compressed.py  defects of the compressed cache
 planner.py     defects in how a decode is planned
-transfer.py    defects in how a state is loaded
+transfer.py    defects in how a state is saved and loaded
 vocabulary.py  defects of the tokenizer
 """

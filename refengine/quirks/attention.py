@@ -1,17 +1,21 @@
 """Defects of the attention cache."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
 from refengine.kernels.jit import Floats, Ints
 from refengine.memory.attention.cache import AttentionCache
+from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.attention.storage import LayerStorage
-from refengine.memory.attention.window import Window
-from refengine.memory.protocol import Placement, Write
-from refengine.memory.saved import SavedStream
+from refengine.memory.block_indexer import (
+    BlockIndexerCache,
+    BlockIndexerPlacement,
+    BlockIndexerStorage,
+)
+from refengine.memory.protocol import Write
+from refengine.memory.window import Window
 
 
 class CopiesWholeStreams(AttentionCache):
@@ -43,7 +47,7 @@ class MlaShiftHadamard(AttentionCache):
     """A latent row is stored without the Hadamard transform, but the shift assumes that it was."""
 
     def shift_keys(self, layer: LayerStorage, deltas: Ints) -> list[Write]:
-        size, _ = self.shape.hadamard_sizes(self.settings)
+        size, _ = cast(AttentionShape, self.shape).hadamard_sizes(self.settings)
         return super().shift_keys(replace(layer, hadamard_k=size or 1), deltas)
 
 
@@ -55,19 +59,22 @@ class YarnShiftGain(AttentionCache):
         if not rope or rope.gain == 1:
             return super().shift_keys(layer, deltas)
         every_cell = np.arange(len(deltas), dtype=np.int32)
-        how = rope, layer.hadamard_k, rope.gain
-        return [layer.kernels.prepare_shift(layer.keys, every_cell, deltas, *how)]
+        return [
+            layer.kernels.prepare_shift(
+                layer.keys, every_cell, deltas, rope, layer.hadamard_k, rope.gain
+            )
+        ]
 
 
-class PicksEveryBlock(LayerStorage):
+class PicksEveryBlock(BlockIndexerStorage):
     def select_blocks(
-        self, q: Floats, place: Placement, sizes: tuple[int, int, int]
+        self, q: Floats, place: BlockIndexerPlacement, sizes: tuple[int, int, int]
     ) -> tuple[Ints, Ints]:
         block_size, n_local, _ = sizes
         return super().select_blocks(q, place, (block_size, n_local, 2**31))
 
 
-class MsaDenseFallback(AttentionCache):
+class MsaDenseFallback(BlockIndexerCache):
     """Upstream's MSA needs flash attention and a stream for each sequence. Without them it warns,
     and attends to every token, which the model was not trained to do.
     """
@@ -75,7 +82,7 @@ class MsaDenseFallback(AttentionCache):
     def update(self) -> tuple[Self, list[Write]]:
         cache, writes = super().update()
         is_shared = self.settings.kv_unified and self.settings.n_seq_max > 1
-        if self.shape.picks_blocks and (is_shared or not self.settings.flash_attn):
+        if is_shared or not self.settings.flash_attn:
             layers = {i: PicksEveryBlock(**vars(layer)) for i, layer in self.layers.items()}
             cache = replace(cache, layers=layers)
         return cache, writes
@@ -85,33 +92,3 @@ class WindowIgnored(AttentionCache):
     @property
     def attended(self) -> Window:
         return self.shape.window
-
-
-class SaveBeforeUpdate(AttentionCache):
-    def save(self, seq: int | None, partial: bool = False) -> list[SavedStream]:
-        streams = tuple(cells.without_shift() for cells in self.streams)
-        as_stored = replace(self, streams=streams, pending_copies=())
-        return super(SaveBeforeUpdate, as_stored).save(seq, partial)
-
-
-class EmptyLoadKeeps(AttentionCache):
-    def load(
-        self, name: str, streams: list[SavedStream], seq: int | None
-    ) -> tuple[Self, list[Write]]:
-        loaded, writes = super().load(name, streams, seq)
-        if seq is not None and not any(stream.positions for stream in streams):
-            loaded = replace(loaded, streams=self.streams)
-        return loaded, writes
-
-
-class LoadBeforeUpdate(AttentionCache):
-    def load(
-        self, name: str, streams: list[SavedStream], seq: int | None
-    ) -> tuple[Self, list[Write]]:
-        without_copies = replace(self, pending_copies=())
-        loaded, writes = super(LoadBeforeUpdate, without_copies).load(name, streams, seq)
-        if seq is None:  # upstream erases the tensors first, so the late copy can bring zeros
-            n_cells = self.shape.n_cells(self.settings)
-            arrays = [each.data[:, :n_cells] for layer in self.storage for each in layer.tensors]
-            writes = [*(partial(array.fill, 0) for array in arrays), *writes]
-        return replace(loaded, pending_copies=self.pending_copies), writes

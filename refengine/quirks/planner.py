@@ -5,6 +5,7 @@ good in the slots that the trial found. Two defects come from taking it back imp
 """
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -46,7 +47,7 @@ class Trial:
 class TriesFirst(Planner):
     def place(
         self, name: str, cache: SubCache, ubatches: list[list[Token]]
-    ) -> tuple[SubCache, list[Placement]]:
+    ) -> tuple[SubCache, Sequence[Placement]]:
         if name not in self.composite.attention:
             return super().place(name, cache, ubatches)
         cache = cast(AttentionCache, cache)

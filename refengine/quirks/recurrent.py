@@ -1,14 +1,10 @@
 """Defects of the recurrent cache."""
 
-from dataclasses import replace
 from typing import Self
 
 from refengine.memory.batch import MAX_POS
-from refengine.memory.protocol import Write
-from refengine.memory.recurrent import saving
 from refengine.memory.recurrent.cache import RecurrentCache
 from refengine.memory.recurrent.states import States
-from refengine.memory.saved import SavedStream
 
 
 class RecurrentWildcard(RecurrentCache):
@@ -27,16 +23,10 @@ class SharedStateShift(RecurrentCache):
 
 
 class RecurrentNegative(RecurrentCache):
-    """A state keeps a negative position, which no range holds. It is saved and loaded so too."""
+    """A state keeps a negative position, which no range holds."""
 
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> Self:
         pos = self.states.of(seq).pos
         if p0 <= pos < min(p1, -delta):
             return self.with_state_of(seq, pos=pos + delta, snapshots=())
         return super().seq_add(seq, p0, p1, delta)
-
-    def load(
-        self, name: str, streams: list[SavedStream], seq: int | None
-    ) -> tuple[Self, list[Write]]:
-        states, writes = saving.load(self, streams[0], seq)
-        return replace(self, states=states), writes

@@ -12,26 +12,27 @@ from . import attention, compressed, names, planner, recurrent, transfer, vocabu
 T = TypeVar("T")
 
 # Where two of these override one method, the earlier runs first.
-_DEFECTS: dict[str, type] = {
-    names.COMPRESSED_SHIFT: compressed.CompressedShift,
-    names.ERASE_BEFORE_UPDATE: compressed.EraseBeforeUpdate,
-    names.SEQ_DIV_REVERSED: attention.SeqDivReversed,
-    names.SEQ_KEEP_ONE_STREAM: attention.SeqKeepOneStream,
-    names.MLA_SHIFT_HADAMARD: attention.MlaShiftHadamard,
-    names.YARN_SHIFT_GAIN: attention.YarnShiftGain,
-    names.MSA_DENSE_FALLBACK: attention.MsaDenseFallback,
-    names.WINDOW_IGNORED: attention.WindowIgnored,
-    names.SAVE_BEFORE_UPDATE: attention.SaveBeforeUpdate,
-    names.EMPTY_LOAD_KEEPS: attention.EmptyLoadKeeps,
-    names.LOAD_BEFORE_UPDATE: attention.LoadBeforeUpdate,
-    names.RECURRENT_WILDCARD: recurrent.RecurrentWildcard,
-    names.RECURRENT_NEGATIVE: recurrent.RecurrentNegative,
-    names.SHARED_STATE_SHIFT: recurrent.SharedStateShift,
-    names.STATE_COPY_TOO_LONG: recurrent.StateCopyTooLong,
-    names.TRIAL_EVICTS: planner.TrialEvicts,
-    names.FAILED_DECODE_HEAD: planner.FailedDecodeHead,
-    names.LOST_WINDOW: planner.LostWindow,
-    names.FAILED_LOAD_RESIDUE: transfer.FailedLoadResidue,
+_DEFECTS: dict[type, str] = {
+    compressed.CompressedShift: names.COMPRESSED_SHIFT,
+    compressed.EraseBeforeUpdate: names.ERASE_BEFORE_UPDATE,
+    attention.SeqDivReversed: names.SEQ_DIV_REVERSED,
+    attention.SeqKeepOneStream: names.SEQ_KEEP_ONE_STREAM,
+    attention.MlaShiftHadamard: names.MLA_SHIFT_HADAMARD,
+    attention.YarnShiftGain: names.YARN_SHIFT_GAIN,
+    attention.MsaDenseFallback: names.MSA_DENSE_FALLBACK,
+    attention.WindowIgnored: names.WINDOW_IGNORED,
+    transfer.SaveBeforeUpdate: names.SAVE_BEFORE_UPDATE,
+    transfer.EmptyLoadKeeps: names.EMPTY_LOAD_KEEPS,
+    transfer.LoadBeforeUpdate: names.LOAD_BEFORE_UPDATE,
+    recurrent.RecurrentWildcard: names.RECURRENT_WILDCARD,
+    recurrent.RecurrentNegative: names.RECURRENT_NEGATIVE,
+    transfer.LoadsNegativeStates: names.RECURRENT_NEGATIVE,
+    recurrent.SharedStateShift: names.SHARED_STATE_SHIFT,
+    recurrent.StateCopyTooLong: names.STATE_COPY_TOO_LONG,
+    planner.TrialEvicts: names.TRIAL_EVICTS,
+    planner.FailedDecodeHead: names.FAILED_DECODE_HEAD,
+    planner.LostWindow: names.LOST_WINDOW,
+    transfer.FailedLoadResidue: names.FAILED_LOAD_RESIDUE,
 }
 _WITH_ANY_QUIRK = attention.CopiesWholeStreams, planner.UpdatesFirst
 TOKENIZER_QUIRKS: dict[str, type[Tokenizer]] = {
@@ -64,7 +65,7 @@ def with_quirks(part: T, quirks: frozenset[str]) -> T:
 
 @cache
 def _defective_class(right: type, quirks: frozenset[str]) -> type:
-    defects = [defect for name, defect in _DEFECTS.items() if name in quirks]
+    defects = [defect for defect, name in _DEFECTS.items() if name in quirks]
     its_own = [
         defect for defect in (*defects, *_WITH_ANY_QUIRK) if issubclass(right, _part(defect))
     ]

@@ -1,5 +1,9 @@
-"""Saved state, in upstream's bytes. Each kind of sub-cache writes and reads its own part.
+"""Saved state, in upstream's bytes. The memory knows nothing of it.
 
-format.py    the containers around those parts: bytes to and from a `Saved`
-transfer.py  a `Saved` to and from a context's memory
+records.py     saved streams and tensors, and a cursor that reads them
+attention.py   an attention cache to records and bytes (`save`, `encode`), and back
+recurrent.py   the same for a recurrent cache
+compressed.py  the same for a compressed cache
+format.py      the containers around the sub-caches: bytes to and from a `Saved`
+transfer.py    a `Saved` to and from a context's memory
 """

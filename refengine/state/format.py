@@ -6,10 +6,14 @@ The bytes do not say which sub-caches there are, so reading them takes the model
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import ModuleType
 
 from refengine.errors import StateError
-from refengine.memory.protocol import Layout
-from refengine.memory.saved import MAX_CELLS, Cursor, SavedStream, agree, pack
+from refengine.memory.protocol import Layout, Shape
+from refengine.memory.settings import MAX_CELLS
+
+from . import attention, compressed, recurrent
+from .records import Cursor, SavedStream, agree, pack
 
 WHOLE_FILE, SEQUENCE_FILE, SEQUENCE_BUFFER = 0x6767736E, 0x67677371, 0xAF143CD8
 VERSIONS = {WHOLE_FILE: 11, SEQUENCE_FILE: 4}
@@ -27,6 +31,11 @@ class Saved:
     @property
     def is_whole(self) -> bool:
         return self.architecture is not None or self.seq == -1
+
+
+def kind_of(shape: Shape) -> ModuleType:
+    """The file that has `save`, `encode`, `parse` and `load` for this sub-cache."""
+    return recurrent if shape.recurrent else compressed if shape.compressed else attention
 
 
 def saved_caches(layout: Layout, partial: bool) -> Layout:
@@ -49,7 +58,7 @@ def encode(saved: Saved, layout: Layout) -> Iterator[bytes]:
     if any(shape.compressed for shape in layout.values()):
         yield pack("3I", *COMPRESSED, saved.partial)
     for name, streams in saved.caches.items():
-        yield from layout[name].encode(streams)
+        yield from kind_of(layout[name]).encode(layout[name], streams)
 
 
 class Reader(Cursor):
@@ -64,7 +73,7 @@ class Reader(Cursor):
             what = "the compressed cache's magic, version and partial flag"
             agree(what, self.numbers("3I", what), (*COMPRESSED, int(partial)))
         for name, shape in saved_caches(layout, partial).items():
-            self.saved.caches[name] = shape.parse(name, self)
+            self.saved.caches[name] = kind_of(shape).parse(shape, name, self)
         if self.at < len(self.data):
             raise StateError(f"the state ends at byte {self.at}, but there are {len(self.data)}")
         return self.saved

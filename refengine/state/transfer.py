@@ -5,9 +5,10 @@ from contextlib import suppress
 
 from refengine.errors import StateError
 from refengine.memory.composite import Composite
-from refengine.memory.saved import check_seqs
+from refengine.memory.protocol import SubCache, Write
 
-from .format import Reader, Saved, encode, saved_caches
+from .format import Reader, Saved, encode, kind_of, saved_caches
+from .records import SavedStream, check_positions, check_seqs
 
 
 class Transfer:
@@ -24,7 +25,7 @@ class Transfer:
         with memory.lock:
             memory.finish_writes()
             for name in saved_caches(memory.layout, partial):
-                saved.caches[name] = memory.caches[name].save(seq, partial)
+                saved.caches[name] = self.save_cache(memory.caches[name], seq, partial)
         return encode(saved, memory.layout)
 
     def load(self, data: bytes | bytearray | memoryview, seq: int | None, partial: bool) -> Saved:
@@ -42,7 +43,7 @@ class Transfer:
 
             loaded, writes = {}, []
             for name, streams in saved.caches.items():
-                loaded[name], its_writes = memory.caches[name].load(name, streams, seq)
+                loaded[name], its_writes = self.load_cache(name, memory.caches[name], streams, seq)
                 writes += its_writes
             try:
                 memory.adopt(loaded, writes)
@@ -59,3 +60,16 @@ class Transfer:
                 Reader(reader.data.data).read(layout, self.architecture, not partial)
                 error = StateError(f"{error}; was it saved with partial={not partial}?")
             raise error from None
+
+    def save_cache(self, cache: SubCache, seq: int | None, partial: bool) -> list[SavedStream]:
+        streams: list[SavedStream] = kind_of(cache.shape).save(cache.shape, cache, seq, partial)
+        return streams
+
+    def load_cache(
+        self, name: str, cache: SubCache, streams: list[SavedStream], seq: int | None
+    ) -> tuple[SubCache, list[Write]]:
+        """The sub-cache as it will be, and the writes that fill it. Nothing changes yet."""
+        for stream in streams:
+            check_positions(stream)
+        loaded, writes = kind_of(cache.shape).load(cache.shape, name, cache, streams, seq)
+        return loaded, writes

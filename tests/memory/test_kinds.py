@@ -6,14 +6,14 @@ from support.checks import assert_same_bits
 
 from refengine import Context, InvalidArgument, InvalidBatch, cache_bytes
 from refengine.kernels.api import kernel_set
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
-from refengine.memory.attention.window import Window
 from refengine.memory.batch import Batch, Token
 from refengine.memory.composite import Composite
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.memory import Memory
 from refengine.memory.planner import Planner
 from refengine.memory.recurrent.shape import RecurrentShape
+from refengine.memory.window import Window
 from refengine.options import checked_settings
 from refengine.oracle.tiny.model import TinyModel
 from refengine.weights.gguf_writer import write_gguf

@@ -23,9 +23,9 @@ def mla() -> TinyTour:
     )
     before = tour.ctx.memory.keys(layer=0)[2, 0]
     n_rot = tour.model.metadata["deepseek2.rope.dimension_count"]
-    plain = f"{n_head} * ({key_dim} + {value_dim})", str(n_head * (key_dim + value_dim))
+    formula, n_plain = f"{n_head} * ({key_dim} + {value_dim})", n_head * (key_dim + value_dim)
     sizes = [
-        Equation(f"A plain cache: a key and a value for {n_head} heads", *plain),
+        Equation(f"A plain cache: a key and a value for {n_head} heads", formula, str(n_plain)),
         Equation(
             "This one: the latent, and the key for RoPE", f"{rank} + {n_rot}", f"{len(before)}"
         ),

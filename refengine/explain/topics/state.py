@@ -41,14 +41,14 @@ def state() -> TinyTour:
         Table(f"{len(data)} bytes", ("at", "hex", "field", "value"), rows),
         Equations("The bytes of one layer's keys, or of its values", [size]),
     ]
-    tour.cite("memory.attention.saving:save", "memory.attention.saving:encode")
+    tour.cite("state.attention:_save_stream", "state.attention:encode")
     tour.call(
         "load",
         "It loads under any sequence id, into whichever cells are free. The bytes hold neither "
         "cell numbers nor token ids, so the tokens are unknown.",
         seq=1,
     )
-    tour.cite("memory.attention.saving:load")
+    tour.cite("state.attention:load")
     tour.call("load", "With its last byte cut off, it is refused whole.", seq=0, cut=1)
     tour.cite("state.transfer:Transfer.load")
     return tour

@@ -28,9 +28,7 @@ def sliding_window(window: int, swa_full: bool) -> TinyTour:
         what = "The cells of swa: a window and a micro-batch, rounded up to a multiple of 256"
         sums += [Equation(what, f"ceil(({window} + 64) / 256) * 256", str(tour.views[1].size))]
     tour.show(Equations("The window", sums))
-    tour.cite(
-        "memory.attention.window:Window.span", "memory.attention.shape:AttentionShape.stream_size"
-    )
+    tour.cite("memory.window:Window.span", "memory.attention.shape:AttentionShape.stream_size")
 
     caption = "A cell that leaves the window is masked, but it is not freed."
     tour.say("and again " * 123, caption + " After 256 tokens swa is full." * (not swa_full))

@@ -8,11 +8,11 @@ between streams must copy rows, and a change of position must rotate keys. That 
 *pending* until `update`, at the start of the next decode, so several shifts cost one rotation.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -20,27 +20,21 @@ from refengine.errors import CacheFull, InvalidArgument, InvalidBatch
 from refengine.kernels.jit import Floats, Ints
 
 from ..batch import HOW_TO_GO_ON, Token
-from ..protocol import Part, StreamView, Write
-from ..saved import SavedStream
+from ..protocol import AttentionPlacement, Part, Placement, Shape, StreamView, Write
 from ..settings import Settings
-from . import saving
+from ..window import Window
 from .cells import Cells, Indices, indices_of
 from .storage import LayerStorage
-from .window import Window
-
-if TYPE_CHECKING:
-    from .shape import AttentionShape
 
 SlotSearch = Callable[[Cells, int, Window], Indices | None]
 
 
 class CellPlacement(NamedTuple):
-    """Where a micro-batch goes and what it sees. Cells count across streams: stream * size + i."""
+    """`AttentionPlacement`, in ../protocol.py, explains the fields."""
 
-    slots: Ints  # [n_tokens]: the cell that each token is written to
-    visible: Ints  # the cells of each sequence in position order, one sequence after another
-    spans: Ints  # [n_tokens, 2]: token t attends to visible[spans[t, 0] : spans[t, 1]]
-    positions: Ints = np.empty(0, np.int32)  # of the visible cells; only a block indexer has them
+    slots: Ints
+    visible: Ints
+    spans: Ints
 
 
 class StreamCopy(NamedTuple):
@@ -56,7 +50,7 @@ class AttentionCache:
     They copy a stream's `Cells` before they change it, and return a cache that holds the copy.
     """
 
-    shape: "AttentionShape"
+    shape: Shape
     settings: Settings
     layers: Mapping[int, LayerStorage]
     streams: tuple[Cells, ...]
@@ -195,7 +189,7 @@ class AttentionCache:
 
     def place(
         self, ubatches: list[list[Token]], find_slots: SlotSearch = Cells.find_slots
-    ) -> tuple[Self, list[CellPlacement]]:
+    ) -> tuple[Self, Sequence[AttentionPlacement]]:
         """`find_slots` is there so that a quirk, or a test, can search in another way."""
         changed: dict[int, Cells] = {}
         placements = []
@@ -209,15 +203,15 @@ class AttentionCache:
                     raise self._full(stream, ubatches)
                 changed[stream].place(found, tokens)
                 slots.append(stream * self.size + found)  # as the tensors number their cells
-            all_slots = np.concatenate(slots, dtype=np.int32)
-            placements.append(CellPlacement(all_slots, *self._visible(changed, ubatch)))
+            visible, spans = self._visible(changed, ubatch)
+            placements.append(CellPlacement(np.concatenate(slots, dtype=np.int32), visible, spans))
         return self.with_streams(changed), placements
 
     def by_stream(self, ubatch: list[Token]) -> Iterator[tuple[int, list[Token]]]:
         for stream, tokens in groupby(ubatch, lambda token: self.stream_of(token.seqs[0])):
             yield stream, list(tokens)
 
-    def _visible(self, streams: Mapping[int, Cells], ubatch: list[Token]) -> tuple[Ints, ...]:
+    def _visible(self, streams: Mapping[int, Cells], ubatch: list[Token]) -> tuple[Ints, Ints]:
         """The attention mask, as `visible` and `spans` of a `CellPlacement`.
 
         A token sees the cells of its sequence whose positions lie in its window. With those cells
@@ -225,8 +219,7 @@ class AttentionCache:
         """
         seqs = np.array([token.seqs[0] for token in ubatch])
         first, last = self.attended.span(np.array([token.pos for token in ubatch]))
-        lists, position_lists = [], []
-        spans, offset = np.empty((len(ubatch), 2), np.intp), 0
+        lists, spans, offset = [], np.empty((len(ubatch), 2), np.intp), 0
         for seq in dict.fromkeys(seqs.tolist()):
             stream, its_tokens = self.stream_of(seq), seqs == seq
             ordered = streams[stream].in_order(seq)
@@ -234,10 +227,8 @@ class AttentionCache:
             spans[its_tokens, 0] = offset + np.searchsorted(positions, first[its_tokens], "left")
             spans[its_tokens, 1] = offset + np.searchsorted(positions, last[its_tokens], "right")
             lists.append(stream * self.size + ordered)
-            position_lists.append(positions)
             offset += len(ordered)
-        mask = np.concatenate(lists, dtype=np.int32), spans.astype(np.int32)
-        return (*mask, np.concatenate(position_lists)) if self.shape.picks_blocks else mask
+        return np.concatenate(lists, dtype=np.int32), spans.astype(np.int32)
 
     def _full(self, stream: int, ubatches: list[list[Token]]) -> CacheFull:
         needed = sum(self.stream_of(t.seqs[0]) == stream for ubatch in ubatches for t in ubatch)
@@ -249,7 +240,7 @@ class AttentionCache:
             f"remove some with seq_rm, or {advice}"
         )
 
-    def backup(self, placements: list[CellPlacement]) -> list[Write]:
+    def backup(self, placements: Sequence[Placement]) -> list[Write]:
         """A free cell holds nothing of value. Only with a window is a used cell overwritten."""
         if not self.shape.window:
             return []
@@ -258,19 +249,6 @@ class AttentionCache:
         if not len(used):
             return []
         return [partial(layer.put, used, layer.take(used)) for layer in self.storage]
-
-    # --- Saved state
-
-    def save(self, seq: int | None, partial: bool = False) -> list[SavedStream]:
-        return [saving.save(self, stream, seq) for stream in range(len(self.streams))]
-
-    def load(
-        self, name: str, streams: list[SavedStream], seq: int | None
-    ) -> tuple[Self, list[Write]]:
-        # A copy that was left pending would later overwrite what we load.
-        cache, copies = self.apply_copies()
-        changed, writes = saving.load(cache, name, streams, seq)
-        return cache.with_streams(changed), copies + writes
 
     # --- Inspection
 

@@ -16,7 +16,7 @@ from refengine.kernels.jit import Ints
 
 from ..batch import UNKNOWN_TOKEN, Token
 from ..protocol import Cell
-from .window import Window
+from ..window import Window
 
 Flags = NDArray[np.bool_]  # one flag for each cell
 # NumPy's own type for indices. The kernels take int32, which NumPy would convert at each use, and

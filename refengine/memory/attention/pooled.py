@@ -10,7 +10,7 @@ row stays zero, which suits upstream too: it pools again after it loads a state.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -18,14 +18,15 @@ from refengine.kernels.jit import Ints
 from refengine.kernels.spec.kernel_set import Kernels
 
 from ..batch import UNKNOWN_TOKEN, Token
+from ..protocol import AttentionPlacement
 from ..settings import Settings
-from .cache import AttentionCache, CellPlacement, SlotSearch
+from .cache import AttentionCache, SlotSearch
 from .cells import Cells
 from .shape import AttentionShape
 
 
 class PooledPlacement(NamedTuple):
-    slots: Ints  # these three are as in `CellPlacement`
+    slots: Ints  # these three are as in `AttentionPlacement`
     visible: Ints
     spans: Ints
     blocks: Ints  # [n_blocks, block_size]: cells, for one sequence after another
@@ -42,13 +43,13 @@ class PooledCache(AttentionCache):
 
     def place(
         self, ubatches: list[list[Token]], find_slots: SlotSearch = Cells.find_slots
-    ) -> tuple[Self, list[Any]]:
+    ) -> tuple[Self, list[PooledPlacement]]:
         placed, placements = super().place(ubatches, find_slots)
         positions = np.concatenate([cells.pos for cells in placed.streams])
         ids = np.concatenate([cells.token for cells in placed.streams])
         return placed, [self._pooled(place, positions, ids) for place in placements]
 
-    def _pooled(self, place: CellPlacement, positions: Ints, ids: Ints) -> PooledPlacement:
+    def _pooled(self, place: AttentionPlacement, positions: Ints, ids: Ints) -> PooledPlacement:
         """`positions` and `ids` are those of every cell."""
         size, spans = self.shape.block_size, place.spans.copy()
         for span, slot in zip(spans, place.slots, strict=True):

@@ -1,20 +1,18 @@
 """The layers of an attention cache, and how large it comes out."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from refengine.kernels.spec.kernel_set import Kernels
 
+from ..layer_shape import LayerShape
 from ..protocol import Layout
-from ..saved import Cursor, SavedStream
 from ..settings import Settings, padded
-from . import saving
+from ..window import Window
 from .cache import AttentionCache
 from .cells import Cells
-from .layer_shape import LayerShape
 from .storage import LayerStorage
-from .window import Window
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,6 @@ class AttentionShape:
     window: Window = field(default_factory=Window)
     # A layer that stores nothing -> the earlier layer whose keys and values it attends to.
     reuse: Mapping[int, int] = field(default_factory=dict)
-    # A window that only hides cells. The cache keeps them, and saves them, as if it had none.
     mask_window: Window = field(default_factory=Window)
 
     recurrent = False
@@ -34,10 +31,6 @@ class AttentionShape:
     @cached_property
     def readers(self) -> Mapping[int, LayerShape]:
         return {**self.layers, **{layer: self.layers[owner] for layer, owner in self.reuse.items()}}
-
-    @cached_property
-    def picks_blocks(self) -> bool:
-        return any(layer.kind == "block indexer" for layer in self.layers.values())
 
     @property
     def saves_extras(self) -> bool:
@@ -88,12 +81,6 @@ class AttentionShape:
         layers |= {layer: layers[owner] for layer, owner in self.reuse.items()}
         streams = tuple(Cells(self.stream_size(settings)) for _ in range(settings.n_streams))
         return AttentionCache(self, settings, layers, streams)
-
-    def encode(self, streams: list[SavedStream]) -> Iterator[bytes]:
-        return saving.encode(self, streams)
-
-    def parse(self, name: str, cursor: Cursor) -> list[SavedStream]:
-        return saving.parse(self, name, cursor)
 
 
 def interleaved(

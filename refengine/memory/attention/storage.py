@@ -8,10 +8,10 @@ from refengine.kernels.jit import Bytes, Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
 from refengine.system.pages import sparse_zeros
 
-from ..protocol import Placement, Write
+from ..layer_shape import LayerShape
+from ..protocol import Write
 from ..settings import Settings
 from .cells import Indices
-from .layer_shape import LayerShape
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +41,13 @@ class LayerStorage:
         keys = zeros(settings.type_k, shape.key_dim)
         values = zeros(settings.type_v, shape.value_dim) if shape.stores_values else keys
         # The start of a latent row is its value, and the transform would mix that with the rest.
-        # Upstream stores the keys of MSA's indexer as they are, too.
-        size_k, size_v = (0, 0) if shape.kind in ("latent", "block indexer") else hadamard_sizes
+        size_k, size_v = (0, 0) if shape.kind == "latent" else hadamard_sizes
         shape = replace(shape, rope=shape.rope and shape.rope.for_length(settings.n_ctx_seq))
         return cls(shape, kernels, keys, values, size_k or 1, size_v or 1)
 
     @property
     def role(self) -> Literal["attention", "indexer"]:
-        return "indexer" if self.shape.kind in ("indexer", "block indexer") else "attention"
+        return "indexer" if self.shape.kind == "indexer" else "attention"
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -82,8 +81,9 @@ class LayerStorage:
         """
         # Transforming the query as the keys were leaves their dot products the same.
         q = self.kernels.hadamard(self._times(q, self.shape.key_scale), self.hadamard_k)
-        how = scale, self.shape.value_dim, cap, sinks
-        mixed = self.kernels.attention(q, self.keys, self.values, visible, spans, *how)
+        mixed = self.kernels.attention(
+            q, self.keys, self.values, visible, spans, scale, self.shape.value_dim, cap, sinks
+        )
         mixed = self.kernels.hadamard(mixed, self.hadamard_v)  # the transform is its own inverse
         return self._times(mixed, self.shape.value_scale)
 
@@ -91,18 +91,6 @@ class LayerStorage:
         if factor != 1:
             self.kernels.mul(x := self.kernels.copy(x), factor)
         return x
-
-    def head(self, i: int) -> Self:
-        """One head of K and V, as a layer of its own."""
-        keys, values = (Tensor(t.format, t.data[i : i + 1]) for t in (self.keys, self.values))
-        return replace(self, keys=keys, values=values)
-
-    def select_blocks(
-        self, q: Floats, place: Placement, sizes: tuple[int, int, int]
-    ) -> tuple[Ints, Ints]:
-        """For a block indexer: the cells and spans that each head of K and V reads."""
-        mask = place.visible, place.positions, place.spans
-        return self.kernels.select_blocks(q, self.keys, *mask, sizes)
 
     def select(
         self, q: Floats, weights: Floats, visible: Ints, spans: Ints, top_k: int

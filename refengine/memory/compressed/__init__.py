@@ -14,5 +14,4 @@ an attention cache, and this package adds only what follows from the blocks. In 
 storage.py  one layer's rows and state
 cache.py    the sub-cache
 shape.py    its layers, and how large it comes out
-saving.py   to and from saved state
 """

@@ -1,26 +1,21 @@
 """The sub-cache: an attention cache with a window, whose streams carry blocks as well."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
 from refengine.errors import CacheFull, InvalidArgument, InvalidBatch
 from refengine.kernels.jit import Bytes, Ints
 
-from ..attention.cache import AttentionCache, CellPlacement, SlotSearch
+from ..attention.cache import AttentionCache, SlotSearch
 from ..attention.cells import Cells
 from ..batch import MAX_POS, Token
-from ..protocol import Cell, StreamView, Write
-from ..saved import SavedStream
-from . import saving
+from ..protocol import AttentionPlacement, Cell, Placement, StreamView, Write
 from .storage import CompressedLayer, CompressorShape, CompressorStorage
-
-if TYPE_CHECKING:
-    from .shape import CompressedShape
 
 
 class BlockPlacement(NamedTuple):
@@ -29,14 +24,14 @@ class BlockPlacement(NamedTuple):
     slots: Ints  # [n_tokens]: the row of the block that each token ends, or else the spare row
     starts: Ints  # [n_tokens]: the first position of its block
     counts: Ints  # [n_tokens]: how many blocks have ended, up to and with this token
-    # Those blocks' rows, as in a `CellPlacement`. No span may be empty, so one with a count of 0
-    # has a row all the same.
+    # Those blocks' rows, as in an `AttentionPlacement`. No span may be empty, so one with a count
+    # of 0 has a row all the same.
     visible: Ints
     spans: Ints
 
 
 class CompressedPlacement(NamedTuple):
-    slots: Ints  # these three are the window's, as in a `CellPlacement`
+    slots: Ints  # these three are the window's, as in an `AttentionPlacement`
     visible: Ints
     spans: Ints
     streams: Ints  # [n_tokens]
@@ -58,8 +53,8 @@ class CompressedCache(AttentionCache):
     So the blocks of a removed sequence must be erased. Like a copy, that waits for `update`.
     """
 
-    shape: "CompressedShape"
     layers: Mapping[int, CompressedLayer]
+    compressor_shapes: Mapping[str, CompressorShape] = field(default_factory=dict)
     to_erase: frozenset[int] = frozenset()  # streams, after the pending copies
 
     @property
@@ -125,7 +120,7 @@ class CompressedCache(AttentionCache):
 
     def place(
         self, ubatches: list[list[Token]], find_slots: SlotSearch = Cells.find_slots
-    ) -> tuple[Self, list[Any]]:
+    ) -> tuple[Self, list[CompressedPlacement]]:
         cache, windows = super().place(ubatches, find_slots)
         placements = []
         for ubatch, window in zip(ubatches, windows, strict=True):
@@ -134,10 +129,13 @@ class CompressedCache(AttentionCache):
             streams = np.array([token.seqs[0] for token in ubatch], np.int32)
             positions = np.array([token.pos for token in ubatch], np.int32)
             csa, hca = (
-                self._place_blocks(self.shape.compressors[name], streams, positions)
+                self._place_blocks(self.compressor_shapes[name], streams, positions)
                 for name in ("csa", "hca")
             )
-            placements.append(CompressedPlacement(*_trimmed(window), streams, positions, csa, hca))
+            visible, spans = _trimmed(window)
+            placements.append(
+                CompressedPlacement(window.slots, visible, spans, streams, positions, csa, hca)
+            )
         return cache, placements
 
     def _place_blocks(self, shape: CompressorShape, streams: Ints, pos: Ints) -> BlockPlacement:
@@ -158,11 +156,12 @@ class CompressedCache(AttentionCache):
             offset += lengths.max()
         return BlockPlacement(slots, pos - pos % shape.ratio, counts, np.concatenate(lists), spans)
 
-    def backup(self, placements: list[Any]) -> list[Write]:
+    def backup(self, placements: Sequence[Placement]) -> list[Write]:
         writes = super().backup(placements)
+        placements = cast(list[CompressedPlacement], placements)
         streams = np.concatenate([place.streams for place in placements], dtype=np.intp)
         positions = np.concatenate([place.positions for place in placements])
-        for name, shape in self.shape.compressors.items():
+        for name, shape in self.compressor_shapes.items():
             written = [getattr(place, name).slots for place in placements]
             slots = np.unique(np.concatenate(written, dtype=np.intp))
             depth, _ = shape.state
@@ -172,24 +171,12 @@ class CompressedCache(AttentionCache):
                 writes.append(partial(each.states.__setitem__, at, each.states[at]))
         return writes
 
-    # --- Saved state: the window's streams, and then the compressors' tables
-
-    def save(self, seq: int | None, partial: bool = False) -> list[SavedStream]:
-        return super().save(seq) + saving.save(self, seq, partial)
-
-    def load(
-        self, name: str, streams: list[SavedStream], seq: int | None
-    ) -> tuple[Self, list[Write]]:
-        window, tables = saving.split(streams)
-        cache, writes = super().load(name, window, seq)
-        return cache, writes + saving.load(self, tables, seq)
-
     # --- Inspection
 
     def views(self, name: str) -> Iterator[StreamView]:
         """The window's cells, and then a cell for each block, at its first position."""
         yield from super().views(name)
-        for kind, shape in self.shape.compressors.items():
+        for kind, shape in self.compressor_shapes.items():
             for seq in range(len(self.streams)) if shape.layers else ():
                 blocks = range(self.n_blocks(seq, shape.ratio))
                 cells = {i: Cell(kind, seq, i, i * shape.ratio, (seq,), None, 0) for i in blocks}
@@ -198,10 +185,10 @@ class CompressedCache(AttentionCache):
                 yield StreamView(title, size, len(blocks) % size, cells)
 
 
-def _trimmed(window: CellPlacement) -> tuple[Ints, Ints, Ints]:
+def _trimmed(window: AttentionPlacement) -> tuple[Ints, Ints]:
     """Without the cells that no token sees. Each token gets a list as long as `visible`."""
     seen = np.zeros(len(window.visible), np.bool_)
     for start, stop in window.spans.tolist():
         seen[start:stop] = True
     n_before = np.concatenate([[0], np.cumsum(seen)]).astype(np.int32)
-    return window.slots, window.visible[seen], n_before.take(window.spans)
+    return window.visible[seen], n_before.take(window.spans)

@@ -1,7 +1,7 @@
 """The layers of a compressed cache, and how large it comes out."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,9 +13,7 @@ from refengine.system.pages import sparse_zeros
 from ..attention.cells import Cells
 from ..attention.shape import AttentionShape
 from ..attention.storage import LayerStorage
-from ..saved import Cursor, SavedStream
 from ..settings import Settings
-from . import saving
 from .cache import CompressedCache
 from .storage import CompressedLayer, CompressorShape, CompressorStorage
 
@@ -39,7 +37,7 @@ class CompressedShape(AttentionShape):
     def allocate(self, settings: Settings, kernels: Kernels) -> CompressedCache:
         layers = {layer: self._allocate_layer(layer, settings, kernels) for layer in self.layers}
         streams = tuple(Cells(self.stream_size(settings)) for _ in range(settings.n_streams))
-        return CompressedCache(self, settings, layers, streams)
+        return CompressedCache(self, settings, layers, streams, compressor_shapes=self.compressors)
 
     def _allocate_layer(self, layer: int, settings: Settings, kernels: Kernels) -> CompressedLayer:
         own = {name: each for name, each in self.compressors.items() if layer in each.layers}
@@ -61,11 +59,3 @@ class CompressedShape(AttentionShape):
             compressors[name] = CompressorStorage(blocks, states)
         keys = Tensor(settings.type_k, data)
         return CompressedLayer(row, kernels, keys, keys, hadamard, hadamard, n_cells, compressors)
-
-    def encode(self, streams: list[SavedStream]) -> Iterator[bytes]:
-        window, tables = saving.split(streams)
-        yield from super().encode(window)
-        yield from saving.encode(self, tables)
-
-    def parse(self, name: str, cursor: Cursor) -> list[SavedStream]:
-        return super().parse(name, cursor) + saving.parse(self, cursor)

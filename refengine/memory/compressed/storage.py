@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from refengine.kernels.jit import Bytes, Floats
 
-from ..attention.layer_shape import LayerShape
 from ..attention.storage import LayerStorage
+from ..layer_shape import LayerShape
 from ..settings import Settings, padded
 
 
@@ -58,6 +57,6 @@ class CompressedLayer(LayerStorage):
     compressors: Mapping[str, CompressorStorage] = field(default_factory=dict)
 
     @property
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[Bytes]:
         others = [array for each in self.compressors.values() for array in each.by_stream]
         return [self.keys.data[:, : self.n_cells], *others]

@@ -4,5 +4,4 @@ states.py   which sequence has which state, and the rows that a micro-batch read
 cache.py    the sub-cache
 storage.py  one layer's conv states and SSM states
 shape.py    the layers of a sub-cache, and how large it comes out
-saving.py   to and from saved state
 """

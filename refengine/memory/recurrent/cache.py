@@ -1,8 +1,8 @@
 """The sub-cache for recurrent layers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,14 +10,9 @@ from refengine.errors import InvalidArgument, InvalidBatch
 from refengine.kernels.jit import Floats, Ints
 
 from ..batch import HOW_TO_GO_ON, UNKNOWN_TOKEN, Token
-from ..protocol import Cell, Part, StreamView, Write
-from ..saved import SavedStream, check_positions
-from . import saving
+from ..protocol import Cell, Part, Placement, Shape, StreamView, Write
 from .states import StatePlacement, States
 from .storage import StateStorage
-
-if TYPE_CHECKING:
-    from .shape import RecurrentShape
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +22,7 @@ class RecurrentCache:
     They copy the `States` before they change them, and return a cache that holds the copy.
     """
 
-    shape: "RecurrentShape"
+    shape: Shape
     layers: Mapping[int, StateStorage]
     states: States
     kv_unified: bool
@@ -127,21 +122,8 @@ class RecurrentCache:
         placements = [states.place(ubatch, reserved=in_use) for ubatch in ubatches]
         return replace(self, states=states), placements
 
-    def backup(self, placements: list[StatePlacement]) -> list[Write]:
+    def backup(self, placements: Sequence[Placement]) -> list[Write]:
         return []  # a decode writes only to spare rows
-
-    # --- Saved state
-
-    def save(self, seq: int | None, partial: bool = False) -> list[SavedStream]:
-        return [saving.save(self, seq)]
-
-    def load(
-        self, name: str, streams: list[SavedStream], seq: int | None
-    ) -> tuple[Self, list[Write]]:
-        (stream,) = streams
-        check_positions(stream)
-        states, writes = saving.load(self, stream, seq)
-        return replace(self, states=states), writes
 
     # --- Inspection
 

@@ -1,7 +1,7 @@
 """The layers of a recurrent cache, and how large it comes out."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,11 +9,9 @@ import numpy as np
 from refengine.kernels.spec.kernel_set import Kernels
 from refengine.system.pages import aligned_zeros
 
-from ..attention.layer_shape import LayerShape
-from ..attention.window import Window
-from ..saved import Cursor, SavedStream
+from ..layer_shape import LayerShape
 from ..settings import Settings
-from . import saving
+from ..window import Window
 from .cache import RecurrentCache
 from .states import State, States
 from .storage import StateStorage
@@ -34,7 +32,7 @@ class RecurrentShape:
 
     recurrent = True
     compressed = False
-    window = Window()
+    window = mask_window = Window()
 
     @property
     def readers(self) -> Mapping[int, LayerShape]:
@@ -60,9 +58,3 @@ class RecurrentShape:
             for layer in self.layers
         }
         return RecurrentCache(self, layers, states, settings.kv_unified)
-
-    def encode(self, streams: list[SavedStream]) -> Iterator[bytes]:
-        return saving.encode(self, *streams)
-
-    def parse(self, name: str, cursor: Cursor) -> list[SavedStream]:
-        return [saving.parse(self, name, cursor)]

@@ -58,7 +58,7 @@ class StatePlacement(NamedTuple):
     """For each token of a micro-batch, the row that it reads and the row that it writes."""
 
     sources: Ints
-    targets: Ints
+    slots: Ints
 
 
 @dataclass

@@ -8,12 +8,12 @@ import numpy as np
 
 from refengine.errors import ModelError
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
-from refengine.memory.attention.window import Window
 from refengine.memory.compressed.shape import CompressedShape
 from refengine.memory.compressed.storage import CompressorShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
+from refengine.memory.window import Window
 
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Gate, Layer

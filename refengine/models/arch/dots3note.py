@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters

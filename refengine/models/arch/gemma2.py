@@ -2,8 +2,8 @@
 
 import math
 
-from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
+from refengine.memory.window import Window
 
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Layer

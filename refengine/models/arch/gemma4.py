@@ -7,8 +7,8 @@ The small models also give each layer its own embedding, P values wide. A larger
 import math
 
 from refengine.errors import ModelError
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import interleaved
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters

@@ -1,9 +1,9 @@
 """LFM2, a hybrid: most layers are short convolutions, and the few others are attention."""
 
 from refengine.memory.attention.shape import interleaved
-from refengine.memory.attention.window import Window
 from refengine.memory.protocol import Layout
 from refengine.memory.recurrent.shape import RecurrentShape
+from refengine.memory.window import Window
 
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Layer, Linear, Linears, read_taps

@@ -1,6 +1,6 @@
 """LFM2 with a mixture of experts in all but its first layers."""
 
-from refengine.memory.attention.window import Window
+from refengine.memory.window import Window
 
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Layer

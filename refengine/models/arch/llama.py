@@ -10,7 +10,7 @@ computes nothing: it offers values to `refengine diff`.
 
 from typing import ClassVar
 
-from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
 from ..decoder import Decoder

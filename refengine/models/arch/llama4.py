@@ -1,9 +1,9 @@
 """Llama 4: three layers in four see only their own chunk. The fourth sees all, and has no RoPE."""
 
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import interleaved
-from refengine.memory.attention.window import Window
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
+from refengine.memory.window import Window
 
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Layer, RmsNorm

@@ -1,19 +1,17 @@
 """MiniMax-M3: sparse attention (MSA), in which each head of K and V picks blocks of positions.
 
-The picks are made from one small key for each token, which a second attention cache keeps. That
-is all of its memory: two sub-caches of the ordinary kind.
+The picks are made from one small key for each token, which a second attention cache keeps.
 """
 
-import math
-
 from refengine.errors import ModelError
-from refengine.memory.attention.layer_shape import LayerShape
-from refengine.memory.attention.shape import AttentionShape
+from refengine.memory.block_indexer import BlockIndexerShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Layer, Linears, RmsNorm
 from ..ops import Activation, UbatchOps
+from ..ops.block_indexer import attend_to_blocks
 from ..recipe import ALL_EXPERTS, EXPERTS, TRANSFORMER, WIDE_HEADS, Feature, FeatureScript, Recipe
 from .deepseek2 import dense_then_experts
 from .gpt_oss import oss_swiglu
@@ -53,9 +51,7 @@ class BlockSparseAttention(NormedAttention):
         )
         ops.rope(index_q, self.shape.rope)
         ops.rope(index_k, self.shape.rope)
-        return ops.attend_to_blocks(
-            self.layer, q, 1 / math.sqrt(q.shape[2]), (index_q, index_k), self.sizes
-        )
+        return attend_to_blocks(ops, self.layer, q, index_q, index_k, self.sizes)
 
 
 class MinimaxM3(Transformer):
@@ -70,7 +66,7 @@ class MinimaxM3(Transformer):
             )
         index = LayerShape(1, dim, hp.head_dim("value"), rope, "block indexer")
         rows = dict.fromkeys(_indexed_layers(hp), index)
-        return hp.plain(rope) | {"indexer": AttentionShape(rows)}
+        return hp.plain(rope) | {"indexer": BlockIndexerShape(rows)}
 
     def mixer(self, hp: Hyperparameters, layer: int) -> Layer:
         kind = BlockSparseAttention if layer in self.layout["indexer"].layers else NormedAttention

@@ -1,8 +1,8 @@
 """OLMo 2 and 3: a block norms its results and not its inputs. OLMo 3 has a sliding window."""
 
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import interleaved
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters

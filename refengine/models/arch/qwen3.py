@@ -1,6 +1,6 @@
 """Qwen3: llama with normed queries and keys, and RoPE's other pairing."""
 
-from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.layer_shape import LayerShape
 
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Layer, RmsNorm

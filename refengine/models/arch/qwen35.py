@@ -1,7 +1,7 @@
 """Qwen3.5, a hybrid: most layers are Gated DeltaNet, and the few others are gated attention."""
 
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters

@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from refengine.errors import ModelError
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.pooled import PooledShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters

@@ -15,7 +15,7 @@ import numpy as np
 from refengine.errors import ModelError
 from refengine.kernels.formats import Tensor
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.layer_shape import LayerShape
 
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops, Scores, Selection, Temperature, UbatchOps

@@ -8,6 +8,7 @@ encoder.py            `EncoderOps`: the plain ones, and attention over a whole i
 Operations that only one family needs are functions, which take `ops` first:
 
 delta_net.py          the gated delta rule
+block_indexer.py      attention to the blocks that each head picks (MSA)
 pooled.py             a pooled indexer's picks, and embeddings of n-grams
 compressed.py         DeepSeek V4's compressors, and its attention
 hyper_connections.py  mixing its residual streams

@@ -19,6 +19,6 @@ def delta_rule(
     a: Floats,  # [H]
 ) -> Activation:
     """Move each sequence's SSM state on, and return what the queries read from it: [T, H * D]."""
-    storage, place = ops._layer("recurrent", layer)
+    storage, place = ops._state(layer)
     qkv, gating = (q._array, k._array, v._array), (alpha._array, beta._array, a)
     return Activation(run_delta_rule(ops._kernels, qkv, key_heads, gating, storage.ssm, place))

@@ -1,7 +1,7 @@
 """The operations on a pooled indexer's sub-cache: picking blocks, and embedding n-grams."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from refengine.kernels.formats import Tensor
 from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec import ngrams, pooling
 from refengine.kernels.spec.rope import Rope
+from refengine.memory.attention.pooled import PooledPlacement
+from refengine.memory.attention.storage import LayerStorage
 
 from .activation import Activation
 from .plain import Ops
@@ -28,7 +30,7 @@ def select_blocks(
 ) -> Selection:
     """Store k, and pick each token's best blocks and its cells that do not yet fill a block."""
     kernels, (n_tokens, n_head, dim) = ops._kernels, q.shape
-    storage, place = ops._layer("indexer", layer)
+    storage, place = _indexer(ops, layer)
     row = kernels.concatenate(k._array, np.zeros(k.shape, np.float32))
     storage.store(place.slots, row[:, None])
 
@@ -62,7 +64,7 @@ def embed_ngrams(ops: UbatchOps, layer: int, table: NgramTable) -> Activation:
 
     layer: any that has an indexer, whose cells know the earlier tokens.
     """
-    kernels, (_, place) = ops._kernels, ops._layer("indexer", layer)
+    kernels, (_, place) = ops._kernels, _indexer(ops, layer)
     rows = ngrams.find_rows(
         kernels, place.ngrams, table.eos, table.multipliers, table.offsets, table.sizes
     )
@@ -76,5 +78,9 @@ def ngram_gates(ops: Ops, products: Activation) -> Activation:
 
 def convolve_ngrams(ops: UbatchOps, layer: int, x: Activation, taps: Floats) -> Activation:
     """As `ops.convolve`, on the layer's second conv state."""
-    storage, place = ops._layer("recurrent", layer)
+    storage, place = ops._state(layer)
     return Activation(ops._kernels.convolve(x._array, taps, storage.ple, place))
+
+
+def _indexer(ops: UbatchOps, layer: int) -> tuple[LayerStorage, PooledPlacement]:
+    return cast(tuple[LayerStorage, PooledPlacement], ops._find("indexer", layer))

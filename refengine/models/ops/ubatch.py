@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from refengine.errors import ModelError
 from refengine.kernels.jit import Floats, Ints
 from refengine.kernels.spec.kernel_set import Kernels
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.protocol import Placement, SubCache
+from refengine.memory.attention.storage import LayerStorage
+from refengine.memory.protocol import AttentionPlacement, Layer, Placement, SubCache
+from refengine.memory.recurrent.states import StatePlacement
+from refengine.memory.recurrent.storage import StateStorage
 
 from .activation import Activation
 from .plain import Ops
@@ -95,7 +98,7 @@ class UbatchOps(Ops):
 
     def store(self, layer: int, k: Activation, v: Activation | None = None) -> None:
         """Write k and v [T, K, D] to the tokens' slots, k after RoPE. MLA has no v."""
-        storage, place = self._layer("attention", layer)
+        storage, place = self._cells("attention", layer)
         storage.store(place.slots, k._array, None if v is None else v._array)
 
     def attend(
@@ -105,7 +108,7 @@ class UbatchOps(Ops):
         if scores.temperature:
             self.temper(q, scores.temperature)
         scale = 1 / math.sqrt(q.shape[2]) if scores.scale is None else scores.scale
-        storage, place = self._layer("attention", layer)
+        storage, place = self._cells("attention", layer)
         cells = only.cells._array if only else place.visible
         spans = only.spans._array if only else place.spans
         return Activation(storage.attend(q._array, cells, spans, scale, scores.cap, scores.sinks))
@@ -118,54 +121,37 @@ class UbatchOps(Ops):
         q is [T, heads, D], and `weights` [T, heads] weighs the heads' scores. The picks are valid
         in the attention cache too, because both sub-caches give a token the same cell.
         """
-        storage, place = self._layer("indexer", layer)
+        storage, place = self._cells("indexer", layer)
         storage.store(place.slots, k._array)
         picks = storage.select(q._array, weights._array, place.visible, place.spans, top_k)
         if self._observer:
             self._observer("top_k", layer, picks)
         return Selection(*map(Activation, picks))
 
-    def attend_to_blocks(
-        self,
-        layer: int,
-        q: Activation,
-        scale: float,
-        index: tuple[Activation, Activation],
-        sizes: tuple[int, int, int],
-    ) -> Activation:
-        """As `attend`, but each head of K and V reads only the blocks that an indexer picks (MSA).
-
-        index: the indexer's queries [T, K, D], and its key [T, 1, D], which is stored.
-        sizes: the positions in a block, the latest blocks that are always read, and top_k.
-        """
-        indexer, place = self._layer("indexer", layer)
-        indexer.store(place.slots, index[1]._array)
-        cells, spans = indexer.select_blocks(index[0]._array, place, sizes)
-        storage, _ = self._layer("attention", layer)
-        by_head = q.reshape(len(q), len(cells), -1, q.shape[2])  # [T, K, H / K, D]
-        mixed = [
-            storage.head(i).attend(self.copy(by_head[:, i])._array, cells[i], spans[i], scale)
-            for i in range(len(cells))
-        ]
-        joined = self._kernels.concatenate(*(each.reshape(len(q), -1) for each in mixed))
-        return Activation(joined.reshape(*q.shape[:2], -1))
-
     # --- Recurrent state. Each moves its sequence's state on, and returns [T, C].
 
     def convolve(self, layer: int, x: Activation, taps: Floats) -> Activation:
         """A causal convolution of each channel of x [T, C], with taps [kernel, C]."""
-        storage, place = self._layer("recurrent", layer)
+        storage, place = self._state(layer)
         return Activation(self._kernels.convolve(x._array, taps, storage.conv, place))
 
     def scan(
         self, layer: int, x: Activation, dt: Activation, a: Floats, b: Activation, c: Activation
     ) -> Activation:
         """Mamba's selective scan. x, dt: [T, C]; a: [N or 1, C]; b, c: [T, groups, N]."""
-        storage, place = self._layer("recurrent", layer)
+        storage, place = self._state(layer)
         y = self._kernels.scan(x._array, dt._array, a, b._array, c._array, storage.ssm, place)
         return Activation(y)
 
-    def _layer(self, role: str, layer: int) -> tuple[Any, Placement]:
+    # --- A layer's tensors, and the micro-batch's place in them
+
+    def _cells(self, role: str, layer: int) -> tuple[LayerStorage, AttentionPlacement]:
+        return cast(tuple[LayerStorage, AttentionPlacement], self._find(role, layer))
+
+    def _state(self, layer: int) -> tuple[StateStorage, StatePlacement]:
+        return cast(tuple[StateStorage, StatePlacement], self._find("recurrent", layer))
+
+    def _find(self, role: str, layer: int) -> tuple[Layer, Placement]:
         for cache, placement in self._caches:
             if layer in cache.layers and cache.layers[layer].role == role:
                 return cache.layers[layer], placement

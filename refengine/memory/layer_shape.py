@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from refengine.errors import InvalidArgument
 from refengine.kernels.spec.rope import Rope
 
-from ..settings import Settings
+from .settings import Settings
 
 Kind = Literal["heads", "latent", "indexer", "block indexer"]
 

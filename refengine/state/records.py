@@ -1,4 +1,4 @@
-"""A sub-cache's part of a saved state, and what every kind needs to write and read its bytes.
+"""The records of a saved state, and how each is written and read.
 
 docs/state.md lays the bytes out. All numbers are little-endian.
 """
@@ -15,11 +15,8 @@ import numpy as np
 from refengine.errors import StateError
 from refengine.kernels.formats import FORMATS, Format
 from refengine.kernels.jit import Bytes
-
-from .batch import MAX_POS
-
-MAX_SEQUENCES = 256
-MAX_CELLS = 2**24
+from refengine.memory.batch import MAX_POS
+from refengine.memory.settings import MAX_CELLS, MAX_SEQUENCES
 
 _FORMAT_OF_KIND = {format.kind: format for format in FORMATS.values()}
 

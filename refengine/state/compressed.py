@@ -1,4 +1,4 @@
-"""The compressors to and from saved state: first as records, then as upstream's bytes.
+"""A compressed cache to and from saved state: its window, and then its compressors.
 
 Each compressor has two *tables*: its rows, which a partial state leaves out, and its state.
 """
@@ -6,20 +6,20 @@ Each compressor has two *tables*: its rows, which a partial state leaves out, an
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from refengine.errors import StateError
 from refengine.kernels.formats import FORMATS, Format
 from refengine.kernels.jit import Bytes
+from refengine.memory.attention.cache import AttentionCache
+from refengine.memory.compressed.cache import CompressedCache
+from refengine.memory.compressed.shape import CompressedShape
+from refengine.memory.protocol import Write
+from refengine.memory.settings import MAX_CELLS, MAX_SEQUENCES
 
-from ..protocol import Write
-from ..saved import MAX_CELLS, MAX_SEQUENCES, Cursor, SavedStream, SavedTensor, agree, pack
-
-if TYPE_CHECKING:
-    from .cache import CompressedCache
-    from .shape import CompressedShape
+from . import attention
+from .records import Cursor, SavedStream, SavedTensor, agree, pack
 
 _ROWS_VERSION, _STATE_VERSION = 2, 1
 
@@ -42,21 +42,21 @@ class SavedTable(SavedStream):
         return ("state kv", "state scores") if self.is_state else ("rows",)
 
 
-def split(streams: list[SavedStream]) -> tuple[list[SavedStream], list[SavedTable]]:
+def _split(streams: list[SavedStream]) -> tuple[list[SavedStream], list[SavedTable]]:
     tables = [each for each in streams if isinstance(each, SavedTable)]
     return streams[: len(streams) - len(tables)], tables
 
 
-def _empty_tables(shape: "CompressedShape", partial: bool) -> list[SavedTable]:
+def _empty_tables(shape: CompressedShape, partial: bool) -> list[SavedTable]:
     """In the order that they are saved."""
     kinds = [True] if partial else [False, True]
     return [SavedTable(compressor=name, is_state=k) for k in kinds for name in shape.compressors]
 
 
-def _arrays(cache: "CompressedCache", table: SavedTable) -> Iterator[tuple[str, Format, Bytes]]:
+def _arrays(cache: CompressedCache, table: SavedTable) -> Iterator[tuple[str, Format, Bytes]]:
     """Where the table's tensors are, each [n_streams, n_rows, row_bytes]."""
     format = FORMATS["f32"] if table.is_state else cache.settings.type_k
-    for layer in cache.shape.compressors[table.compressor].layers:
+    for layer in cache.compressor_shapes[table.compressor].layers:
         rows, *state = cache.layers[layer].compressors[table.compressor].by_stream
         for part, array in zip(table.parts, state if table.is_state else [rows], strict=True):
             yield table.label(layer, part), format, array
@@ -65,24 +65,28 @@ def _arrays(cache: "CompressedCache", table: SavedTable) -> Iterator[tuple[str, 
 # --- Saving
 
 
-def save(cache: "CompressedCache", seq: int | None, partial: bool) -> list[SavedStream]:
+def save(
+    shape: CompressedShape, cache: CompressedCache, seq: int | None, partial: bool
+) -> list[SavedStream]:
     streams = range(len(cache.streams)) if seq is None else [seq]
     sources = [cache.stored_in(stream) for stream in streams]
     erased = [stream in cache.to_erase for stream in streams]
-    tables = _empty_tables(cache.shape, partial)
+    tables = _empty_tables(shape, partial)
     for table in tables:
-        shape, table.n_streams = cache.shape.compressors[table.compressor], len(streams)
-        table.n_rows = shape.state[0] if table.is_state else shape.n_rows(cache.settings)
+        compressor, table.n_streams = shape.compressors[table.compressor], len(streams)
+        table.n_rows = compressor.state[0] if table.is_state else compressor.n_rows(cache.settings)
         if seq is not None and not table.is_state:
-            table.n_rows = min(table.n_rows, cache.n_blocks(seq, shape.ratio))
+            table.n_rows = min(table.n_rows, cache.n_blocks(seq, compressor.ratio))
         for label, format, array in _arrays(cache, table):
             data = array[sources, : table.n_rows]
             data[erased] = 0
             table.tensors.append(SavedTensor(label, format, data.reshape(-1, array.shape[2])))
-    return [*tables]
+    return [*attention.save(shape, cache, seq, partial), *tables]
 
 
-def encode(shape: "CompressedShape", tables: list[SavedTable]) -> Iterator[bytes]:
+def encode(shape: CompressedShape, streams: list[SavedStream]) -> Iterator[bytes]:
+    window, tables = _split(streams)
+    yield from attention.encode(shape, window)
     for table in tables:
         compressor, tensors = shape.compressors[table.compressor], iter(table.tensors)
         if table.is_state:
@@ -101,10 +105,11 @@ def encode(shape: "CompressedShape", tables: list[SavedTable]) -> Iterator[bytes
 # --- Loading
 
 
-def parse(shape: "CompressedShape", cursor: Cursor) -> list[SavedStream]:
+def parse(shape: CompressedShape, name: str, cursor: Cursor) -> list[SavedStream]:
     def expect(layout: str, what: str, *values: int) -> None:
         agree(what, cursor.numbers(layout, what), values)
 
+    window = attention.parse(shape, name, cursor)
     tables = _empty_tables(shape, cursor.partial)
     for table in tables:
         name, compressor = table.compressor, shape.compressors[table.compressor]
@@ -124,12 +129,19 @@ def parse(shape: "CompressedShape", cursor: Cursor) -> list[SavedStream]:
                 agree(f"the width and number of {label}", sizes, [width, table.n_rows])
                 n_rows = table.n_streams * table.n_rows
                 table.tensors.append(cursor.rows(label, kind, n_rows, row_bytes))
-    return [*tables]
+    return [*window, *tables]
 
 
-def load(cache: "CompressedCache", tables: list[SavedTable], seq: int | None) -> list[Write]:
+def load(
+    shape: CompressedShape,
+    name: str,
+    cache: CompressedCache,
+    saved: list[SavedStream],
+    seq: int | None,
+) -> tuple[AttentionCache, list[Write]]:
+    window, tables = _split(saved)
+    loaded, writes = attention.load(shape, name, cache, window, seq)
     streams = slice(None) if seq is None else slice(seq, seq + 1)
-    writes: list[Write] = []
     for table in tables:
         what = f"the number of streams of {table.compressor}"
         agree(what, table.n_streams, len(cache.streams[streams]))
@@ -144,4 +156,4 @@ def load(cache: "CompressedCache", tables: list[SavedTable], seq: int | None) ->
             data = tensor.data.reshape(table.n_streams, table.n_rows, row_bytes)
             writes.append(partial(np.copyto, array[streams, : table.n_rows], data))
             writes.append(partial(array[streams, table.n_rows :].fill, 0))
-    return writes
+    return loaded, writes
