@@ -41,12 +41,12 @@ BREAK_NO_LAW = {
 def planted():
     """Each fault's architecture, file, text and wrong text."""
     folders = {"cache": "llama", "cases": "mamba"}
-    for golden, (file, *texts) in CACHE_FAULTS.items():
+    for golden, fault in CACHE_FAULTS.items():
         folder = golden.split("/")[0]
-        yield golden, (folders.get(folder, folder), f"memory/{file}", *texts)
-    for name, (_, *texts) in COMPRESSED_FAULTS.items():
-        yield name, ("deepseek4", "memory/compressed/cache.py", *texts)
-    for name, (golden, *fault) in RECURRENT_FAULTS.items():
+        yield golden, (folders.get(folder, folder), *fault)
+    for name, (_, fault) in COMPRESSED_FAULTS.items():
+        yield name, ("deepseek4", *fault)
+    for name, (golden, fault) in RECURRENT_FAULTS.items():
         yield name, (golden.split("/")[0], *fault)
 
 

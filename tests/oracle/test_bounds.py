@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.arithmetic_faults import NO_GROUPS_OF_EXPERTS
 from support.faults import faulty_port, first_failure, port
 from support.other_arithmetic import kernel_sets
 
@@ -234,6 +235,5 @@ def test_diff_refuses_bad_input(cli, arguments, said):
 @pytest.mark.slow
 def test_a_wrong_rule_for_choosing_is_not_put_down_to_chance(cli):
     """With narrow sums, and groups of experts ignored, more than half of the rows are right."""
-    fault = "models/layers/experts.py", "n_groups=n_groups, n_groups_used=n_groups_used", ""
-    engine = faulty_port(fault, "exact-f16")
+    engine = faulty_port(NO_GROUPS_OF_EXPERTS, "exact-f16")
     assert "logits are off" in first_failure(cli, engine, "-k", "basic/deepseek2-v3-routing-steps")

@@ -8,9 +8,8 @@ from support.faults import WRONG_ANSWER, faulty_port, first_failure
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", COMPRESSED_FAULTS)
-def test_a_planted_fault_fails_a_golden(cli, fault):
-    golden, right, wrong = COMPRESSED_FAULTS[fault]
-    port = faulty_port(("memory/compressed/cache.py", right, wrong))
-    detail = first_failure(cli, port, "-k", f"deepseek4/{golden}")
+@pytest.mark.parametrize("name", COMPRESSED_FAULTS)
+def test_a_planted_fault_fails_a_golden(cli, name):
+    golden, fault = COMPRESSED_FAULTS[name]
+    detail = first_failure(cli, faulty_port(fault), "-k", f"deepseek4/{golden}")
     assert re.match(WRONG_ANSWER, detail)

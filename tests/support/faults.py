@@ -9,12 +9,18 @@ from pathlib import Path
 _WITH_FAULT = Path(__file__).with_name("with_fault.py")
 _PORT = Path(__file__).with_name("port.py")
 
-# A port that dies, as it does when the text to replace is gone, has not shown the fault.
+# A port that dies, as it does when the code to replace is gone, has not shown the fault.
 WRONG_ANSWER = r"step \d+ \(\w+\): (?!it exited|it was killed)|.*(byte|value) \d+ is "
 
 
+def changing(file, right, part, wrong_part):
+    """The fault in which one part of the right code is wrong."""
+    assert right.count(part) == 1, f"{part!r} must be in {right!r} once"
+    return file, right, right.replace(part, wrong_part)
+
+
 def failing_check(fault, *flags, env=None, name="check"):
-    """What that command prints. It must fail. A fault is (file, its text, the wrong text)."""
+    """What that command prints. It must fail. A fault is (file, right, wrong)."""
     command = [sys.executable, "-P", _WITH_FAULT, *fault, name, *map(str, flags)]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr

@@ -3,6 +3,7 @@ of the goldens in basic/."""
 
 from collections import defaultdict
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -17,14 +18,14 @@ from refengine.oracle.formats import goldens
 from refengine.weights.gguf_file import GgufFile
 
 
-def wrapping(owner, name, wrong):
-    """`wrong` gets the right function, and then the arguments."""
-    right = getattr(owner, name)
-    return owner, name, lambda *arguments, **more: wrong(right, *arguments, **more)
+def wrapping(right, wrong):
+    """`right` is a method. `wrong` gets it, and then the arguments."""
+    owner = resolve_name(f"{right.__module__}:{right.__qualname__.rpartition('.')[0]}")
+    return owner, right.__name__, lambda *arguments, **more: wrong(right, *arguments, **more)
 
 
 def rope(changed):
-    return wrapping(UbatchOps, "rope", lambda right, ops, x, r: right(ops, x, changed(r, x)))
+    return wrapping(UbatchOps.rope, lambda right, ops, x, r: right(ops, x, changed(r, x)))
 
 
 def window(changed):
@@ -32,15 +33,15 @@ def window(changed):
         value = right(file, key, *rest)
         return changed(value) if key.endswith(".sliding_window") and value else value
 
-    return wrapping(GgufFile, "get", wrong)
+    return wrapping(GgufFile.get, wrong)
 
 
 def norm(changed):
-    return wrapping(Ops, "rms_norm", lambda right, ops, x, w, eps: right(ops, x, *changed(w, eps)))
+    return wrapping(Ops.rms_norm, lambda right, ops, x, w, eps: right(ops, x, *changed(w, eps)))
 
 
 def routing(changed):
-    return wrapping(Kernels, "route", lambda right, k, x, *rest: right(k, x, *changed(*rest)))
+    return wrapping(Kernels.route, lambda right, k, x, *rest: right(k, x, *changed(*rest)))
 
 
 def _whole_head(r, x):
@@ -61,7 +62,7 @@ MISTAKES = {
     "no attention factor": rope(lambda r, x: replace(r, attn_factor=r.attn_factor / r.gain)),
     "no frequency factors": rope(lambda r, x: replace(r, freq_factors=(), long_factors=())),
     "short factors only": rope(lambda r, x: replace(r, long_factors=())),
-    "one base for all layers": wrapping(Hyperparameters, "get", _one_base),
+    "one base for all layers": wrapping(Hyperparameters.get, _one_base),
     "no window": window(lambda size: 4096),
     "window one too wide": window(lambda size: size + 1),
     "no norm weights": norm(lambda w, eps: (np.ones_like(w), eps)),

@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 
 import gguf
 import pytest
+from support.arithmetic_faults import LAYER_FAULTS
 from support.faults import faulty_port, port
 
 from refengine import Model
@@ -96,29 +97,17 @@ def test_diff_is_quiet_on_other_arithmetic(upstream, command, sums, type, declar
             assert_quiet(engine, model_file("135M", type, upstream), prompt)
 
 
-ATTEND = "models/ops/ubatch.py", "*mask, scale, cap"
-FAULTS = {  # where it must be found -> the file, its text, and the fault
-    "layer 17, attention's result": (*ATTEND, "*mask, scale * (1.2 if layer == 17 else 1), cap"),
-    "layer 0, Q after RoPE": (
-        "models/ops/ubatch.py",
-        "(chosen, self._positions)",
-        "(chosen, self._positions + 1)",
-    ),
-    "layer 25, the layer's output": (
-        "models/decoder.py",
-        "        if self.feed_forward:\n",
-        "        if self.feed_forward and self.layer != 25:\n",
-    ),
-}
-
-
 @pytest.mark.real_model
 @pytest.mark.parametrize(
-    "place", [pytest.param(p, marks=[pytest.mark.witness] * (i > 0)) for i, p in enumerate(FAULTS)]
+    "place",
+    [pytest.param(p, marks=[pytest.mark.witness] * (i > 0)) for i, p in enumerate(LAYER_FAULTS)],
 )
 def test_a_fault_in_a_real_quantized_model_is_found_at_its_tensor(upstream, cli, place):
     """The faulty engine is noisy too, since it keeps activations exact."""
-    engine, path = faulty_port(FAULTS[place], "exact-f32"), model_file("135M", "q8_0", upstream)
+    engine, path = (
+        faulty_port(LAYER_FAULTS[place], "exact-f32"),
+        model_file("135M", "q8_0", upstream),
+    )
     code, out, _ = cli("diff", path, "-p", SPEECH[:60], "--engine", engine, "--timeout", 600)
     assert code == 1 and f"first divergence: step 0 (decode): {place}" in out
 
