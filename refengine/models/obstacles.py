@@ -6,7 +6,7 @@ from collections import Counter
 from refengine.errors import ModelError
 from refengine.kernels.formats import FORMATS
 from refengine.vocab.tokenizer import Tokenizer
-from refengine.weights.gguf_file import GgufFile
+from refengine.weights.gguf_file import GgufFile, UnknownTensorType
 
 from .architectures import architecture_of
 from .hyperparameters import Hyperparameters
@@ -35,10 +35,13 @@ def obstacles(file: GgufFile) -> list[str]:
     ]
     try:
         with file.blamed():
-            _read_network(file, found)
+            try:
+                _read_network(file, found)
+            except UnknownTensorType:
+                if not found:  # otherwise it is listed already
+                    raise
     except ModelError as error:
-        if "has the tensor type" not in str(error) or not found:  # that is listed already
-            found.append(str(error))
+        found.append(str(error))
     return list(dict.fromkeys(each.removeprefix(f"{file.path}: ") for each in found))
 
 

@@ -1,4 +1,4 @@
-"""Saved state, in upstream's bytes. The memory knows nothing of it.
+"""Saved state, in upstream's bytes. The memory holds no code for it.
 
 records.py     saved streams and tensors, and a cursor that reads them
 attention.py   an attention cache to records and bytes (`save`, `encode`), and back

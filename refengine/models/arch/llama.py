@@ -121,7 +121,10 @@ class Attention:
         return q, k
 
     def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
-        """softmax(q . keys / sqrt(D)) . values, over the cached tokens up to each query's own."""
+        """softmax(q . keys / sqrt(D)) . values, over the cached tokens up to each query's own.
+
+        Only an architecture that picks which of them to read needs x.
+        """
         return ops.attend(self.layer, q, self.scores)
 
 

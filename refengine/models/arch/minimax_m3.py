@@ -10,7 +10,7 @@ from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Layer, Linears, RmsNorm
-from ..ops import Activation, UbatchOps
+from ..ops import Activation, Ops, UbatchOps
 from ..ops.block_indexer import attend_to_blocks
 from ..recipe import ALL_EXPERTS, EXPERTS, TRANSFORMER, WIDE_HEADS, Feature, FeatureScript, Recipe
 from .deepseek2 import dense_then_experts
@@ -26,17 +26,27 @@ def _indexed_layers(hp: Hyperparameters) -> list[int]:
     return [i for i in hp.layers if hp.of_layer(key, i, default=int(i >= n_dense), least=0)]
 
 
+class IndexerHeads:
+    """The queries and the one key by which an indexer scores blocks."""
+
+    def __init__(self, hp: Hyperparameters, layer: int) -> None:
+        name, self.dim = f"blk.{layer}.indexer", hp.count("attention.indexer.key_length")
+        width = hp.count("attention.indexer.head_count") * self.dim
+        self.qk = Linears(hp.file, hp.n_embd, {f"{name}.q_proj": width, f"{name}.k_proj": self.dim})
+        self.q_norm, self.k_norm = (RmsNorm(hp, f"{name}.{part}_norm", self.dim) for part in "qk")
+
+    def __call__(self, ops: Ops, x: Activation) -> tuple[Activation, Activation]:
+        """q [T, heads, D], and k [T, D] before its norm."""
+        q, k = self.qk(ops, x)
+        return self.q_norm(ops, q.as_heads(self.dim)), k
+
+
 class BlockSparseAttention(NormedAttention):
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
         super().__init__(hp, layer, shape)
-        name, dim = f"blk.{layer}.indexer", hp.count("attention.indexer.key_length")
         if (n_head := hp.count("attention.indexer.head_count")) != shape.n_head_kv:
             raise ModelError(f"{n_head} indexer heads cannot pick for {shape.n_head_kv} key heads")
-        self.index = Linears(
-            hp.file, hp.n_embd, {f"{name}.q_proj": n_head * dim, f"{name}.k_proj": dim}
-        )
-        self.index_norms = [RmsNorm(hp, f"{name}.{part}_norm", dim) for part in "qk"]
-        self.dim = dim
+        self.index = IndexerHeads(hp, layer)
         self.sizes = (
             hp.count("attention.indexer.block_size"),
             hp.of_layer("attention.indexer.local_blocks", layer, least=0),
@@ -44,13 +54,9 @@ class BlockSparseAttention(NormedAttention):
         )
 
     def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
-        assert self.shape.rope
-        index_q, index_k = (  # [T, K, D] and [T, 1, D]
-            norm(ops, part.as_heads(self.dim))
-            for norm, part in zip(self.index_norms, self.index(ops, x), strict=True)
-        )
-        ops.rope(index_q, self.shape.rope)
-        ops.rope(index_k, self.shape.rope)
+        index_q, index_k = self.index(ops, x)
+        index_k = self.index.k_norm(ops, index_k.as_heads(self.index.dim))  # [T, 1, D]
+        index_q, index_k = self.rotate(ops, index_q, index_k)
         return attend_to_blocks(ops, self.layer, q, index_q, index_k, self.sizes)
 
 

@@ -15,13 +15,14 @@ from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import Layer, Linears, RmsNorm
+from ..layers.basic import Layer
 from ..layers.delta_net import DeltaNet, delta_net_memory
 from ..layers.hyper_streams import HyperConnection, StreamMean, count_streams
 from ..layers.ngram_embedding import NgramEmbedding, ngram_size, ple_conv_shape
-from ..ops import Activation, Ops, Selection, UbatchOps
+from ..ops import Activation, Ops, UbatchOps
 from ..ops.pooled import select_blocks
 from ..recipe import ALL_EXPERTS, Feature, Recipe
+from .minimax_m3 import IndexerHeads
 from .qwen35 import JOINED, SECTIONS, GatedAttention
 from .qwen35moe import TINY_MOE, Qwen35Moe
 
@@ -42,31 +43,22 @@ class SparseAttention(GatedAttention):
         super().__init__(hp, layer, shape)
         hp.refuse("fused QKV", f"blk.{layer}.attn_qkv.weight" in hp.file)
         self.qkv.biases.clear()  # upstream loads them, and does not add them
-        name, self.rope = f"blk.{layer}.indexer", Qwen4Exp.rope(hp)
-        self.dim = dim = hp.count("attention.indexer.key_length")
+        self.rope, dim = Qwen4Exp.rope(hp), hp.count("attention.indexer.key_length")
         if dim < self.rope.n_rot:
             raise ModelError(f"RoPE cannot rotate {self.rope.n_rot} values of an indexer's {dim}")
-        sizes = {
-            f"{name}.q_proj": hp.count("attention.indexer.head_count") * dim,
-            f"{name}.k_proj": dim,
-        }
-        self.index = Linears(hp.file, hp.n_embd, sizes)
-        self.index_norms = [RmsNorm(hp, f"{name}.{part}_norm", dim) for part in "qk"]
+        self.index = IndexerHeads(hp, layer)
         ratio = _ratio(hp, layer)
         self.n_blocks = hp.count("attention.indexer.top_k") // ratio if ratio else 0
 
     def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
-        return ops.attend(
-            self.layer, q, self.scores, self.select(ops, x) if self.n_blocks else None
+        if not self.n_blocks:
+            return super().attend(ops, q, x)
+        (index_q, index_k), norm = self.index(ops, x), self.index.k_norm
+        ops.rope(index_q, self.rope)
+        only = select_blocks(
+            ops, self.layer, index_q, index_k, norm.weight, norm.eps, self.rope, self.n_blocks
         )
-
-    def select(self, ops: UbatchOps, x: Activation) -> Selection:
-        (q, k), (q_norm, k_norm) = self.index(ops, x), self.index_norms
-        q = q_norm(ops, q.as_heads(self.dim))
-        ops.rope(q, self.rope)
-        return select_blocks(
-            ops, self.layer, q, k, k_norm.weight, k_norm.eps, self.rope, self.n_blocks
-        )
+        return ops.attend(self.layer, q, self.scores, only)
 
 
 class Qwen4Exp(Qwen35Moe):
