@@ -8,16 +8,15 @@ import numpy as np
 
 from refengine.errors import ModelError
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import AttentionShape
-from refengine.memory.attention.window import Window
 from refengine.memory.compressed.shape import CompressedShape
 from refengine.memory.compressed.storage import CompressorShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
+from refengine.memory.window import Window
 
-from ..decoder import Decoder, Layer
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import Gate
+from ..layers.basic import Gate, Layer
 from ..layers.compressed import CompressedAttention
 from ..layers.experts import SQRT_SOFTPLUS, Experts, gating
 from ..layers.hyper_connections import HyperConnected, HyperHead
@@ -25,6 +24,8 @@ from ..layers.latent import indexer_shape
 from ..ops import Activation, Ops, UbatchOps
 from ..ops.hash_routing import route_by_hash
 from ..recipe import COMMON, EXPERTS, YARN, Feature, Recipe
+from .deepseek2 import with_shared
+from .llama import Transformer
 
 CSA_RATIO, HCA_RATIO = 4, 128
 
@@ -58,115 +59,30 @@ def swiglu(hp: Hyperparameters, layer: int, key: str) -> Gate:
     return partial(Ops.clamped_swiglu, limit=limit) if limit > 1e-6 else Ops.swiglu
 
 
-class HashExperts:
+class HashExperts(Experts):
     """In the first layers a token's id decides its experts. The later ones route as usual."""
 
     def __init__(self, hp: Hyperparameters, layer: int, n_vocab: int) -> None:
         function = hp.get("expert_gating_func", int)
         hp.refuse(f"the expert gating function {function}", function != SQRT_SOFTPLUS)
-        gate, n_shared = swiglu(hp, layer, "swiglu_clamp_exp"), hp.count("expert_shared_count")
-        self.experts = Experts(hp, layer, n_shared=n_shared, activation=gate, **gating(hp))
-        if self.experts.shared and f"{hp.architecture}.swiglu_clamp_shexp" in hp.file.metadata:
-            self.experts.shared.activation = swiglu(hp, layer, "swiglu_clamp_shexp")
+        super().__init__(hp, layer, activation=swiglu(hp, layer, "swiglu_clamp_exp"), **gating(hp))
         hp.file.ignore(f"blk.{layer}.exp_probs_b_vl.")  # it routes the tokens of an image
-
-        self.table = None
+        self.table, n_experts = None, hp.count("expert_count")
         if layer < hp.get("hash_layer_count", int):
-            shape = n_vocab, self.experts.routing.n_used
             name = f"blk.{layer}.ffn_gate_tid2eid.weight"
-            self.table = hp.file.indices(name, hp.count("expert_count"), *shape)
+            self.table = hp.file.indices(name, n_experts, n_vocab, self.routing.n_used)
         else:  # this bias is not optional
-            bias = f"blk.{layer}.exp_probs_b.bias"
-            self.experts.bias = hp.file.floats(bias, hp.count("expert_count"))
+            self.bias = hp.file.floats(f"blk.{layer}.exp_probs_b.bias", n_experts)
 
-    def __call__(self, ops: UbatchOps, x: Activation) -> Activation:
-        experts = self.experts
+    def route(self, ops: UbatchOps, logits: Activation) -> tuple[Activation, Activation]:
         if self.table is None:
-            return experts(ops, x)
-        routes = route_by_hash(ops, experts.router(ops, x), self.table, experts.routing)
-        return experts.mix(ops, x, *routes)
+            return super().route(ops, logits)
+        return route_by_hash(ops, logits, self.table, self.routing)
 
 
-TINY = {
-    **COMMON,
-    **EXPERTS,
-    "block_count": 3,
-    "attention.compress_ratios": [0, CSA_RATIO, HCA_RATIO],
-    "attention.head_count": 4,
-    "attention.head_count_kv": 1,
-    "attention.key_length": 32,
-    "attention.value_length": 32,
-    "attention.q_lora_rank": 32,
-    "attention.output_group_count": 2,
-    "attention.output_lora_rank": 32,
-    "attention.sliding_window": 16,
-    "attention.indexer.head_count": 32,  # with few heads, many scores tie at zero
-    "attention.indexer.key_length": 64,
-    "attention.indexer.top_k": 3,
-    "attention.compress_rope_freq_base": 50000.0,
-    "rope.freq_base": 700.0,
-    "rope.dimension_count": 16,
-    "hyper_connection.count": 4,
-    "hyper_connection.sinkhorn_iterations": 3,
-    "hyper_connection.epsilon": 1e-3,
-    "hash_layer_count": 1,
-    "expert_shared_count": 1,
-    "expert_gating_func": SQRT_SOFTPLUS,
-    "expert_weights_norm": True,
-    "expert_weights_scale": 1.5,
-    "swiglu_clamp_exp": 1.0,
-}
-
-
-class Deepseek4(Decoder):
+class Deepseek4(Transformer):
     name = "deepseek4"
     without_lora = "hc_attn_fn", "hc_ffn_fn", "output_hc_fn", "output"
-    tiny = Recipe(
-        TINY,
-        tensors=("output.weight",),
-        for_a_rounded_cache={
-            "attention.key_length": 128,
-            "attention.value_length": 128,
-            "attention.indexer.top_k": 2048,
-            "expert_used_count": 8,
-        },
-        features={
-            "long": Feature(
-                "Batches end before, on and after the ends of blocks, in two layers of each kind.",
-                {"block_count": 5, "attention.compress_ratios": [0, 4, 128, 4, 128]},
-                script="long",
-                context={"n_ctx": 1024, "n_ubatch": 100, "swa_full": False},
-            ),
-            "copied": Feature(
-                "Unfinished blocks are finished after a copy, a load, a checkpoint and a removal.",
-                script="long-copied",
-                context={"n_ctx": 1536, "n_seq_max": 3},
-            ),
-            "experts": Feature(
-                "Two layers route by hash, the weights are not normalized, and the shared expert "
-                "has a clamp of its own.",
-                {"hash_layer_count": 2, "expert_weights_norm": False, "swiglu_clamp_shexp": 0.5},
-                script="all-logits",
-            ),
-            "heavy-first": Feature(
-                "No layer has the window alone.",
-                {"attention.compress_ratios": [128, 4, 128]},
-                script="prompt",
-                start=120,
-            ),
-            "nextn": Feature(
-                "The file announces a block for multi-token prediction, and lacks it.",
-                {"nextn_predict_layers": 1, "attention.compress_ratios": [0, 4, 128, 0]},
-                script="prompt",
-            ),
-            "yarn": Feature(
-                "YaRN in the compressed layers alone, and with no gain.",
-                YARN | {"rope.scaling.attn_factor": 1.5},
-                script="far",
-                context={"n_ctx": 4096},
-            ),
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -207,12 +123,94 @@ class Deepseek4(Decoder):
     def block(self, hp: Hyperparameters, layer: int) -> Layer:
         shape = cast(CompressedShape, self.layout["compressed"])
         attention = HyperConnected(hp, layer, "attn", CompressedAttention(hp, layer, shape))
-        experts = HyperConnected(hp, layer, "ffn", HashExperts(hp, layer, self.n_vocab))
+        experts = HyperConnected(hp, layer, "ffn", self.feed_forward(hp, layer))
         return lambda ops, streams: experts(ops, attention(ops, streams))
 
+    def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
+        experts = HashExperts(hp, layer, self.n_vocab)
+        has_own_clamp = f"{self.name}.swiglu_clamp_shexp" in hp.file.metadata
+        gate = swiglu(hp, layer, "swiglu_clamp_shexp") if has_own_clamp else experts.activation
+        return with_shared(experts, hp, layer, hp.count("expert_shared_count") * experts.n_ff, gate)
+
     def embed(self, ops: UbatchOps) -> Activation:
-        x = super().embed(ops)  # every residual stream starts as this
-        return ops.copy(x[:, None].broadcast_to(len(x), self.head.n, x.shape[1]))  # [T, n, E]
+        return ops.repeat(super().embed(ops), self.head.n)  # [T, n, E]: all streams start alike
 
     def forward(self, ops: UbatchOps) -> Activation:
         return self.head(ops, super().forward(ops))
+
+
+TINY = {
+    **COMMON,
+    **EXPERTS,
+    "block_count": 3,
+    "attention.compress_ratios": [0, CSA_RATIO, HCA_RATIO],
+    "attention.head_count": 4,
+    "attention.head_count_kv": 1,
+    "attention.key_length": 32,
+    "attention.value_length": 32,
+    "attention.q_lora_rank": 32,
+    "attention.output_group_count": 2,
+    "attention.output_lora_rank": 32,
+    "attention.sliding_window": 16,
+    "attention.indexer.head_count": 32,  # with few heads, many scores tie at zero
+    "attention.indexer.key_length": 64,
+    "attention.indexer.top_k": 3,
+    "attention.compress_rope_freq_base": 50000.0,
+    "rope.freq_base": 700.0,
+    "rope.dimension_count": 16,
+    "hyper_connection.count": 4,
+    "hyper_connection.sinkhorn_iterations": 3,
+    "hyper_connection.epsilon": 1e-3,
+    "hash_layer_count": 1,
+    "expert_shared_count": 1,
+    "expert_gating_func": SQRT_SOFTPLUS,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 1.5,
+    "swiglu_clamp_exp": 1.0,
+}
+Deepseek4.tiny = Recipe(
+    TINY,
+    tensors=("output.weight",),
+    for_a_rounded_cache={
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        "attention.indexer.top_k": 2048,
+        "expert_used_count": 8,
+    },
+    features={
+        "long": Feature(
+            "Batches end before, on and after the ends of blocks, in two layers of each kind.",
+            {"block_count": 5, "attention.compress_ratios": [0, 4, 128, 4, 128]},
+            script="long",
+            context={"n_ctx": 1024, "n_ubatch": 100, "swa_full": False},
+        ),
+        "copied": Feature(
+            "Unfinished blocks are finished after a copy, a load, a checkpoint and a removal.",
+            script="long-copied",
+            context={"n_ctx": 1536, "n_seq_max": 3},
+        ),
+        "experts": Feature(
+            "Two layers route by hash, the weights are not normalized, and the shared expert "
+            "has a clamp of its own.",
+            {"hash_layer_count": 2, "expert_weights_norm": False, "swiglu_clamp_shexp": 0.5},
+            script="all-logits",
+        ),
+        "heavy-first": Feature(
+            "No layer has the window alone.",
+            {"attention.compress_ratios": [128, 4, 128]},
+            script="prompt",
+            start=120,
+        ),
+        "nextn": Feature(
+            "The file announces a block for multi-token prediction, and lacks it.",
+            {"nextn_predict_layers": 1, "attention.compress_ratios": [0, 4, 128, 0]},
+            script="prompt",
+        ),
+        "yarn": Feature(
+            "YaRN in the compressed layers alone, and with no gain.",
+            YARN | {"rope.scaling.attn_factor": 1.5},
+            script="far",
+            context={"n_ctx": 4096},
+        ),
+    },
+)

@@ -1,16 +1,15 @@
 """OLMo 2 and 3: a block norms its results and not its inputs. OLMo 3 has a sliding window."""
 
 from refengine.kernels.spec.rope import Rope
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.shape import interleaved
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Decoder, Layer
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
-from ..layers.basic import FeedForward, RmsNorm
-from ..ops import Activation, UbatchOps
+from ..layers.basic import Layer, RmsNorm
+from ..ops import Activation, Ops, UbatchOps
 from ..recipe import HEADS_OF_64, YARN, Feature, Recipe
+from .llama import Attention, FeedForward, Transformer
 
 
 class WholeNormedAttention(Attention):
@@ -18,25 +17,20 @@ class WholeNormedAttention(Attention):
 
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
         super().__init__(hp, layer, shape)
-        self.norms = [
-            RmsNorm(hp, f"blk.{layer}.attn_{part}_norm", self.n_heads[part] * shape.key_dim)
-            for part in "qk"
-        ]
+        widths = self.widths(hp.n_head(layer))
+        self.q_norm = RmsNorm(hp, f"blk.{layer}.attn_q_norm", widths["q"])
+        self.k_norm = RmsNorm(hp, f"blk.{layer}.attn_k_norm", widths["k"])
 
-    def prepare(self, ops: UbatchOps, *qkv: Activation) -> tuple[Activation, ...]:
-        q, k = (
-            norm(ops, part.reshape(len(part), -1)).reshape(*part.shape)
-            for norm, part in zip(self.norms, qkv[:2], strict=True)
-        )
-        return super().prepare(ops, q, k, qkv[2])
+    def project(self, ops: Ops, x: Activation) -> tuple[Activation, Activation, Activation]:
+        q, k, v = self.qkv(ops, x)
+        q, k, dim = self.q_norm(ops, q), self.k_norm(ops, k), self.shape.key_dim
+        return q.as_heads(dim), k.as_heads(dim), v.as_heads(self.shape.value_dim)
 
 
 class PostNormBlock:
     def __init__(self, hp: Hyperparameters, layer: int, shape: LayerShape) -> None:
-        self.attention, self.feed_forward = (
-            WholeNormedAttention(hp, layer, shape),
-            FeedForward(hp, layer),
-        )
+        self.attention = WholeNormedAttention(hp, layer, shape)
+        self.feed_forward = FeedForward(hp, layer)
         self.post_attention_norm = RmsNorm(hp, f"blk.{layer}.post_attention_norm", hp.n_embd)
         self.post_ffw_norm = RmsNorm(hp, f"blk.{layer}.post_ffw_norm", hp.n_embd)
 
@@ -46,19 +40,8 @@ class PostNormBlock:
         return x
 
 
-class Olmo2(Decoder):
+class Olmo2(Transformer):
     name = "olmo2"
-    tiny = Recipe(
-        HEADS_OF_64,
-        tensors=("output.weight",),
-        features={
-            "window": Feature(
-                "Three layers in four slide, and only the fourth has YaRN.",
-                YARN | {"block_count": 4, "attention.sliding_window": 8},
-                script="far",
-            )
-        },
-    )
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
@@ -69,3 +52,16 @@ class Olmo2(Decoder):
 
     def block(self, hp: Hyperparameters, layer: int) -> Layer:
         return PostNormBlock(hp, layer, self.shape_of(layer))
+
+
+Olmo2.tiny = Recipe(
+    HEADS_OF_64,
+    tensors=("output.weight",),
+    features={
+        "window": Feature(
+            "Three layers in four slide, and only the fourth has YaRN.",
+            YARN | {"block_count": 4, "attention.sliding_window": 8},
+            script="far",
+        )
+    },
+)

@@ -1,6 +1,5 @@
 """The text of Qwen3-VL: Qwen3 with M-RoPE. We do not take images."""
 
-from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.protocol import Layout
 
 from ..hyperparameters import Hyperparameters
@@ -11,15 +10,17 @@ from .qwen3moe import Qwen3Moe
 
 class Qwen3Vl(Qwen3):
     name = "qwen3vl"
-    tiny = Recipe(TRANSFORMER | WIDE_HEADS | MROPE)
 
     @staticmethod
     def memory(hp: Hyperparameters) -> Layout:
-        rope = hp.rope(neox=True, sections=hp.sections(), interleaved=True)
-        return {"base": AttentionShape({layer: hp.heads(layer, rope) for layer in hp.layers})}
+        return hp.plain(hp.rope(neox=True, sections=hp.sections(), interleaved=True))
 
 
-class Qwen3VlMoe(Qwen3Moe):
+class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
     name = "qwen3vlmoe"
-    tiny = Recipe(TRANSFORMER | WIDE_HEADS | MROPE | EXPERTS, for_a_rounded_cache=ALL_EXPERTS)
-    memory = staticmethod(Qwen3Vl.memory)
+
+
+Qwen3Vl.tiny = Recipe(TRANSFORMER | WIDE_HEADS | MROPE)
+Qwen3VlMoe.tiny = Recipe(
+    TRANSFORMER | WIDE_HEADS | MROPE | EXPERTS, for_a_rounded_cache=ALL_EXPERTS
+)

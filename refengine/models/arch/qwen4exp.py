@@ -10,21 +10,21 @@ from dataclasses import replace
 import numpy as np
 
 from refengine.errors import ModelError
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.attention.pooled import PooledShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 
-from ..decoder import Layer, Mixer
 from ..hyperparameters import Hyperparameters
-from ..layers.basic import Linears, RmsNorm
+from ..layers.basic import Layer
 from ..layers.delta_net import DeltaNet, delta_net_memory
-from ..layers.hyper_streams import HyperConnection, StreamMean, count_streams, to_each_stream
+from ..layers.hyper_streams import HyperConnection, StreamMean, count_streams
 from ..layers.ngram_embedding import NgramEmbedding, ngram_size, ple_conv_shape
-from ..ops import Activation, Ops, Selection, UbatchOps
+from ..ops import Activation, Ops, UbatchOps
 from ..ops.pooled import select_blocks
-from ..recipe import Feature, Recipe
+from ..recipe import ALL_EXPERTS, Feature, Recipe
+from .minimax_m3 import IndexerHeads
 from .qwen35 import JOINED, SECTIONS, GatedAttention
-from .qwen35moe import EVERY_EXPERT, TINY_MOE, Qwen35Moe
+from .qwen35moe import TINY_MOE, Qwen35Moe
 
 
 def _ratio(hp: Hyperparameters, layer: int) -> int:
@@ -43,74 +43,30 @@ class SparseAttention(GatedAttention):
         super().__init__(hp, layer, shape)
         hp.refuse("fused QKV", f"blk.{layer}.attn_qkv.weight" in hp.file)
         self.qkv.biases.clear()  # upstream loads them, and does not add them
-        name, self.rope = f"blk.{layer}.indexer", Qwen4Exp.rope(hp)
-        self.dim = dim = hp.count("attention.indexer.key_length")
+        self.rope, dim = Qwen4Exp.rope(hp), hp.count("attention.indexer.key_length")
         if dim < self.rope.n_rot:
             raise ModelError(f"RoPE cannot rotate {self.rope.n_rot} values of an indexer's {dim}")
-        sizes = {
-            f"{name}.q_proj": hp.count("attention.indexer.head_count") * dim,
-            f"{name}.k_proj": dim,
-        }
-        self.index = Linears(hp.file, hp.n_embd, dict(sizes))
-        self.index_norms = [RmsNorm(hp, f"{name}.{part}_norm", dim) for part in "qk"]
+        self.index = IndexerHeads(hp, layer)
         ratio = _ratio(hp, layer)
         self.n_blocks = hp.count("attention.indexer.top_k") // ratio if ratio else 0
 
-    def select(self, ops: UbatchOps, x: Activation) -> Selection | None:
+    def attend(self, ops: UbatchOps, q: Activation, x: Activation) -> Activation:
         if not self.n_blocks:
-            return None
-        (q, k), (q_norm, k_norm) = self.index(ops, x), self.index_norms
-        q = q_norm(ops, q.reshape(len(x), -1, self.dim))
-        ops.rope(q, self.rope)
-        how = (k_norm.weight, k_norm.eps), self.rope, self.n_blocks
-        return select_blocks(ops, self.layer, q, k, *how)
+            return super().attend(ops, q, x)
+        (index_q, index_k), norm = self.index(ops, x), self.index.k_norm
+        ops.rope(index_q, self.rope)
+        only = select_blocks(
+            ops, self.layer, index_q, index_k, norm.weight, norm.eps, self.rope, self.n_blocks
+        )
+        return ops.attend(self.layer, q, self.scores, only)
 
 
 class Qwen4Exp(Qwen35Moe):
     name = "qwen4exp"
     without_bias = "attn_q", "attn_k", "attn_v"
-    tiny = Recipe(
-        {
-            **TINY_MOE,
-            **SECTIONS,
-            "hyper_connection.count": 3,
-            "hyper_connection.low_rank": 32,
-            "attention.compress_ratios": [0, 4, 0],
-            "attention.indexer.head_count": 32,
-            "attention.indexer.key_length": 32,
-            "attention.indexer.top_k": 8,
-            "embedding_length_per_layer_input": 16,
-            "ple.layers": [0],
-            "ple.ngram_size": 3,
-            "ple.heads_per_ngram": 2,
-            "ple.conv_kernel": 3,
-            "ple.eos_token_id": 7,
-            "ple.layer_multipliers": [2147483629, 1000000007, 998244353],
-            "ple.head_offsets": [0, 53, 112, 173],
-            "ple.head_vocab_sizes": [53, 59, 61, 67],
-        },
-        for_a_rounded_cache=EVERY_EXPERT | {"attention.indexer.top_k": 2048},
-        features={
-            "joined-projections": Feature(
-                "Matrices with one input as one tensor, a scaled n-gram table, an output matrix.",
-                tensors=(
-                    *JOINED,
-                    "hc_attn_down_inject.weight",
-                    "hc_ffn_down_inject.weight",
-                    "per_layer_token_embd.scale",
-                    "output.weight",
-                ),
-                script="prompt",
-            ),
-            "dense-layer": Feature(
-                "One layer of attention reads every cell, and the other picks blocks of two.",
-                {"block_count": 4, "attention.compress_ratios": [0, 2, 0, 0], "ple.layers": [2]},
-                script="prompt",
-            ),
-        },
-    )
     norm, output_norm_name = StreamMean, "output_hc"
     delta_net = SigmoidDeltaNet
+    attention = SparseAttention
 
     @classmethod
     def memory(cls, hp: Hyperparameters) -> Layout:
@@ -136,13 +92,8 @@ class Qwen4Exp(Qwen35Moe):
         self.n_streams = count_streams(hp)
 
     def embed(self, ops: UbatchOps) -> Activation:
-        x = to_each_stream(ops, super().embed(ops), self.n_streams)
+        x = ops.repeat(super().embed(ops), self.n_streams)
         return x.reshape(len(x), -1)  # [T, S * E]
-
-    def mixer(self, hp: Hyperparameters, layer: int) -> Mixer:
-        if layer in self.layout["recurrent"].layers:
-            return self.delta_net(hp, layer)
-        return SparseAttention(hp, layer, self.shape_of(layer))
 
     def block(self, hp: Hyperparameters, layer: int) -> Layer:
         steps: list[Callable[[UbatchOps, Activation], None]] = []
@@ -157,3 +108,45 @@ class Qwen4Exp(Qwen35Moe):
             return x
 
         return run
+
+
+Qwen4Exp.tiny = Recipe(
+    {
+        **TINY_MOE,
+        **SECTIONS,
+        "hyper_connection.count": 3,
+        "hyper_connection.low_rank": 32,
+        "attention.compress_ratios": [0, 4, 0],
+        "attention.indexer.head_count": 32,
+        "attention.indexer.key_length": 32,
+        "attention.indexer.top_k": 8,
+        "embedding_length_per_layer_input": 16,
+        "ple.layers": [0],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": 2,
+        "ple.conv_kernel": 3,
+        "ple.eos_token_id": 7,
+        "ple.layer_multipliers": [2147483629, 1000000007, 998244353],
+        "ple.head_offsets": [0, 53, 112, 173],
+        "ple.head_vocab_sizes": [53, 59, 61, 67],
+    },
+    for_a_rounded_cache=ALL_EXPERTS | {"attention.indexer.top_k": 2048},
+    features={
+        "joined-projections": Feature(
+            "Matrices with one input as one tensor, a scaled n-gram table, an output matrix.",
+            tensors=(
+                *JOINED,
+                "hc_attn_down_inject.weight",
+                "hc_ffn_down_inject.weight",
+                "per_layer_token_embd.scale",
+                "output.weight",
+            ),
+            script="prompt",
+        ),
+        "dense-layer": Feature(
+            "One layer of attention reads every cell, and the other picks blocks of two.",
+            {"block_count": 4, "attention.compress_ratios": [0, 2, 0, 0], "ple.layers": [2]},
+            script="prompt",
+        ),
+    },
+)

@@ -8,6 +8,7 @@ encoder.py            `EncoderOps`: the plain ones, and attention over a whole i
 Operations that only one family needs are functions, which take `ops` first:
 
 delta_net.py          the gated delta rule
+block_indexer.py      attention to the blocks that each head picks (MSA)
 pooled.py             a pooled indexer's picks, and embeddings of n-grams
 compressed.py         DeepSeek V4's compressors, and its attention
 hyper_connections.py  mixing its residual streams
@@ -21,6 +22,16 @@ so. The arithmetic is defined in kernels/spec/.
 from .activation import Activation
 from .encoder import EncoderOps
 from .plain import Ops
-from .ubatch import Observer, Selection, UbatchOps
+from .ubatch import PLAIN_SCORES, Observer, Scores, Selection, Temperature, UbatchOps
 
-__all__ = ["Activation", "EncoderOps", "Observer", "Ops", "Selection", "UbatchOps"]
+__all__ = [
+    "PLAIN_SCORES",
+    "Activation",
+    "EncoderOps",
+    "Observer",
+    "Ops",
+    "Scores",
+    "Selection",
+    "Temperature",
+    "UbatchOps",
+]
