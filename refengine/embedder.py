@@ -12,7 +12,7 @@ from .errors import InvalidArgument, InvalidBatch
 from .kernels.api import kernel_set
 from .kernels.jit import Floats
 from .memory.batch import Batch, token_ids
-from .memory.saved import MAX_CELLS
+from .memory.settings import MAX_CELLS
 from .models.embedding_input import Input, InputFormat
 from .models.encoder import Encoder
 from .models.hyperparameters import Hyperparameters

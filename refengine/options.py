@@ -9,8 +9,7 @@ from typing import Any
 from .errors import InvalidArgument
 from .kernels.formats import FORMATS, Format
 from .memory.protocol import Layout
-from .memory.saved import MAX_CELLS, MAX_SEQUENCES
-from .memory.settings import Settings, padded
+from .memory.settings import MAX_CELLS, MAX_SEQUENCES, Settings, padded
 from .models.architectures import can_roll_back, read_layout
 from .quirks.names import parse_quirks
 from .weights.gguf_file import GgufFile

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from refengine.kernels.fast.limits import Peaks
 from refengine.kernels.formats import Tensor, format_named
-from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.models.hyperparameters import Hyperparameters
 from refengine.models.model import Model
 from refengine.options import cache_bytes

@@ -13,7 +13,7 @@ from collections.abc import Collection
 from refengine.context import Context
 from refengine.errors import InvalidArgument
 from refengine.memory.batch import MAX_POS
-from refengine.memory.saved import MAX_CELLS
+from refengine.memory.settings import MAX_CELLS
 from refengine.options import whole
 
 from .slot import Slot

@@ -31,6 +31,10 @@ _FORMAT_OF_KIND = {format.kind: format for format in FORMATS.values()}
 _REQUIRED: Any = object()
 
 
+class UnknownTensorType(ModelError):
+    """A tensor is stored in a type that we cannot use in its place."""
+
+
 class Entry(NamedTuple):
     sizes: tuple[int, ...]  # in ggml's order, the row first
     kind: int
@@ -136,7 +140,7 @@ class GgufFile:
             )
         _, kind, data, start, file = self.entries[name]
         if kind not in formats:
-            raise ModelError(
+            raise UnknownTensorType(
                 f"{name} has the tensor type {_type_name(kind)}, which is not implemented "
                 f"(these are: {', '.join(format.name for format in formats.values())})"
             )

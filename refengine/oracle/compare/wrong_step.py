@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from refengine.kernels.formats import format_named
-from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 from refengine.oracle.formats.scenario import Scenario
 

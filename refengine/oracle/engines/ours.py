@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from refengine.kernels.api import kernel_set
 from refengine.kernels.jit import Ints
 from refengine.memory.batch import Batch, Token
 from refengine.memory.planner import Plan
+from refengine.memory.protocol import AttentionPlacement
 from refengine.models.model import Model
 from refengine.oracle.formats import protocol
 from refengine.oracle.formats.arithmetic import UPSTREAM
@@ -128,7 +129,7 @@ class OurEngine:
         reply.slots, reply.masks = {}, {}
         for name, shape in layout.items():
             if shape.readers:
-                places = self.plan.placements[name]
+                places = cast(list[AttentionPlacement], self.plan.placements[name])
                 reply.slots[name] = [ranges(place.slots) for place in places]
                 reply.masks[name] = [
                     ranges(np.sort(place.visible[start:stop]))

@@ -23,7 +23,7 @@ from pydantic import (
 from refengine.errors import InvalidArgument, ModelError
 from refengine.kernels.formats import FORMATS, Tensor, format_named
 from refengine.kernels.jit import Floats, Ints
-from refengine.memory.attention.layer_shape import LayerShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 from refengine.models.architectures import read_layout
 from refengine.models.model import Model

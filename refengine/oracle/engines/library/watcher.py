@@ -10,8 +10,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.compressed.shape import CompressedShape
+from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout, Shape
 
 from .binding import Binding
