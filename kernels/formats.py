@@ -18,7 +18,7 @@ in `spec/i_quants.py`, and the binary, ternary and 4-bit float types in `spec/lo
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -53,6 +53,8 @@ class Format:
     block_bytes: int
     activation: str  # the type that x is rounded to in a matmul with such weights; "" if never
     writable: bool = True  # we leave the others to `llama-quantize`; most need a search for scales
+    # Whether a KV cache may have this type: in llama.cpp too, or only here.
+    cache: Literal["never", "upstream", "ours"] = "never"
 
     @property
     def quantized(self) -> bool:
@@ -73,16 +75,16 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format("f32", F32, 1, 4, activation="f32"),
-        Format("f16", F16, 1, 2, activation="f32"),
-        Format("bf16", BF16, 1, 2, activation="bf16"),
-        Format("q4_0", Q4_0, BLOCK, 18, activation="q8_0"),
-        Format("q4_1", Q4_1, BLOCK, 20, activation="q8_1"),
-        Format("q5_0", Q5_0, BLOCK, 22, activation="q8_0"),
-        Format("q5_1", Q5_1, BLOCK, 24, activation="q8_1"),
-        Format("q8_0", Q8_0, BLOCK, 34, activation="q8_0"),
+        Format("f32", F32, 1, 4, activation="f32", cache="upstream"),
+        Format("f16", F16, 1, 2, activation="f32", cache="upstream"),
+        Format("bf16", BF16, 1, 2, activation="bf16", cache="upstream"),
+        Format("q4_0", Q4_0, BLOCK, 18, activation="q8_0", cache="upstream"),
+        Format("q4_1", Q4_1, BLOCK, 20, activation="q8_1", cache="upstream"),
+        Format("q5_0", Q5_0, BLOCK, 22, activation="q8_0", cache="upstream"),
+        Format("q5_1", Q5_1, BLOCK, 24, activation="q8_1", cache="upstream"),
+        Format("q8_0", Q8_0, BLOCK, 34, activation="q8_0", cache="upstream"),
         Format("q8_1", Q8_1, BLOCK, 36, activation="q8_1"),
-        Format("iq4_nl", IQ4_NL, BLOCK, 18, activation="q8_0"),
+        Format("iq4_nl", IQ4_NL, BLOCK, 18, activation="q8_0", cache="upstream"),
         Format("q2_k", Q2_K, K_BLOCK, 84, activation="q8_k", writable=False),
         Format("q3_k", Q3_K, K_BLOCK, 110, activation="q8_k", writable=False),
         Format("q4_k", Q4_K, K_BLOCK, 144, activation="q8_k", writable=False),

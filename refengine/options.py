@@ -15,7 +15,8 @@ from .quirks.names import parse_quirks
 from .weights.gguf_file import GgufFile
 from .weights.hub import Source, find_gguf
 
-CACHE_TYPES = ("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl")
+CACHE_TYPES = tuple(name for name, format in FORMATS.items() if format.cache != "never")
+UPSTREAM_CACHE_TYPES = tuple(name for name in CACHE_TYPES if FORMATS[name].cache == "upstream")
 
 
 @dataclass(frozen=True)

@@ -147,11 +147,11 @@ class FastKernels(Kernels):
         for matrix in choices[0]:
             check_matrix(x, matrix)
         for packed in self._packed(choices):
-            format, weights = packed.format, (packed.panels, packed.first_panels)
+            format, panels, firsts = packed.format, packed.panels, packed.first_panels
             rounded = x if format.quantized else self.as_activation(x, format)
             out = self.empty((n_rows * packed.columns[-1][1],))
             if n_rows:
-                self.call(matmul_for(format), self.pool.queue, *weights, rounded, which, out)
+                self.call(matmul_for(format), self.pool.queue, panels, firsts, rounded, which, out)
             for first, last, width in packed.columns:
                 result = out[n_rows * first : n_rows * last].reshape(n_rows, last - first)
                 results.append(result if width == last - first else self.copy(result[:, :width]))
