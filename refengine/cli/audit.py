@@ -47,53 +47,54 @@ def audit(
     MODEL is a GGUF file of any architecture, or a Hugging Face id. Given a SCENARIO, such as a
     saved finding, only its calls are tried.
     """
+    from refengine.oracle import documents
     from refengine.oracle.engines.targets import Target
-    from refengine.oracle.formats import documents, goldens
-    from refengine.oracle.search.audit import describing
+    from refengine.oracle.formats import goldens
+    from refengine.oracle.search.audit import findings
     from refengine.oracle.search.audit.auditor import Auditor
     from refengine.oracle.search.audit.facts import Facts
     from refengine.weights.hub import find_gguf
 
     target, name = Target(**target_options, strict=strict), options.one_model(subject, model)
     scenario = goldens.load_scenario(name) if name.lower().endswith(".json") else None
-    facts = Facts(describing.model_of(scenario) if scenario else find_gguf(name, quantize))
-    findings = []
+    facts = Facts(findings.model_of(scenario) if scenario else find_gguf(name, quantize))
+    rows = []
     with target.running(watch=False) as engine, progress(total=cases, unit="case") as bar:
         auditor = Auditor(engine, facts)
         if scenario:
-            search = auditor.replay(describing.case_of(scenario, facts))
+            search = auditor.replay(findings.case_of(scenario, facts))
         else:
             search = auditor.search(seed, seconds, cases or math.inf, bar.update)
         for finding in chain(auditor.prepare(), search):
-            path = Path(name) if scenario else out / describing.file_name(finding, facts)
+            path = Path(name) if scenario else out / findings.file_name(finding, facts)
             if not scenario:
                 out.mkdir(parents=True, exist_ok=True)
-                documents.save(describing.as_scenario(finding, facts), path)
+                documents.save(findings.as_scenario(finding, facts), path)
             flags = target.flags() + ["--strict"] * (strict or bool(finding.defect))
             rerun = shlex.join(["refengine", "audit", str(path), *flags])
             found = finding.violation
-            findings.append(
+            rows.append(
                 {"law": finding.law, "symptom": found.symptom, "detail": found.detail}
                 | {"defect": finding.defect, "fails": strict or not finding.defect}
-                | {"calls": [describing.call_text(call, facts.n_vocab) for call in found.made]}
+                | {"calls": [findings.call_text(call, facts.n_vocab) for call in found.made]}
                 | {"file": str(path), "rerun": rerun}
             )
             if not as_json:
-                report(describing.headline(finding))
-                for line in [*describing.lines(finding, facts.n_vocab), f"rerun: {rerun}"]:
+                report(findings.headline(finding))
+                for line in [*findings.lines(finding, facts.n_vocab), f"rerun: {rerun}"]:
                     report(f"  {line}")
-            if exitfirst and findings[-1]["fails"]:
+            if exitfirst and rows[-1]["fails"]:
                 break
 
-    summary = _summary(auditor, findings)
+    summary = _summary(auditor, rows)
     if as_json:
-        show(json.dumps(summary | {"findings": findings}, indent=2) + "\n")
+        show(json.dumps(summary | {"findings": rows}, indent=2) + "\n")
     for line in () if as_json else _summary_lines(summary, facts.window):
         report(line)
-    if any(finding["fails"] for finding in findings):
+    if any(row["fails"] for row in rows):
         return 1
-    if not auditor.judge.n_held and not (scenario and findings):
-        if findings and not auditor.n_cases:
+    if not auditor.judge.n_held and not (scenario and rows):
+        if rows and not auditor.n_cases:
             why = "with that defect, even a plain prompt is wrong"
         elif any(each.can_tell for each in auditor.measurements.values()):
             why = "no logits were compared"

@@ -86,23 +86,23 @@ def check(
 
     PATHS are golden files, or folders of them. Without any, the built-in goldens are used.
     """
-    from refengine.oracle.compare import checking, reports
+    from refengine.oracle import documents
+    from refengine.oracle.compare import reports, suite
     from refengine.oracle.compare.baseline import Baseline
     from refengine.oracle.compare.junit import as_junit
     from refengine.oracle.engines.targets import Target
     from refengine.oracle.export import export as write_export
-    from refengine.oracle.formats import documents
     from refengine.oracle.formats.arithmetic import UPSTREAM
 
     target = Target(**target_options, strict=strict)
     if model and (target.url is None or paths or export):
         raise click.UsageError("-m needs --url, and goes with neither PATHS nor --export")
     if target.url is None:
-        checks = checking.collect(paths, keyword)[shard]
+        checks = suite.collect(paths, keyword)[shard]
     elif flash_attn:
         raise click.UsageError("-fa cannot change a running server")
     else:
-        from refengine.oracle.compare import server_checks
+        from refengine.oracle import server_checks
 
         checks = server_checks.collect(paths, keyword, model)[shard]
     if not checks:
@@ -124,7 +124,7 @@ def check(
     with target.running() as engine:
         setting = None if flash_attn is None else flash_attn == "on"
         try:
-            for result in checking.run_all(progress(checks, unit="golden"), engine, setting):
+            for result in suite.run_all(progress(checks, unit="golden"), engine, setting):
                 results.append(result := policy.judge(result))
                 if not as_json and (verbose or result.status == "skipped"):
                     report(reports.describe(result))

@@ -63,7 +63,7 @@ def diff(
         scenario, loaded = options.scenario_or_prompt(subject, quantize, prompt, file)
     with target.running() as engine, _reference(target, against) as reference:
         if target.url:
-            from refengine.oracle.compare.server_checks import fitted
+            from refengine.oracle.server_checks import fitted
 
             scenario = fitted(scenario, loaded, engine)
         found = first_divergence(scenario, engine, loaded, quirks, reference)

@@ -37,8 +37,8 @@ def fuzz(
     **target_options: Any,
 ) -> int:
     """Compare an engine with ours on random scenarios. Shrink and save any that diverges."""
+    from refengine.oracle import documents
     from refengine.oracle.engines.process import time_limit
-    from refengine.oracle.formats import documents
     from refengine.oracle.search.fuzz import Fuzzer, defects_of, warm_up
     from refengine.oracle.tiny.variants import VARIANTS
 

@@ -39,7 +39,7 @@ def record(
     """
     from refengine.oracle.engines.upstream import pinned_engine
     from refengine.oracle.formats import goldens
-    from refengine.oracle.matrix import recording
+    from refengine.oracle.matrix import recorder
     from refengine.oracle.matrix.choices import with_clear_choices
 
     if bool(paths) == bool(architectures):
@@ -58,9 +58,9 @@ def record(
             path.parent.mkdir(parents=True, exist_ok=True)
             if questions and questions.logits_only:
                 questions = with_clear_choices(questions)
-            recording.record(path, pinned, questions)
+            recorder.record(path, pinned, questions)
             report(f"recorded {path}")
-            for result in (found := recording.disagreements(path)):
+            for result in (found := recorder.disagreements(path)):
                 report(f"  our engine disagrees with upstream on {result.name}: {result.detail}")
             n_disagreeing += bool(found)
     if n_disagreeing:

@@ -8,12 +8,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from refengine.oracle import documents
 from refengine.system.files import atomic_write
 
 from .compare.baseline import Baseline
-from .compare.checking import Check
+from .compare.suite import Check
 from .engines.play import with_inputs
-from .formats import documents, goldens, protocol
+from .formats import goldens, protocol
 from .formats.kernel_cases import KernelCases
 from .formats.scenario import Answer, Decode, Scenario
 from .formats.text_cases import TextCases
@@ -46,7 +47,7 @@ def export(checks: Iterable[Check], folder: Path) -> int:
         else:
             chosen = [check.golden for check in its_checks]
             document.cases = [with_inputs(case) for case in document.cases if case in chosen]
-        documents.write(documents._layout(_with_defaults(document), indent=""), target)
+        documents.write(documents.laid_out(_with_defaults(document)), target)
     write_schemas(folder)
     return len(by_file)
 

@@ -46,9 +46,9 @@ def _would_collect_llama_cpp(config: pytest.Config) -> bool:
 class _Run:
     def __init__(self, config: pytest.Config) -> None:
         from .compare.baseline import Baseline
-        from .compare.checking import collect
         from .compare.coverage import parse_percent
         from .compare.reports import Policy, rerun_command
+        from .compare.suite import collect
         from .engines.targets import Target
 
         option, self.cleanup = config.option, ExitStack()
@@ -130,10 +130,10 @@ class _Golden(pytest.Item):
         self.result: Any = None
 
     def runtest(self) -> None:
-        from .compare import checking, reports
+        from .compare import reports, suite
 
         try:
-            result = self.run.policy.judge(checking.run(self.check, self.run.engine))
+            result = self.run.policy.judge(suite.run(self.check, self.run.engine))
         except Error as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         self.result, message = result, _inert(reports.describe(result))

@@ -13,7 +13,7 @@ from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.protocol import Reported, Unsupported
 from refengine.oracle.search.audit.auditor import Auditor
 from refengine.oracle.search.audit.facts import Facts
-from refengine.oracle.search.audit.history import History, Remove, Shift, Token
+from refengine.oracle.search.audit.history import Append, History, Remove, Shift
 from refengine.oracle.search.audit.laws import LAWS
 from refengine.oracle.search.audit.player import distance
 from refengine.weights.gguf_file import GgufFile
@@ -136,7 +136,7 @@ def test_a_scenario_with_a_call_that_no_law_covers_is_refused(cli, call):
 
 
 def tokens(*positions):
-    return tuple(Token(7, pos) for pos in positions)
+    return tuple(Append(7, pos) for pos in positions)
 
 
 def test_a_cut_tail_and_a_translation_leave_no_trace():

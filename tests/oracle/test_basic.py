@@ -11,11 +11,12 @@ import pytest
 from support import mistakes, other_arithmetic
 
 from refengine import Model
-from refengine.oracle.compare import checking
+from refengine.oracle import documents
+from refengine.oracle.compare import suite
 from refengine.oracle.compare.scenario_verdicts import answers
 from refengine.oracle.engines.basic import require_basic
 from refengine.oracle.engines.ours import OurEngine
-from refengine.oracle.formats import documents, goldens
+from refengine.oracle.formats import goldens
 from refengine.oracle.formats.protocol import Capabilities, Reply
 from refengine.oracle.formats.scenario import Scenario
 from refengine.oracle.matrix.choices import with_clear_choices
@@ -57,7 +58,7 @@ def golden(name):
 
 
 def verdict(scenario, engine):
-    return checking.run(checking.Check("", None, scenario), engine)
+    return suite.run(suite.Check("", None, scenario), engine)
 
 
 def asking(*steps, model=None, **context):
@@ -71,18 +72,18 @@ def asking(*steps, model=None, **context):
 
 
 def test_of_the_older_goldens_it_gets_those_that_fit():
-    checks = checking.collect([goldens.BUILT_IN / name for name in ("qwen3", "llama4")])
-    results = list(checking.run_all(checks, BasicEngine(cache_types=["f16"]), None))
+    checks = suite.collect([goldens.BUILT_IN / name for name in ("qwen3", "llama4")])
+    results = list(suite.run_all(checks, BasicEngine(cache_types=["f16"]), None))
     played = {result.name: result.status for result in results if result.status != "unsupported"}
     assert played == {"qwen3/own-output-and-yarn": "passed", "qwen3/weights-q8_0": "passed"}
 
 
 def test_it_gets_only_the_kernels_that_it_lists():
-    check = checking.collect([goldens.BUILT_IN / "kernels"], "dequantize")[0]
-    assert checking.run(check, BasicEngine()).status == "unsupported"
+    check = suite.collect([goldens.BUILT_IN / "kernels"], "dequantize")[0]
+    assert suite.run(check, BasicEngine()).status == "unsupported"
     engine = BasicEngine(kernels=["dequantize"])
     engine.ask = engine.ours.ask
-    assert checking.run(check, engine).status == "passed"
+    assert suite.run(check, engine).status == "passed"
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_what_only_just_fits_is_played(scenario):
 
 
 def test_every_golden_of_the_folder_fits():
-    for check in checking.collect([goldens.BUILT_IN / "basic"]):
+    for check in suite.collect([goldens.BUILT_IN / "basic"]):
         require_basic(check.golden, check.golden.model.load()[0])
         assert not check.golden.quirks, check.name
 

@@ -8,7 +8,7 @@ import pytest
 from support.faults import faulty_port, first_failure, port
 from support.other_arithmetic import kernel_sets
 
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.compare.bounds import KERNEL_BOUNDS, LOGIT_BOUNDS, advice, logit_bound
 from refengine.oracle.compare.other_weights import dequantized, moved_by_chance
 from refengine.oracle.compare.verdicts import Comparison
@@ -53,11 +53,11 @@ class Other:
 
 
 def golden(name):
-    return checking.collect([], name)[0]
+    return suite.collect([], name)[0]
 
 
 def verdict(name, engine):
-    return checking.run(golden(name), engine)
+    return suite.run(golden(name), engine)
 
 
 def diffed(name, engine, **options):
@@ -123,7 +123,7 @@ def test_a_rounding_that_tips_on_one_set_of_weights_is_no_fault():
 def test_other_weights_do_not_excuse_a_recording_that_we_disagree_with():
     check = golden(SHIFT)
     check.golden.steps[0].expect.logits[0][0] += 5
-    assert checking.run(check, Other(ANY)).status == "failed"
+    assert suite.run(check, Other(ANY)).status == "failed"
 
 
 def test_a_precise_engine_has_no_noise_to_tip_a_choice_twice():

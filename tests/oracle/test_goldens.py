@@ -5,9 +5,10 @@ import pytest
 from support.slow_types import SLOW_TYPES
 
 import refengine
-from refengine.oracle.compare import checking
+from refengine.oracle import documents
+from refengine.oracle.compare import suite
 from refengine.oracle.engines.ours import OurEngine
-from refengine.oracle.formats import documents, goldens
+from refengine.oracle.formats import goldens
 from refengine.oracle.formats.scenario import ranges
 from refengine.quirks.names import QUIRKS
 
@@ -21,14 +22,14 @@ def is_slow(check, kernels):
 
 
 def problems(path, kernels="fast", slow=False):
-    checks = [check for check in checking.collect([path]) if is_slow(check, kernels) == slow]
-    results = list(checking.run_all(checks, OurEngine(kernels), None))
+    checks = [check for check in suite.collect([path]) if is_slow(check, kernels) == slow]
+    results = list(suite.run_all(checks, OurEngine(kernels), None))
     assert results
     return [result for result in results if result.status != "passed"]
 
 
 def verdict(scenario):
-    return checking.run(checking.Check("", None, scenario), OurEngine())
+    return suite.run(suite.Check("", None, scenario), OurEngine())
 
 
 @pytest.mark.parametrize("kernels", ["fast", "spec"])

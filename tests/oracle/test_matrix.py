@@ -14,7 +14,7 @@ from refengine.models.architectures import architectures
 from refengine.models.recipe import YARN, Feature, FeatureScript
 from refengine.oracle.formats import goldens
 from refengine.oracle.matrix import coverage, scripts
-from refengine.oracle.matrix.recording import shortest
+from refengine.oracle.matrix.recorder import shortest
 from refengine.oracle.matrix.table import goldens_of
 from refengine.oracle.tiny.seeded import seeded_floats
 

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from refengine import Error
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.compare.baseline import Baseline
 from refengine.oracle.compare.coverage import Coverage
 from refengine.oracle.compare.junit import as_junit
@@ -81,7 +81,7 @@ def no_streams(port, request, reply):
 @cache
 def checks_of(*patterns):
     paths = [path for pattern in patterns for path in sorted(goldens.BUILT_IN.glob(pattern))]
-    return checking.collect(paths)
+    return suite.collect(paths)
 
 
 SAMPLE = "cache/[cs]*.json", "llama/s*-f32.json", "llama4/s*-f32.json", "qwen3/s*-f32.json"
@@ -89,7 +89,7 @@ SAMPLE = "cache/[cs]*.json", "llama/s*-f32.json", "llama4/s*-f32.json", "qwen3/s
 
 def report_on(port, checks, **policy):
     policy = Policy(**policy)
-    results = [policy.judge(result) for result in checking.run_all(checks, port, None)]
+    results = [policy.judge(result) for result in suite.run_all(checks, port, None)]
     return Report(results, checks, policy, {check.name: f"run {check.name}" for check in checks})
 
 
@@ -168,7 +168,7 @@ def test_a_known_defect_before_an_unsupported_call_is_no_failure():
     port = Port(no_save)
     port.ours = OurEngine(quirks=["msa-dense-fallback"])
     (check,) = checks_of("minimax-m3/state-streams-f32.json")
-    assert checking.run(check, port).status == "unsupported"
+    assert suite.run(check, port).status == "unsupported"
 
 
 # --- Baselines
@@ -198,7 +198,7 @@ def changed(field, change):
 )
 def test_a_baseline_accepts_one_way_of_failing(fault, symptom):
     (check,) = checks_of(f"{SHIFT}.json")
-    slight, other = (checking.run(check, Port(each)) for each in (scaled(1.02), fault))
+    slight, other = (suite.run(check, Port(each)) for each in (scaled(1.02), fault))
     assert symptom_of(other) == symptom and other.detail.startswith("step 0")
     assert Baseline.of([slight]).accepts(slight) and Baseline.of([other]).accepts(other)
     assert not Baseline.of([slight]).accepts(other)
@@ -207,10 +207,10 @@ def test_a_baseline_accepts_one_way_of_failing(fault, symptom):
 @pytest.mark.parametrize("factor", [0, float("nan")])
 def test_an_accepted_error_does_not_hide_a_larger_one_later(factor):
     (check,) = checks_of(f"{SHIFT}.json")
-    baseline = Baseline.of([checking.run(check, Port(scaled(1.02)))])
+    baseline = Baseline.of([suite.run(check, Port(scaled(1.02)))])
     later = scaled(factor, when=lambda port: "seq_add" in port.ops)
-    assert baseline.accepts(checking.run(check, Port(scaled(1.021))))
-    assert not baseline.accepts(checking.run(check, Port(scaled(1.02), later)))
+    assert baseline.accepts(suite.run(check, Port(scaled(1.021))))
+    assert not baseline.accepts(suite.run(check, Port(scaled(1.02), later)))
 
 
 def test_a_baseline_holds_the_values_of_an_exact_failure():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import refengine
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.engines.jinja import pinned_jinja
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.process import ProcessEngine
@@ -34,13 +34,13 @@ class Saying(OurEngine):
 
 
 def verdict(case, engine):
-    (check,) = checking.collect([SAMPLE], f"samples/text-v1/{case}")
-    return checking.run(check, engine)
+    (check,) = suite.collect([SAMPLE], f"samples/text-v1/{case}")
+    return suite.run(check, engine)
 
 
 def test_an_engine_is_sent_no_text_request_that_it_has_not_listed():
     with ProcessEngine([sys.executable, "-c", OLD_ADAPTER]) as engine:
-        results = list(checking.run_all(checking.collect([SAMPLE]), engine, None))
+        results = list(suite.run_all(suite.collect([SAMPLE]), engine, None))
     assert [result.status for result in results] == ["unsupported"] * 5
 
 
@@ -86,7 +86,7 @@ def test_a_mistake_in_a_file_is_named(tmp_path, old, new, message):
     path = tmp_path / "typed.json"
     path.write_text(SAMPLE.read_text().replace(old, new, 1))
     with pytest.raises(refengine.Error, match=f"typed.*{message}"):
-        list(checking.run_all(checking.collect([path]), OurEngine(), None))
+        list(suite.run_all(suite.collect([path]), OurEngine(), None))
 
 
 def test_an_export_has_the_vocabulary_as_a_file_and_every_default(cli, tmp_path):
@@ -105,7 +105,7 @@ def test_an_export_has_the_vocabulary_as_a_file_and_every_default(cli, tmp_path)
 def test_a_case_without_an_answer_is_skipped():
     golden = goldens.load(SAMPLE)
     golden.cases = [golden.cases[0].model_copy(update={"expect": None})]
-    assert checking.run(checking.Check("", SAMPLE, golden), OurEngine()).status == "skipped"
+    assert suite.run(suite.Check("", SAMPLE, golden), OurEngine()).status == "skipped"
 
 
 def test_recording_a_template_says_what_it_needs(monkeypatch):

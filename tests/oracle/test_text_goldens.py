@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pytest
 
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.engines import our_text, play_text
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens
@@ -116,9 +116,7 @@ HOT = "left._replace(logits=left.logits / self.temp)"
 
 @cache
 def checks_of(file):
-    return {
-        check.golden.cases[0].name: check for check in checking.collect([FOLDER / f"{file}.json"])
-    }
+    return {check.golden.cases[0].name: check for check in suite.collect([FOLDER / f"{file}.json"])}
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault[0]}/{fault[1]}")
@@ -131,7 +129,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     monkeypatch.setattr(template, "confined", lambda call, _: call())  # the child has no fault
     monkeypatch.setattr(template, "_compiled", COMPILE)
     monkeypatch.setattr(our_text, "_tokenizer", tokenizer_with_quirks)  # so that none is remembered
-    assert checking.run(checks_of(file)[case], OurEngine()).status == "failed"
+    assert suite.run(checks_of(file)[case], OurEngine()).status == "failed"
 
 
 def cut_texts(family):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from refengine.oracle.compare import bounds, checking
+from refengine.oracle.compare import bounds, suite
 from refengine.oracle.compare.verdicts import logit_errors, nmse
 from refengine.oracle.engines.play import compute, play
 from refengine.oracle.engines.targets import Target
@@ -22,7 +22,7 @@ from refengine.oracle.formats.scenario import Scenario
 errors = defaultdict(list)
 flag, value, *keyword = sys.argv[1:]
 with (Target(lib=Path(value)) if flag == "--lib" else Target(engine=value)).running() as engine:
-    for i, check in enumerate(checking.collect([], *keyword)):
+    for i, check in enumerate(suite.collect([], *keyword)):
         golden, is_sampled = check.golden, keyword or i % 3 == 0 or "weights" in check.name
         with suppress(Unsupported, EngineError):
             if not isinstance(golden, Scenario):

@@ -15,7 +15,7 @@ from refengine import Context, Model
 from refengine.cli import main
 from refengine.kernels.formats import FORMATS
 from refengine.options import CACHE_TYPES
-from refengine.oracle.compare import checking, scenario_verdicts
+from refengine.oracle.compare import scenario_verdicts, suite
 from refengine.oracle.compare.bounds import BOUNDS, logit_bound
 from refengine.oracle.compare.verdicts import nmse
 from refengine.oracle.engines.ours import OurEngine
@@ -24,7 +24,7 @@ from refengine.oracle.formats import goldens
 from refengine.oracle.formats.kernel_cases import KernelCases
 from refengine.oracle.formats.protocol import EngineError
 from refengine.oracle.formats.scenario import Options, decoding
-from refengine.oracle.matrix.recording import fill, record
+from refengine.oracle.matrix.recorder import fill, record
 from refengine.oracle.matrix.table import goldens_of
 from refengine.oracle.search.fuzz import Fuzzer
 from refengine.oracle.tiny.variants import VARIANTS
@@ -51,7 +51,7 @@ def distances(found, expected):
 
 def assert_we_agree(scenario, pinned):
     fill(scenario, pinned)
-    result = checking.run(checking.Check("", None, scenario), OurEngine())
+    result = suite.run(suite.Check("", None, scenario), OurEngine())
     assert result.status == "passed", result.detail
 
 

@@ -13,7 +13,7 @@ from support.faults import faulty_port, port
 
 from refengine import Model
 from refengine.bench.models import model_file
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.engines.process import ProcessEngine
 from refengine.oracle.formats.arithmetic import Arithmetic
 from refengine.oracle.formats.scenario import MAX_TRACED, decoding
@@ -126,12 +126,12 @@ def test_a_fault_in_a_real_quantized_model_is_found_at_its_tensor(upstream, cli,
 @needs_transformers
 @pytest.mark.parametrize("dtype", ["f32", "bf16", pytest.param("f16", marks=pytest.mark.witness)])
 def test_transformers_passes_with_its_arithmetic_declared_or_not(dtype):
-    checks = checking.collect([], "types/weights-q") + checking.collect([], "llama/shifts")
+    checks = suite.collect([], "types/weights-q") + suite.collect([], "llama/shifts")
     with ProcessEngine(transformers(dtype), timeout=300) as engine:
         assert engine.capabilities().arithmetic == Arithmetic(activations="exact", sums=dtype)
         for arithmetic in engine.capabilities().arithmetic, Arithmetic():
             engine.capabilities().arithmetic = arithmetic
-            results = {check.name: checking.run(check, engine) for check in checks}
+            results = {check.name: suite.run(check, engine) for check in checks}
             assert [r for r in results.values() if r.status not in ("passed", "unsupported")] == []
             passed = [c.golden for c in checks if results[c.name].status == "passed"]
             assert len(passed) >= 10

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from refengine.oracle.formats import documents
+from refengine.oracle import documents
 
 from .results import Result, step_of
 from .symptoms import in_words, symptom_of, values_of, worst_of

@@ -14,9 +14,9 @@ from typing import Any, Literal
 from refengine.oracle.formats.scenario import Decode, Scenario
 from refengine.quirks.names import QUIRKS
 
-from .checking import Check
 from .older import Difference, differences_among
 from .results import Result, step_of
+from .suite import Check
 from .symptoms import complaint_of, in_words, symptom_of, without_place
 from .traits import Kind, Trait, traits_by_step
 

@@ -12,9 +12,9 @@ from refengine.quirks.names import QUIRKS
 from .baseline import Baseline
 from .bounds import advice
 from .causes import Cause, causes_of
-from .checking import Check
 from .coverage import Coverage
 from .results import STATUSES, Result
+from .suite import Check
 from .symptoms import symptom_of, without_place, worst_of
 
 _MOST_NAMED = 3  # of a cause's other goldens

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from .documents import Strict
+from refengine.oracle.documents import Strict
 
 
 class Arithmetic(Strict):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from refengine import golden
 from refengine.errors import InvalidArgument
+from refengine.oracle import documents
 
-from . import documents
 from .kernel_cases import KernelCases
 from .scenario import Scenario
 from .text_cases import TextCases

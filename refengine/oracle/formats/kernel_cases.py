@@ -8,9 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from refengine.kernels.formats import format_named
 from refengine.kernels.jit import Bytes, Floats
+from refengine.oracle.documents import Base64, Provenance, Strict
 from refengine.oracle.tiny.seeded import seeded_bytes, seeded_floats
-
-from .documents import Base64, Provenance, Strict
 
 MAX_VALUES = 2**20
 

@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import Field, RootModel, ValidationError
 
 from refengine.errors import Error
+from refengine.oracle.documents import Base64, Strict
 from refengine.system.files import first_problem
 
 from .arithmetic import Arithmetic
-from .documents import Base64, Strict
 from .kernel_cases import Case
 from .scenario import Answer, Call, Options
 from .text_requests import TextRequest

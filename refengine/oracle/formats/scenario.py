@@ -10,11 +10,10 @@ from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from refengine.errors import InvalidArgument
 from refengine.options import CACHE_TYPES
+from refengine.oracle.documents import Provenance, Strict
 from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.seeded import seeded_bytes
 from refengine.quirks.names import parse_quirks
-
-from .documents import Provenance, Strict
 
 MAX_TRACED = 256  # tokens of a real prompt: every one's logits and tensors are kept
 

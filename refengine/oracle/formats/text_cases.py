@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from .documents import Provenance, Strict
+from refengine.oracle.documents import Provenance, Strict
+
 from .text_requests import STAGES, Conversation, Logit, SamplerOptions, Stage
 from .text_vocabulary import Vocabulary
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
-from .documents import Strict
+from refengine.oracle.documents import Strict
 
 TEXT_OPS = ["tokenize", "detokenize", "apply_template", "sample"]
 

@@ -6,12 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from refengine.oracle.documents import Strict
 from refengine.system.kept_files import folder_of_this_run
 from refengine.vocab.byte_bpe import BYTE_OF
 from refengine.vocab.special import Kind
 from refengine.weights.gguf_writer import write_gguf
-
-from .documents import Strict
 
 
 class Vocabulary(Strict):

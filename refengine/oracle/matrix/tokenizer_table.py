@@ -12,7 +12,8 @@ After adding a pre-tokenizer, this writes the files that are missing, for `refen
 from itertools import pairwise
 from typing import Any
 
-from refengine.oracle.formats import documents, goldens
+from refengine.oracle import documents
+from refengine.oracle.formats import goldens
 from refengine.oracle.formats.text_cases import TextCases
 from refengine.vocab.byte_bpe import BYTE_OF
 from refengine.vocab.merges import merge

@@ -13,7 +13,7 @@ import hypothesis
 
 from refengine.errors import Error, InvalidArgument
 from refengine.models.model import Model
-from refengine.oracle.compare import checking, scenario_verdicts
+from refengine.oracle.compare import scenario_verdicts, suite
 from refengine.oracle.compare.results import step_of
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
@@ -47,14 +47,14 @@ class Finding:
 
 def warm_up() -> None:
     """Compile our own kernels, which on a first run could take all of the time for the search."""
-    list(checking.run_all(checking.collect([goldens.BUILT_IN / "defects"]), OurEngine(), None))
+    list(suite.run_all(suite.collect([goldens.BUILT_IN / "defects"]), OurEngine(), None))
 
 
 def defects_of(engine: Engine, seconds: float = math.inf) -> tuple[set[str], set[str]]:
     """The known defects that it has, and those that there was no time to ask about."""
-    checks, end = checking.collect([goldens.BUILT_IN / "defects"]), time.monotonic() + seconds
+    checks, end = suite.collect([goldens.BUILT_IN / "defects"]), time.monotonic() + seconds
     in_time = takewhile(lambda _: time.monotonic() < end, checks)
-    results = list(checking.run_all(in_time, engine, None))
+    results = list(suite.run_all(in_time, engine, None))
     found = {name for result in results for name in result.defects}
     untried = {name for c in checks[len(results) :] for name in getattr(c.golden, "quirks", ())}
     return found, untried - found

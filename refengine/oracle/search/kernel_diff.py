@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from refengine.errors import InvalidArgument
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.compare.bounds import kernel_bound
 from refengine.oracle.compare.kernel_verdicts import kernel_difference
 from refengine.oracle.engines.ours import OurEngine
@@ -32,18 +32,18 @@ class KernelDiff:
     values: list[str] = field(default_factory=list)  # some that differ
 
 
-def kernel_cases_named(name: str) -> list[checking.Check]:
+def kernel_cases_named(name: str) -> list[suite.Check]:
     """A file's, or the built-in ones with this in their name. There are none for a scenario."""
     if Path(name).is_file():
-        return [c for c in checking.collect([Path(name)]) if isinstance(c.golden, cases.Case)]
+        return [c for c in suite.collect([Path(name)]) if isinstance(c.golden, cases.Case)]
     if not name.startswith("kernels/"):
         return []
-    if not (checks := checking.collect([goldens.BUILT_IN / "kernels"], name)):
+    if not (checks := suite.collect([goldens.BUILT_IN / "kernels"], name)):
         raise InvalidArgument(f"no kernel golden is named {name}")
     return checks
 
 
-def kernel_diff(check: checking.Check, engine: Engine, reference: Engine | None) -> KernelDiff:
+def kernel_diff(check: suite.Check, engine: Engine, reference: Engine | None) -> KernelDiff:
     """Against the reference or, without one, the recorded answer or else ours."""
     case, arithmetic = check.golden, engine.capabilities().arithmetic
     assert isinstance(case, cases.Case)

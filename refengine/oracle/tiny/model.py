@@ -27,7 +27,7 @@ from refengine.memory.attention.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
 from refengine.models.architectures import read_layout
 from refengine.models.model import Model
-from refengine.oracle.formats.documents import Strict
+from refengine.oracle.documents import Strict
 from refengine.system.files import atomic_write, first_problem
 from refengine.weights.gguf_file import INDICES, GgufFile
 from refengine.weights.gguf_writer import PlannedTensor, write_gguf

@@ -1,6 +1,6 @@
 """How the child process is to run its build."""
 
-from refengine.oracle.formats.documents import Strict
+from refengine.oracle.documents import Strict
 
 
 class Launch(Strict):

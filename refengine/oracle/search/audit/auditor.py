@@ -16,14 +16,14 @@ from refengine.oracle.formats.scenario import Decode, Options, Step
 
 from . import known
 from .facts import Facts
-from .generating import Generator
 from .history import Plain
-from .judging import Case, Judge, Violation
+from .judge import Case, Judge, Violation
 from .laws import law_broken
 from .ledger import Ledger, Traits, sequences_of
-from .measuring import Measurement, in_pieces, learn_traits, measure, prompt
+from .measurement import Measurement, in_pieces, learn_traits, measure, prompt
 from .player import Crash, Player
-from .shrinking import shrink
+from .random_calls import RandomCalls
+from .shrinker import shrink
 
 # llama.cpp has a path for each. The first has the least noise, and gets half of the cases.
 _CACHES = ("f32", False), ("f16", True), ("q8_0", True)
@@ -102,8 +102,8 @@ class Auditor:
             if time.monotonic() > deadline or index >= most_cases or frozenset() in self._avoided:
                 return
             cache = _cache(*caches[0 if index % 2 == 0 else index // 2 % len(caches)])
-            generator = Generator(self.player, self.judge.traits, cache, seed, index)
-            if violation := self._try(generator):
+            drawn = RandomCalls(self.player, self.judge.traits, cache, seed, index)
+            if violation := self._try(drawn):
                 yield from self._followed_up(violation)
             on_case()
 
@@ -124,9 +124,9 @@ class Auditor:
             self.measurements[cache] = measure(self.player, self.judge.traits, plain, period)
         return self.measurements[cache]
 
-    def _try(self, generator: Generator) -> Violation | None:
-        seen, risks = set(_features_of(generator.options)), set[str]()
-        aborts = known.on_opening(self.facts, generator.options) in self._defects
+    def _try(self, drawn: RandomCalls) -> Violation | None:
+        seen, risks = set(_features_of(drawn.options)), set[str]()
+        aborts = known.on_opening(self.facts, drawn.options) in self._defects
         if aborts or any(features <= seen for features in self._avoided):
             return None
 
@@ -142,10 +142,10 @@ class Auditor:
                 seen.update(features)
                 return True
 
-            return generator.calls(ledger, is_wanted)
+            return drawn.calls(ledger, is_wanted)
 
         try:
-            violation = self.judge.search(generator.options, source)
+            violation = self.judge.search(drawn.options, source)
         except Unsupported as error:
             self.unsupported[str(error)] += 1
             return None

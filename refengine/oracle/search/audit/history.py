@@ -12,7 +12,7 @@ from typing import NamedTuple
 Positions = tuple[int | None, ...]  # for each token of a history; None once it is removed
 
 
-class Token(NamedTuple):
+class Append(NamedTuple):
     id: int
     pos: int
 
@@ -28,7 +28,7 @@ class Shift(NamedTuple):
     delta: int
 
 
-Plain = tuple[Token | Remove | Shift, ...]  # what to do to the one sequence of a new context
+Plain = tuple[Append | Remove | Shift, ...]  # what to do to the one sequence of a new context
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class History:
         Then a translation needs no call, and a context shift becomes a shift of the head forwards,
         so neither is compared with itself. Last, everything is translated by `lift`.
         """
-        steps: list[Token | Remove | Shift] = []
+        steps: list[Append | Remove | Shift] = []
         now: list[int | None] = []
 
         def rounded_up(offset: int) -> int:
@@ -78,12 +78,12 @@ class History:
                 steps += _edits(now, wanted)
                 now = wanted
             now.append(pos := _given(view[i]) + offset)
-            steps.append(Token(id, pos))
+            steps.append(Append(id, pos))
         return tuple(steps)
 
     def lifts(self, period: int) -> set[int]:
         """Those that would put a token of `plain` back where it really was decoded."""
-        tokens = [step for step in self.plain(period) if isinstance(step, Token)]
+        tokens = [step for step in self.plain(period) if isinstance(step, Append)]
         return {max(_given(self.views[i][i]) - token.pos, 0) for i, token in enumerate(tokens)}
 
 

@@ -14,7 +14,7 @@ from refengine.oracle.formats.protocol import Engine, EngineError, Reply, Unsupp
 from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqRm, Step
 
 from .facts import Facts
-from .history import Plain, Remove, Token
+from .history import Append, Plain, Remove
 from .ledger import n_tokens
 
 Row = np.ndarray | dict[int, float]  # logits, or the log-probabilities of the likeliest ids
@@ -103,10 +103,10 @@ def _plain_options(like: Options, n_ubatch: int) -> Options:
 
 def plain_calls(plain: Plain, ends: Collection[int]) -> list[Step]:
     calls: list[Step] = []
-    for are_tokens, steps in groupby(enumerate(plain, 1), lambda step: isinstance(step[1], Token)):
+    for are_tokens, steps in groupby(enumerate(plain, 1), lambda step: isinstance(step[1], Append)):
         runs: list[Run] = []
         for n, step in steps:
-            if isinstance(step, Token):
+            if isinstance(step, Append):
                 if not runs or runs[-1].logits == "last":
                     runs.append(Run(tokens=[], pos=step.pos, logits="none"))
                 assert runs[-1].tokens is not None

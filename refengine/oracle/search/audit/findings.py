@@ -22,7 +22,7 @@ from refengine.oracle.tiny.model import TinyModel
 from . import known
 from .auditor import Finding
 from .facts import Facts
-from .judging import Case
+from .judge import Case
 from .laws import LAWS
 from .player import plain_calls
 

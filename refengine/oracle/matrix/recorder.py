@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from refengine.errors import Error
-from refengine.oracle.compare import checking
+from refengine.oracle import documents
+from refengine.oracle.compare import suite
+from refengine.oracle.compare.results import Result
 from refengine.oracle.engines import jinja, play_text, upstream
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import compute, play
 from refengine.oracle.engines.process import ProcessEngine
-from refengine.oracle.formats import documents, goldens, protocol
+from refengine.oracle.formats import goldens, protocol
 from refengine.oracle.formats.scenario import Answer, Scenario
 from refengine.oracle.formats.text_cases import Distributions, TemplateCase, TextCases
 
@@ -26,9 +28,9 @@ def record(path: Path, pinned: ProcessEngine, questions: Scenario | None = None)
     documents.save(document, path)
 
 
-def disagreements(path: Path) -> list[checking.Result]:
+def disagreements(path: Path) -> list[Result]:
     """Where our engine does not give the answers in a file."""
-    results = checking.run_all(checking.collect([path]), OurEngine(), flash_attn=None)
+    results = suite.run_all(suite.collect([path]), OurEngine(), flash_attn=None)
     return [result for result in results if result.status == "failed"]
 
 

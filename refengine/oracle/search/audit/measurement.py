@@ -12,7 +12,7 @@ from refengine.oracle.formats.protocol import Unsupported
 from refengine.oracle.formats.scenario import Decode, Options, Run, SeqRm, Step
 
 from .facts import narrowest
-from .history import Token
+from .history import Append
 from .ledger import Traits
 from .player import Player, Row, distance, is_refusal, rows_of
 
@@ -125,7 +125,7 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
 
 
 def _at_once(player: Player, options: Options, ids: list[int], start: int) -> Row:
-    plain = tuple(Token(id, pos) for pos, id in enumerate(ids, start))
+    plain = tuple(Append(id, pos) for pos, id in enumerate(ids, start))
     return player.recompute(plain, options, [len(ids)])[len(ids)]
 
 

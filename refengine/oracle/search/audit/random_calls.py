@@ -29,7 +29,7 @@ _TRIES = 12  # at drawing a call that is allowed
 _MOST_CELLS = 2**14
 
 
-class Generator:
+class RandomCalls:
     """The `index`th case. Early ones are short, so that a plain fault is found nearly shrunk."""
 
     def __init__(

@@ -67,7 +67,7 @@ def parse(data: Any, shape: type[Document], path: Path) -> Document:
 
 
 def save(document: Strict, path: Path) -> None:
-    write(_layout(document.model_dump(mode="json", exclude_unset=True), indent=""), path)
+    write(laid_out(document.model_dump(mode="json", exclude_unset=True)), path)
 
 
 def write(text: str, path: Path) -> None:
@@ -80,7 +80,7 @@ def write(text: str, path: Path) -> None:
         raise InvalidArgument(f"{path}: {error.strerror}") from None
 
 
-def _layout(value: Any, indent: str) -> str:
+def laid_out(value: Any, indent: str = "") -> str:
     """One line for anything short and for any plain list; otherwise a line for each item."""
     if isinstance(value, dict) and "op" in value and value.get("expect"):
         return _answered_step(value, indent)
@@ -89,10 +89,10 @@ def _layout(value: Any, indent: str) -> str:
     flat, inner = json.dumps(value, ensure_ascii=False), indent + "  "
     if len(indent) + len(flat) > 90:
         if isinstance(value, dict):
-            lines = [f"{inner}{json.dumps(k)}: {_layout(v, inner)}" for k, v in value.items()]
+            lines = [f"{inner}{json.dumps(k)}: {laid_out(v, inner)}" for k, v in value.items()]
             return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
         if isinstance(value, list) and isinstance(value[0], dict | list):
-            return "[\n" + ",\n".join(inner + _layout(v, inner) for v in value) + f"\n{indent}]"
+            return "[\n" + ",\n".join(inner + laid_out(v, inner) for v in value) + f"\n{indent}]"
     return flat
 
 

@@ -13,7 +13,7 @@ from refengine.oracle.formats.scenario import CanShift, Decode, Load, Options, S
 from . import known
 from .history import History, Plain
 from .ledger import Ledger, Traits
-from .measuring import Measurement
+from .measurement import Measurement
 from .player import Crash, Player, Row, distance, is_refusal, rows_of
 
 Symptom = Literal["abort", "refusal", "positions", "logits", "nan"]

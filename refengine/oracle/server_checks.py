@@ -15,12 +15,12 @@ from refengine.oracle.formats.scenario import Options, Scenario
 from refengine.oracle.search.diff import first_divergence
 from refengine.weights.gguf_file import GgufFile
 
-from . import checking
-from .checking import Check
-from .results import Result
-from .scenario_verdicts import run_scenario
-from .server_scenarios import scenarios_for
-from .server_text import template_difference, tokenizer_difference
+from .compare import suite
+from .compare.results import Result
+from .compare.scenario_verdicts import run_scenario
+from .compare.server_scenarios import scenarios_for
+from .compare.server_text import template_difference, tokenizer_difference
+from .compare.suite import Check
 
 _Judge = Callable[[str, ServerEngine], Result]
 
@@ -38,7 +38,7 @@ def collect(paths: Sequence[Path], keyword: str, model: Path | None) -> list[Che
         _check(c.name, c.path, c.golden, partial(_judge_golden, c.golden))
         if isinstance(c.golden, Scenario)
         else c
-        for c in checking.collect(paths or [goldens.BUILT_IN / "basic"], keyword)
+        for c in suite.collect(paths or [goldens.BUILT_IN / "basic"], keyword)
     ]
 
 

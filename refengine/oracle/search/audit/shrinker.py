@@ -6,7 +6,7 @@ from typing import Any
 
 from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqDiv, Step
 
-from .judging import Case, Judge, Violation
+from .judge import Case, Judge, Violation
 from .ledger import sequences_of
 
 
