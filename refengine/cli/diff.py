@@ -70,8 +70,8 @@ def diff(
         declared = engine.capabilities().arithmetic
     if as_json:
         errors = [(*place, _finite(error)) for *place, error in found.errors]
-        fields = asdict(found) | {"errors": errors, "worst": _finite(found.worst)}
-        show(json.dumps(fields, indent=2) + "\n")
+        fields = vars(found) | {"errors": errors, "worst": _finite(found.worst)}
+        show(json.dumps(fields, indent=2, default=str) + "\n")  # mismatches go in words
     else:
         _tell(found, len(scenario.steps), verbose)
         if found.step is None and found.worst and not declared.sums:

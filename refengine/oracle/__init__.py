@@ -6,6 +6,8 @@ engines/          what can answer: our engine, a build of llama.cpp, a command o
 compare/          verdicts on an engine's answers, and the report of a whole run
 search/           where two engines first diverge (diff), new divergences (fuzz), laws (audit)
 matrix/           which goldens must exist, and recording them from upstream
+documents.py      reading and writing the JSON behind the formats
+server_checks.py  the checks of a running server
 witness.py        upstream's own test models, as a check on ours
 pytest_plugin.py  the same checks inside pytest
 export.py         the goldens, for people with a runner of their own

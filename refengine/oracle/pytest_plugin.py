@@ -3,9 +3,9 @@
 Every run of pytest loads this, so it imports the rest only when it is asked for.
 """
 
+import pickle
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +53,14 @@ class _Run:
 
         option, self.cleanup = config.option, ExitStack()
         config.add_cleanup(self.cleanup.close)
-        named = option.refengine_lib, tuple(option.refengine_include), option.refengine_engine
-        more = {
-            name: getattr(option, f"refengine_{name}")
-            for name in ("timeout", "activations", "sums")
-        }
-        self.target = Target(*named, **more)
+        self.target = Target(
+            lib=option.refengine_lib,
+            include=tuple(option.refengine_include),
+            engine=option.refengine_engine,
+            timeout=option.refengine_timeout,
+            activations=option.refengine_activations,
+            sums=option.refengine_sums,
+        )
         self.paths = option.refengine_goldens
         baseline = option.refengine_baseline and Baseline.load(option.refengine_baseline)
         minimum = parse_percent(option.refengine_min_coverage)
@@ -81,14 +83,12 @@ class _Run:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
         if isinstance(item, _Golden) and item.result and report.when == "call":
-            report.refengine = asdict(item.result)  # with xdist, this reaches the main process
+            report.refengine = pickle.dumps(item.result).hex()  # for xdist's main process
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        from .compare.results import Result
-
-        if fields := getattr(report, "refengine", None):
-            self.results.append(Result(**fields | {"defects": tuple(fields["defects"])}))
+        if result := getattr(report, "refengine", None):
+            self.results.append(pickle.loads(bytes.fromhex(result)))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         from .compare.reports import Report

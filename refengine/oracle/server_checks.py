@@ -1,6 +1,7 @@
 """What `check --url` asks: the basic goldens or, of the user's own model, what our engine says."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -10,9 +11,11 @@ from refengine.models.model import Model
 from refengine.oracle.engines.server import ServerEngine
 from refengine.oracle.engines.server_models import OtherModel
 from refengine.oracle.formats import goldens
+from refengine.oracle.formats.mismatch import Mismatch, Wrong
 from refengine.oracle.formats.protocol import Engine, Open, Unsupported
 from refengine.oracle.formats.scenario import Options, Scenario
 from refengine.oracle.search.diff import first_divergence
+from refengine.quirks.names import MSA_DENSE_FALLBACK
 from refengine.weights.gguf_file import GgufFile
 
 from .compare import suite
@@ -26,7 +29,6 @@ _Judge = Callable[[str, ServerEngine], Result]
 
 _MOST_CELLS = 2**17  # of a scenario's context
 _MOST_NOISE = 0.05  # an NMSE beyond this is no pass, however far our own engine moves
-_DENSE = "msa-dense-fallback"
 
 
 def collect(paths: Sequence[Path], keyword: str, model: Path | None) -> list[Check]:
@@ -68,15 +70,13 @@ def _judge_model(model: Model, scenario: Scenario, name: str, server: ServerEngi
     _open(model, server)
     scenario = fitted(scenario, model, server)
     found = first_divergence(scenario, server, model, trace=False)
-    worst = f"at worst NMSE {found.worst:.1e}"
+    worst = Mismatch(Wrong.AT_WORST, error=found.worst)
     if found.symptom:
         result = Result(name, "failed", found.symptom, hung=server.connection.is_lost)
     elif found.worst > _MOST_NOISE:
-        result = Result(name, "skipped", f"cannot tell: {worst}, but the model is that noisy")
-    elif found.defects:
-        result = Result(name, "defect", worst, found.defects)
+        result = Result(name, "skipped", replace(worst, kind=Wrong.TOO_NOISY))
     else:
-        result = Result(name, "passed", worst)
+        result = Result(name, "defect" if found.defects else "passed", worst, found.defects)
     return _with_defect(result, scenario, model, server)
 
 
@@ -86,21 +86,21 @@ def _with_defect(result: Result, scenario: Scenario, model: Model, server: Engin
     if result.status == "passed" or result.hung or "block indexer" not in kinds:
         return result
     dense = _with_options(scenario, flash_attn=False)
-    found = first_divergence(dense, server, model, [_DENSE], trace=False)
+    found = first_divergence(dense, server, model, [MSA_DENSE_FALLBACK], trace=False)
     if found.symptom or found.worst > _MOST_NOISE:
         return result
-    return Result(result.name, "defect", result.detail, (_DENSE,))
+    return Result(result.name, "defect", result.mismatch, (MSA_DENSE_FALLBACK,))
 
 
 def _judge_text(
     model: Model,
-    differ: Callable[[ServerEngine, Model], str | None],
+    differ: Callable[[ServerEngine, Model], Mismatch | None],
     name: str,
     server: ServerEngine,
 ) -> Result:
     _open(model, server)
-    difference = differ(server, model)
-    return Result(name, "failed" if difference else "passed", difference or "")
+    mismatch = differ(server, model)
+    return Result(name, "failed", mismatch) if mismatch else Result(name, "passed")
 
 
 def _open(model: Model, server: ServerEngine) -> None:
@@ -120,10 +120,9 @@ def fitted(scenario: Scenario, model: Model, server: Engine) -> Scenario:
         raise Unsupported("LongRoPE, on a server that does not give the length of its context")
     key = f"{model.architecture}.rope.scaling.original_context_length"
     original = model.metadata.get(key) or model.metadata[f"{model.architecture}.context_length"]
-    n_streams = 1 if options.kv_unified else options.n_seq_max
-    if (options.n_ctx // n_streams > original) == (server.n_ctx > original):
+    if (options.n_ctx_seq > original) == (server.n_ctx > original):
         return scenario
-    n_ctx = min(min(server.n_ctx, 2 * original) * n_streams, _MOST_CELLS)
+    n_ctx = min(min(server.n_ctx, 2 * original) * options.n_streams, _MOST_CELLS)
     return _with_options(scenario, n_ctx=n_ctx)
 
 

@@ -14,7 +14,8 @@ import re
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ import click
 import numpy as np
 
 from refengine.errors import Error, ModelError
+from refengine.models.architectures import architectures
 from refengine.models.model import Model
 from refengine.oracle.compare.verdicts import nmse
 from refengine.oracle.engines.ours import OurEngine
@@ -41,13 +43,9 @@ def _decode(*runs: tuple[int, int]) -> dict[str, object]:
 
 
 # A prompt in three parts, longer than the windows of these models, beside another sequence.
-_SCENARIO = Scenario.model_validate(
-    {
-        "format": "refengine-scenario",
-        "version": 1,
-        "context": {"n_ctx": 512, "n_seq_max": 2},
-        "steps": [_decode((0, 30), (1, 7)), _decode((1, 3), (0, 14)), _decode((0, 1))],
-    }
+_SCENARIO = Scenario.of(
+    context={"n_ctx": 512, "n_seq_max": 2},
+    steps=[_decode((0, 30), (1, 7)), _decode((1, 3), (0, 14)), _decode((0, 1))],
 )
 
 
@@ -68,11 +66,22 @@ class Verdict(NamedTuple):
         return f"{'WRONG' if self.is_wrong else 'agrees'}: {errors}"
 
 
+class _Unblamed(GgufFile):
+    """Its errors leave out its path, so that files with one fault share a row of the table."""
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        yield
+
+
 def judge(path: Path, upstream: Engine) -> Verdict:
+    file = _Unblamed(path)
+    if file.metadata.get("general.architecture") not in architectures():
+        return Verdict(path.stem, "the architecture is not implemented")
     try:
-        as_written = distance(Model(GgufFile(path)), upstream)
+        as_written = distance(Model(file), upstream)
     except ModelError as error:
-        return Verdict(path.stem, str(error).removeprefix(f"{path}: "))
+        return Verdict(path.stem, str(error))
     with tempfile.TemporaryDirectory() as folder:
         reseed(path, copy := Path(folder) / path.name)
         return Verdict(path.stem, "", as_written, distance(Model(GgufFile(copy)), upstream))
@@ -110,10 +119,8 @@ def table(verdicts: Iterable[Verdict]) -> str:
     """In Markdown. Files with the same verdict share a row."""
     names = defaultdict(list)
     for verdict in verdicts:
-        reason = re.sub(
-            r"the architecture '.*", "the architecture is not implemented", str(verdict)
-        )
-        names["agrees" if reason.startswith("agrees") else reason].append(verdict.name)
+        agrees = not (verdict.refusal or verdict.is_wrong)
+        names["agrees" if agrees else str(verdict)].append(verdict.name)
     rows = [f"| {why} | {len(its)} | {', '.join(its)} |\n" for why, its in sorted(names.items())]
     return "| Verdict | Files | Which |\n|---|---|---|\n" + "".join(rows)
 

@@ -10,7 +10,8 @@ from support.other_arithmetic import kernel_sets
 
 from refengine.oracle.compare import suite
 from refengine.oracle.compare.bounds import KERNEL_BOUNDS, LOGIT_BOUNDS, advice, logit_bound
-from refengine.oracle.compare.other_weights import dequantized, moved_by_chance
+from refengine.oracle.compare.noise import Reading, is_noise
+from refengine.oracle.compare.other_weights import dequantized
 from refengine.oracle.compare.verdicts import Comparison
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
@@ -128,7 +129,8 @@ def test_other_weights_do_not_excuse_a_recording_that_we_disagree_with():
 
 def test_a_precise_engine_has_no_noise_to_tip_a_choice_twice():
     def excused(errors, is_quantized=False):
-        return moved_by_chance({0: 1e-3}, lambda seed, _: {0: errors[seed % 2]}, is_quantized)
+        trials = map(Reading, errors * 4)
+        return is_noise(Reading(0.1), trials, 1e-3, tips_when_exact=is_quantized)
 
     assert excused([0.1, 1e-4]) and excused([1e-13, 1e-13]) and excused([0.1, 1e-13], True)
     assert not excused([1e-13, 0.1]) and not excused([0.1, np.nan])
@@ -161,7 +163,7 @@ def test_log_probabilities_stand_in_for_logits(given, said):
     request = DecodeTokens(tokens=[BatchToken(id=0, pos=0, seqs=[0], logits=True)])
     comparison = Comparison(1e-9, has_window=False)
     comparison.add(0, request, Reply(logprobs=[given]), Answer(logits=[[3, 2, 1]]))
-    assert said in comparison.behaviour if said else comparison.behaviour is None
+    assert said in str(comparison.behaviour) if said else comparison.behaviour is None
 
 
 @pytest.mark.parametrize(
@@ -182,7 +184,7 @@ def test_only_a_true_permutation_is_another_order(keys, passes):
                 tensor.data = to_base64(keys(rows))
 
     found = diffed(SHIFT, Other(ANY, change=change))
-    assert found.step is None if passes else found.tensor.startswith("layer 0, K after RoPE")
+    assert found.step is None if passes else str(found.tensor).startswith("layer 0, K after RoPE")
 
 
 def test_a_tensor_that_has_no_row_for_each_token_is_compared_whole():

@@ -16,12 +16,13 @@ import pytest
 from refengine import Model
 from refengine.kernels import quantize
 from refengine.oracle.compare import results, scenario_verdicts
-from refengine.oracle.compare.kernel_verdicts import kernel_difference
+from refengine.oracle.compare.kernel_verdicts import kernel_result
 from refengine.oracle.compare.verdicts import Comparison
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.export import SCHEMAS, write_schemas
 from refengine.oracle.formats import goldens
 from refengine.oracle.formats.kernel_cases import Quantize
+from refengine.oracle.formats.mismatch import Wrong
 from refengine.oracle.formats.protocol import DecodeTokens, to_base64
 from refengine.oracle.formats.scenario import Answer, Scenario
 from refengine.oracle.search.fuzz import _while_it_can_be_told
@@ -115,8 +116,8 @@ def test_a_value_on_a_rounding_tie_is_a_tie():
     x = {"shape": [32], "values": [127, 0.5, 3.2] + [0] * 29}
     case = Quantize(name="", kernel="quantize", type="q8_0", x=x)
     case.expect = to_base64(away := quantize(case.x.floats(), "q8_0"))
-    assert kernel_difference(case, quantize(case.x.floats(), "q8_0", runtime=True))[0] == "tie"
-    assert kernel_difference(case, away + (np.arange(34) == 4).astype("u1"))[0] == "failed"
+    assert kernel_result("", case, quantize(case.x.floats(), "q8_0", runtime=True)).status == "tie"
+    assert kernel_result("", case, away + (np.arange(34) == 4).astype("u1")).status == "failed"
 
 
 def test_an_export_stands_alone(cli, tmp_path):
@@ -178,7 +179,7 @@ def test_fuzz_goes_no_further_once_known_defects_leave_a_token_nothing_to_see():
         format="refengine-scenario", version=1, model=recipe, context=context, steps=steps
     )
     model, quirks = scenario.model.load()[0], {"seq-keep-one-stream", "lost-window"}
-    played, _ = scenario_verdicts.transcript(scenario, OurEngine(), model)
+    played = scenario_verdicts.Transcript(scenario, OurEngine(), model).steps
     assert len(played) == 5 and len([*_while_it_can_be_told(scenario, model, played, quirks)]) == 4
 
 
@@ -186,7 +187,8 @@ def test_an_indexers_other_pick_is_a_failure_that_other_weights_must_confirm():
     found, expected = (Answer(slots={"mla": ["2"]}, selected=picks) for picks in ("0,2", "1-2"))
     comparison = Comparison(1e-9, has_window=False)
     comparison.add(0, DecodeTokens(tokens=[]), found, expected)
-    assert "selected is 0,2, expected 1-2" in comparison.behaviour and comparison.is_numeric
+    assert "selected is 0,2, expected 1-2" in str(comparison.behaviour)
+    assert comparison.behaviour.kind is Wrong.PICKS
 
 
 def test_the_pytest_plugin_under_xdist(tmp_path):

@@ -14,13 +14,13 @@ from refengine.oracle.compare import suite
 from refengine.oracle.compare.baseline import Baseline
 from refengine.oracle.compare.coverage import Coverage
 from refengine.oracle.compare.junit import as_junit
-from refengine.oracle.compare.older import DIFFERENCES
+from refengine.oracle.compare.older import DIFFERENCES, facts_of
 from refengine.oracle.compare.reports import Policy, Report
 from refengine.oracle.compare.results import Result
-from refengine.oracle.compare.symptoms import symptom_of
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens
-from refengine.oracle.formats.protocol import EngineError, Unsupported
+from refengine.oracle.formats.mismatch import Mismatch, Wrong
+from refengine.oracle.formats.protocol import Reported, Unsupported
 
 SHIFT = "cache/context-shift"
 
@@ -60,7 +60,7 @@ wrong_qwen3 = scaled(1.1, when=lambda port: port.ours.ctx.model.architecture == 
 
 def no_clear(port, request, reply):
     if request.op == "clear":
-        raise EngineError(f"the engine reports: no \x1b[2Jclear after {len(port.ops)} calls <&>")
+        raise Reported("the engine reports", f"no \x1b[2Jclear after {len(port.ops)} calls <&>")
 
 
 def forgets_stream_0(port, request, reply):
@@ -140,17 +140,27 @@ def test_an_old_difference_is_named_and_fails_but_a_fault_beside_it_is_not_named
     assert new.kind == "inferred"
 
 
-@pytest.mark.parametrize(("size", "kind"), [("1.2e-02", "older"), ("2.0e-02", "inferred")])
+@pytest.mark.parametrize(("size", "kind"), [(1.2e-2, "older"), (2.0e-2, "inferred")])
 def test_wrong_logits_are_an_old_difference_only_at_its_size(size, kind):
     (check,) = checks = checks_of("llama4/shifts-unified-f32.json")
-    detail = f"step 4 (decode): sequence 0, position 19: the logits are off by NMSE {size}, and"
-    report = Report([Result(check.name, "failed", detail)], checks, Policy(), {})
+    mismatch = Mismatch(Wrong.LOGITS, 1, 2, error=size, bound=1e-9).at(4, "decode")
+    report = Report([Result(check.name, "failed", mismatch)], checks, Policy(), {})
     assert [cause.kind for cause in report.causes] == [kind]
 
 
 def test_the_examples_of_old_differences_exist():
     names = {name for difference in DIFFERENCES for name in difference.examples}
     assert names and all((goldens.BUILT_IN / f"{name}.json").exists() for name in names)
+
+
+def test_old_differences_ask_only_for_facts_that_exist():
+    checks = checks_of("cache/s*-unified.json", "kernels/rope.json")
+    known = {"unless"}
+    for golden in (check.golden for check in checks):
+        for index, step in enumerate(getattr(golden, "steps", [None])):
+            mismatch = Mismatch(Wrong.POSITION, 1, 2, "pos_max", seq=0).at(index, step and step.op)
+            known |= facts_of(mismatch, golden).keys()
+    assert {name for each in DIFFERENCES for sign in each.when for name in sign} <= known
 
 
 def test_a_known_defect_is_its_own_cause_with_strict():
@@ -199,7 +209,7 @@ def changed(field, change):
 def test_a_baseline_accepts_one_way_of_failing(fault, symptom):
     (check,) = checks_of(f"{SHIFT}.json")
     slight, other = (suite.run(check, Port(each)) for each in (scaled(1.02), fault))
-    assert symptom_of(other) == symptom and other.detail.startswith("step 0")
+    assert other.mismatch.symptom == symptom and other.detail.startswith("step 0")
     assert Baseline.of([slight]).accepts(slight) and Baseline.of([other]).accepts(other)
     assert not Baseline.of([slight]).accepts(other)
 
@@ -214,15 +224,33 @@ def test_an_accepted_error_does_not_hide_a_larger_one_later(factor):
 
 
 def test_a_baseline_holds_the_values_of_an_exact_failure():
-    result = Result(SHIFT, "failed", "step 2 (seq_rm): sequence 0 has pos_max 7, expected 5")
-    assert not Baseline.of([result]).accepts(
-        replace(result, detail=result.detail.replace("7", "6"))
-    )
+    mismatch = Mismatch(Wrong.POSITION, 7, 5, "pos_max", seq=0).at(2, "seq_rm")
+    result = Result(SHIFT, "failed", mismatch)
+    assert result.detail == "step 2 (seq_rm): sequence 0 has pos_max 7, expected 5"
+    assert not Baseline.of([result]).accepts(replace(result, mismatch=replace(mismatch, found=6)))
+
+
+@pytest.mark.parametrize(
+    ("mismatch", "symptom", "values"),
+    [
+        (Mismatch(Wrong.RETURNS, None, True), "returns", "None True"),
+        (Mismatch(Wrong.POSITION, 7, -1, "pos_max", seq=2), "positions", "2 7 -1"),
+        (Mismatch(Wrong.CELLS, 0, 1, "base", seq=2, pos=3), "cells", "2 3 0 1"),
+        (Mismatch(Wrong.SHAPE, "[1, 47]", "[1, 48]"), "shape", "1 47 1 48"),
+        (Mismatch(Wrong.BYTES, "0x0a", "0x0b", index=5), "bytes", "5 0x0a 0x0b"),
+        (Mismatch(Wrong.TOKENS, "[4 'a']", "no more", "'x 12'", index=1), "tokens", "12 1 4"),
+        (Mismatch(Wrong.TEXT, "'8'", "'9'", index=3, context="'7'"), "text", "3 7 8 9"),
+        (Mismatch(Wrong.CRASH, "it exited with 3"), "crash", None),
+    ],
+)
+def test_what_stored_baselines_hold_never_changes(mismatch, symptom, values):
+    (entry,) = Baseline.of([Result(SHIFT, "failed", mismatch)]).accepted.values()
+    assert (entry.symptom, entry.values) == (symptom, values)
 
 
 def test_version_1_accepts_any_failure_from_its_step_on():
     baseline = Baseline.load(Path(__file__).with_name("samples") / "baseline-v1.json")
-    results = [Result(SHIFT, "failed", f"step {step} (decode): anything") for step in (3, 4, 5)]
+    results = [Result(SHIFT, "failed", Mismatch().at(step, "decode")) for step in (3, 4, 5)]
     assert list(map(baseline.accepts, results)) == [False, True, True]
 
 

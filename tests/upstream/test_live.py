@@ -15,7 +15,7 @@ from refengine import Context, Model
 from refengine.cli import main
 from refengine.kernels.formats import FORMATS
 from refengine.options import CACHE_TYPES
-from refengine.oracle.compare import scenario_verdicts, suite
+from refengine.oracle.compare import suite
 from refengine.oracle.compare.bounds import BOUNDS, logit_bound
 from refengine.oracle.compare.verdicts import nmse
 from refengine.oracle.engines.ours import OurEngine
@@ -37,7 +37,7 @@ HEADS = {"metadata": {"attention.key_length": 64, "attention.value_length": 64}}
 
 
 def bound_for(scenario):
-    return scenario_verdicts.bound_for(scenario, scenario.model.load()[0])
+    return logit_bound(scenario.model.load()[0], scenario.context)
 
 
 def logit_rows(scenario, engine, model):

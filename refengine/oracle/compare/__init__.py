@@ -1,16 +1,16 @@
 """Judging an engine's answers against upstream's.
 
+suite.py              a whole run
 verdicts.py           one step of a scenario
-scenario_verdicts.py  a whole scenario
-kernel_verdicts.py    one kernel case
+*_verdicts.py         a whole scenario, a kernel case or a text case
+bounds.py, noise.py   how far floats may be off, and whether more than that is chance
+other_weights.py      copies of a model, on which to ask again
+defects.py            which of upstream's defects an engine shows
 results.py            what a verdict can be
-checking.py           a whole run
-symptoms.py           the kind of a failure
-traits.py             what can be said of each step of a golden
-causes.py             failures grouped by those two
-older.py              the causes that belong to older llama.cpp, known through wrong_step.py
+causes.py             failures grouped by their symptoms, and by the traits.py of their steps
+older.py              the causes that belong to older llama.cpp
 baseline.py           the failures that a project accepts
 coverage.py           how much of a run was checked
 reports.py, junit.py  the run as text, JSON or JUnit
-server_*.py           what `check --url` asks of a server
+server_*.py           what `check --url -m` asks of a server
 """

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from refengine.oracle import documents
+from refengine.oracle.formats.mismatch import SYMPTOMS, two_digits
 
-from .results import Result, step_of
-from .symptoms import in_words, symptom_of, values_of, worst_of
+from .results import Result
 
 _GROWTH = 4  # of an NMSE, so twice the error. Rounding noise moves with the CPU and the threads.
 
@@ -24,9 +24,9 @@ class Accepted(documents.Strict):
 
     @classmethod
     def of(cls, result: Result) -> "Accepted":
-        size = worst_of(result)
-        fields = {"step": step_of(result.detail), "symptom": symptom_of(result)}
-        fields |= {"error": size and float(f"{size:.1e}"), "values": values_of(result)}
+        mismatch, error = result.mismatch, result.worst and two_digits(result.worst)
+        fields = {"step": mismatch.step, "symptom": mismatch.symptom}
+        fields |= {"error": error, "values": mismatch.values}
         return cls.model_validate({name: v for name, v in fields.items() if v is not None})
 
     def covers(self, now: "Accepted") -> bool:
@@ -41,7 +41,8 @@ class Accepted(documents.Strict):
         size = f" of NMSE {self.error:.1e}" if self.error is not None else ""
         values = f" ({self.values})" if self.values else ""
         step = f" at step {self.step}" if self.step >= 0 else ""
-        return f"{in_words(self.symptom)}{size}{values}{step}"
+        symptom = SYMPTOMS.get(self.symptom, SYMPTOMS["other"])  # a file may name any
+        return f"{symptom}{size}{values}{step}"
 
 
 class Baseline(documents.Strict):
@@ -71,7 +72,7 @@ class Baseline(documents.Strict):
     def accepts(self, result: Result) -> bool:
         entry = self.accepted.get(result.name)
         if isinstance(entry, int):
-            return step_of(result.detail) >= entry
+            return result.mismatch.step >= entry
         return entry is not None and entry.covers(Accepted.of(result))
 
     def says_of(self, name: str) -> str | None:

@@ -87,32 +87,25 @@ def kernel_bound(case: cases.Case, arithmetic: Arithmetic = UPSTREAM) -> float |
 # --- Telling the author of an engine what to declare
 
 
-def _flags(arithmetic: Arithmetic) -> str:
-    return " ".join(f"--{name} {value}" for name, value in arithmetic if value)
-
-
-def _note(arithmetic: Arithmetic) -> str:
-    return f"its floats need the bounds of {_flags(arithmetic)}"
-
-
-def with_need(detail: str, error: float, bound: Callable[[Arithmetic], float | None]) -> str:
-    """The detail of a pass, with the tightest arithmetic that allows it, unless upstream's does."""
+def needed_for(error: float, bound: Callable[[Arithmetic], float | None]) -> Arithmetic | None:
+    """The tightest arithmetic that allows an error, unless upstream's does."""
     needed = next((each for each in COLUMNS if error <= (bound(each) or 0)), UPSTREAM)
-    return detail if needed == UPSTREAM else "; ".join(filter(None, (detail, _note(needed))))
+    return None if needed == UPSTREAM else needed
 
 
 def advice(declared: Arithmetic, results: Iterable[Result]) -> str | None:
     """A sentence for the end of a report, if a declaration would have made the bounds tighter."""
     if declared.sums and (declared.activations or declared.sums != "f32"):
         return None
-    passes = [result.detail for result in results if result.status in ("passed", "layout")]
+    passes = [result for result in results if result.status in ("passed", "layout")]
     if not passes:
         return None
-    needs = [i for text in passes for i, each in enumerate(COLUMNS) if text.endswith(_note(each))]
+    needs = [COLUMNS.index(result.needs) for result in passes if result.needs]
     lead = "The engine has not declared its arithmetic, so the bounds allowed for any."
     if not needs:
-        return f"{lead} Every pass is also within the tightest: add {_flags(UPSTREAM)}."
+        return f"{lead} Every pass is also within the tightest: add {UPSTREAM.flags()}."
+    widest = COLUMNS[max(needs)].flags()
     return (
-        f"{lead} {len(needs)} of the passes needed that, and all fit {_flags(COLUMNS[max(needs)])}."
+        f"{lead} {len(needs)} of the passes needed that, and all fit {widest}."
         " If its arithmetic is more precise, declare it, and those passes may prove to be faults."
     )

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from refengine.oracle.formats.mismatch import SYMPTOMS, Mismatch
 from refengine.oracle.formats.scenario import Decode, Scenario
 from refengine.quirks.names import QUIRKS
 
 from .older import Difference, differences_among
-from .results import Result, step_of
+from .results import Result
 from .suite import Check
-from .symptoms import complaint_of, in_words, symptom_of, without_place
 from .traits import Kind, Trait, traits_by_step
 
 _MOST_TRAITS = 4
@@ -44,6 +44,10 @@ class _Failure:
     golden: Any
     traits: frozenset[Trait]  # of the step that failed
 
+    @property
+    def mismatch(self) -> Mismatch:
+        return self.result.mismatch
+
 
 _Group = tuple[Rule, list[_Failure]]
 
@@ -64,7 +68,7 @@ def causes_of(
         if result.status in ("passed", "layout", "tie") and not fails(result):
             passed += steps
             continue
-        at = min(step_of(result.detail) + 1, len(steps) - 1)
+        at = min(result.mismatch.step + 1, len(steps) - 1)
         passed += steps[:at]
         if fails(result):
             failures.append(_Failure(result, golden, steps[at]))
@@ -76,9 +80,8 @@ def _size(failure: _Failure) -> tuple[int, ...]:
     """A kernel case, or else the fewest steps to the failure, plainest model and fewest tokens."""
     if not isinstance(failure.golden, Scenario):
         return (0,)
-    steps = failure.golden.steps[: step_of(failure.result.detail) + 1]
-    runs = [run for step in steps if isinstance(step, Decode) for run in step.batch]
-    n_tokens = sum(run.count or len(run.tokens or ()) for run in runs)
+    steps = failure.golden.steps[: failure.mismatch.step + 1]
+    n_tokens = sum(step.n_tokens for step in steps if isinstance(step, Decode))
     return 1, len(steps), len(failure.traits), n_tokens, len(failure.golden.steps)
 
 
@@ -126,12 +129,6 @@ def _grouped(failures: list[_Failure], passed: _Index) -> Iterator[Cause]:
         yield Cause(_title(rule, group), "inferred", results, n_passing=passed.count(rule))
 
 
-def _manner(failure: _Failure) -> str:
-    if (symptom := symptom_of(failure.result)) == "returns":
-        return without_place(failure.result.detail)
-    return complaint_of(failure.result) or symptom
-
-
 def _shared(failures: list[_Failure]) -> Rule:
     return frozenset.intersection(*(failure.traits for failure in failures))
 
@@ -140,10 +137,10 @@ def _inferred(failures: list[_Failure], passed: _Index) -> Iterator[_Group]:
     """One fault gives wrong answers of several kinds, but one complaint is taken for one fault."""
     families: dict[str, list[_Failure]] = defaultdict(list)
     for failure in failures:
-        is_layout = symptom_of(failure.result) == "layout"
-        families["layout" if is_layout else complaint_of(failure.result) or ""].append(failure)
+        is_layout = failure.mismatch.symptom == "layout"
+        families["layout" if is_layout else failure.mismatch.complaint or ""].append(failure)
     for family, rest in families.items():
-        if family == "layout" or ": " in family:  # the engine's own words follow the colon
+        if family == "layout" or (family and rest[0].mismatch.said is not None):
             yield _best_rule(rest, _shared(rest), passed), rest
             continue
         groups: list[_Group] = []
@@ -151,7 +148,7 @@ def _inferred(failures: list[_Failure], passed: _Index) -> Iterator[_Group]:
             rule = _best_rule(rest, frozenset().union(*(f.traits for f in rest)), passed)
             group = [failure for failure in rest if rule <= failure.traits]
             if not rule:  # nothing tells them from what passed, so go by the symptom
-                group = [failure for failure in group if _manner(failure) == _manner(rest[0])]
+                group = [f for f in group if f.mismatch.manner == rest[0].mismatch.manner]
             rest = [failure for failure in rest if failure not in group]
             # The traits that best fit most cases of a fault can miss a few.
             if not _join(group, groups, passed):
@@ -161,8 +158,9 @@ def _inferred(failures: list[_Failure], passed: _Index) -> Iterator[_Group]:
 
 def _join(more: list[_Failure], groups: list[_Group], passed: _Index, least: int = 1) -> bool:
     """Add them to a group of at least that size, if it has their symptoms and traits fit both."""
+    manners = {failure.mismatch.manner for failure in more}
     for i, (_, group) in enumerate(groups):
-        if len(group) >= least and set(map(_manner, more)) <= set(map(_manner, group)):
+        if len(group) >= least and manners <= {failure.mismatch.manner for failure in group}:
             both = sorted(group + more, key=_size)
             wider = _best_rule(both, _shared(both), passed)
             if len(both) >= _JOINS * (len(both) + passed.count(wider)):
@@ -191,8 +189,8 @@ def _best_rule(failures: list[_Failure], traits: Rule, passed: _Index) -> Rule:
 
 
 def _title(rule: Rule, failures: list[_Failure]) -> str:
-    symptoms = Counter(symptom_of(failure.result) for failure in failures).most_common()
-    what = " or ".join(in_words(symptom) for symptom, _ in symptoms)
+    symptoms = Counter(failure.mismatch.symptom for failure in failures).most_common()
+    what = " or ".join(SYMPTOMS[symptom] for symptom, _ in symptoms)
     call = [t.words for t in sorted(rule) if t.kind <= Kind.JUST_BEFORE]
     circumstances = [t.words for t in sorted(rule) if t.kind > Kind.JUST_BEFORE]
     return ", ".join([" ".join([what, *call]), *circumstances])

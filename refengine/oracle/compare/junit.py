@@ -5,7 +5,6 @@ from datetime import datetime, timedelta
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from .reports import Report, describe
-from .symptoms import symptom_of
 
 
 def as_junit(report: Report) -> str:
@@ -17,7 +16,7 @@ def as_junit(report: Report) -> str:
         if cause := report.cause_of.get(result.name):
             # Some consumers show only the message, and others only the text.
             lines = [describe(result), f"likely cause: {cause.title}", *report.notes_on(result)]
-            kind = cause.name or symptom_of(result)
+            kind = cause.name or result.mismatch.symptom
             _add(case, "failure", "\n".join(lines), message="; ".join(lines[:2]), type=kind)
         elif result.status in ("layout", "tie"):
             _add(case, "system-out", describe(result))

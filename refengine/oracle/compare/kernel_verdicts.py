@@ -1,5 +1,6 @@
 """When two results of a kernel count as the same."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,46 +11,38 @@ from refengine.kernels.jit import Bytes, Floats
 from refengine.oracle.engines import our_kernels
 from refengine.oracle.formats import kernel_cases as cases
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
+from refengine.oracle.formats.mismatch import Mismatch, Wrong
 from refengine.oracle.formats.protocol import from_base64
 
-from .bounds import kernel_bound, with_need
+from .bounds import kernel_bound, needed_for
 from .results import Result
-from .verdicts import float_difference, nmse
+from .verdicts import floats_off, nmse
 
 _NUDGE = 2.0**-20  # of a block's largest value: a few roundings of float32
 
 
-def kernel_result(name: str, case: cases.Case, found: Bytes, arithmetic: Arithmetic) -> Result:
-    status, detail = kernel_difference(case, found, arithmetic)
-    expected = from_base64(case.expect or "")
-    if kernel_bound(case) is None or len(found) != len(expected):
-        return Result(name, status, detail)
-    error = nmse(found.view("<f4"), expected.view("<f4"))
-    if status == "failed":
-        return Result(name, status, detail, error=error)
-    return Result(name, status, with_need(detail, error, partial(kernel_bound, case)))
-
-
-def kernel_difference(
-    case: cases.Case, found: Bytes, arithmetic: Arithmetic = UPSTREAM
-) -> tuple[str, str]:
-    """A status, and what differs."""
+def kernel_result(
+    name: str, case: cases.Case, found: Bytes, arithmetic: Arithmetic = UPSTREAM
+) -> Result:
     expected = from_base64(case.expect or "")
     if len(found) != len(expected):
-        return "failed", f"the result has {len(found)} bytes, expected {len(expected)}"
+        return Result(name, "failed", Mismatch(Wrong.SIZE, len(found), len(expected)))
     if np.array_equal(found, expected):
-        return "passed", ""
+        return Result(name, "passed")
     i = int(np.flatnonzero(found != expected)[0])
-    first = f"byte {i} is {found[i]:#04x}, expected {expected[i]:#04x}"
+    first = Mismatch(Wrong.BYTES, f"{found[i]:#04x}", f"{expected[i]:#04x}", index=i)
     if (bound := kernel_bound(case, arithmetic)) is None:
         if n_ties := _count_ties(case, found, expected):
-            return "tie", f"{n_ties} values on a rounding tie went the other way; {first}"
-        return "failed", first
-    if difference := float_difference(found.view("<f4"), expected.view("<f4"), bound):
-        return "failed", f"the result is {difference}"
+            return Result(name, "tie", replace(first, kind=Wrong.TIE, context=n_ties))
+        return Result(name, "failed", first)
+    values, wanted = found.view("<f4"), expected.view("<f4")
+    if not (error := nmse(values, wanted)) <= bound:
+        mismatch = floats_off(Wrong.VALUES, values, wanted, error, bound)
+        return Result(name, "failed", mismatch, error=error)
+    needs = needed_for(error, partial(kernel_bound, case))
     if isinstance(case, cases.Matmul) and case.repacked:
-        return "layout", f"it sums in another order; {first}"
-    return "passed", ""
+        return Result(name, "layout", replace(first, kind=Wrong.ORDER), needs=needs)
+    return Result(name, "passed", needs=needs)
 
 
 def _count_ties(case: cases.Case, found: Bytes, expected: Bytes) -> int:

@@ -1,19 +1,14 @@
-"""A copy of a model with slightly other weights, on which any engine can be asked again.
-
-Noise is a matter of chance: with other weights, other roundings and choices tip. A fault stays.
-"""
+"""A copy of a model with slightly other weights, on which any engine can be asked again."""
 
 import copy
-import math
 import shutil
 import struct
 import tempfile
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import numpy as np
 
@@ -23,69 +18,6 @@ from refengine.kernels.formats import F16, FORMATS
 from refengine.models.model import Model
 from refengine.oracle.tiny.seeded import seeded_floats
 from refengine.weights.gguf_file import GgufFile
-
-from .bounds import BOUNDS
-
-Place = TypeVar("Place", bound=Hashable)
-
-MARGIN = 4  # a bound is this many times the noise that was measured
-N_TRIALS = 8  # so that even a row which tips one time in four is hardly ever taken for a fault
-_MOST_COPIES, _LEAST_SHARE, _CHANCE = 24, 0.02, 1e-5
-
-
-def moved_by_chance(
-    suspects: Mapping[Place, float],
-    errors_on: Callable[[int, set[Place]], Mapping[Place, float]],
-    is_quantized: bool,
-    n_trials: int = N_TRIALS,
-) -> set[Place]:
-    """Those of the places at which two engines agree on some other weights.
-
-    suspects: the bound that each place has exceeded.
-    errors_on: given a seed for the weights and the places still in doubt, the errors there.
-    is_quantized: if so, roundings tip now and then even between engines that are otherwise exact.
-    """
-    unsettled = set(suspects)
-    noisy, repeated = set(), set()
-    for seed in range(n_trials):
-        errors = errors_on(seed, unsettled) if unsettled else {}
-        for place in list(unsettled):
-            if not (error := errors.get(place, math.inf)) <= suspects[place]:
-                repeated.add(place)
-            elif is_quantized or error > BOUNDS["f32"]:
-                noisy.add(place)
-                unsettled.remove(place)
-            # Otherwise the engine is as precise as F32 here, with too little noise to tip a choice
-            # twice. A fault in choosing may well pick right by luck, so the trials go on.
-    return noisy | (unsettled - repeated)
-
-
-def is_beyond_chance(share_on: Callable[[int], float], by_noise: Callable[[int], float]) -> bool:
-    """Whether an engine misses a larger share of rows than noise does, over many sets of weights.
-
-    Each function takes a seed for the weights. A right engine is mostly let off after a few.
-    """
-    shares: list[float] = []
-    expected = _LEAST_SHARE
-    for seed in range(_MOST_COPIES):
-        shares.append(share_on(N_TRIALS + seed))
-        if len(shares) % 4:
-            continue
-        if len(shares) == 4 and fmean(shares) > 2 * expected:
-            expected += fmean(map(by_noise, range(_MOST_COPIES)))
-        if (found := min(fmean(shares), 0.999)) <= 2 * expected:
-            return False
-        # Chernoff's bound on the chance of this mean, which holds even if rows miss together.
-        divergence = found * math.log(found / expected)
-        divergence += (1 - found) * math.log((1 - found) / (1 - expected))
-        if math.exp(-len(shares) * divergence) < _CHANCE:
-            return True
-    return False
-
-
-def like_noise(bound: float) -> float:
-    """A nudge about as large as the roundings that this bound allows for."""
-    return min(math.sqrt(bound) / 5, 0.01)
 
 
 def nudged(model: Model, amount: float, seed: int) -> AbstractContextManager[Model]:

@@ -15,7 +15,6 @@ from .causes import Cause, causes_of
 from .coverage import Coverage
 from .results import STATUSES, Result
 from .suite import Check
-from .symptoms import symptom_of, without_place, worst_of
 
 _MOST_NAMED = 3  # of a cause's other goldens
 
@@ -48,7 +47,7 @@ def rerun_command(check: Check, is_own_file: bool, flags: list[str]) -> str:
 
 def describe(result: Result) -> str:
     defects = f" ({', '.join(result.defects)})" if result.defects else ""
-    return f"{result.status} {result.name}{defects}: {result.detail}".removesuffix(": ")
+    return ": ".join(filter(None, (f"{result.status} {result.name}{defects}", result.detail)))
 
 
 class Report:
@@ -98,7 +97,7 @@ class Report:
         for status in "layout", "tie":
             if alike := [result for result in results if result.status == status]:
                 yield f"{status}, as in {_some([r.name for r in alike])}: {alike[0].detail}"
-        lacking = [without_place(r.detail) for r in results if r.status == "unsupported"]
+        lacking = [r.mismatch.wording for r in results if r.status == "unsupported"]
         for what, n in Counter(lacking).most_common():
             yield f"unsupported: {what} ({n})"
         accepted = self.policy.baseline.accepted if self.policy.baseline else {}
@@ -131,8 +130,8 @@ class Report:
         return (
             {"name": r.name, "status": r.status, "detail": r.detail, "defects": r.defects}
             | {"fails": self.policy.fails(r), "rerun": self.reruns.get(r.name)}
-            | {"cause": cause and cause.title, "symptom": cause and symptom_of(r)}
-            | {"error": cause and worst_of(r)}
+            | {"cause": cause and cause.title, "symptom": cause and r.mismatch.symptom}
+            | {"error": cause and r.worst}
         )
 
 

@@ -1,7 +1,9 @@
 """The verdict on one golden."""
 
-import re
 from dataclasses import dataclass, field
+
+from refengine.oracle.formats.arithmetic import Arithmetic
+from refengine.oracle.formats.mismatch import Mismatch
 
 STATUSES = {
     "passed": "it answered as expected",
@@ -13,21 +15,30 @@ STATUSES = {
     "unsupported": "it says that it cannot do this",
     "skipped": "nothing was compared",
 }
+_LARGEST = 1e30
 
 
 @dataclass(frozen=True)
 class Result:
     name: str
     status: str
-    detail: str = ""
+    mismatch: Mismatch = field(default_factory=Mismatch)
     defects: tuple[str, ...] = ()
     hung: bool = False
-    error: float | None = None  # the size of a numeric failure, as an NMSE
+    error: float | None = None  # the largest NMSE, if it failed on floats
     seconds: float = field(default=0.0, compare=False)
     beyond_tier: bool = False  # it is unsupported because the engine is of the basic tier
+    needs: Arithmetic | None = None  # what it would have to declare to pass, if not upstream's
+    reason: str = ""  # why it was skipped
 
+    @property
+    def detail(self) -> str:
+        needs = f"its floats need the bounds of {self.needs.flags()}" if self.needs else ""
+        return "; ".join(filter(None, (str(self.mismatch), self.reason, needs)))
 
-def step_of(detail: str) -> int:
-    """The step that a failure names, or -1 if it came before any."""
-    found = re.match(r"step (\d+)", detail)
-    return int(found[1]) if found else -1
+    @property
+    def worst(self) -> float | None:
+        """The largest NMSE of floats that are merely off, as a number that JSON can hold."""
+        if self.mismatch.size is None or self.error is None:
+            return self.mismatch.size
+        return self.error if self.error < _LARGEST else _LARGEST  # which a NaN is not below

@@ -146,5 +146,4 @@ def scenarios_for(model: Model) -> Iterator[tuple[str, Scenario]]:
         script(client := _Client(), encode)
         n_seq = len(client.held)
         context = Options(n_ctx=768 * n_seq, n_seq_max=n_seq, type_k="f16", type_v="f16")
-        fields = {"model": file, "context": context, "steps": client.steps}
-        yield name, Scenario.model_validate({"format": "refengine-scenario", "version": 1} | fields)
+        yield name, Scenario.of(model=file, context=context, steps=client.steps)

@@ -11,10 +11,13 @@ from refengine.models.model import Model
 from refengine.oracle.engines.server import ServerEngine
 from refengine.oracle.engines.server_http import Refused
 from refengine.oracle.engines.server_models import Shape, parsed
+from refengine.oracle.formats.mismatch import Mismatch, Wrong
 from refengine.oracle.formats.protocol import Unsupported
 from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.text.chat.template import Template
 from refengine.vocab.tokenizer import Tokenizer
+
+from .verdicts import parting
 
 _TEXTS = (
     "The ferry leaves at dawn.",
@@ -52,7 +55,7 @@ class _Prompt(BaseModel):
     prompt: str
 
 
-def tokenizer_difference(server: ServerEngine, model: Model) -> str | None:
+def tokenizer_difference(server: ServerEngine, model: Model) -> Mismatch | None:
     """A server may give upstream's ids, or those of the makers where upstream has a quirk."""
     tokenizer, upstreams = _tokenizer(model), tokenizer_with_quirks(model.path)
     bos, eos = _bos_and_eos(tokenizer)
@@ -66,11 +69,11 @@ def tokenizer_difference(server: ServerEngine, model: Model) -> str | None:
             continue
         body = {"content": text, "add_special": add_special, "parse_special": True}
         if (found := _ask(server, "/tokenize", body, _Tokens).tokens) not in (expected, makers):
-            return f"{text!r}{' with add_special' * add_special}: {_parting(found, expected, 6)}"
+            return _mismatch(repr(text) + " with add_special" * add_special, found, expected)
     return None
 
 
-def template_difference(server: ServerEngine, model: Model) -> str | None:
+def template_difference(server: ServerEngine, model: Model) -> Mismatch | None:
     source, tokenizer = model.metadata.get("tokenizer.chat_template"), _tokenizer(model)
     if not server.props:
         raise Unsupported("the route /apply-template")
@@ -94,7 +97,7 @@ def template_difference(server: ServerEngine, model: Model) -> str | None:
             found, expected = found.removeprefix(bos), expected.removeprefix(bos)
         if found != expected:
             roles = ", ".join(message["role"] for message in messages)
-            return f"messages from {roles}: {_parting(found, expected, 40)}"
+            return _mismatch(f"messages from {roles}", found, expected)
     if not n_compared:
         raise Unsupported("a chat template that we cannot render")
     return None
@@ -122,9 +125,7 @@ def _ask(server: ServerEngine, path: str, body: dict[str, Any], shape: type[Shap
     raise Unsupported(f"the route {path}")
 
 
-def _parting(found: Sequence[Any], expected: Sequence[Any], n_shown: int) -> str:
-    pairs = enumerate(zip(found, expected, strict=False))
-    i = next((i for i, (a, b) in pairs if a != b), min(len(found), len(expected)))
-    unit = "character" if isinstance(found, str) else "token"
-    shown = slice(i, i + n_shown)
-    return f"from {unit} {i} it gives {found[shown]!r}, expected {expected[shown]!r}"
+def _mismatch(name: str, found: Sequence[Any], expected: Sequence[Any]) -> Mismatch:
+    unit, n_shown = ("character", 40) if isinstance(found, str) else ("token", 6)
+    shown = slice(i := parting(found, expected), i + n_shown)
+    return Mismatch(Wrong.ROUTE, found[shown], expected[shown], name, index=i, context=unit)

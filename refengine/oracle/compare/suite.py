@@ -12,13 +12,13 @@ from refengine.oracle.engines.play import compute
 from refengine.oracle.engines.process import Hung
 from refengine.oracle.formats import goldens
 from refengine.oracle.formats.kernel_cases import Case
-from refengine.oracle.formats.protocol import Engine, EngineError, Unsupported
+from refengine.oracle.formats.protocol import Engine, EngineError, NoAnswer, Unsupported
 from refengine.oracle.formats.scenario import Scenario
 from refengine.oracle.formats.text_cases import TextCases
 
 from .kernel_verdicts import kernel_result
 from .results import Result
-from .scenario_verdicts import overridden, run_scenario
+from .scenario_verdicts import run_scenario
 from .text_verdicts import run_text
 
 _MOST_HANGS = 3  # in a row
@@ -51,13 +51,13 @@ def collect(paths: Iterable[Path], keyword: str = "") -> list[Check]:
 def run_all(checks: Iterable[Check], engine: Engine, flash_attn: bool | None) -> Iterator[Result]:
     try:
         engine.capabilities()
-    except (EngineError, Unsupported) as error:
-        yield Result("hello", "failed", str(error))
+    except NoAnswer as error:
+        yield Result("hello", "failed", error.mismatch)
         return
     n_hangs = 0
     for check in checks:
         if n_hangs == _MOST_HANGS:
-            yield Result(check.name, "skipped", f"the engine hung {n_hangs} times in a row")
+            yield Result(check.name, "skipped", reason=f"the engine hung {n_hangs} times in a row")
             continue
         start, result = time.monotonic(), run(check, engine, flash_attn)
         yield replace(result, seconds=time.monotonic() - start)
@@ -70,11 +70,11 @@ def run(check: Check, engine: Engine, flash_attn: bool | None = None) -> Result:
         if check.judge:
             result = check.judge(engine)
         elif isinstance(check.golden, Scenario):
-            result = run_scenario(check.name, overridden(check.golden, flash_attn), engine)
+            result = run_scenario(check.name, check.golden, engine, flash_attn)
         elif isinstance(check.golden, TextCases):
             result = run_text(check.name, check.golden, engine)
         elif check.golden is None or check.golden.expect is None:
-            result = Result(check.name, "skipped", "it has no recorded answer")
+            result = Result(check.name, "skipped", reason="it has no recorded answer")
         else:
             if not isinstance(engine, OurEngine):  # for its checks: ggml would read out of bounds
                 compute(check.golden, OurEngine("spec"))
@@ -82,10 +82,10 @@ def run(check: Check, engine: Engine, flash_attn: bool | None = None) -> Result:
             result = kernel_result(check.name, check.golden, found, arithmetic)
     except Unsupported as error:
         return Result(
-            check.name, "unsupported", str(error), beyond_tier=isinstance(error, BeyondTier)
+            check.name, "unsupported", error.mismatch, beyond_tier=isinstance(error, BeyondTier)
         )
     except EngineError as error:
-        return Result(check.name, "failed", str(error), hung=isinstance(error, Hung))
+        return Result(check.name, "failed", error.mismatch, hung=isinstance(error, Hung))
     except Error as error:
         raise InvalidArgument(f"{check.path}: {error}") from None
     if isinstance(engine, OurEngine) and result.status in ("layout", "tie"):

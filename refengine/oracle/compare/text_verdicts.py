@@ -1,19 +1,20 @@
 """Comparing an answer about text with upstream's, and saying where the two first part."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from refengine.errors import Error
 from refengine.oracle.engines import play_text
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import text_cases as cases
+from refengine.oracle.formats.mismatch import Mismatch, Wrong
 from refengine.oracle.formats.protocol import Engine
 from refengine.oracle.formats.text_vocabulary import Vocabulary
 from refengine.vocab.byte_bpe import BYTE_OF
 from refengine.vocab.tokenizer import Tokenizer
 
 from .results import Result
+from .verdicts import parting
 
 # On a probability, as a share of it. docs/text-cases.md has the measurements behind it.
 BOUND = 1e-4
@@ -24,7 +25,7 @@ def run_text(name: str, golden: cases.TextCases, engine: Engine) -> Result:
     """`golden` holds one case."""
     (case,) = golden.cases
     if case.expect is None:
-        return Result(name, "skipped", "it has no recorded answer")
+        return Result(name, "skipped", reason="it has no recorded answer")
     found = play_text.answer(case, golden.vocabulary, engine)
     if isinstance(case, cases.TokenizeCase):
         differences = _of_tokens(case, found, golden.vocabulary, isinstance(engine, OurEngine))
@@ -32,25 +33,20 @@ def run_text(name: str, golden: cases.TextCases, engine: Engine) -> Result:
         differences = _of_probabilities(case, found)
     else:
         differences = _of_text(case.expect, found)
-    difference = next(differences, "")
-    return Result(name, "failed" if difference else "passed", difference)
-
-
-def _first_difference(a: Sequence[Any], b: Sequence[Any]) -> int:
-    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differing, min(len(a), len(b)))
+    mismatch = next(differences, None)
+    return Result(name, "failed", mismatch) if mismatch else Result(name, "passed")
 
 
 def _of_tokens(
     case: cases.TokenizeCase, found: cases.Ids, vocabulary: Vocabulary | None, is_ours: bool
-) -> Iterator[str]:
+) -> Iterator[Mismatch]:
     """Another engine may give upstream's ids, or those of the makers where upstream has a quirk."""
     assert case.expect and vocabulary
     for text, theirs, upstreams in zip(case.texts, found.tokens, case.expect.tokens, strict=True):
         if theirs != upstreams and (is_ours or theirs != _makers_ids(text, case, vocabulary)):
-            at = _first_difference(theirs, upstreams)
+            at = parting(theirs, upstreams)
             got, wanted = (_shown(ids[at : at + 3], vocabulary) for ids in (theirs, upstreams))
-            yield f"in {text!r}, from token {at} it gives {got}, and upstream {wanted}"
+            yield Mismatch(Wrong.TOKENS, got, wanted, repr(text), index=at)
 
 
 def _makers_ids(text: str, case: cases.TokenizeCase, vocabulary: Vocabulary) -> list[int] | None:
@@ -78,21 +74,19 @@ def _shown(ids: list[int], vocabulary: Vocabulary) -> str:
 
 def _of_text(
     expected: cases.Text | cases.Raised, found: cases.Text | cases.Raised
-) -> Iterator[str]:
+) -> Iterator[Mismatch]:
     if isinstance(expected, cases.Text) and isinstance(found, cases.Text):
         if found.text != expected.text:
-            at = _first_difference(found.text, expected.text)
-            got, wanted = (each.text[at : at + 24] for each in (found, expected))
-            yield (
-                f"at character {at}, after {expected.text[max(at - 24, 0) : at]!r}, "
-                f"it writes {got!r}, and upstream {wanted!r}"
-            )
+            at = parting(found.text, expected.text)
+            got, wanted = (repr(each.text[at : at + 24]) for each in (found, expected))
+            before = repr(expected.text[max(at - 24, 0) : at])
+            yield Mismatch(Wrong.TEXT, got, wanted, index=at, context=before)
     elif not (
         isinstance(expected, cases.Raised)
         and isinstance(found, cases.Raised)
         and expected.raised in found.raised  # an engine may add words of its own
     ):
-        yield f"it {_outcome(found)}, and upstream {_outcome(expected)}"
+        yield Mismatch(Wrong.OUTCOME, _outcome(found), _outcome(expected))
 
 
 def _outcome(answer: cases.Text | cases.Raised) -> str:
@@ -101,7 +95,7 @@ def _outcome(answer: cases.Text | cases.Raised) -> str:
     return f"raises {answer.raised[:200]!r}"
 
 
-def _of_probabilities(case: cases.SampleCase, found: cases.Distributions) -> Iterator[str]:
+def _of_probabilities(case: cases.SampleCase, found: cases.Distributions) -> Iterator[Mismatch]:
     assert case.expect
     by_stage = zip(case.samplers, found.probabilities, case.expect.probabilities, strict=True)
     for stage, theirs, upstreams in by_stage:
@@ -110,6 +104,6 @@ def _of_probabilities(case: cases.SampleCase, found: cases.Distributions) -> Ite
         for id in sorted(kept ^ wanted) + sorted(kept & wanted):
             p, q = theirs.get(id, 0), upstreams.get(id, 0)
             if not abs(p - q) <= BOUND * q + NEGLIGIBLE:
-                detail = f"after {stage}, token {id} has probability {p:.6g}, and upstream {q:.6g}"
                 counts = f" (it keeps {len(kept)} tokens, and upstream {len(wanted)})"
-                yield detail + counts * (kept != wanted)
+                context = counts if kept != wanted else ""
+                yield Mismatch(Wrong.PROBABILITY, p, q, stage, index=id, context=context)

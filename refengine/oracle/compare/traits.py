@@ -59,14 +59,13 @@ def _last_positions(step: Step) -> list[int]:
 def _of_arguments(step: Step, options: Options) -> Iterator[str]:
     returns = step.expect.returns if step.expect else None
     if isinstance(step, Decode):
-        n_tokens = sum(run.count or len(run.tokens or ()) for run in step.batch)
         holds = {
             f"where upstream returns {returns}": bool(returns),
-            "of one token": n_tokens == 1,
-            "of several tokens": n_tokens > 1,
+            "of one token": step.n_tokens == 1,
+            "of several tokens": step.n_tokens > 1,
             "of several sequences": len({seq for run in step.batch for seq in run.seqs}) > 1,
             "of tokens that sequences share": any(len(run.seqs) > 1 for run in step.batch),
-            "of several micro-batches": n_tokens > (options.n_ubatch or options.n_batch),
+            "of several micro-batches": step.n_tokens > (options.n_ubatch or options.n_batch),
         }
     else:
         seq = getattr(step, "seq", 0)

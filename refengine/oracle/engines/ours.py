@@ -25,7 +25,7 @@ from . import our_kernels, our_text
 
 
 @lru_cache(maxsize=8)  # so that its weights are packed once
-def _load_model(path: str) -> Model:
+def load_model(path: str) -> Model:
     return Model(GgufFile(path))
 
 
@@ -52,7 +52,7 @@ class OurEngine:
         if isinstance(request, protocol.Open):
             options = request.context.model_dump()
             options.update(kernels=self.kernels, quirks=self.quirks)
-            self.ctx = Context(_load_model(request.model), **options, n_threads=self.n_threads)
+            self.ctx = Context(load_model(request.model), **options, n_threads=self.n_threads)
             self.states: dict[str, bytes] = {}
             return Reply()
 

@@ -1,7 +1,7 @@
 """Putting a golden's questions to an engine."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,14 @@ from refengine.kernels.jit import Bytes
 from refengine.models.model import Model
 from refengine.oracle.formats import kernel_cases as cases
 from refengine.oracle.formats import protocol
+from refengine.oracle.formats.mismatch import Mismatch
 from refengine.oracle.formats.protocol import (
+    BadReply,
     BatchToken,
     Capabilities,
     DecodeTokens,
     Engine,
-    EngineError,
+    NoAnswer,
     Reply,
     require,
 )
@@ -39,38 +41,39 @@ def play(
     offers, options = engine.capabilities(), scenario.context
     _require_all(scenario, offers, model)
 
-    place = "opening the model"
+    index, op = -1, "open"
     try:
         path = str(Path(model_for(offers, scenario, model).path).resolve())
         engine.ask(protocol.Open(model=path, context=options, n_threads=engine.n_threads))
         last = [-1] * options.n_seq_max
         for index, step in enumerate(scenario.steps):
-            place, request = f"step {index} ({step.op})", step
+            op, request = step.op, step
             if isinstance(step, Decode):
-                request = _spelt_out(step, index, model.n_vocab, last, trace)
+                request = spelt_out(step, index, model.n_vocab, last, trace)
                 for token in request.tokens[:-1] if offers.basic else ():
                     token.logits = False
             reply = engine.ask(request)
             if offers.basic and isinstance(request, DecodeTokens):
                 reply = basic.completed(reply, request)
             if reply.pos_max is None or len(reply.pos_max) != len(last):
-                raise EngineError(f"its reply needs pos_max, a list of {len(last)} positions")
+                raise BadReply(f"its reply needs pos_max, a list of {len(last)} positions")
             if isinstance(step, Save) and reply.saved is not None:
                 reply.state = _fingerprint(protocol.from_base64(reply.saved), model, step.partial)
             last = reply.pos_max
             if scenario.logits_only:
                 reply = reply.model_copy(update=dict.fromkeys(_BOOKKEEPING))
             yield request, reply
-    except Error as error:
-        raise error.__class__(f"{place}: {error}") from None
+    except NoAnswer as error:
+        error.mismatch = error.mismatch.at(index, op)
+        raise
+    except Error as error:  # our own engine's, about a mistake in the scenario
+        raise type(error)(str(Mismatch(found=error).at(index, op))) from None
 
 
 def _require_all(scenario: Scenario, offers: Capabilities, model: Model) -> None:
     if offers.basic:
         basic.require_basic(scenario, model)
-    require(offers.architectures, model.architecture, "architecture")
-    for type in sorted(model.file.types()):
-        require(offers.weight_types, type, "weight type")
+    offers.require_model(model.architecture, model.file.types())
     if offers.basic:  # its cache is its own affair
         return
     for type in scenario.context.type_k, scenario.context.type_v:
@@ -87,7 +90,10 @@ def model_for(offers: Capabilities, scenario: Scenario, model: Model) -> Model:
     return model
 
 
-def _spelt_out(step: Decode, index: int, n_vocab: int, last: list[int], trace: bool) -> Any:
+def spelt_out(
+    step: Decode, index: int, n_vocab: int, last: Sequence[int] = (), trace: bool = False
+) -> Any:
+    """The request for a decode. `last` has each sequence's last position."""
     following, tokens = {seq: pos + 1 for seq, pos in enumerate(last)}, []
     for i, run in enumerate(step.batch):
         ids = run.ids(index, i, n_vocab)
@@ -125,5 +131,5 @@ def compute(case: cases.Case, engine: Engine) -> Bytes:
     question = with_inputs(case).model_copy(update={"expect": None})
     reply = engine.ask(protocol.Compute(case=question, n_threads=engine.n_threads))
     if reply.result is None:
-        raise EngineError("its reply has no result")
+        raise BadReply("its reply has no result")
     return protocol.from_base64(reply.result)

@@ -5,7 +5,7 @@ from typing import Any
 
 from refengine.oracle.formats import text_cases as cases
 from refengine.oracle.formats import text_requests as requests
-from refengine.oracle.formats.protocol import Engine, EngineError, Reply, require
+from refengine.oracle.formats.protocol import BadReply, Engine, Reply, require
 from refengine.oracle.formats.text_vocabulary import Vocabulary
 
 
@@ -42,5 +42,5 @@ def _requests(case: cases.TextCase, model: Any) -> Iterator[requests.TextRequest
 
 def _field(reply: Reply, name: str) -> Any:
     if (value := getattr(reply, name)) is None:
-        raise EngineError(f"its reply has no {name}")
+        raise BadReply(f"its reply has no {name}")
     return value

@@ -16,7 +16,15 @@ from pydantic_core import from_json
 
 from refengine.errors import InvalidArgument
 from refengine.oracle.formats.arithmetic import Arithmetic
-from refengine.oracle.formats.protocol import Capabilities, EngineError, Hello, Reply, parse_reply
+from refengine.oracle.formats.mismatch import Wrong
+from refengine.oracle.formats.protocol import (
+    BadReply,
+    Capabilities,
+    EngineError,
+    Hello,
+    Reply,
+    parse_reply,
+)
 
 MAX_REPLY_BYTES = 1 << 30
 
@@ -38,7 +46,7 @@ def _end_with_children(number: int, _: object) -> None:
 
 
 class Hung(EngineError):
-    pass
+    kind = Wrong.HANG
 
 
 class Killed(EngineError):
@@ -124,10 +132,15 @@ class ProcessEngine:
         if time.monotonic() >= self.deadline:
             raise OutOfTime
         self._errors = tempfile.TemporaryFile()
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
         try:
             self._child = subprocess.Popen(
-                self.command, bufsize=0, env=self.env, start_new_session=True, **pipes
+                self.command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                bufsize=0,
+                env=self.env,
+                start_new_session=True,
             )
         except OSError as error:
             self._errors.close()
@@ -144,7 +157,7 @@ class ProcessEngine:
             try:
                 return from_json(line)  # ten times as quick as `json` on a real model's logits
             except ValueError:
-                raise EngineError(
+                raise BadReply(
                     f"it printed {line[:80]!r}, which is not one line of JSON; logs go to stderr"
                 ) from None
         except BaseException:  # we no longer know which request it is answering
@@ -177,7 +190,7 @@ class ProcessEngine:
                     if b"\n" in chunk:
                         return bytes(received)
                     if len(received) > MAX_REPLY_BYTES:
-                        raise EngineError(f"its reply is over {MAX_REPLY_BYTES >> 20} MB")
+                        raise BadReply(f"its reply is over {MAX_REPLY_BYTES >> 20} MB")
         if deadline == self.deadline:
             self.longest_cut_short = max(self.longest_cut_short, deadline - start)
             raise OutOfTime
@@ -185,13 +198,16 @@ class ProcessEngine:
 
     def _died(self) -> EngineError:
         assert self._child
-        code = 0
+        killer = ""
         try:
-            code = self._child.wait(timeout=2)
-            how = f"exited with {code}" if code >= 0 else f"was killed ({signal.strsignal(-code)})"
+            if (code := self._child.wait(timeout=2)) < 0:
+                killer = signal.strsignal(-code) or str(-code)
+            how = f"was killed ({killer})" if killer else f"exited with {code}"
         except subprocess.TimeoutExpired:
             how = "closed its output"
         self._errors.seek(max(0, os.fstat(self._errors.fileno()).st_size - 4096))
         lines = self._errors.read().decode(errors="replace").strip().splitlines()
-        said = f", after printing: {lines[-1][-300:]}" if lines else ""
-        return (Killed if code < 0 else EngineError)(f"it {how}{said}")
+        what, said = f"it {how}", None
+        if lines:
+            what, said = f"{what}, after printing", lines[-1][-300:]
+        return (Killed if killer else EngineError)(what, said, Wrong.CRASH, killer)

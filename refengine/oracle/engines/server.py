@@ -19,6 +19,7 @@ from refengine.oracle.formats.protocol import (
     DecodeTokens,
     Open,
     Reply,
+    Server,
     Unsupported,
 )
 from refengine.oracle.formats.scenario import Clear, Load, Save, SeqCp, SeqKeep, SeqRm
@@ -50,8 +51,6 @@ class ServerEngine:
     A server with several models tells them only after `open`. More sequences than slots work too,
     and take turns in them.
     """
-
-    is_server = True  # so it keeps its own type of cache, and cannot be given other weights
 
     def __init__(
         self,
@@ -93,6 +92,7 @@ class ServerEngine:
             cache_types=["f16", "f32"],  # the bounds allow for either
             kernels=[],
             arithmetic=self._arithmetic,
+            server=Server(self.n_seq_max, self.n_ctx),
         )
 
     def ask(self, request: Any) -> Reply:

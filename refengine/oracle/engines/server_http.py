@@ -7,7 +7,8 @@ from typing import Any
 import httpx2
 
 from refengine.errors import InvalidArgument
-from refengine.oracle.formats.protocol import EngineError
+from refengine.oracle.formats.mismatch import Wrong
+from refengine.oracle.formats.protocol import BadReply, EngineError
 
 from .process import Hung
 
@@ -17,8 +18,8 @@ MAX_REPLY_BYTES = 1 << 24
 class Refused(EngineError):
     """The server answered with an error, or with something other than JSON."""
 
-    def __init__(self, message: str, status: int = 0) -> None:
-        super().__init__(message)
+    def __init__(self, what: str, said: str, status: int = 0) -> None:
+        super().__init__(what, said, Wrong.ERROR if status else Wrong.OTHER)
         self.status = status
 
 
@@ -56,11 +57,11 @@ class Connection:
             advice = "refuses this API key" if self._api_key else "needs an API key"
             raise InvalidArgument(f"{self.url} {advice}: set REFENGINE_API_KEY or give --api-key")
         if status != 200:
-            raise Refused(f"{path} answers {status}: {self._complaint(data)}", status)
+            raise Refused(f"{path} answers {status}", self._complaint(data), status)
         try:
             return json.loads(data)
         except (ValueError, RecursionError):
-            raise Refused(f"{path} does not answer in JSON: {self._complaint(data)}") from None
+            raise Refused(f"{path} does not answer in JSON", self._complaint(data)) from None
 
     def quoted(self, text: object) -> str:
         """The server's own words, made fit for a message."""
@@ -72,23 +73,25 @@ class Connection:
     ) -> tuple[int, bytes]:
         method, data = "GET" if body is None else "POST", bytearray()
         try:
-            how: Any = {"json": body, "params": query, "timeout": self.timeout}
-            with self._client.stream(method, path, **how) as reply:
+            with self._client.stream(
+                method, path, json=body, params=query, timeout=self.timeout
+            ) as reply:
                 for chunk in reply.iter_bytes():
                     data += chunk
                     if len(data) > MAX_REPLY_BYTES:
-                        raise EngineError(f"its reply is over {MAX_REPLY_BYTES >> 20} MB")
+                        raise BadReply(f"its reply is over {MAX_REPLY_BYTES >> 20} MB")
                     if time.monotonic() > deadline:
                         raise httpx2.ReadTimeout("")
                 return reply.status_code, bytes(data)
         except httpx2.TimeoutException:
-            trouble = f"did not answer within {self.timeout:g} s"
+            what, said, kind = f"did not answer within {self.timeout:g} s", None, Wrong.HANG
         except httpx2.HTTPError as error:
-            trouble = f"gives no answer: {self.quoted(error) or type(error).__name__}"
+            what, kind = "gives no answer", Wrong.CRASH
+            said = self.quoted(error) or type(error).__name__
         if self._has_answered:  # so it has crashed or hung, and we cannot start it again
             self.is_lost = True
-            raise Hung(f"it {trouble}")
-        raise InvalidArgument(f"{self.url} {trouble}")
+            raise Hung(f"it {what}", said, kind)
+        raise InvalidArgument(f"{self.url} {what}" + (f": {said}" if said else ""))
 
     def _complaint(self, data: bytes) -> str:
         try:

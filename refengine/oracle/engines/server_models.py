@@ -63,7 +63,7 @@ def parsed(data: Any, shape: type[Shape], path: str) -> Shape:
         return shape.model_validate(data)
     except ValidationError as error:
         problem = first_problem(error, whole="the reply")
-        raise Refused(f"{path} gives a reply of another form: {problem}") from None
+        raise Refused(f"{path} gives a reply of another form", problem) from None
 
 
 def props_of(connection: Connection, **query: str) -> Props:

@@ -10,6 +10,7 @@ from typing import Any
 
 from refengine.errors import InvalidArgument, ModelError
 from refengine.models.model import count_tokens
+from refengine.oracle.formats.mismatch import Wrong
 from refengine.oracle.formats.protocol import EngineError, Unsupported
 from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.vocab.special import Kind
@@ -80,15 +81,14 @@ class Prompter:
                 )
                 reply = self._complete(ids, slot, False)
         except Refused as error:
-            if any(
-                f"context {word}" in str(error).lower() for word in ("size", "length", "window")
-            ):
+            said = (error.mismatch.said or "").lower()
+            if any(f"context {word}" in said for word in ("size", "length", "window")):
                 raise Unsupported("a prompt that is too long for the server's context") from None
             raise
         candidates = reply.candidates()
         known = [(c, c.logprob) for c in candidates if c.logprob is not None]
         if candidates and not any(_LOWEST < value < math.inf for _, value in known):
-            raise EngineError("its log-probabilities are not numbers, as when the logits are NaN")
+            raise EngineError("are not numbers, as when the logits are NaN", kind=Wrong.LOGPROBS)
         row = {}
         for candidate, value in known:
             id = self._ids_by_text.get(candidate.token) if candidate.id is None else candidate.id

@@ -16,5 +16,8 @@ class Arithmetic(Strict):
     def overridden_by(self, other: "Arithmetic") -> "Arithmetic":
         return self.model_copy(update=other.model_dump(exclude_none=True))
 
+    def flags(self) -> str:
+        return " ".join(f"--{name} {value}" for name, value in self if value)
+
 
 UPSTREAM = Arithmetic(activations="rounded", sums="f32")  # on a CPU; ours is the same

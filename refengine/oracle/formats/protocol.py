@@ -1,10 +1,13 @@
 """The conversation with an engine under test: one line of JSON each way. See docs/protocol.md."""
 
 import base64
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
-from pydantic import Field, RootModel, ValidationError
+from pydantic import Field, InstanceOf, RootModel, ValidationError
+from pydantic.json_schema import SkipJsonSchema
 
 from refengine.errors import Error
 from refengine.oracle.documents import Base64, Strict
@@ -12,6 +15,7 @@ from refengine.system.files import first_problem
 
 from .arithmetic import Arithmetic
 from .kernel_cases import Case
+from .mismatch import Mismatch, Wrong
 from .scenario import Answer, Call, Options
 from .text_requests import TextRequest
 
@@ -57,6 +61,14 @@ class Request(RootModel):
     ]
 
 
+@dataclass(frozen=True)
+class Server:
+    """A running server keeps its own type of cache, and cannot be given other weights."""
+
+    n_seq_max: int  # its slots
+    n_ctx: int | None  # of one slot, if it says
+
+
 class Capabilities(Strict):
     """The reply to `hello`. A list that is left out means everything, except for `text`."""
 
@@ -73,6 +85,27 @@ class Capabilities(Strict):
     basic: bool = False
     needs_vocabulary: bool = False  # its loader refuses `no_vocab`; `basic` implies this
     about: dict[str, str] = {}
+    # Only our own client of a server sets this. It is no part of the protocol.
+    server: SkipJsonSchema[InstanceOf[Server] | None] = Field(default=None, exclude=True)
+
+    @property
+    def has_own_cache(self) -> bool:
+        """Whether it ignores the type of cache that it is asked for."""
+        return self.basic or self.server is not None
+
+    @property
+    def takes_only_prompts(self) -> bool:
+        """One plain prompt for each sequence: from position 0, with its last token's logits."""
+        return self.basic or not self.has_call("seq_add")
+
+    def has_call(self, op: str) -> bool:
+        listed = self.operations
+        return op == "decode" if listed is None and self.basic else op in (listed or [op])
+
+    def require_model(self, architecture: str, weight_types: Iterable[str]) -> None:
+        require(self.architectures, architecture, "architecture")
+        for type in sorted(weight_types):
+            require(self.weight_types, type, "weight type")
 
 
 class Intermediate(Strict):
@@ -95,16 +128,36 @@ class Reply(Answer):
     probabilities: dict[int, float] | None = None  # of `sample`: by id, for those that are left
 
 
-class Unsupported(Error):
+class NoAnswer(Error):
+    """`said` has the engine's own words, if there are any."""
+
+    kind = Wrong.OTHER
+
+    def __init__(
+        self, what: str, said: str | None = None, kind: Wrong | None = None, signal: str = ""
+    ) -> None:
+        self.mismatch = Mismatch(kind or self.kind, what, said=said, signal=signal)
+
+    def __str__(self) -> str:
+        return str(self.mismatch)
+
+
+class Unsupported(NoAnswer):
     """The engine says that it cannot do this."""
 
 
-class EngineError(Error):
+class EngineError(NoAnswer):
     """The engine crashed, hung, reported an error or broke the protocol."""
 
 
 class Reported(EngineError):
     """The engine answered with an error, and is still running."""
+
+    kind = Wrong.ERROR
+
+
+class BadReply(EngineError):
+    kind = Wrong.PROTOCOL
 
 
 class Engine(Protocol):
@@ -120,12 +173,12 @@ def parse_reply(data: Any, shape: Any) -> Any:
     if isinstance(data, dict) and data.get("unsupported") is not None:
         raise Unsupported(str(data["unsupported"]))
     if isinstance(data, dict) and data.get("error") is not None:
-        raise Reported(f"the engine reports: {data['error']}")
+        raise Reported("the engine reports", str(data["error"]))
     try:
         return shape.model_validate(data)
     except ValidationError as error:
         problem = first_problem(error, whole="the reply")
-        raise EngineError(f"its reply breaks the protocol: {problem}") from None
+        raise BadReply("its reply breaks the protocol", problem) from None
 
 
 def require(offered: list[str] | None, wanted: str, what: str) -> None:

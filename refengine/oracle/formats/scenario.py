@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
@@ -80,6 +80,10 @@ class Run(Strict):
     def seqs(self) -> list[int]:
         return self.seq if isinstance(self.seq, list) else [self.seq]
 
+    @property
+    def length(self) -> int:
+        return self.count or len(self.tokens or ())
+
     def ids(self, step: int, run: int, n_vocab: int) -> list[int]:
         if self.tokens is not None:
             return self.tokens
@@ -93,6 +97,10 @@ class Decode(Strict):
     op: Literal["decode"]
     batch: list[Run]
     expect: Answer | None = None
+
+    @property
+    def n_tokens(self) -> int:
+        return sum(run.length for run in self.batch)
 
 
 # The other steps are llama.h's `llama_memory_*` calls, with their fields in its order.
@@ -200,6 +208,14 @@ class Options(Strict):
     # An engine is told of it only if it is set, so one that knows nothing of it goes on working.
     n_rs_seq: Annotated[int, Field(ge=0, le=256, exclude_if=lambda n: not n)] = 0
 
+    @property
+    def n_streams(self) -> int:
+        return 1 if self.kv_unified else self.n_seq_max
+
+    @property
+    def n_ctx_seq(self) -> int:
+        return self.n_ctx // self.n_streams
+
 
 def _known_quirks(names: list[str]) -> list[str]:
     parse_quirks(names)
@@ -218,7 +234,6 @@ class Scenario(Strict):
     logits_only: Annotated[bool, Field(exclude_if=lambda only: not only)] = False
     steps: Annotated[list[Annotated[Step, Field(discriminator="op")]], Field(min_length=1)]
     recorded: Provenance | None = None
-    _recorded_with: Options | None = None  # if a run has overridden `context`
 
     @model_validator(mode="after")
     def _consistent(self) -> "Scenario":
@@ -240,9 +255,9 @@ class Scenario(Strict):
                     )
         return self
 
-    def is_sensitive(self) -> bool:
-        """Whether noise can tip a choice or a coarse rounding."""
-        return self.model.chooses() or self.context.type_k != "f32"
+    @classmethod
+    def of(cls, **fields: Any) -> "Scenario":
+        return cls(format="refengine-scenario", version=1, **fields)
 
 
 def decoding(tokens: list[int]) -> Scenario:
@@ -251,7 +266,7 @@ def decoding(tokens: list[int]) -> Scenario:
         raise InvalidArgument(f"the prompt has {len(tokens)} tokens, and needs 1 to {MAX_TRACED}")
     parts = filter(None, (tokens[:-1], tokens[-1:]))
     steps: list[Step] = [Decode(op="decode", batch=[Run(tokens=part)]) for part in parts]
-    return Scenario(format="refengine-scenario", version=1, steps=steps)
+    return Scenario.of(steps=steps)
 
 
 def ranges(values: Sequence[int] | np.ndarray) -> str:

@@ -231,8 +231,7 @@ def _basic(architecture: str, in_every_type: dict[str, Fields]) -> Named:
 def _scenario(about: str, model: Fields, steps: Steps, context: Fields | None = None) -> Scenario:
     model = {key: value for key, value in model.items() if value}  # keep empty fields out of files
     fields = {"about": about, "model": model, "context": context, "steps": steps}
-    fields = {key: value for key, value in fields.items() if value}
-    scenario = Scenario.model_validate({"format": "refengine-scenario", "version": 1} | fields)
+    scenario = Scenario.of(**{key: value for key, value in fields.items() if value})
     if quirks := _unavoidable_defects(scenario):
         scenario.quirks = quirks
     return scenario

@@ -8,29 +8,23 @@ arithmetic rounds. How far that moves each tensor is its noise, on this model an
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from refengine.models.model import Model
-from refengine.oracle.compare.bounds import BOUNDS
-from refengine.oracle.compare.other_weights import (
-    MARGIN,
-    N_TRIALS,
-    dequantized,
-    like_noise,
-    moved_by_chance,
-    nudged,
-)
-from refengine.oracle.compare.scenario_verdicts import bound_for, has_mask_window
-from refengine.oracle.compare.verdicts import Comparison, described, logit_errors, nmse
+from refengine.oracle.compare import defects
+from refengine.oracle.compare.bounds import BOUNDS, logit_bound
+from refengine.oracle.compare.noise import N_TRIALS, Reading, is_noise, like_noise, raised
+from refengine.oracle.compare.other_weights import dequantized, nudged
+from refengine.oracle.compare.verdicts import Comparison, floats_off, logit_errors, nmse
 from refengine.oracle.engines import ours
 from refengine.oracle.engines.play import model_for, play
+from refengine.oracle.formats.mismatch import Mismatch, Wrong
 from refengine.oracle.formats.protocol import DecodeTokens, Engine, EngineError, Reply
 from refengine.oracle.formats.scenario import Scenario
-from refengine.quirks.names import WINDOW_IGNORED
 
 from .traces import Pair, paired
 
@@ -48,9 +42,9 @@ class Divergence:
     """With no step, the engines agree."""
 
     step: int | None = None
-    tensor: str | None = None  # the first that differs
-    symptom: str | None = None  # what a check would have reported
-    layout: str | None = None
+    tensor: Mismatch | None = None  # the first that differs
+    symptom: Mismatch | None = None  # what a check would have reported
+    layout: Mismatch | None = None
     n_tensors: int = 0  # compared
     errors: list[tuple[int, str, float]] = field(default_factory=list)  # of the last decode
     bounds: list[float] = field(default_factory=list)  # for each of those
@@ -78,67 +72,22 @@ def first_divergence(
 ) -> Divergence:
     """The reference is our engine with these quirks, unless another is given."""
     model, quirks = model_for(engine.capabilities(), scenario, model), list(quirks)
-    our_engine = partial(ours.OurEngine, n_threads=engine.n_threads)
-    found = _against(reference or our_engine(quirks=quirks), scenario, engine, model, trace)
-    if found.step is None or reference or WINDOW_IGNORED in quirks or not has_mask_window(model):
-        return found
-    # Every long prompt runs into this defect of upstream's, so it is looked for unasked.
-    other = _against(our_engine(quirks=[*quirks, WINDOW_IGNORED]), scenario, engine, model, trace)
-    if other.step is None or (other.step, -other.worst) > (found.step, -found.worst):
-        other.defects = (WINDOW_IGNORED,)
-        return other
-    return found
+    if reference:
+        return _Run(scenario, engine, reference, model, trace).divergence()
 
+    @cache
+    def against(some: tuple[str, ...]) -> Divergence:
+        our_engine = ours.OurEngine(quirks=[*quirks, *some], n_threads=engine.n_threads)
+        return _Run(scenario, engine, our_engine, model, trace).divergence()
 
-def _against(
-    reference: Engine, scenario: Scenario, engine: Engine, model: Model, trace: bool
-) -> Divergence:
-    run = _Run(scenario, engine, reference, model, trace)
-    steps, trouble = run.both(model)
-    errors = _errors(steps)
-    noisy = run.allow_for_noise(steps, errors)
+    def distance(some: tuple[str, ...]) -> tuple[float, ...]:
+        found = against(some)
+        return () if found.step is None else (-found.step, found.worst)
 
-    found = Divergence(noise=max(run.noise.values(), default=None))
-    comparison = run.comparison(run.bound(_LOGITS))
-    comparison.noisy = {(step, row) for step, tensor, row in noisy if tensor == _LOGITS}
-    for index, step in enumerate(steps):
-        comparison.add(index, step.request, step.reply, step.expected, step.order)
-        if step.pairs:
-            sized = [pair for pair in step.pairs if pair.found.shape == pair.wanted.shape]
-            found.n_tensors += len(sized)
-            found.errors = [(p.layer, p.name, nmse(p.found, p.wanted)) for p in sized]
-            found.bounds = [run.bound((pair.layer, pair.name)) for pair in sized]
-            found.tensor = next(_differences(index, step, run, errors, noisy), None)
-        found.symptom, found.layout = comparison.behaviour, comparison.layout
-        if not found.symptom and (typical := run.in_the_median(index, _LOGITS, errors, noisy)):
-            found.symptom = f"step {index} (decode): the logits are {typical}"
-        if found.tensor or found.symptom:
-            found.step = index
-            break
-    else:
-        if trouble:
-            found.step, found.symptom = len(steps), trouble
-    last = len(steps) if found.step is None else found.step
-    found.worst = float(np.max([0, *(e for place, e in errors.items() if place[0] <= last)]))
-    return found
-
-
-def _differences(
-    index: int, step: _Step, run: "_Run", errors: dict[Place, float], noisy: set[Place]
-) -> Iterator[str]:
-    for pair in step.pairs:
-        if pair.found.shape != pair.wanted.shape:
-            yield f"{pair.place} has {len(pair.found)} bytes, expected {len(pair.wanted)}"
-            continue
-        bound = run.bound(tensor := (pair.layer, pair.name))
-        for row, error in enumerate(pair.errors):
-            if not error <= bound and (index, tensor, row) not in noisy:
-                token, place = step.request.tokens[row], pair.place
-                if len(pair.errors) == len(step.request.tokens):
-                    place += f", sequence {token.seqs[0]}, position {token.pos}"
-                yield f"{place}: {described(error, bound, pair.found[row], pair.wanted[row])}"
-        if typical := run.in_the_median(index, tensor, errors, noisy):
-            yield f"{pair.place}: {typical}"
+    some = defects.closest(
+        [name for name in defects.of_model(model) if name not in quirks], distance
+    )
+    return replace(against(some), defects=some)
 
 
 def _errors(steps: Iterable[_Step]) -> dict[Place, float]:
@@ -162,27 +111,73 @@ class _Run:
         self.trace = trace
         self.scenario, self.engine, self.reference, self.model = scenario, engine, reference, model
         self.arithmetics = [each.capabilities().arithmetic for each in (engine, reference)]
-        self.least = max(bound_for(scenario, model, each) for each in self.arithmetics)
+        self.least = max(logit_bound(model, scenario.context, each) for each in self.arithmetics)
+        self.steps, self.trouble = self.both(model)
+        self.errors = _errors(self.steps)
         # Of each tensor: that of its noisiest token, and that of its median one.
         self.noise: dict[tuple[Tensor, bool], float] = {}
+        self.noisy = self._allow_for_noise()
+
+    def divergence(self) -> Divergence:
+        found = Divergence(noise=max(self.noise.values(), default=None))
+        comparison = self.comparison(self.bound(_LOGITS))
+        comparison.noisy = {(step, row) for step, tensor, row in self.noisy if tensor == _LOGITS}
+        for index, step in enumerate(self.steps):
+            comparison.add(index, step.request, step.reply, step.expected, step.order)
+            if step.pairs:
+                sized = [pair for pair in step.pairs if pair.found.shape == pair.wanted.shape]
+                found.n_tensors += len(sized)
+                found.errors = [(p.layer, p.name, nmse(p.found, p.wanted)) for p in sized]
+                found.bounds = [self.bound((pair.layer, pair.name)) for pair in sized]
+                found.tensor = next(self._wrong_tensors(index), None)
+            found.symptom, found.layout = comparison.behaviour, comparison.layout
+            if not found.symptom and (typical := self._median(Wrong.MEDIAN_LOGITS, index, _LOGITS)):
+                found.symptom = typical.at(index, "decode")
+            if found.tensor or found.symptom:
+                found.step = index
+                break
+        else:
+            if self.trouble:
+                found.step, found.symptom = len(self.steps), self.trouble
+        last = len(self.steps) if found.step is None else found.step
+        found.worst = float(np.max([0, *(e for at, e in self.errors.items() if at[0] <= last)]))
+        return found
+
+    def _wrong_tensors(self, index: int) -> Iterator[Mismatch]:
+        tokens = self.steps[index].request.tokens
+        for pair in self.steps[index].pairs:
+            if pair.found.shape != pair.wanted.shape:
+                yield Mismatch(Wrong.TENSOR_SIZE, len(pair.found), len(pair.wanted), pair.place)
+                continue
+            bound = self.bound(tensor := (pair.layer, pair.name))
+            for row, error in enumerate(pair.errors):
+                if not error <= bound and (index, tensor, row) not in self.noisy:
+                    token, place = tokens[row], pair.place
+                    if len(pair.errors) == len(tokens):
+                        place += f", sequence {token.seqs[0]}, position {token.pos}"
+                    off = floats_off(Wrong.TENSOR, pair.found[row], pair.wanted[row], error, bound)
+                    yield replace(off, name=place)
+            if typical := self._median(Wrong.MEDIAN_TENSOR, index, tensor):
+                yield replace(typical, name=pair.place)
+
+    def _median(self, kind: Wrong, step: int, tensor: Tensor) -> Mismatch | None:
+        place, bound = (step, tensor, _MEDIAN), self.bound(tensor, _MEDIAN)
+        if self.errors.get(place, 0) <= bound or place in self.noisy:
+            return None
+        return Mismatch(kind, error=self.errors[place], bound=bound)
+
+    def noise_of(self, tensor: Tensor, row: int) -> float:
+        return self.noise.get((tensor, row == _MEDIAN), 0)
 
     def bound(self, tensor: Tensor, row: int = 0) -> float:
-        return max(self.least, MARGIN * self.noise.get((tensor, row == _MEDIAN), 0))
-
-    def in_the_median(
-        self, step: int, tensor: Tensor, errors: dict[Place, float], noisy: set[Place]
-    ) -> str | None:
-        place, bound = (step, tensor, _MEDIAN), self.bound(tensor, _MEDIAN)
-        if errors.get(place, 0) <= bound or place in noisy:
-            return None
-        return f"off by NMSE {errors[place]:.1e} for the median token, and the bound is {bound:.0e}"
+        return raised(self.least, self.noise_of(tensor, row))
 
     def comparison(self, bound: float) -> Comparison:
         layout = self.model.network.layout  # empty if we do not know the architecture
         compares_picks = all(arithmetic.sums == "f32" for arithmetic in self.arithmetics)
         return Comparison(bound, "swa" in layout or not layout, compares_picks)
 
-    def both(self, model: Model) -> tuple[list[_Step], str | None]:
+    def both(self, model: Model) -> tuple[list[_Step], Mismatch | None]:
         """As far as the two can be compared, and what stopped the engine."""
         steps: list[_Step] = []
         but_for_floats = self.comparison(math.inf)
@@ -191,7 +186,7 @@ class _Run:
             try:
                 request, reply = next(theirs)
             except EngineError as error:
-                return steps, str(error)
+                return steps, error.mismatch
             steps.append(_Step(request, reply, expected, order, _paired(reply, expected, order)))
             but_for_floats.add(len(steps) - 1, request, reply, expected)
             if but_for_floats.behaviour:
@@ -217,49 +212,55 @@ class _Run:
         except EngineError as error:
             raise EngineError(f"the build to compare against failed: {error}") from None
 
-    def allow_for_noise(self, steps: list[_Step], errors: dict[Place, float]) -> set[Place]:
-        """Widen the bounds to the noise, and return the places beyond them that chance moved."""
-        if not any(self.least < error < math.inf for error in errors.values()):
+    def _allow_for_noise(self) -> set[Place]:
+        """Measure the noise, which raises the bounds, and return the places that chance moved."""
+        suspects = {place: e for place, e in self.errors.items() if self.least < e < math.inf}
+        if not suspects:
             return set()
-        is_quantized = bound_for(self.scenario, self.model) >= BOUNDS["quantized"]
+        is_quantized = logit_bound(self.model, self.scenario.context) >= BOUNDS["quantized"]
 
-        def beyond() -> dict[Place, float]:
-            bounds = {place: self.bound(*place[1:]) for place in errors}
-            return {place: b for place, b in bounds.items() if b < errors[place] < math.inf}
+        def beyond() -> bool:
+            return any(e > self.bound(tensor, row) for (_, tensor, row), e in suspects.items())
 
         # Splitting the batch another way would not do: some engines then give the same bits.
-        self._measure_noise(steps, nudged(self.model, like_noise(self.least), N_TRIALS))
+        self._measure_noise(nudged(self.model, like_noise(self.least), N_TRIALS))
         # Weights rounded to a narrow type err the same way in every trial, and one nudge may miss
         # the direction in which a token is sensitive. Quants are noisier than that in any case.
         if not is_quantized and any(each.sums != "f32" for each in self.arithmetics):
             for seed in range(-3, 0):
                 if beyond():
-                    self._measure_noise(steps, nudged(self.model, 2 * like_noise(self.least), seed))
+                    self._measure_noise(nudged(self.model, 2 * like_noise(self.least), seed))
         may_be_exact = any(each.activations != "rounded" for each in self.arithmetics)
         if is_quantized and may_be_exact and beyond():
             # Beside an outlier, small activations round to zero however they are nudged.
-            self._measure_noise(steps, dequantized(self.model))
-        if getattr(self.engine, "is_server", False):  # it cannot be given other weights
-            return set()
+            self._measure_noise(dequantized(self.model))
+        chooses = any("expert" in key or "top_k" in key for key in self._own_keys())
+        n_trials = 0 if self.engine.capabilities().server else N_TRIALS if chooses else 2
 
-        def errors_on(seed: int, _: object) -> dict[Place, float]:
+        @cache
+        def on_other_weights(seed: int) -> dict[Place, float]:
             with _used_once(nudged(self.model, _OTHER_WEIGHTS, seed)) as other:
                 return _errors(self.both(other)[0])
 
-        chooses = any("expert" in key or "top_k" in key for key in self._own_keys())
-        return moved_by_chance(beyond(), errors_on, is_quantized, N_TRIALS if chooses else 2)
+        def is_noisy(place: Place) -> bool:
+            _, tensor, row = place
+            first = Reading(suspects[place], self.noise_of(tensor, row))
+            errors = (on_other_weights(seed).get(place, math.inf) for seed in range(n_trials))
+            return is_noise(first, map(Reading, errors), self.least, tips_when_exact=is_quantized)
+
+        return set(filter(is_noisy, suspects))
 
     def _own_keys(self) -> list[str]:
         metadata, prefix = self.model.metadata, f"{self.model.architecture}."
         return [key for key in metadata if key.startswith(prefix) and np.any(metadata[key] != 0)]
 
-    def _measure_noise(self, steps: list[_Step], copy: AbstractContextManager[Model]) -> None:
+    def _measure_noise(self, copy: AbstractContextManager[Model]) -> None:
         with _used_once(copy) as other:
             again = [
                 _Step(None, reply, step.expected, [], _paired(reply, step.expected, step.order))
-                for step, (reply, _) in zip(steps, self._expected(other), strict=False)
+                for step, (reply, _) in zip(self.steps, self._expected(other), strict=False)
             ]
-        for step, its_again in zip(steps, again, strict=False):
+        for step, its_again in zip(self.steps, again, strict=False):
             if step.reply.logprobs and its_again.reply.logits:  # unlikely ids are far noisier
                 rows = zip(step.reply.logprobs, its_again.reply.logits, strict=False)
                 its_again.reply = Reply(logprobs=[_only(ids, row) for ids, row in rows])
@@ -278,7 +279,7 @@ def _only(ids: Iterable[int], logits: list[float]) -> dict[int, float]:
 def _used_once(copy: AbstractContextManager[Model]) -> Iterator[Model]:
     with copy as model:
         yield model
-    ours._load_model.cache_clear()  # or every copy of a large model would stay in memory
+    ours.load_model.cache_clear()  # or every copy of a large model would stay in memory
 
 
 def _paired(reply: Reply, expected: Reply, order: list[Any]) -> list[Pair]:

@@ -11,15 +11,17 @@ from typing import Any
 
 import hypothesis
 
-from refengine.errors import Error, InvalidArgument
+from refengine.errors import InvalidArgument
 from refengine.models.model import Model
 from refengine.oracle.compare import scenario_verdicts, suite
-from refengine.oracle.compare.results import step_of
+from refengine.oracle.compare.noise import Reading, is_noise
+from refengine.oracle.compare.scenario_verdicts import Transcript
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
 from refengine.oracle.engines.process import OutOfTime
 from refengine.oracle.formats import goldens
-from refengine.oracle.formats.protocol import Engine, Reply, Unsupported
+from refengine.oracle.formats.mismatch import Mismatch, Wrong
+from refengine.oracle.formats.protocol import Engine, EngineError, Reply
 from refengine.oracle.formats.scenario import Answer, Scenario, numbers
 from refengine.oracle.tiny.variants import VARIANTS
 from refengine.quirks.names import FAILED_LOAD_RESIDUE, LOST_WINDOW, QUIRKS
@@ -28,16 +30,18 @@ from .strategies import OPERATIONS, scenarios
 
 _SECONDS_TO_SHRINK = 25
 
-Transcript = tuple[list[tuple[Any, Reply]], Error | None]
-
 
 @dataclass(frozen=True)
 class Finding:
     scenario: Scenario  # it ends with the step that diverges
-    detail: str
+    mismatch: Mismatch
     defect: str | None = None  # the known defect that explains it
     # What the engine answered, so that a finding can be explained after the time is up.
     transcript: Transcript | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def detail(self) -> str:
+        return str(self.mismatch)
 
     @property
     def name(self) -> str:
@@ -126,7 +130,7 @@ class Fuzzer:
 
         def detail(quirks: set[str]) -> str | None:
             with suppress(OutOfTime):
-                again = self._compare(found.scenario, quirks, found.transcript)[0]
+                again = self._compare(found.scenario, quirks, found.transcript)
                 return again.detail if again else None
             return None  # it may be needed, and naming it does no harm
 
@@ -192,38 +196,44 @@ class Fuzzer:
     def divergence(
         self, scenario: Scenario, quirks: set[str], transcript: Transcript | None = None
     ) -> Finding | None:
-        found, is_numeric = self._compare(scenario, quirks, transcript)
-        if found and is_numeric and scenario.is_sensitive():
-            # Noise can tip a rounding or a choice, and a tie can go either way. A fault shows
-            # with other weights too.
-            for seed in 1, 2:
-                other = found.scenario.model.model_copy(update={"seed": seed})
-                if not self._compare(found.scenario.model_copy(update={"model": other}), quirks)[0]:
-                    self.n_noisy += 1
-                    return None
+        found = self._compare(scenario, quirks, transcript)
+        if found and self._is_noise(found, quirks):
+            self.n_noisy += 1
+            return None
         return found
 
+    def _is_noise(self, found: Finding, quirks: set[str]) -> bool:
+        """Noise can tip a coarse rounding or a choice, and a tie can go either way."""
+        model = found.scenario.model
+        can_tip = model.chooses() or found.scenario.context.type_k != "f32"
+        if not can_tip or found.mismatch.kind not in (Wrong.LOGITS, Wrong.PICKS):
+            return False
+
+        def with_other_weights(seed: int) -> Reading:
+            other = model.model_copy(update={"seed": seed})
+            again = self._compare(found.scenario.model_copy(update={"model": other}), quirks)
+            return Reading(math.inf if again else 0)
+
+        return is_noise(Reading(math.inf), map(with_other_weights, (1, 2)))
+
     def _compare(
-        self, scenario: Scenario, quirks: set[str], transcript: Transcript | None = None
-    ) -> tuple[Finding | None, bool]:
-        model, _ = scenario.model.load()
-        played, trouble = transcript or scenario_verdicts.transcript(scenario, self.engine, model)
-        if not transcript:
+        self, scenario: Scenario, quirks: set[str], played: Transcript | None = None
+    ) -> Finding | None:
+        if not played:
+            played = Transcript(scenario, self.engine, scenario.model.load()[0])
             self.n_scenarios += 1
-            self.n_operations += len(played)
-        expected = list(_while_it_can_be_told(scenario, model, played, quirks))
-        if len(expected) < len(played):
-            played, trouble = played[: len(expected)], None
-        comparison = scenario_verdicts.judge(scenario, self.engine, model, played, expected, quirks)
-        detail = comparison.behaviour or (comparison.layout if self.exact_layout else None)
-        if not detail and trouble and not isinstance(trouble, Unsupported):
-            detail = str(trouble)
-        if not detail:
-            return None, False
-        steps = scenario.steps[: max(step_of(detail), 0) + 1]
-        answers = played[: len(steps)], trouble if len(played) < len(steps) else None
-        shorter = scenario.model_copy(update={"steps": steps})
-        return Finding(shorter, detail, transcript=answers), comparison.is_numeric
+            self.n_operations += len(played.steps)
+        expected = list(_while_it_can_be_told(scenario, played.model, played.steps, quirks))
+        comparison = played.judge(expected, quirks)
+        mismatch = comparison.behaviour or (comparison.layout if self.exact_layout else None)
+        # What stopped the engine counts only if it was in a step that we have reached.
+        if not mismatch and isinstance(played.trouble, EngineError):
+            if played.trouble.mismatch.step <= len(expected) < len(scenario.steps):
+                mismatch = played.trouble.mismatch
+        if not mismatch:
+            return None
+        steps = scenario.steps[: max(mismatch.step, 0) + 1]
+        return Finding(scenario.model_copy(update={"steps": steps}), mismatch, transcript=played)
 
 
 def _while_it_can_be_told(

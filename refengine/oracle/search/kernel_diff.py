@@ -8,7 +8,7 @@ import numpy as np
 from refengine.errors import InvalidArgument
 from refengine.oracle.compare import suite
 from refengine.oracle.compare.bounds import kernel_bound
-from refengine.oracle.compare.kernel_verdicts import kernel_difference
+from refengine.oracle.compare.kernel_verdicts import kernel_result
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import compute
 from refengine.oracle.formats import goldens
@@ -50,7 +50,8 @@ def kernel_diff(check: suite.Check, engine: Engine, reference: Engine | None) ->
     own = compute(case, OurEngine("spec"))  # also for its checks: ggml would read out of bounds
     try:
         expected = compute(case, reference) if reference else from_base64(case.expect or "")
-        case = case.model_copy(update={"expect": to_base64(expected if expected.size else own)})
+        expected = expected if expected.size else own
+        case = case.model_copy(update={"expect": to_base64(expected)})
         try:
             found = compute(case, engine)
         except EngineError as error:
@@ -60,9 +61,9 @@ def kernel_diff(check: suite.Check, engine: Engine, reference: Engine | None) ->
     if reference:
         both = arithmetic, reference.capabilities().arithmetic
         arithmetic = max(both, key=lambda each: kernel_bound(case, each) or 0)
-    status, detail = kernel_difference(case, found, arithmetic)
-    values = [] if status == "passed" else _values(case, found, from_base64(case.expect or ""))
-    return KernelDiff(check.name, status, detail, values)
+    result = kernel_result(check.name, case, found, arithmetic)
+    values = [] if result.status == "passed" else _values(case, found, expected)
+    return KernelDiff(check.name, result.status, str(result.mismatch), values)
 
 
 def _values(case: cases.Case, found: np.ndarray, expected: np.ndarray) -> list[str]:

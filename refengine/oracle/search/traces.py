@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refengine.oracle.compare.verdicts import nmse
+from refengine.oracle.compare.verdicts import errors_along, nmse
 from refengine.oracle.formats.protocol import Reply, from_base64
 
 TENSORS = {  # upstream's names, in the order of a layer's work
@@ -53,7 +53,7 @@ def paired(reply: Reply, expected: Reply, in_batch_order: Sequence[int]) -> list
             if as_given is None:  # it took the tokens as they came, or split the batch as we do
                 as_given = not nmse(found[order], wanted) < nmse(found, wanted)
             found = found if as_given else found[order]
-        errors = _row_errors(found, wanted)
+        errors = errors_along(1, found, wanted)
         if tensor.name in ("Qcur", "Kcur") and _UNRELATED < np.median(errors) < np.inf:
             # An engine may order a head's values as it likes. If Q and K do not do so alike,
             # attention's result shows it.
@@ -64,12 +64,6 @@ def paired(reply: Reply, expected: Reply, in_batch_order: Sequence[int]) -> list
     return pairs
 
 
-def _row_errors(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):  # as `nmse`, for many rows at once
-        errors = np.square(found - wanted, dtype=np.float64).sum(axis=1)
-        return np.where(errors == 0, 0, errors / np.square(wanted, dtype=np.float64).sum(axis=1))
-
-
 def _errors_in_another_order(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Small only if each row holds the same values, and one order serves every row."""
     with np.errstate(all="ignore"):
@@ -77,5 +71,5 @@ def _errors_in_another_order(found: np.ndarray, wanted: np.ndarray) -> np.ndarra
         lengths = np.square(columns).sum(axis=0)
         parts = np.array_split(found.T, -(-found.shape[1] // 512))  # to bound the memory
         nearest = np.concatenate([(lengths - 2 * part @ columns).argmin(axis=1) for part in parts])
-    same_order = _row_errors(found, wanted[:, nearest])
-    return np.maximum(same_order, _row_errors(np.sort(found), np.sort(wanted)))
+    same_order = errors_along(1, found, wanted[:, nearest])
+    return np.maximum(same_order, errors_along(1, np.sort(found), np.sort(wanted)))

@@ -11,7 +11,7 @@ from random import Random
 from typing import Any
 
 from refengine.errors import InvalidArgument
-from refengine.oracle.formats.protocol import Engine, Unsupported, require
+from refengine.oracle.formats.protocol import Engine, Unsupported
 from refengine.oracle.formats.scenario import Decode, Options, Step
 
 from . import known
@@ -46,7 +46,6 @@ class Finding:
 class Auditor:
     def __init__(self, engine: Engine, facts: Facts) -> None:
         self.player, self.facts = Player(engine, facts), facts
-        self._is_server = getattr(engine, "is_server", False)
         self.measurements: dict[tuple[str, bool], Measurement] = {}
         self.unsupported: Counter[str] = Counter()
         self.n_cases = self.n_noisy = 0
@@ -60,13 +59,11 @@ class Auditor:
         """Measure the engine with each type of cache that it has."""
         offers = self.player.offers
         try:
-            require(offers.architectures, self.facts.architecture, "architecture")
-            for type in self.facts.weight_types:
-                require(offers.weight_types, type, "weight type")
+            offers.require_model(self.facts.architecture, self.facts.weight_types)
         except Unsupported as error:
             raise InvalidArgument(f"the engine does not support {error}") from None
         caches = [each for each in _CACHES if each[0] in (offers.cache_types or [each[0]])]
-        if offers.basic or self._is_server:  # its cache is its own, so expect the usual noise
+        if offers.has_own_cache:  # its cache is its own, so expect the usual noise
             caches = [("f16", False)]
         n_aborts = 0
         for type, flash_attn in caches or [((offers.cache_types or ["f16"])[0], True)]:
@@ -111,11 +108,11 @@ class Auditor:
         """One given list of calls, as it is."""
         self.n_cases += 1
         found = self.judge.search(case.options, lambda ledger: _all_allowed(case, ledger))
-        if found and self.judge.is_real(found, _N_SEEDS):
+        if found and not self.judge.is_noise(found, _N_SEEDS):
             yield self._named(found)
 
     def _measured(self, options: Options) -> Measurement:
-        if self.player.offers.basic or self._is_server:  # shrinking must not tighten its bound
+        if self.player.offers.has_own_cache:  # shrinking must not tighten its bound
             options = Options(**_cache("f16", False))
         if (cache := (options.type_k, options.flash_attn)) not in self.measurements:
             # Flash attention may compute another function, as it does for MSA.
@@ -157,7 +154,7 @@ class Auditor:
         return any(self._n_survived[name] < 3 for name in risks)
 
     def _followed_up(self, found: Violation) -> Iterator[Finding]:
-        if not self.judge.is_real(found, 1):
+        if self.judge.is_noise(found, 1):
             self.n_noisy += 1
             return
         # On a large model every try is slow, and a known defect is not worth many.
@@ -168,7 +165,7 @@ class Auditor:
             self.judge, found, lambda: next(tries) >= most or time.monotonic() > deadline
         )
         finding = self._named(small)
-        if not self.judge.is_real(small, 2 if is_familiar and finding.defect else _N_SEEDS):
+        if self.judge.is_noise(small, 2 if is_familiar and finding.defect else _N_SEEDS):
             self.n_noisy += 1
             return
         parts: list[Step | Options] = [small.case.options, *small.case.calls]
@@ -186,7 +183,7 @@ class Auditor:
         return Finding(violation, plain, self._known_defect(violation))
 
     def _known_defect(self, found: Violation) -> str | None:
-        if self._is_server:  # the calls that have those defects never reach it
+        if self.player.offers.server:  # the calls that have those defects never reach it
             return None
         if not found.case.calls:
             return known.on_opening(self.facts, found.case.options)

@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from refengine.oracle.compare.noise import Reading, is_noise
 from refengine.oracle.formats.protocol import Unsupported
 from refengine.oracle.formats.scenario import CanShift, Decode, Load, Options, Step
 
@@ -19,23 +21,11 @@ from .player import Crash, Player, Row, distance, is_refusal, rows_of
 Symptom = Literal["abort", "refusal", "positions", "logits", "nan"]
 Source = Callable[[Ledger], Iterable[Step]]  # it may look at the ledger between calls
 
-_ABOVE_OWN_NOISE = 4
-
 
 @dataclass(frozen=True)
 class Case:
     options: Options
     calls: tuple[Step, ...]
-
-    def with_other_tokens(self, seed: int, n_vocab: int) -> "Case":
-        def changed(call: Step) -> Step:
-            call = call.model_copy(deep=True)
-            for run in call.batch if isinstance(call, Decode) else ():
-                ids = run.tokens or ()
-                run.tokens = [(id + seed * 7919) % n_vocab if id < n_vocab else id for id in ids]
-            return call
-
-        return Case(self.options, tuple(map(changed, self.calls)))
 
 
 @dataclass(frozen=True)
@@ -80,25 +70,29 @@ class Judge:
         except Unsupported:
             return None
 
-    def is_real(self, violation: Violation, n_seeds: int) -> bool:
+    def is_noise(self, violation: Violation, n_trials: int) -> bool:
         """Noise tips a rounding or a choice for a few tokens, so nearly all others must fail too.
 
         Where nothing can tip, it is enough that the logits are further off than their own noise.
         """
+
+        def reading(found: Violation | None) -> Reading:
+            if not found or not found.history:
+                return Reading(0)
+            return Reading(found.error, self._own_noise(found.history, found))
+
         if not violation.history:
-            return True
-        noise = self._own_noise(violation.history, violation)
-        if violation.error <= _ABOVE_OWN_NOISE * noise:
             return False
-        errors = []
-        for seed in range(2, 2 + n_seeds) if self.can_tip(violation) else ():
-            found = self.again(violation.case.with_other_tokens(seed, self.player.facts.n_vocab))
-            errors.append(found.error if found else 0.0)
-            if found and found.history:
-                noise = max(noise, self._own_noise(found.history, found))
-            if sum(error <= _ABOVE_OWN_NOISE * noise for error in errors) > n_seeds // 5:
-                return False
-        return True
+        seeds = range(2, 2 + n_trials) if self.can_tip(violation) else ()
+        trials = (reading(self.with_other_tokens(violation.case, seed)) for seed in seeds)
+        return is_noise(reading(violation), trials, n_agreeing=n_trials // 5 + 1)
+
+    def with_other_tokens(self, case: Case, seed: int) -> Violation | None:
+        n_vocab, calls = self.player.facts.n_vocab, tuple(map(deepcopy, case.calls))
+        for run in (run for call in calls if isinstance(call, Decode) for run in call.batch):
+            ids = run.tokens or ()
+            run.tokens = [(id + seed * 7919) % n_vocab if id < n_vocab else id for id in ids]
+        return self.again(Case(case.options, calls))
 
     def can_tip(self, violation: Violation) -> bool:
         return violation.symptom == "logits" and self.measured(violation.case.options).can_tip
@@ -160,7 +154,7 @@ class Judge:
         rows: dict[Plain, Row] = {}
         for plain in sorted(plains, key=len, reverse=True):
             if plain not in rows:
-                others = [plain] if self.player.is_plain else plains
+                others = [plain] if self.player.offers.takes_only_prompts else plains
                 ends = {len(other) for other in others if plain[: len(other)] == other}
                 with suppress(Unsupported):
                     found = self.player.recompute(plain, options, ends)
@@ -198,8 +192,8 @@ class _Trial:
         return Violation(symptom, detail, case, tuple(self.made[:n]), tuple(self.risks[:n]), laws)
 
     def _can_shift(self) -> bool:
-        if not self.player.offers_call("can_shift"):
-            return self.player.offers_call("seq_add")
+        if not self.player.offers.has_call("can_shift"):
+            return self.player.offers.has_call("seq_add")
         return bool(self.player.ask(CanShift(op="can_shift")).returns)
 
     def _make(self, call: Step) -> Violation | None:

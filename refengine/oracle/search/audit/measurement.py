@@ -47,7 +47,9 @@ class Measurement:
 
 def learn_traits(player: Player, options: Options) -> Traits:
     player.open(options)
-    starts_anywhere = not player.is_plain and _accepts(player, _decode([0], _START))
+    starts_anywhere = not player.offers.takes_only_prompts and _accepts(
+        player, _decode([0], _START)
+    )
     player.open(options)
     reply = player.ask(_decode([0, 1 % player.facts.n_vocab] * 4, 0))
     if reply.returns:
@@ -55,7 +57,7 @@ def learn_traits(player: Player, options: Options) -> Traits:
     if reply.logits:  # the file's embeddings may be padded beyond the vocabulary
         player.facts.n_vocab = min(player.facts.n_vocab, len(reply.logits[0]))
     is_recurrent = reply.pos_min == [7]
-    if player.offers_call("seq_rm"):
+    if player.offers.has_call("seq_rm"):
         is_recurrent = not _accepts(player, SeqRm(op="seq_rm", seq=0, p0=5))
     # Only a memory with cells has a limit, and going past it with none would be slow.
     has_cells = player.facts.number("attention.head_count") > 0
@@ -103,7 +105,7 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
         ceiling = max(min(ceiling, max(100 * floor, 1000 * moved)), _ABOVE_NOISE * moved)
     elif stored == "quantized" and not period:
         ceiling = math.inf  # it may be so noisy that its translations only seemed to fail
-        if facts.weights == "quantized" and not player.is_plain:
+        if facts.weights == "quantized" and not player.offers.takes_only_prompts:
             # Splits may have the same bits by design, but another cache sets off the noise.
             type = "f16" if options.type_k == "f32" else "f32"
             other = options.model_copy(update={"type_k": type, "type_v": type})

@@ -8,9 +8,11 @@ from itertools import groupby
 import numpy as np
 
 from refengine.errors import Error, InvalidArgument
+from refengine.oracle.compare.verdicts import nmse
+from refengine.oracle.engines.play import spelt_out
 from refengine.oracle.engines.process import Hung, Killed
 from refengine.oracle.formats import protocol
-from refengine.oracle.formats.protocol import Engine, EngineError, Reply, Unsupported
+from refengine.oracle.formats.protocol import Capabilities, Engine, EngineError, Reply, Unsupported
 from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqRm, Step
 
 from .facts import Facts
@@ -29,16 +31,13 @@ class Crash(Exception):
 
 class Player:
     def __init__(self, engine: Engine, facts: Facts) -> None:
-        self.engine, self.facts, self.offers = engine, facts, engine.capabilities()
-        # An engine that cannot shift, such as a server, may take no more than one plain prompt
-        # for each sequence: from position 0, with the logits of its last token.
-        self.is_plain = self.offers.basic or not self.offers_call("seq_add")
+        self.engine, self.facts = engine, facts
         self._pace = math.inf  # the fewest seconds a token that a decode has taken
         self.calls: list[Step] = []  # since the context was opened
 
-    def offers_call(self, op: str) -> bool:
-        listed = self.offers.operations
-        return op == "decode" if listed is None and self.offers.basic else op in (listed or [op])
+    @property
+    def offers(self) -> Capabilities:
+        return self.engine.capabilities()  # a server may know its limits only once a model is open
 
     def most_tokens(self) -> int:
         """In one decode, so that a slow engine is not taken to have hung."""
@@ -53,8 +52,10 @@ class Player:
             if isinstance(error, Hung) and self._pace == math.inf:  # it has never yet decoded
                 raise InvalidArgument(f"opening the model: {error}; raise --timeout") from None
             raise Crash(f"opening the context: {error}", options, []) from None
-        except (EngineError, InvalidArgument) as error:  # a refusal, or an adapter's exception
-            raise Unsupported(str(error).removeprefix("the engine reports: ")) from None
+        except protocol.Reported as error:  # a refusal, or an adapter's exception
+            raise Unsupported(error.mismatch.said or "") from None
+        except (EngineError, InvalidArgument) as error:
+            raise Unsupported(str(error)) from None
 
     def ask(self, call: Step, may_fail: bool = False) -> Reply:
         """A decode's runs must have their tokens and positions.
@@ -64,7 +65,8 @@ class Player:
         self.calls.append(call)
         try:
             start = time.monotonic()
-            reply = self.engine.ask(_request(call) if isinstance(call, Decode) else call)
+            request = spelt_out(call, 0, self.facts.n_vocab) if isinstance(call, Decode) else call
+            reply = self.engine.ask(request)
             for name, ends in ("pos_min", reply.pos_min), ("pos_max", reply.pos_max):
                 if ends and len(ends) != self.options.n_seq_max:
                     raise EngineError(f"its {name} must have {self.options.n_seq_max} positions")
@@ -121,20 +123,6 @@ def plain_calls(plain: Plain, ends: Collection[int]) -> list[Step]:
     return calls
 
 
-def _request(call: Decode) -> protocol.DecodeTokens:
-    tokens = [
-        protocol.BatchToken(
-            id=id,
-            pos=(run.pos or 0) + i,
-            seqs=run.seqs,
-            logits=run.logits == "last" and i == len(run.tokens or ()) - 1,
-        )
-        for run in call.batch
-        for i, id in enumerate(run.tokens or ())
-    ]
-    return protocol.DecodeTokens(tokens=tokens)
-
-
 def is_refusal(call: Step, reply: Reply) -> bool:
     if isinstance(call, Decode):
         return bool(reply.returns)
@@ -152,15 +140,13 @@ def distance(found: Row, expected: Row) -> float:
         if 2 * len(shared) < len(expected):
             return 1.0
         a, b = (np.array([row[id] for id in shared]) for row in (found, expected))
-        spread = max(float(b.var()), 1.0)  # the likeliest may lie far closer than a whole row
+        least = 1  # the likeliest may lie far closer than a whole row
     else:
         a, b = np.asarray(found), np.asarray(expected)
         if a.shape != b.shape:
             return math.inf
         counts = ~(np.isneginf(a) & np.isneginf(b))  # some models rule tokens out
-        a, b = a[counts], b[counts]
-        spread = float(b.var())
+        a, b, least = a[counts], b[counts], 0
     if not (np.isfinite(a).all() and np.isfinite(b).all()):
         return math.inf
-    error = float((a - b).var())
-    return error and (error / spread if spread else math.inf)
+    return nmse(a - a.mean(), b - b.mean(), least)

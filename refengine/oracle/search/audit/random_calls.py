@@ -37,7 +37,7 @@ class RandomCalls:
     ) -> None:
         self.random = random = Random(f"{seed} {index}")
         self.player, self.facts = player, player.facts
-        self.is_plain = player.is_plain
+        self.is_plain = player.offers.takes_only_prompts
         self.n_rounds = random.randint(1, 2 if index < 20 else 5)
         odds = 0.15 if self.facts.is_small else 0.02
         long = max(300, min(self.facts.window + 100, _MOST_CELLS // 4))
@@ -45,7 +45,7 @@ class RandomCalls:
         self.most = long if self.is_long else max(min(40, player.most_tokens() // 3), 4)
         self.options = self._options(traits, cache)
         # A few kinds of call at a time meet each other more often than all at once would.
-        offered = [op for op in _ODDS if op == "failing" or player.offers_call(op)]
+        offered = [op for op in _ODDS if op == "failing" or player.offers.has_call(op)]
         # Each kind takes its turn at being the commonest, so that a short run tries them all.
         self.odds = _ODDS | {(focus := offered[index % len(offered)]): 10}
         chosen = {focus} | {op for op in offered if random.random() < 0.45}
@@ -58,8 +58,8 @@ class RandomCalls:
         ]
 
     def _options(self, traits: Traits, cache: dict[str, Any]) -> Options:
-        random, engine = self.random, self.player.engine
-        most_seqs = 1 if self.player.offers.basic else getattr(engine, "n_seq_max", 3)
+        random, offers = self.random, self.player.offers
+        most_seqs = 1 if offers.basic else offers.server.n_seq_max if offers.server else 3
         n_seq = min(random.choice([1, 2, 2, 2, 3, 3]), most_seqs)
         unified = n_seq > 1 and not self.is_plain and random.random() < 0.5
         n_ctx_seq = 256 * (random.choice([2, 4]) * -(-self.most // 300) if self.is_long else 1)
@@ -135,7 +135,8 @@ class RandomCalls:
         random, ledger = self.random, self.ledger
         most = random.choice([1, 4, 12, 12, self.most, self.most if self.is_long else 4])
         used = max(ledger.n_cells_after(_batch()), ledger.seqs[seq].history.last + 1)
-        n_ctx_seq = min(ledger.n_ctx_seq, getattr(self.player.engine, "n_ctx", _MOST_CELLS))
+        server = self.player.offers.server
+        n_ctx_seq = min(ledger.n_ctx_seq, (server.n_ctx if server else None) or _MOST_CELLS)
         return max(min(random.randint(most // 3, most), (n_ctx_seq - 48 - used) * 2 // 3), 1)
 
     def _run(self, seq: int | list[int], n: int) -> Run:
@@ -196,7 +197,11 @@ class RandomCalls:
             case "seq_cp":
                 target, p1 = random.choice(seqs), random.choice([-1, -1, b])
                 copy = SeqCp(op="seq_cp", seq_src=seq, seq_dst=target, p1=p1)
-                if target == seq or target not in filled or not self.player.offers_call("seq_rm"):
+                if (
+                    target == seq
+                    or target not in filled
+                    or not self.player.offers.has_call("seq_rm")
+                ):
                     return copy
                 self._follow_ups = [copy]
                 return SeqRm(op="seq_rm", seq=target)

@@ -22,7 +22,7 @@ def shrink(judge: Judge, found: Violation, is_spent: Callable[[], bool]) -> Viol
         if not again or again.symptom != found.symptom or again.all_risks - found.all_risks:
             return None
         if judge.can_tip(again):
-            if not judge.again(again.case.with_other_tokens(1, judge.player.facts.n_vocab)):
+            if not judge.with_other_tokens(again.case, 1):
                 return None
         return again
 
