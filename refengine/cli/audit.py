@@ -72,11 +72,10 @@ def audit(
                 documents.save(findings.as_scenario(finding, facts), path)
             flags = target.flags() + ["--strict"] * (strict or bool(finding.defect))
             rerun = shlex.join(["refengine", "audit", str(path), *flags])
-            found = finding.violation
             rows.append(
-                {"law": finding.law, "symptom": found.symptom, "detail": found.detail}
+                {"law": finding.law, "symptom": finding.symptom, "detail": finding.detail}
                 | {"defect": finding.defect, "fails": strict or not finding.defect}
-                | {"calls": [findings.call_text(call, facts.n_vocab) for call in found.made]}
+                | {"calls": [findings.call_text(call, facts.n_vocab) for call in finding.made]}
                 | {"file": str(path), "rerun": rerun}
             )
             if not as_json:

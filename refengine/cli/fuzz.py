@@ -56,8 +56,12 @@ def fuzz(
         if defects:
             say(f"setting aside its known defects: {', '.join(sorted(defects))}")
         fuzzer = Fuzzer(engine, defects, kinds, exact_layout, untried)
-        limits = end - time.monotonic(), operations or math.inf
-        for found in fuzzer.search(seed, *limits, lambda: bar.update(fuzzer.n_operations - bar.n)):
+        for found in fuzzer.search(
+            seed,
+            seconds=end - time.monotonic(),
+            most=operations or math.inf,
+            on_case=lambda: bar.update(fuzzer.n_spent - bar.n),
+        ):
             needed = [word for name in fuzzer.needed_by(found) for word in ("--quirk", name)]
             found.scenario.about = f"Found by fuzzing with seed {seed}: {found.detail}"
             out.mkdir(parents=True, exist_ok=True)
@@ -84,13 +88,13 @@ def fuzz(
     if not fuzzer:
         raise click.UsageError(too_slow)
     set_aside = sorted(fuzzer.known - {finding["defect"] for finding in findings})
-    totals = {"operations": fuzzer.n_operations, "scenarios": fuzzer.n_scenarios}
+    totals = {"operations": fuzzer.n_spent, "scenarios": fuzzer.n_scenarios}
     totals["put down to noise"] = fuzzer.n_noisy
     if as_json:
         show(json.dumps(totals | {"known": set_aside, "findings": findings}, indent=2) + "\n")
     else:
         report(", ".join(f"{n} {what}" for what, n in (totals | {"found": len(findings)}).items()))
-    if not fuzzer.n_operations and not findings:
+    if not fuzzer.n_spent and not findings:
         idle = "nothing was checked: the engine supported no scenario"
         raise click.UsageError(idle if fuzzer.n_scenarios else too_slow)
     return int(bool(findings))

@@ -154,7 +154,7 @@ def test_the_examples_of_old_differences_exist():
 
 
 def test_old_differences_ask_only_for_facts_that_exist():
-    checks = checks_of("cache/s*-unified.json", "kernels/rope.json")
+    checks = checks_of("cache/s*.json", "kernels/rope.json")
     known = {"unless"}
     for golden in (check.golden for check in checks):
         for index, step in enumerate(getattr(golden, "steps", [None])):

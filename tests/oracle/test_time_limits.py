@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import pytest
-from hypothesis import strategies
 
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.process import Hung, OutOfTime, ProcessEngine, time_limit
@@ -91,7 +90,7 @@ class ShortOfTime(OurEngine):
 
 def test_fuzz_keeps_a_finding_that_it_had_no_time_to_shrink():
     fuzzer = Fuzzer(ShortOfTime(), ["seq-div-reversed"], ["llama"], False)
-    fuzzer._scenarios = strategies.just(goldens.load_scenario("cache/context-shift"))
+    fuzzer.draw = lambda _: goldens.load_scenario("cache/context-shift")
     (found,) = fuzzer.search(0, 600, 100, lambda: None)
     assert "NMSE nan" in found.detail and found.defect is None and fuzzer.needed_by(found) == []
 
@@ -102,7 +101,7 @@ def test_a_defect_that_there_was_no_time_to_ask_about_is_no_finding():
     found, untried = defects_of(engine, seconds=0)
     assert not found and defect in untried
     fuzzer = Fuzzer(engine, [], ["llama"], False, untried)
-    fuzzer._scenarios = strategies.just(goldens.load_scenario(f"defects/{defect}"))
+    fuzzer.draw = lambda _: goldens.load_scenario(f"defects/{defect}")
     assert list(fuzzer.search(0, 600, 50, lambda: None)) == [] and fuzzer.known == {defect}
 
 

@@ -67,7 +67,7 @@ def test_random_scripts_away_from_the_defects(pinned, seed, unified):
 def test_random_scripts_on_every_kind_of_memory(pinned, kind):
     fuzzer = Fuzzer(pinned, QUIRKS, [kind], exact_layout=True)
     assert list(fuzzer.search(0, math.inf, 600, lambda: None)) == []
-    assert fuzzer.n_operations >= 600
+    assert fuzzer.n_spent >= 600
 
 
 @pytest.mark.parametrize("seq", [None, 0])

@@ -27,9 +27,11 @@ def answer(request: requests.TextRequest) -> Reply:
 
 def _apply_template(request: requests.ApplyTemplate) -> Reply:
     template = Template(request.template, bos_token=request.bos_token, eos_token=request.eos_token)
-    inputs = request.messages, request.tools, request.add_generation_prompt, request.arguments
     try:
-        return Reply(text=template.render(*inputs))
+        text = template.render(
+            request.messages, request.tools, request.add_generation_prompt, request.arguments
+        )
+        return Reply(text=text)
     except Refused as refusal:
         return Reply(raised=str(refusal))
 

@@ -1,10 +1,10 @@
 """Looking for divergences that no golden holds.
 
-audit/          laws that any right cache obeys, on any model
+loop.py         the search, over a case.py that shrinker.py makes simpler
+fuzz.py         that search against our engine, on random_scenarios.py
+audit/          that search against laws that any right cache obeys, on any model
 diff.py         the first step, layer and tensor at which two engines differ
 traces.py       pairing their tensors
 any_model.py    a model that only they can run
 kernel_diff.py  the values in which a kernel's result differs
-fuzz.py         random scenarios, shrunk when they fail
-strategies.py   what the fuzzer draws them from
 """

@@ -3,15 +3,14 @@
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
+from random import Random
 from typing import Any
 
-import hypothesis
-
-from refengine.errors import InvalidArgument
+from refengine.errors import Error, InvalidArgument
 from refengine.models.model import Model
 from refengine.oracle.compare import scenario_verdicts, suite
 from refengine.oracle.compare.noise import Reading, is_noise
@@ -23,21 +22,29 @@ from refengine.oracle.formats import goldens
 from refengine.oracle.formats.mismatch import Mismatch, Wrong
 from refengine.oracle.formats.protocol import Engine, EngineError, Reply
 from refengine.oracle.formats.scenario import Answer, Scenario, numbers
+from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 from refengine.quirks.names import FAILED_LOAD_RESIDUE, LOST_WINDOW, QUIRKS
 
-from .strategies import OPERATIONS, scenarios
-
-_SECONDS_TO_SHRINK = 25
+from .case import Case
+from .loop import Search
+from .random_scenarios import OPERATIONS, random_scenario
 
 
 @dataclass(frozen=True)
 class Finding:
     scenario: Scenario  # it ends with the step that diverges
     mismatch: Mismatch
-    defect: str | None = None  # the known defect that explains it
-    # What the engine answered, so that a finding can be explained after the time is up.
-    transcript: Transcript | None = field(default=None, compare=False, repr=False)
+    transcript: Transcript  # so that it can be explained after the time is up
+    defect: str | None = None
+
+    @property
+    def case(self) -> Case:
+        return Case.of(self.scenario, self.transcript.model.n_vocab)
+
+    @property
+    def symptom(self) -> str:
+        return self.mismatch.manner
 
     @property
     def detail(self) -> str:
@@ -64,15 +71,10 @@ def defects_of(engine: Engine, seconds: float = math.inf) -> tuple[set[str], set
     return found, untried - found
 
 
-class _Stop(BaseException):
-    """Not an Exception, which Hypothesis would take for a failure."""
+class Fuzzer(Search[Finding]):
+    n_trials = 2, 0  # of other weights. Each simpler case has had them already
+    overtime = 0
 
-
-class _Diverged(Exception):
-    pass
-
-
-class Fuzzer:
     def __init__(
         self,
         engine: Engine,
@@ -85,124 +87,84 @@ class Fuzzer:
 
         `untried` ones join them if the search meets them.
         """
-        self.untried, self._deadline = set(untried), math.inf
-        self.engine, self.known, self.exact_layout = engine, set(known), exact_layout
-        self.n_operations = self.n_scenarios = self.n_noisy = 0
+        super().__init__()
+        self.engine, self.exact_layout = engine, exact_layout
+        self.known, self.untried, self.n_scenarios = set(known), set(untried), 0
         offers = engine.capabilities()
 
         def offered(names: Iterable[str], listed: list[str] | None) -> list[str]:
             return [name for name in names if listed is None or name.split("+")[0] in listed]
 
-        choices = (
-            offered(kinds or VARIANTS, offers.architectures),
-            offered(OPERATIONS, offers.operations),
-            offered(["f32"] * 5 + ["q8_0"], offers.cache_types),
-        )
-        if not all(choices):
+        self._kinds = offered(kinds or VARIANTS, offers.architectures)
+        self._operations = offered(OPERATIONS, offers.operations)
+        self._types = offered(["f32"] * 5 + ["q8_0"], offers.cache_types)
+        if not (self._kinds and self._operations and self._types):
             raise InvalidArgument("the engine supports no model, operation or cache that we make")
-        self._scenarios = scenarios(*choices)
+        self.simplifications.append(self._on_the_first_model)
 
-    def search(
-        self, seed: int, seconds: float, most_operations: float, on_progress: Callable[[], object]
-    ) -> Iterator[Finding]:
-        """A known defect is set aside once found. Anything else would only be found again."""
-        deadline = self._deadline = time.monotonic() + seconds
+    def draw(self, random: Random) -> Scenario:
+        return random_scenario(random, self._kinds, self._operations, self._types)
 
-        def is_spent() -> bool:
-            on_progress()
-            return time.monotonic() > deadline or self.n_operations >= most_operations
+    def attempt(self, random: Random, index: int) -> Finding | None:
+        return self._compare(self.draw(random), self.known)
 
-        round = 0
-        while not is_spent():
-            round += 1
-            if found := self._round(f"{seed} {round}", is_spent):
-                defect = self._explain(found)
-                if met := self._untried_behind(found, defect):
-                    self.known, self.untried = self.known | met, self.untried - met
-                    continue
-                yield replace(found, defect=defect)
-                if defect is None:
-                    return
-                self.known.add(defect)
+    def retry(self, case: Case, found: Finding) -> Finding | None:
+        with suppress(ValueError, Error):  # a load has lost its save, or we refuse a call
+            return self._divergence(case.scenario(), self.known)
+        return None
+
+    def is_noise(self, found: Finding, n_trials: int) -> bool:
+        return self._is_noise(found, self.known, n_trials)
+
+    def named(self, found: Finding) -> Finding:
+        fitting = (
+            name for name in QUIRKS if name not in self.known and self._is_due_to({name}, found)
+        )
+        return replace(found, defect=next(fitting, None))
+
+    def set_aside(self, found: Finding) -> bool:
+        """A known defect is reproduced from now on. Anything else would only be found again."""
+        met = {found.defect} if found.defect else set()
+        if not met and self.untried and self._is_due_to(self.untried, found):
+            met = set(self.untried)
+            for name in sorted(met):
+                if self._is_due_to(met - {name}, found):
+                    met.remove(name)
+        is_news = not met & self.untried
+        self.known, self.untried, self.is_over = self.known | met, self.untried - met, not met
+        return is_news
 
     def needed_by(self, found: Finding) -> list[str]:
         """The known defects that a finding passes through on its way."""
 
-        def detail(quirks: set[str]) -> str | None:
+        def is_needed(name: str) -> bool:
             with suppress(OutOfTime):
-                again = self._compare(found.scenario, quirks, found.transcript)
-                return again.detail if again else None
-            return None  # it may be needed, and naming it does no harm
+                again = self._compare(found.scenario, known - {name}, found.transcript)
+                return not again or again.detail != found.detail
+            return True  # it may be, and naming it does no harm
 
-        return [name for name in sorted(self.known) if detail(self.known - {name}) != found.detail]
+        known = self.known - {found.defect}
+        return list(filter(is_needed, sorted(known)))
 
-    def _round(self, seed: str, is_spent: Callable[[], bool]) -> Finding | None:
-        findings: list[tuple[float, Finding]] = []
-
-        @hypothesis.seed(seed)
-        @hypothesis.settings(
-            max_examples=300,
-            deadline=None,
-            database=None,
-            derandomize=False,
-            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-            suppress_health_check=list(hypothesis.HealthCheck),
-            verbosity=hypothesis.Verbosity.quiet,
-            report_multiple_bugs=False,
-        )
-        @hypothesis.given(self._scenarios)
-        def agree(scenario: Scenario) -> None:
-            end = min(findings[0][0] + _SECONDS_TO_SHRINK, self._deadline) if findings else None
-            if time.monotonic() > end if end else is_spent():
-                raise _Stop
-            if found := self.divergence(scenario, self.known):
-                findings.append((time.monotonic(), found))
-                raise _Diverged
-
-        # Flaky means that the engine varies.
-        with suppress(_Stop, _Diverged, OutOfTime, hypothesis.errors.Flaky):
-            agree()
-        shortest = min(reversed(findings), key=lambda f: len(f[1].scenario.steps), default=None)
-        return shortest and self._without_spare_steps(shortest[1])
-
-    def _without_spare_steps(self, found: Finding) -> Finding:
-        """Hypothesis may have run out of time, and it keeps the least length that it drew."""
-        for i in reversed(range(len(found.scenario.steps) - 1)):
-            fields = found.scenario.model_dump(exclude_unset=True)
-            # The errors mean that a load has lost its save, or that step i is gone.
-            with suppress(ValueError, IndexError, OutOfTime):
-                del fields["steps"][i]
-                found = self.divergence(Scenario.model_validate(fields), self.known) or found
-        return found
-
-    def _explain(self, found: Finding) -> str | None:
-        candidates = (name for name in QUIRKS if name not in self.known)
-        return next((name for name in candidates if self._is_due_to({name}, found)), None)
-
-    def _untried_behind(self, found: Finding, defect: str | None) -> set[str]:
-        if defect or not self.untried or not self._is_due_to(self.untried, found):
-            return self.untried & {defect}
-        needed = set(self.untried)
-        for name in sorted(needed):
-            if self._is_due_to(needed - {name}, found):
-                needed.remove(name)
-        return needed
+    def _on_the_first_model(self, case: Case) -> Iterator[Case]:
+        variant = VARIANTS[self._kinds[0]]
+        if case.options.type_k != "f32":
+            variant = variant.for_a_rounded_cache()
+        if (model := TinyModel(**variant.recipe())) != case.model:
+            yield replace(case, model=model)
 
     def _is_due_to(self, defects: set[str], found: Finding) -> bool:
         with suppress(OutOfTime):
-            return not self.divergence(found.scenario, self.known | defects, found.transcript)
+            return not self._divergence(found.scenario, self.known | defects, found.transcript)
         return False
 
-    def divergence(
-        self, scenario: Scenario, quirks: set[str], transcript: Transcript | None = None
+    def _divergence(
+        self, scenario: Scenario, quirks: set[str], played: Transcript | None = None
     ) -> Finding | None:
-        found = self._compare(scenario, quirks, transcript)
-        if found and self._is_noise(found, quirks):
-            self.n_noisy += 1
-            return None
-        return found
+        found = self._compare(scenario, quirks, played)
+        return None if found and self._is_noise(found, quirks, self.n_trials[0]) else found
 
-    def _is_noise(self, found: Finding, quirks: set[str]) -> bool:
+    def _is_noise(self, found: Finding, quirks: set[str], n_trials: int) -> bool:
         """Noise can tip a coarse rounding or a choice, and a tie can go either way."""
         model = found.scenario.model
         can_tip = model.chooses() or found.scenario.context.type_k != "f32"
@@ -214,7 +176,7 @@ class Fuzzer:
             again = self._compare(found.scenario.model_copy(update={"model": other}), quirks)
             return Reading(math.inf if again else 0)
 
-        return is_noise(Reading(math.inf), map(with_other_weights, (1, 2)))
+        return is_noise(Reading(math.inf), map(with_other_weights, range(1, 1 + n_trials)))
 
     def _compare(
         self, scenario: Scenario, quirks: set[str], played: Transcript | None = None
@@ -222,7 +184,7 @@ class Fuzzer:
         if not played:
             played = Transcript(scenario, self.engine, scenario.model.load()[0])
             self.n_scenarios += 1
-            self.n_operations += len(played.steps)
+            self.n_spent += len(played.steps)
         expected = list(_while_it_can_be_told(scenario, played.model, played.steps, quirks))
         comparison = played.judge(expected, quirks)
         mismatch = comparison.behaviour or (comparison.layout if self.exact_layout else None)
@@ -233,7 +195,7 @@ class Fuzzer:
         if not mismatch:
             return None
         steps = scenario.steps[: max(mismatch.step, 0) + 1]
-        return Finding(scenario.model_copy(update={"steps": steps}), mismatch, transcript=played)
+        return Finding(scenario.model_copy(update={"steps": steps}), mismatch, played)
 
 
 def _while_it_can_be_told(

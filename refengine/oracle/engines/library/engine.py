@@ -92,8 +92,9 @@ class LibraryEngine:
             with suppress(ModelError):  # of an architecture that we lack, we see only tensors
                 self.layout = read_layout(file)
         self.watcher = Watcher(self.binding, self.layout)
-        settings = request.context, request.n_threads, self.watcher if self.launch.watch else None
-        self.session = Session(self.binding, self._weights(Path(request.model)), *settings)
+        weights = self._weights(Path(request.model))
+        watcher = self.watcher if self.launch.watch else None
+        self.session = Session(self.binding, weights, request.context, request.n_threads, watcher)
         return {}
 
     def _weights(self, path: Path) -> Weights:

@@ -39,8 +39,8 @@ def _build(case: cases.Case, graph: "_Graph") -> list[Any]:
         case cases.Copy():
             source = graph.tensor(case.source.type, [case.source.size], graph.inputs["source"])
             target = graph.tensor(case.target.type, [case.target.size], graph.inputs["target"])
-            views = graph.view(source, case.source), graph.view(target, case.target)
-            return [c.ggml_cpy(ctx, *views), target]
+            copy = c.ggml_cpy(ctx, graph.view(source, case.source), graph.view(target, case.target))
+            return [copy, target]
         case cases.Matmul():
             weights = graph.repacked(case) if case.repacked else operand("weights", case.type)
             return [c.ggml_mul_mat(ctx, weights, operand("x"))]
@@ -49,10 +49,22 @@ def _build(case: cases.Case, graph: "_Graph") -> list[Any]:
             factors = graph.ffi.NULL
             if case.freq_factors:
                 factors = graph.tensor("f32", [case.n_rot // 2], np.array(case.freq_factors, "f4"))
-            shape = case.n_rot, _NEOX if case.neox else 0, case.yarn_context or 4096
-            yarn = float(case.yarn_context > 0), case.attn_factor, 32.0, 1.0
-            scaling = case.freq_base, case.freq_scale, *yarn
-            return [c.ggml_rope_ext(ctx, operand("x"), positions, factors, *shape, *scaling)]
+            rotated = c.ggml_rope_ext(
+                ctx,
+                operand("x"),
+                positions,
+                factors,
+                case.n_rot,
+                _NEOX if case.neox else 0,
+                case.yarn_context or 4096,
+                case.freq_base,
+                case.freq_scale,
+                float(case.yarn_context > 0),  # ext_factor
+                case.attn_factor,
+                32.0,  # beta_fast
+                1.0,  # beta_slow
+            )
+            return [rotated]
         case cases.Attend():
             n_tokens, n_cells = case.q.shape[0], case.k.shape[1]
             n_rows = n_tokens + -n_tokens % 64  # older builds want the mask padded

@@ -53,10 +53,10 @@ class LibraryText:
 
     def _tokenize(self, request: requests.Tokenize) -> list[int]:
         vocab, text = self._vocab(request.model), request.text.encode()
-        flags = request.add_special, request.parse_special
-        n = abs(self.c.llama_tokenize(vocab, text, len(text), self.ffi.NULL, 0, *flags))
+        adds, parses = request.add_special, request.parse_special
+        n = abs(self.c.llama_tokenize(vocab, text, len(text), self.ffi.NULL, 0, adds, parses))
         tokens = self.ffi.new("llama_token[]", n)
-        self.c.llama_tokenize(vocab, text, len(text), tokens, n, *flags)
+        self.c.llama_tokenize(vocab, text, len(text), tokens, n, adds, parses)
         return list(tokens)
 
     def _piece(self, vocab: Any, id: int, special: bool) -> bytes:

@@ -1,61 +1,49 @@
-"""The search as a whole: measure, generate, judge, shrink and name."""
+"""The search for a broken law, after measuring the engine."""
 
 import math
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import replace
 from random import Random
 from typing import Any
 
 from refengine.errors import InvalidArgument
 from refengine.oracle.formats.protocol import Engine, Unsupported
 from refengine.oracle.formats.scenario import Decode, Options, Step
+from refengine.oracle.search.case import Case, sequences_of
+from refengine.oracle.search.loop import Search
 
 from . import known
 from .facts import Facts
-from .history import Plain
-from .judge import Case, Judge, Violation
-from .laws import law_broken
-from .ledger import Ledger, Traits, sequences_of
-from .measurement import Measurement, in_pieces, learn_traits, measure, prompt
+from .judge import Judge, Violation
+from .laws import allows
+from .ledger import Ledger
+from .measurement import Measurement, in_pieces, learn_facts, measure, prompt
 from .player import Crash, Player
 from .random_calls import RandomCalls
-from .shrinker import shrink
 
 # llama.cpp has a path for each. The first has the least noise, and gets half of the cases.
 _CACHES = ("f32", False), ("f16", True), ("q8_0", True)
-_SECONDS_TO_SHRINK = 30
-_N_SEEDS = 7  # of other tokens, on which wrong logits must be wrong too
 
 
-@dataclass(frozen=True)
-class Finding:
-    violation: Violation
-    plain: Plain | None  # the recomputation that its logits should have equalled
-    defect: str | None  # the known defect that it is
+class Auditor(Search[Violation]):
+    n_trials = 1, 7  # of other tokens, on which wrong logits must be wrong too
+    overtime = math.inf
 
-    @property
-    def law(self) -> str | None:
-        """None if the engine aborted before any call."""
-        return law_broken(self.violation.laws) if self.violation.case.calls else None
-
-
-class Auditor:
     def __init__(self, engine: Engine, facts: Facts) -> None:
+        super().__init__()
         self.player, self.facts = Player(engine, facts), facts
         self.measurements: dict[tuple[str, bool], Measurement] = {}
         self.unsupported: Counter[str] = Counter()
-        self.n_cases = self.n_noisy = 0
-        self.judge = Judge(self.player, Traits(), self._measured)
+        self.n_cases = 0
+        self.judge = Judge(self.player, self._measured)
         # What has been found is kept away from, so that it hides nothing behind it.
         self._defects: set[str] = set()
         self._n_survived: Counter[str] = Counter()  # cases that could have met each, and passed
         self._avoided: list[frozenset[str]] = []
 
-    def prepare(self) -> Iterator[Finding]:
+    def prepare(self) -> Iterator[Violation]:
         """Measure the engine with each type of cache that it has."""
         offers = self.player.offers
         try:
@@ -70,46 +58,34 @@ class Auditor:
             options = Options(**_cache(type, flash_attn))
             try:
                 if not self.measurements:
-                    self.judge.traits = learn_traits(self.player, options)
+                    learn_facts(self.player, options)
                 measured = self._measured(options)
             except Unsupported as error:
                 self.unsupported[f"{type} cache: {error}"] += 1
             except Crash as crash:
-                case = Case(crash.options, tuple(crash.calls))
+                case = crash.case
                 unrepeated = Violation("abort", crash.detail, case, case.calls, (), frozenset())
                 n_aborts += 1
-                yield self._named(self.judge.again(case) or unrepeated)
+                yield self.named(self.judge.again(case) or unrepeated)
             else:
                 if measured.noise > measured.bound:  # more than noise can be, so it is a fault
                     calls = in_pieces(prompt(Random(0), self.facts.n_vocab))
                     if found := self.judge.again(Case(options, (*calls,))):
-                        yield from self._followed_up(found)
-            if frozenset() in self._avoided:
+                        yield from self.followed_up(found)
+            if self.is_over:
                 return
         if not self.measurements and not n_aborts:
             raise InvalidArgument(f"the engine cannot run it: {next(iter(self.unsupported))}")
-
-    def search(
-        self, seed: int, seconds: float, most_cases: float, on_case: Callable[[], object]
-    ) -> Iterator[Finding]:
-        deadline = time.monotonic() + seconds
         telling = [cache for cache, measured in self.measurements.items() if measured.can_tell]
-        caches = telling or list(self.measurements)[:1]  # a violation can show all the same
-        for index in count() if caches else ():
-            if time.monotonic() > deadline or index >= most_cases or frozenset() in self._avoided:
-                return
-            cache = _cache(*caches[0 if index % 2 == 0 else index // 2 % len(caches)])
-            drawn = RandomCalls(self.player, self.judge.traits, cache, seed, index)
-            if violation := self._try(drawn):
-                yield from self._followed_up(violation)
-            on_case()
+        self._caches = telling or list(self.measurements)[:1]  # a violation can show all the same
+        self.is_over = not self._caches
 
-    def replay(self, case: Case) -> Iterator[Finding]:
+    def replay(self, case: Case) -> Iterator[Violation]:
         """One given list of calls, as it is."""
         self.n_cases += 1
         found = self.judge.search(case.options, lambda ledger: _all_allowed(case, ledger))
-        if found and not self.judge.is_noise(found, _N_SEEDS):
-            yield self._named(found)
+        if found and not self.is_noise(found, self.n_trials[-1]):
+            yield self.named(found)
 
     def _measured(self, options: Options) -> Measurement:
         if self.player.offers.has_own_cache:  # shrinking must not tighten its bound
@@ -118,10 +94,13 @@ class Auditor:
             # Flash attention may compute another function, as it does for MSA.
             alike = (each for (_, fa), each in self.measurements.items() if fa == cache[1])
             period, plain = next((each.period for each in alike), None), Options(**_cache(*cache))
-            self.measurements[cache] = measure(self.player, self.judge.traits, plain, period)
+            self.measurements[cache] = measure(self.player, plain, period)
         return self.measurements[cache]
 
-    def _try(self, drawn: RandomCalls) -> Violation | None:
+    def attempt(self, random: Random, index: int) -> Violation | None:
+        self.n_spent += 1
+        type, flash_attn = self._caches[0 if index % 2 == 0 else index // 2 % len(self._caches)]
+        drawn = RandomCalls(self.player, _cache(type, flash_attn), random, index)
         seen, risks = set(_features_of(drawn.options)), set[str]()
         aborts = known.on_opening(self.facts, drawn.options) in self._defects
         if aborts or any(features <= seen for features in self._avoided):
@@ -153,34 +132,33 @@ class Auditor:
     def _likely(self, risks: Iterable[str]) -> bool:
         return any(self._n_survived[name] < 3 for name in risks)
 
-    def _followed_up(self, found: Violation) -> Iterator[Finding]:
-        if self.judge.is_noise(found, 1):
-            self.n_noisy += 1
-            return
-        # On a large model every try is slow, and a known defect is not worth many.
-        is_familiar = not self.facts.is_small and self._known_defect(found)
-        tries, deadline = count(), time.monotonic() + _SECONDS_TO_SHRINK
-        most = 8 if is_familiar else math.inf
-        small = shrink(
-            self.judge, found, lambda: next(tries) >= most or time.monotonic() > deadline
-        )
-        finding = self._named(small)
-        if self.judge.is_noise(small, 2 if is_familiar and finding.defect else _N_SEEDS):
-            self.n_noisy += 1
-            return
-        parts: list[Step | Options] = [small.case.options, *small.case.calls]
-        features = frozenset[str]().union(*map(_features_of, parts))
-        if finding.defect:
-            self._defects.add(finding.defect)
-        # With no feature at all even a plain recomputation is in doubt, and the search ends.
-        if not finding.defect or not features:
-            self._avoided.append(features)
-        yield finding
+    def retry(self, case: Case, found: Violation) -> Violation | None:
+        again = self.judge.again(case)
+        # A simpler case must not wander into a known defect, nor into a tipped rounding.
+        if not again or again.all_risks - found.all_risks:
+            return None
+        if self.judge.can_tip(again) and not self.judge.with_other_tokens(again.case, 1):
+            return None
+        return again
 
-    def _named(self, violation: Violation) -> Finding:
-        history, options = violation.history, violation.case.options
-        plain = self.judge.plain(history, options) if history else None
-        return Finding(violation, plain, self._known_defect(violation))
+    def is_noise(self, found: Violation, n_trials: int) -> bool:
+        return self.judge.is_noise(found, n_trials)
+
+    def is_familiar(self, found: Violation) -> bool:
+        """On a large model every try is slow, and a known defect is not worth many."""
+        return not self.facts.is_small and bool(self._known_defect(found))
+
+    def named(self, found: Violation) -> Violation:
+        return replace(found, defect=self._known_defect(found))
+
+    def set_aside(self, found: Violation) -> bool:
+        features = _features_of(found.case.options).union(*map(_features_of, found.case.calls))
+        if found.defect:
+            self._defects.add(found.defect)
+        else:
+            self._avoided.append(features)
+        self.is_over = not features  # even a plain recomputation is then in doubt
+        return True
 
     def _known_defect(self, found: Violation) -> str | None:
         if self.player.offers.server:  # the calls that have those defects never reach it
@@ -215,12 +193,12 @@ def _features_of(part: Step | Options) -> frozenset[str]:
         return frozenset(features | {part.op})
     features |= {"shared tokens" for run in part.batch if len(run.seqs) > 1}
     features |= {"own positions" for run in part.batch if run.pos is not None}
-    features |= {"long runs" for run in part.batch if len(run.tokens or ()) > 64}
+    features |= {"long runs" for run in part.batch if run.length > 64}
     return frozenset(features)
 
 
 def _all_allowed(case: Case, ledger: Ledger) -> Iterator[Step]:
     for i, call in enumerate(case.calls):
-        if not ledger.allows(call):
+        if not allows(ledger, call):
             raise InvalidArgument(f"step {i}: no law says what this {call.op} must do")
         yield call

@@ -1,4 +1,4 @@
-"""The little that an audit reads from the model's file. It knows no architecture."""
+"""The little that an audit knows of the model. It knows no architecture."""
 
 import math
 from pathlib import Path
@@ -35,6 +35,10 @@ class Facts:
         self.weight_types = sorted(file.types() & FORMATS.keys())
         self.window = self.number("attention.sliding_window")
         self.block_size = self.number("attention.indexer.block_size")
+        self.fills_up = self.number("attention.head_count") > 0  # only cells can run out
+        # These are learnt by trying the model.
+        self.is_recurrent = False  # or otherwise unable to lose a tail
+        self.starts_anywhere = False  # and not only at position 0
 
     def number(self, key: str) -> int:
         """0 if the file lacks it. Of a value for each layer, the largest."""

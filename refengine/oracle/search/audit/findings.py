@@ -2,12 +2,11 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from refengine.errors import InvalidArgument
 from refengine.oracle.formats.scenario import (
-    CanShift,
     Decode,
     Load,
     Options,
@@ -17,30 +16,29 @@ from refengine.oracle.formats.scenario import (
     Step,
     arguments,
 )
+from refengine.oracle.search.case import Case
 from refengine.oracle.tiny.model import TinyModel
 
 from . import known
-from .auditor import Finding
 from .facts import Facts
-from .judge import Case
+from .judge import Violation
 from .laws import LAWS
 from .player import plain_calls
 
 
-def headline(finding: Finding) -> str:
-    if finding.defect:
-        return f"known defect {finding.defect}: {known.DEFECTS[finding.defect].meaning}"
-    if finding.violation.symptom == "abort" or not finding.law:
+def headline(found: Violation) -> str:
+    if found.defect:
+        return f"known defect {found.defect}: {known.DEFECTS[found.defect].meaning}"
+    if found.symptom == "abort" or not found.law:
         return "the engine aborted"
-    return f"broken: {LAWS[finding.law]}"
+    return f"broken: {LAWS[found.law]}"
 
 
-def lines(finding: Finding, n_vocab: int) -> Iterator[str]:
-    found = finding.violation
+def lines(found: Violation, n_vocab: int) -> Iterator[str]:
     yield f"context: {_options(found.case.options)}"
     yield from (f"  {call_text(call, n_vocab)}" for call in found.made)
     yield found.detail
-    if plain := finding.plain:
+    if plain := found.plain:
         yield "they should equal those of a new context with one sequence, after"
         yield from (f"  {call_text(call, n_vocab)}" for call in plain_calls(plain, [len(plain)]))
 
@@ -59,7 +57,7 @@ def call_text(call: Step, n_vocab: int) -> str:
 
 
 def _run(run: Run, n_vocab: int) -> str:
-    n, first = len(run.tokens or ()), run.pos or 0
+    n, first = run.length, run.pos or 0
     where = f"{first}-{first + n - 1}" if n > 1 else str(first)
     note = ", an id out of range" * (max(run.tokens or [0]) >= n_vocab)
     return f"sequence {'+'.join(map(str, run.seqs))} at {where}{note}"
@@ -71,23 +69,17 @@ def _options(options: Options) -> str:
     return ", ".join(f"{name} {str(value).lower()}" for name, value in shown.items())
 
 
-def as_scenario(finding: Finding, facts: Facts) -> Scenario:
-    found = finding.violation
-    steps = [type(call)(**call.model_dump(exclude={"expect"})) for call in found.made]
-    return Scenario(
-        format="refengine-scenario",
-        version=1,
-        about=f"{headline(finding)}. {found.detail}",
-        model=TinyModel(architecture=facts.architecture, file=str(facts.path)),
-        context=Options(**found.case.options.model_dump()),
-        steps=steps or [CanShift(op="can_shift")],  # it aborted on opening
+def as_scenario(found: Violation, facts: Facts) -> Scenario:
+    model = TinyModel(architecture=facts.architecture, file=str(facts.path))
+    return Case(found.case.options, found.made, model).scenario(
+        f"{headline(found)}. {found.detail}"
     )
 
 
-def file_name(finding: Finding, facts: Facts) -> str:
-    digest = hashlib.sha256(repr((facts.path, finding.violation.case)).encode()).hexdigest()
-    kind = "abort" if finding.violation.symptom == "abort" else finding.law
-    return f"{finding.defect or kind}-{digest[:8]}.json"
+def file_name(found: Violation, facts: Facts) -> str:
+    digest = hashlib.sha256(repr((facts.path, found.case)).encode()).hexdigest()
+    kind = "abort" if found.symptom == "abort" else found.law
+    return f"{found.defect or kind}-{digest[:8]}.json"
 
 
 def model_of(scenario: Scenario) -> Path:
@@ -95,21 +87,12 @@ def model_of(scenario: Scenario) -> Path:
 
 
 def case_of(scenario: Scenario, facts: Facts) -> Case:
-    calls: list[Step] = []
-    for index, step in enumerate(scenario.steps):
-        if isinstance(step, Decode):
-            runs = [
-                Run(seq=run.seq, tokens=ids, pos=run.pos, logits=_outputs(run))
-                for i, run in enumerate(step.batch)
-                if (ids := run.ids(index, i, facts.n_vocab))
-            ]
-            if not runs or any(min([*run.seqs, *(run.tokens or ())]) < 0 for run in runs):
+    case = Case.of(scenario, facts.n_vocab)
+    for index, call in enumerate(case.calls):
+        if isinstance(call, Decode):
+            ids = [id for run in call.batch for id in (*run.seqs, *(run.tokens or ()))]
+            if min(ids, default=-1) < 0:
                 raise InvalidArgument(f"step {index}: no law says what this decode must do")
-            calls.append(Decode(op="decode", batch=runs))
-        elif not isinstance(step, CanShift):
-            calls.append(step.model_copy(update={"expect": None}))
-    return Case(scenario.context, tuple(calls))
-
-
-def _outputs(run: Run) -> Literal["last", "none"]:
-    return "none" if run.logits == "none" else "last"
+            for run in call.batch:
+                run.logits = "none" if run.logits == "none" else "last"
+    return replace(case, calls=tuple(call for call in case.calls if call.op != "can_shift"))

@@ -11,21 +11,17 @@ from typing import Literal, NamedTuple
 from refengine.oracle.compare.noise import Reading, is_noise
 from refengine.oracle.formats.protocol import Unsupported
 from refengine.oracle.formats.scenario import CanShift, Decode, Load, Options, Step
+from refengine.oracle.search.case import Case
 
 from . import known
 from .history import History, Plain
-from .ledger import Ledger, Traits
+from .laws import allows, law_broken, law_of, may_refuse
+from .ledger import Ledger
 from .measurement import Measurement
 from .player import Crash, Player, Row, distance, is_refusal, rows_of
 
 Symptom = Literal["abort", "refusal", "positions", "logits", "nan"]
 Source = Callable[[Ledger], Iterable[Step]]  # it may look at the ledger between calls
-
-
-@dataclass(frozen=True)
-class Case:
-    options: Options
-    calls: tuple[Step, ...]
 
 
 @dataclass(frozen=True)
@@ -38,6 +34,13 @@ class Violation:
     laws: frozenset[str]  # those involved
     history: History | None = None  # of the wrong logits
     error: float = 0.0
+    plain: Plain | None = None  # the recomputation that they should have equalled
+    defect: str | None = None
+
+    @property
+    def law(self) -> str | None:
+        """None if the engine aborted before any call."""
+        return law_broken(self.laws) if self.case.calls else None
 
     @property
     def all_risks(self) -> frozenset[str]:
@@ -53,10 +56,8 @@ class _Output(NamedTuple):
 
 
 class Judge:
-    def __init__(
-        self, player: Player, traits: Traits, measured: Callable[[Options], Measurement]
-    ) -> None:
-        self.player, self.traits, self.measured = player, traits, measured
+    def __init__(self, player: Player, measured: Callable[[Options], Measurement]) -> None:
+        self.player, self.measured = player, measured
         self.n_held: Counter[str] = Counter()  # by law, the comparisons that it passed
         self.longest = 0  # of the histories compared
 
@@ -97,9 +98,6 @@ class Judge:
     def can_tip(self, violation: Violation) -> bool:
         return violation.symptom == "logits" and self.measured(violation.case.options).can_tip
 
-    def plain(self, history: History, options: Options) -> Plain:
-        return history.plain(self.measured(options).period)
-
     def _own_noise(self, history: History, found: Violation) -> float:
         """How far these very logits move when they are recomputed in other ways.
 
@@ -118,7 +116,7 @@ class Judge:
         return max((error for error in errors if math.isfinite(error)), default=0.0)
 
     def _judge(self, options: Options, source: Source, only_last: bool) -> Violation | None:
-        trial = _Trial(self.player, self.traits, options)
+        trial = _Trial(self.player, options)
         violation = trial.run(source)
         outputs = trial.outputs
         if only_last:
@@ -126,12 +124,12 @@ class Judge:
         try:
             return self._compare(trial, outputs, counts=not only_last) or violation
         except Crash as crash:  # in a plain recomputation, whose calls are then the case
-            case = Case(crash.options, tuple(crash.calls))
-            return _Trial(self.player, self.traits, case.options).run(lambda _: case.calls)
+            case = crash.case
+            return _Trial(self.player, case.options).run(lambda _: case.calls)
 
     def _compare(self, trial: "_Trial", outputs: list[_Output], counts: bool) -> Violation | None:
         measured = self.measured(trial.options)
-        plains = [self.plain(output.history, trial.options) for output in outputs]
+        plains = [output.history.plain(measured.period) for output in outputs]
         expected = self._recompute(plains, trial.options)
         for output, plain in zip(outputs, plains, strict=True):
             if plain not in expected:
@@ -143,7 +141,7 @@ class Judge:
                     return trial.violation("nan", detail, output.call + 1)
                 how = f"off by NMSE {error:.1e}, and the bound is {measured.bound:.1e}"
                 found = trial.violation("logits", f"{place}: the logits are {how}", output.call + 1)
-                return replace(found, history=output.history, error=error)
+                return replace(found, history=output.history, error=error, plain=plain)
             if counts and measured.can_tell:
                 self.n_held.update(output.laws)
                 self.longest = max(self.longest, len(output.history.held))
@@ -165,9 +163,9 @@ class Judge:
 class _Trial:
     """One context's calls. It checks all but the logits, which need the engine to itself."""
 
-    def __init__(self, player: Player, traits: Traits, options: Options) -> None:
+    def __init__(self, player: Player, options: Options) -> None:
         self.player, self.options = player, options
-        self.ledger = Ledger(player.facts, traits, options)
+        self.ledger = Ledger(player.facts, options)
         self.calls: list[Step] = []
         self.made: list[Step] = []
         self.risks: list[frozenset[str]] = []
@@ -179,7 +177,7 @@ class _Trial:
             self.player.open(self.options)
             self.ledger.can_shift = self._can_shift()
             for call in source(self.ledger):
-                if self.ledger.allows(call) and (found := self._make(call)):
+                if allows(self.ledger, call) and (found := self._make(call)):
                     return found
         except Crash as crash:
             return self.violation("abort", crash.detail, len(self.calls))
@@ -203,16 +201,15 @@ class _Trial:
         self.calls.append(call)
         self.made.append(made)
         self.risks.append(known.risks_of(call, ledger))
-        self.laws.append(frozenset([ledger.law_of(call)]))
+        self.laws.append(frozenset([law_of(ledger, call)]))
         try:
-            reply = self.player.ask(
-                made, isinstance(call, Decode | Load) and ledger.may_refuse(call, 1)
-            )
+            may_fail = isinstance(call, Decode | Load) and may_refuse(ledger, call, 1)
+            reply = self.player.ask(made, may_fail)
         except Unsupported:
             raise _NoLawApplies from None
 
         if is_refusal(call, reply):
-            if not ledger.may_refuse(call, reply.returns):
+            if not may_refuse(ledger, call, reply.returns):
                 return self.violation("refusal", f"{call.op} returns {reply.returns}", index + 1)
             self.laws[-1] = frozenset(["failure"])
             if ledger.owed:

@@ -6,7 +6,7 @@ symptom and cannot do without a call that meets the defect's conditions.
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from refengine.oracle.formats.scenario import (
     Decode,
@@ -20,36 +20,40 @@ from refengine.oracle.formats.scenario import (
     SeqRm,
     Step,
 )
+from refengine.oracle.search.case import sequences_of
 from refengine.quirks import names
 
 from .facts import Facts
-from .ledger import Ledger, movement, n_tokens, sequences_of
+from .ledger import Ledger, movement
+
+Move = SeqAdd | SeqDiv
+Condition = Callable[[Any, Ledger], object]
 
 
 class Defect(NamedTuple):
     meaning: str
     symptoms: tuple[str, ...]
-    is_met: Callable[[Step, Ledger], object]  # by a call that is about to be made
+    calls: Any  # the types of call that can meet it
+    is_met: Condition  # by such a call, which is about to be made
 
 
 DEFECTS: dict[str, Defect] = {}
-Condition = Callable[[Step, Ledger], object]
 
 
 def risks_of(call: Step, ledger: Ledger) -> frozenset[str]:
-    return frozenset(name for name, defect in DEFECTS.items() if defect.is_met(call, ledger))
+    possible = {name: each for name, each in DEFECTS.items() if isinstance(call, each.calls)}
+    return frozenset(name for name, defect in possible.items() if defect.is_met(call, ledger))
 
 
 def _defect(name: str, *symptoms: str, meaning: str = "") -> Callable[[Condition], Condition]:
+    """A condition is tried only on calls of the type that its first parameter has."""
+
     def register(is_met: Condition) -> Condition:
-        DEFECTS[name] = Defect(meaning or names.QUIRKS[name], symptoms, is_met)
+        calls = is_met.__annotations__["call"]
+        DEFECTS[name] = Defect(meaning or names.QUIRKS[name], symptoms, calls, is_met)
         return is_met
 
     return register
-
-
-def _moves(call: Step) -> bool:
-    return isinstance(call, SeqAdd | SeqDiv)
 
 
 def _is_compressed(ledger: Ledger) -> bool:
@@ -71,107 +75,94 @@ def _is_copying(ledger: Ledger) -> bool:
 
 
 @_defect(names.YARN_SHIFT_GAIN, "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    return _moves(call) and ledger.facts.keys.get("rope.scaling.type") == "yarn"
+def _(call: Move, ledger: Ledger) -> object:
+    return ledger.facts.keys.get("rope.scaling.type") == "yarn"
 
 
 @_defect(names.MLA_SHIFT_HADAMARD, "logits")
-def _(call: Step, ledger: Ledger) -> object:
+def _(call: Move, ledger: Ledger) -> object:
     is_unrotated = ledger.facts.number("attention.key_length_mla") or ledger.facts.block_size
-    return _moves(call) and ledger.options.type_k == "q8_0" and is_unrotated
+    return ledger.options.type_k == "q8_0" and is_unrotated
 
 
 @_defect(names.SEQ_DIV_REVERSED, "logits")  # after those two, which spoil a division as well
-def _(call: Step, ledger: Ledger) -> object:
-    return isinstance(call, SeqDiv)
+def _(call: SeqDiv, ledger: Ledger) -> object:
+    return True
 
 
 @_defect(names.TRIAL_EVICTS, "logits", "positions")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, Decode) or n_tokens(call) <= ledger.options.n_ubatch:
-        return False
-    outgrows = any(
-        len(ledger.seqs[seq].cells) + n_tokens(call) > ledger.facts.window > 0
-        for seq in sequences_of(call)
-    )
+def _(call: Decode, ledger: Ledger) -> object:
+    longest = max(len(ledger.seqs[seq].cells) for seq in sequences_of(call))
+    outgrows = longest + call.n_tokens > ledger.facts.window > 0
     # The search for cells must come round to used ones. The smallest cache has 256.
-    return outgrows and (ledger.has_freed or ledger.n_decoded + n_tokens(call) > 256)
+    comes_round = ledger.has_freed or ledger.n_decoded + call.n_tokens > 256
+    return call.n_tokens > ledger.options.n_ubatch and outgrows and comes_round
 
 
 @_defect(names.FAILED_DECODE_HEAD, "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    is_too_long = isinstance(call, Decode) and ledger.n_cells_after(call) > ledger.n_ctx_seq
+def _(call: Decode, ledger: Ledger) -> object:
+    is_too_long = ledger.n_cells_after(call) > ledger.options.n_ctx_seq
     return is_too_long and _has_streams(ledger) and ledger.facts.number("attention.indexer.top_k")
 
 
 @_defect(names.SAVE_BEFORE_UPDATE, "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    return isinstance(call, Save) and (_is_copying(ledger) or any(map(_moves, ledger.since_decode)))
+def _(call: Save, ledger: Ledger) -> object:
+    return _is_copying(ledger) or any(isinstance(each, Move) for each in ledger.since_decode)
 
 
 @_defect(names.LOAD_BEFORE_UPDATE, "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    return isinstance(call, Load) and _is_copying(ledger)
+def _(call: Load, ledger: Ledger) -> object:
+    return _is_copying(ledger)
 
 
 @_defect(names.ERASE_BEFORE_UPDATE, "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    return isinstance(call, SeqRm | SeqKeep) and _is_compressed(ledger) and _is_copying(ledger)
+def _(call: SeqRm | SeqKeep, ledger: Ledger) -> object:
+    return _is_compressed(ledger) and _is_copying(ledger)
 
 
 @_defect(names.SEQ_KEEP_ONE_STREAM, "positions", "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, SeqKeep) or not _has_streams(ledger):
-        return False
-    return any(each.cells for seq, each in enumerate(ledger.seqs) if seq != call.seq)
+def _(call: SeqKeep, ledger: Ledger) -> object:
+    others = (each for seq, each in enumerate(ledger.seqs) if seq != call.seq)
+    return _has_streams(ledger) and any(each.cells for each in others)
 
 
 @_defect(names.RECURRENT_WILDCARD, "refusal")
-def _(call: Step, ledger: Ledger) -> object:
-    return isinstance(call, SeqRm) and call.seq < 0 and ledger.traits.is_recurrent
+def _(call: SeqRm, ledger: Ledger) -> object:
+    return call.seq < 0 and ledger.facts.is_recurrent
 
 
 @_defect(names.RECURRENT_NEGATIVE, "positions", "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, SeqAdd) or not ledger.traits.is_recurrent:
-        return False
+def _(call: SeqAdd, ledger: Ledger) -> object:
     last = ledger.seqs[call.seq].history.last
-    return last >= 0 > movement(call)(last)
+    return ledger.facts.is_recurrent and last >= 0 > movement(call)(last)
 
 
 @_defect(names.SHARED_STATE_SHIFT, "positions", "refusal")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, SeqAdd | SeqDiv) or not ledger.traits.is_recurrent:
-        return False
-    return ledger.shares_its_state(call.seq)
+def _(call: Move, ledger: Ledger) -> object:
+    return ledger.facts.is_recurrent and ledger.shares_its_state(call.seq)
 
 
 @_defect(names.EMPTY_LOAD_KEEPS, "positions", "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, Load):
-        return False
+def _(call: Load, ledger: Ledger) -> object:
     save, saved = ledger.saves[call.name]
     if call.seq is None or save.seq is None:
-        pairs = list(zip(saved, ledger.seqs, strict=True))
-    else:
-        pairs = [(saved[save.seq], ledger.seqs[call.seq])]
-    return any(now.cells and not then.cells for then, now in pairs)
+        return any(now.cells and not saved[seq].cells for seq, now in enumerate(ledger.seqs))
+    return ledger.seqs[call.seq].cells and not saved[save.seq].cells
 
 
 @_defect(names.FAILED_LOAD_RESIDUE, "positions", "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    return isinstance(call, Load) and (call.cut or ledger.n_cells_after(call) > ledger.n_ctx_seq)
+def _(call: Load, ledger: Ledger) -> object:
+    return call.cut or ledger.n_cells_after(call) > ledger.options.n_ctx_seq
 
 
 @_defect(names.MSA_DENSE_FALLBACK, "logits")
-def _(call: Step, ledger: Ledger) -> object:
-    is_shared = ledger.options.flash_attn and ledger.options.kv_unified
-    return isinstance(call, Decode) and is_shared and ledger.facts.block_size
+def _(call: Decode, ledger: Ledger) -> object:
+    return ledger.options.flash_attn and ledger.options.kv_unified and ledger.facts.block_size
 
 
 @_defect(names.LOST_WINDOW, "logits", "positions")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, Decode) or not (window := ledger.facts.window):
+def _(call: Decode, ledger: Ledger) -> object:
+    if not (window := ledger.facts.window):
         return False
     for sequence in (ledger.seqs[seq] for seq in sequences_of(call)):
         dropped = sequence.history.positions[: sequence.n_dropped]
@@ -185,58 +176,51 @@ def _(call: Step, ledger: Ledger) -> object:
 
 
 @_defect("shared-token-aborts", "abort", meaning="a token that several sequences share aborts")
-def _(call: Step, ledger: Ledger) -> object:
-    is_shared = isinstance(call, Decode) and any(len(run.seqs) > 1 for run in call.batch)
+def _(call: Decode, ledger: Ledger) -> object:
+    is_shared = any(len(run.seqs) > 1 for run in call.batch)
     return is_shared and ledger.facts.number("attention.compress_ratios")
 
 
 @_defect("pooled-keys-overwritten", "logits", meaning="sharing cells mixes up pooled keys")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, SeqRm) or call.p1 < 0 or _has_streams(ledger):
-        return False
+def _(call: SeqRm, ledger: Ledger) -> object:
     cells = [each.held_cells() for each in ledger.seqs]
     is_sharing = sum(map(len, cells)) > len(set().union(*cells))
-    return is_sharing and _pools_keys(ledger)
+    return call.p1 >= 0 and not _has_streams(ledger) and is_sharing and _pools_keys(ledger)
 
 
 @_defect("broken-pools-give-nan", "nan", meaning="a token that finds no whole pool sees nothing")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, Decode) or not _pools_keys(ledger):
-        return False
+def _(call: Decode, ledger: Ledger) -> object:
     held = (ledger.seqs[seq].history.held for seq in sequences_of(call))
-    return any(b - a != 1 for positions in held for a, b in pairwise(positions))
+    return _pools_keys(ledger) and any(b - a != 1 for each in held for a, b in pairwise(each))
 
 
 @_defect("rollback-copy-ignored", "logits", meaning="a copy does not take over a rollback")
-def _(call: Step, ledger: Ledger) -> object:
-    return isinstance(call, SeqCp) and ledger.options.n_rs_seq and ledger.seqs[call.seq_src].is_cut
+def _(call: SeqCp, ledger: Ledger) -> object:
+    return ledger.options.n_rs_seq and ledger.seqs[call.seq_src].is_cut
 
 
 @_defect("rollback-copy-aborts", "abort", meaning="a save aborts after a rollback and a copy")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, Save) or call.seq is not None or not ledger.options.n_rs_seq:
-        return False
-    return any(each.is_cut and ledger.shares_its_state(seq) for seq, each in enumerate(ledger.seqs))
+def _(call: Save, ledger: Ledger) -> object:
+    cut = (seq for seq, each in enumerate(ledger.seqs) if each.is_cut)
+    return call.seq is None and ledger.options.n_rs_seq and any(map(ledger.shares_its_state, cut))
 
 
 @_defect("rollback-stale-snapshot", "logits", meaning="a state is moved without its snapshots")
-def _(call: Step, ledger: Ledger) -> object:
-    if not isinstance(call, SeqRm) or call.p0 <= 0 or not ledger.options.n_rs_seq:
-        return False
-    return ledger.cut_by(call) and call.seq not in ledger.last_decoded
+def _(call: SeqRm, ledger: Ledger) -> object:
+    rolls_back = ledger.options.n_rs_seq and call.p0 > 0 and ledger.cut_by(call)
+    return rolls_back and call.seq not in ledger.last_decoded
 
 
 @_defect("first-token-logits", "logits", meaning="cogvlm gives the logits of the wrong token")
-def _(call: Step, ledger: Ledger) -> object:
-    return ledger.facts.architecture == "cogvlm" and isinstance(call, Decode)
+def _(call: Decode, ledger: Ledger) -> object:
+    return ledger.facts.architecture == "cogvlm"
 
 
 @_defect(
     "scan-mixes-sequences", "logits", "abort", meaning="plamo2 mixes up the sequences of a batch"
 )
-def _(call: Step, ledger: Ledger) -> object:
-    is_mixed = isinstance(call, Decode) and len(sequences_of(call)) > 1
-    return ledger.facts.architecture == "plamo2" and is_mixed
+def _(call: Decode, ledger: Ledger) -> object:
+    return ledger.facts.architecture == "plamo2" and len(sequences_of(call)) > 1
 
 
 @_defect(

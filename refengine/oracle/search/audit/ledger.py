@@ -1,8 +1,8 @@
-"""What each call must do to the sequences, according to llama.h."""
+"""What each sequence must hold after the calls so far, according to llama.h."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count, pairwise
+from itertools import count
 
 from refengine.oracle.formats.protocol import Reply
 from refengine.oracle.formats.scenario import (
@@ -19,12 +19,10 @@ from refengine.oracle.formats.scenario import (
     SeqRm,
     Step,
 )
+from refengine.oracle.search.case import sequences_of
 
 from .facts import Facts
 from .history import History
-
-_LAW_OF = {"seq_rm": "removal", "seq_add": "shift", "seq_div": "shift", "seq_cp": "copy"}
-_LAW_OF |= {"save": "state", "load": "state", "seq_keep": "clear", "clear": "clear"}
 
 
 @dataclass(frozen=True)
@@ -62,18 +60,9 @@ class Sequence:
         )
 
 
-@dataclass(frozen=True)
-class Traits:
-    """What was learnt of the model by trying it."""
-
-    is_recurrent: bool = False  # or otherwise unable to lose a tail
-    starts_anywhere: bool = False  # and not only at position 0
-    fills_up: bool = False  # whether it refuses more tokens than n_ctx
-
-
 class Ledger:
-    def __init__(self, facts: Facts, traits: Traits, options: Options) -> None:
-        self.facts, self.traits, self.options = facts, traits, options
+    def __init__(self, facts: Facts, options: Options) -> None:
+        self.facts, self.options = facts, options
         self.seqs = [Sequence()] * options.n_seq_max
         self.saves: dict[str, tuple[Save, list[Sequence]]] = {}
         self.can_shift = False
@@ -82,82 +71,9 @@ class Ledger:
         self.n_decoded = 0  # tokens, in all
         self.has_freed = False  # whether cells may be free behind others that are used
         self.owed: SeqRm | None = None  # a partial load is whole only after this call
-        self.n_ctx_seq = options.n_ctx // (1 if options.kv_unified else options.n_seq_max)
         self._new_cells = count()
 
     # --- Before a call
-
-    def allows(self, call: Step) -> bool:
-        """Whether llama.h says what this call does now. An audit makes no other."""
-        if self.owed:
-            return call == self.owed
-        if any(seq >= len(self.seqs) for seq in sequences_of(call)):
-            return False
-        match call:
-            case Decode():
-                return self._allows_decode(call)
-            case SeqCp():  # onto a sequence with tokens, one engine adds and another replaces
-                is_whole = call.p0 < 0 and call.p1 < 0
-                can_split = self.options.kv_unified and not self.traits.is_recurrent
-                is_free = call.seq_src != call.seq_dst and not self.seqs[call.seq_dst].cells
-                return is_free and (is_whole or can_split)
-            case SeqRm() if self.options.n_rs_seq and call.p0 > 0:
-                # A state would go back to a token whose cell is gone.
-                return all(call.p0 - 1 in each.history.positions for each in self.cut_by(call))
-            case SeqAdd() | SeqDiv():
-                return self.can_shift and self._allows_move(call)
-            case Load():
-                return self._allows_load(call)
-        return True
-
-    def _allows_decode(self, call: Decode) -> bool:
-        runs = list(self.placed(call))
-        for run in runs:
-            assert run.pos is not None and run.tokens
-            first, *others = (self.seqs[seq] for seq in run.seqs)
-            if others and not (self.options.kv_unified and len(runs) == 1):
-                return False
-            if any((each.history, each.cells) != (first.history, first.cells) for each in others):
-                return False
-            if not 0 <= run.pos <= self.facts.n_positions - len(run.tokens):
-                return False
-            if not first.cells and run.pos and not self.traits.starts_anywhere:
-                return False
-        return n_tokens(call) <= min(self.options.n_batch, self.n_ctx_seq)
-
-    def _allows_move(self, call: SeqAdd | SeqDiv) -> bool:
-        if isinstance(call, SeqDiv) and call.d < 1:
-            return False
-        sequence, move = self.seqs[call.seq], movement(call)
-        # A position belongs to its cell, so moving a shared cell moves it for every sequence.
-        others = (each for seq, each in enumerate(self.seqs) if seq != call.seq)
-        chosen = sequence.held_cells(lambda pos: in_range(call, pos))
-        if any(chosen & each.held_cells() for each in others):
-            return False
-        held = sorted(set(sequence.history.held))
-        least_gap = 1 if isinstance(call, SeqAdd) else 0
-        keeps_order = all(move(b) - move(a) >= least_gap for a, b in pairwise(held))
-        return keeps_order and all(move(pos) < self.facts.n_positions for pos in held)
-
-    def _allows_load(self, call: Load) -> bool:
-        if call.name not in self.saves:
-            return False
-        save, saved = self.saves[call.name]
-        if (save.seq is None, save.partial) != (call.seq is None, call.partial):
-            return False
-        if not call.partial:
-            return True
-        # A checkpoint holds only part of the memory. The rest must still be there.
-        if call.seq is None or call.seq != save.seq or call.cut:
-            return False
-        then, now = saved[call.seq], self.seqs[call.seq]
-        n = len(then.cells)
-        is_prefix = (then.cells, then.history.positions) == (
-            now.cells[:n],
-            now.history.positions[:n],
-        )
-        later = [pos for pos in now.history.positions[n:] if pos is not None]
-        return n > 0 and is_prefix and all(pos > then.history.last for pos in later)
 
     def cut_by(self, call: SeqRm) -> list[Sequence]:
         """The sequences that would lose their last token."""
@@ -175,7 +91,7 @@ class Ledger:
         following = {seq: each.history.last + 1 for seq, each in enumerate(self.seqs)}
         for run in call.batch:
             pos = following[run.seqs[0]] if run.pos is None else run.pos
-            following |= dict.fromkeys(run.seqs, pos + len(run.tokens or ()))
+            following |= dict.fromkeys(run.seqs, pos + run.length)
             yield run.model_copy(update={"pos": pos})
 
     def is_valid(self, call: Decode) -> bool:
@@ -191,10 +107,7 @@ class Ledger:
         """At most, in the fullest stream."""
         held = [each.held_cells() for each in self.seqs]
         if isinstance(call, Decode):
-            added = [
-                sum(len(r.tokens or ()) for r in call.batch if seq == r.seqs[0])
-                for seq in range(len(held))
-            ]
+            added = [sum(r.length for r in call.batch if r.seqs[0] == i) for i in range(len(held))]
         else:
             save, saved = self.saves[call.name]
             if call.seq is None or save.seq is None:
@@ -205,36 +118,6 @@ class Ledger:
         if self.options.kv_unified:
             return len(set().union(*held)) + sum(added)
         return max(len(cells) + n for cells, n in zip(held, added, strict=True))
-
-    def _has_room(self, call: Decode | Load) -> bool:
-        """Beyond doubt: free cells may be scattered, and a window's cache smaller than n_ctx."""
-        return self.options.swa_full and 2 * self.n_cells_after(call) <= self.n_ctx_seq
-
-    def law_of(self, call: Step) -> str:
-        """The law that this call puts to the test, if it is accepted."""
-        if isinstance(call, Decode) and not self.is_valid(call):
-            return "failure"
-        if isinstance(call, Decode):
-            others = (each for seq, each in enumerate(self.seqs) if seq not in sequences_of(call))
-            is_alone = len(sequences_of(call)) == 1 and not any(each.cells for each in others)
-            return "split" if is_alone else "neighbours"
-        if isinstance(call, SeqRm) and call.p0 <= 0 and call.p1 < 0:
-            return "clear"
-        return _LAW_OF[call.op]
-
-    def may_refuse(self, call: Step, returns: int | None) -> bool:
-        match call:
-            case Decode() if self.is_valid(call):
-                if any(self.seqs[seq].may_need_dropped for seq in sequences_of(call)):
-                    return True
-                if self.traits.is_recurrent and any(len(run.seqs) > 1 for run in call.batch):
-                    return True  # llama.cpp does not let recurrent states share a token
-                return returns == 1 and not self._has_room(call)
-            case SeqRm():  # llama.h promises that a whole sequence can always be removed
-                return not (call.p0 < 0 and call.p1 < 0) and call != self.owed
-            case Load():
-                return call.cut > 0 or not self._has_room(call)
-        return True
 
     # --- After it
 
@@ -256,7 +139,7 @@ class Ledger:
             for seq in run.seqs:
                 self.seqs[seq] = new
             after.append(new)
-        self.since_decode, self.n_decoded = [], self.n_decoded + n_tokens(call)
+        self.since_decode, self.n_decoded = [], self.n_decoded + call.n_tokens
         self.last_decoded = sequences_of(call)
         has_neighbours = sum(bool(each.cells) for each in self.seqs) > 1
         return [each.testing("neighbours") if has_neighbours else each for each in after]
@@ -325,7 +208,7 @@ class Ledger:
         if isinstance(call, Decode):
             # Some architectures have a window that their files do not name, but none this short.
             outgrew = sequence.history.last + 1 >= (self.facts.window or 64)
-            return self.traits.is_recurrent or outgrew
+            return self.facts.is_recurrent or outgrew
         before = self.since_decode[-2:-1]
         return isinstance(call, Load) or any(isinstance(c, Load) and c.partial for c in before)
 
@@ -345,15 +228,3 @@ def movement(call: SeqRm | SeqAdd | SeqDiv) -> Callable[[int], int]:
         return pos + call.delta if isinstance(call, SeqAdd) else pos // call.d
 
     return move
-
-
-def n_tokens(call: Decode) -> int:
-    return sum(len(run.tokens or ()) for run in call.batch)
-
-
-def sequences_of(call: Step) -> set[int]:
-    """Those that it names."""
-    if isinstance(call, Decode):
-        return {seq for run in call.batch for seq in run.seqs}
-    named = (getattr(call, name, None) for name in ("seq", "seq_src", "seq_dst"))
-    return {seq for seq in named if seq is not None and seq >= 0}

@@ -13,7 +13,6 @@ from refengine.oracle.formats.scenario import Decode, Options, Run, SeqRm, Step
 
 from .facts import narrowest
 from .history import Append
-from .ledger import Traits
 from .player import Player, Row, distance, is_refusal, rows_of
 
 # By the narrowest type in play. A few prompts may show no noise where others would, so no bound
@@ -45,7 +44,8 @@ class Measurement:
         return math.isfinite(self.signal) and self.signal > _ABOVE_BOUND * self.bound
 
 
-def learn_traits(player: Player, options: Options) -> Traits:
+def learn_facts(player: Player, options: Options) -> None:
+    """Those that the file does not give."""
     player.open(options)
     starts_anywhere = not player.offers.takes_only_prompts and _accepts(
         player, _decode([0], _START)
@@ -59,9 +59,7 @@ def learn_traits(player: Player, options: Options) -> Traits:
     is_recurrent = reply.pos_min == [7]
     if player.offers.has_call("seq_rm"):
         is_recurrent = not _accepts(player, SeqRm(op="seq_rm", seq=0, p0=5))
-    # Only a memory with cells has a limit, and going past it with none would be slow.
-    has_cells = player.facts.number("attention.head_count") > 0
-    return Traits(is_recurrent, starts_anywhere, fills_up=has_cells)
+    player.facts.is_recurrent, player.facts.starts_anywhere = is_recurrent, starts_anywhere
 
 
 def _accepts(player: Player, call: Step) -> bool:
@@ -71,7 +69,7 @@ def _accepts(player: Player, call: Step) -> bool:
         return False
 
 
-def measure(player: Player, traits: Traits, options: Options, period: int | None) -> Measurement:
+def measure(player: Player, options: Options, period: int | None) -> Measurement:
     """`period` is the model's, if a more exact cache has shown it."""
     facts, random = player.facts, Random(0)
     prompts, splits, signals = [], [], []
@@ -92,7 +90,7 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
     @cache
     def translated(size: int) -> float:
         start = _START + -_START % size
-        if not traits.starts_anywhere or start + _N_TOKENS > facts.n_positions:
+        if not facts.starts_anywhere or start + _N_TOKENS > facts.n_positions:
             return math.inf
         return median(distance(_at_once(player, options, ids, start), row) for ids, row in prompts)
 
@@ -113,7 +111,7 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
                 rows = ((_at_once(player, other, ids, 0), row) for ids, row in prompts)
                 noise = max(noise, median(distance(*pair) for pair in rows))
     bound = max(_ABOVE_NOISE * noise, floor)
-    if not traits.starts_anywhere and facts.n_positions > _N_MANY:
+    if not facts.starts_anywhere and facts.n_positions > _N_MANY:
         # With no translation to show noise, a split must, and llama.cpp's flash attention has the
         # same bits for any batch of under 64 tokens. The likeliest ids show too little of a change
         # of context to leave room for the full margin.

@@ -14,10 +14,10 @@ from refengine.oracle.engines.process import Hung, Killed
 from refengine.oracle.formats import protocol
 from refengine.oracle.formats.protocol import Capabilities, Engine, EngineError, Reply, Unsupported
 from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqRm, Step
+from refengine.oracle.search.case import Case
 
 from .facts import Facts
 from .history import Append, Plain, Remove
-from .ledger import n_tokens
 
 Row = np.ndarray | dict[int, float]  # logits, or the log-probabilities of the likeliest ids
 
@@ -26,7 +26,7 @@ class Crash(Exception):
     """The engine aborted, hung, or answered the last of these calls with an error."""
 
     def __init__(self, detail: str, options: Options, calls: list[Step]) -> None:
-        self.detail, self.options, self.calls = detail, options, calls
+        self.detail, self.case = detail, Case(options, tuple(calls))
 
 
 class Player:
@@ -71,7 +71,7 @@ class Player:
                 if ends and len(ends) != self.options.n_seq_max:
                     raise EngineError(f"its {name} must have {self.options.n_seq_max} positions")
             if isinstance(call, Decode) and not reply.returns:
-                self._pace = min(self._pace, (time.monotonic() - start) / n_tokens(call))
+                self._pace = min(self._pace, (time.monotonic() - start) / call.n_tokens)
                 n_rows = len(reply.logits or reply.logprobs or ())
                 if n_rows != (n_asked := sum(run.logits == "last" for run in call.batch)):
                     raise EngineError(f"it gave {n_rows} rows of logits, not {n_asked}")
@@ -87,20 +87,15 @@ class Player:
         self, plain: Plain, like: Options, ends: Collection[int], n_ubatch: int = 512
     ) -> dict[int, Row]:
         """In a new context: the logits after the first so many steps, for each of `ends`."""
-        self.open(_plain_options(like, n_ubatch))
+        same = like.model_dump(include={"n_batch", "type_k", "type_v", "flash_attn"})
+        # One sequence with as many cells, since LongRoPE goes by their number.
+        self.open(Options(n_ctx=like.n_ctx_seq, n_ubatch=n_ubatch, **same))
         rows: list[Row] = []
         for call in plain_calls(plain, ends):
             if is_refusal(call, reply := self.ask(call)):
                 raise Unsupported(f"it refuses a {call.op} of the plain recomputation")
             rows += rows_of(reply)
         return dict(zip(sorted(ends), rows, strict=True))
-
-
-def _plain_options(like: Options, n_ubatch: int) -> Options:
-    """One sequence with as many cells, since LongRoPE goes by their number."""
-    n_ctx = like.n_ctx // (1 if like.kv_unified else like.n_seq_max)
-    same = like.model_dump(include={"n_batch", "type_k", "type_v", "flash_attn"})
-    return Options(n_ctx=n_ctx, n_ubatch=n_ubatch, **same)
 
 
 def plain_calls(plain: Plain, ends: Collection[int]) -> list[Step]:

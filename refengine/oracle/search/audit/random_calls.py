@@ -19,8 +19,10 @@ from refengine.oracle.formats.scenario import (
     SeqRm,
     Step,
 )
+from refengine.oracle.search.case import sequences_of
 
-from .ledger import Ledger, Traits, sequences_of
+from .laws import allows
+from .ledger import Ledger
 from .player import Player
 
 _ODDS = {"seq_rm": 4, "seq_add": 3, "seq_cp": 4, "save": 3, "load": 5, "failing": 2}
@@ -32,10 +34,8 @@ _MOST_CELLS = 2**14
 class RandomCalls:
     """The `index`th case. Early ones are short, so that a plain fault is found nearly shrunk."""
 
-    def __init__(
-        self, player: Player, traits: Traits, cache: dict[str, Any], seed: int, index: int
-    ) -> None:
-        self.random = random = Random(f"{seed} {index}")
+    def __init__(self, player: Player, cache: dict[str, Any], random: Random, index: int) -> None:
+        self.random = random
         self.player, self.facts = player, player.facts
         self.is_plain = player.offers.takes_only_prompts
         self.n_rounds = random.randint(1, 2 if index < 20 else 5)
@@ -43,7 +43,7 @@ class RandomCalls:
         long = max(300, min(self.facts.window + 100, _MOST_CELLS // 4))
         self.is_long = index >= 20 and random.random() < odds and 3 * long <= player.most_tokens()
         self.most = long if self.is_long else max(min(40, player.most_tokens() // 3), 4)
-        self.options = self._options(traits, cache)
+        self.options = self._options(cache)
         # A few kinds of call at a time meet each other more often than all at once would.
         offered = [op for op in _ODDS if op == "failing" or player.offers.has_call(op)]
         # Each kind takes its turn at being the commonest, so that a short run tries them all.
@@ -57,14 +57,14 @@ class RandomCalls:
             op for op in offered if op in chosen and not (self.is_plain and op == "failing")
         ]
 
-    def _options(self, traits: Traits, cache: dict[str, Any]) -> Options:
+    def _options(self, cache: dict[str, Any]) -> Options:
         random, offers = self.random, self.player.offers
         most_seqs = 1 if offers.basic else offers.server.n_seq_max if offers.server else 3
         n_seq = min(random.choice([1, 2, 2, 2, 3, 3]), most_seqs)
         unified = n_seq > 1 and not self.is_plain and random.random() < 0.5
         n_ctx_seq = 256 * (random.choice([2, 4]) * -(-self.most // 300) if self.is_long else 1)
         n_ubatch = random.choice([512, 64, 64, 13] if self.is_long else [512, 512, 16, 7, 2])
-        rolls_back = traits.is_recurrent and n_ubatch > 4 and random.random() < 0.4
+        rolls_back = self.facts.is_recurrent and n_ubatch > 4 and random.random() < 0.4
         return Options(
             n_ctx=n_ctx_seq * (1 if unified else n_seq),
             n_batch=max(2048, n_ctx_seq),
@@ -86,7 +86,7 @@ class RandomCalls:
         def made(candidates: Iterable[Step]) -> Iterator[Step]:
             """The first that will do."""
             for call in candidates:
-                if ledger.allows(call) and is_wanted(call):
+                if allows(ledger, call) and is_wanted(call):
                     self.touched = sorted(sequences_of(call))
                     yield call
                     break
@@ -119,7 +119,7 @@ class RandomCalls:
             chosen = [run.seqs[0] for run in runs]
         for i, run in enumerate(runs):
             is_first = not self.ledger.seqs[run.seqs[0]].cells and run.seq not in chosen[:i]
-            if is_first and self.ledger.traits.starts_anywhere and random.random() < 0.2:
+            if is_first and self.facts.starts_anywhere and random.random() < 0.2:
                 run.pos = random.randint(1, 40)
             if not self.is_plain and random.random() < 0.15:
                 run.logits = "none"
@@ -136,7 +136,7 @@ class RandomCalls:
         most = random.choice([1, 4, 12, 12, self.most, self.most if self.is_long else 4])
         used = max(ledger.n_cells_after(_batch()), ledger.seqs[seq].history.last + 1)
         server = self.player.offers.server
-        n_ctx_seq = min(ledger.n_ctx_seq, (server.n_ctx if server else None) or _MOST_CELLS)
+        n_ctx_seq = min(self.options.n_ctx_seq, (server.n_ctx if server else None) or _MOST_CELLS)
         return max(min(random.randint(most // 3, most), (n_ctx_seq - 48 - used) * 2 // 3), 1)
 
     def _run(self, seq: int | list[int], n: int) -> Run:
@@ -151,8 +151,10 @@ class RandomCalls:
         match random.choice(["token", "gap", "room"]):
             case "token":
                 return _batch(*others, good, Run(seq=seq, tokens=[self.facts.n_vocab]))
-            case "room" if ledger.traits.fills_up and ledger.n_ctx_seq <= self.player.most_tokens():
-                n = ledger.n_ctx_seq - len(ledger.seqs[seq].held_cells()) + 1
+            case "room" if (
+                self.facts.fills_up and self.options.n_ctx_seq <= self.player.most_tokens()
+            ):
+                n = self.options.n_ctx_seq - len(ledger.seqs[seq].held_cells()) + 1
                 return _batch(*others, self._run(seq, max(n, 1)))
         good.pos = max(last + random.choice([-1, 0, 3]), 0)
         return _batch(*others, good)
@@ -175,17 +177,9 @@ class RandomCalls:
         match op:
             case "seq_rm":
                 tail = held[-min(random.randint(1, 4), len(held))]
-                spans = [
-                    (-1, -1),
-                    (-1, -1),
-                    (tail, -1),
-                    (tail, -1),
-                    (b, -1),
-                    (a, b),
-                    (a, b),
-                    (0, b),
-                ]
-                p0, p1 = random.choice(spans[: 5 if self.is_plain else None])
+                ends = [(-1, -1), (-1, -1), (tail, -1), (tail, -1), (b, -1)]
+                others = [] if self.is_plain else [(a, b), (a, b), (0, b)]
+                p0, p1 = random.choice(ends + others)
                 if self.options.n_rs_seq and random.random() < 0.6:
                     p0, p1 = held[-min(random.randint(1, 2), len(held))], -1
                 is_all = (p0, p1) == (-1, -1) and random.random() < 0.2

@@ -1,53 +1,17 @@
-"""The fewest calls, and then the fewest tokens and options, that still break a law."""
+"""Simpler forms of a case: with fewer calls, and then with fewer tokens and options."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqDiv, Step
 
-from .judge import Case, Judge, Violation
-from .ledger import sequences_of
-
-
-def shrink(judge: Judge, found: Violation, is_spent: Callable[[], bool]) -> Violation:
-    tried: set[str] = set()
-
-    def still_fails(case: Case) -> Violation | None:
-        if (key := repr(case)) in tried:
-            return None
-        tried.add(key)
-        again = judge.again(case)
-        # A simpler case must not wander into a known defect, nor into a tipped rounding.
-        if not again or again.symptom != found.symptom or again.all_risks - found.all_risks:
-            return None
-        if judge.can_tip(again):
-            if not judge.with_other_tokens(again.case, 1):
-                return None
-        return again
-
-    while True:
-        start = found
-        for simpler in _SIMPLIFICATIONS:
-            while better := _first(simpler(found.case), still_fails, is_spent):
-                found = better
-        if found is start:
-            return found
-
-
-def _first(
-    cases: Iterator[Case], judge: Callable[[Case], Violation | None], is_spent: Callable[[], bool]
-) -> Violation | None:
-    for case in cases:
-        if is_spent():
-            break
-        if found := judge(case):
-            return found
-    return None
+from .case import Case, sequences_of
 
 
 def _replaced(case: Case, start: int, stop: int, *calls: Step) -> Case:
-    return Case(case.options, (*case.calls[:start], *calls, *case.calls[stop:]))
+    return replace(case, calls=(*case.calls[:start], *calls, *case.calls[stop:]))
 
 
 def _without_calls(case: Case) -> Iterator[Case]:
@@ -81,8 +45,8 @@ def _without_runs(case: Case) -> Iterator[Case]:
 def _joined(case: Case) -> Iterator[Case]:
     """Two decodes in a row as one, and two runs of a sequence as one."""
     for i, runs in _decodes(case):
-        if isinstance(following := case.calls[min(i + 1, len(case.calls) - 1)], Decode):
-            if i + 1 < len(case.calls):
+        for following in case.calls[i + 1 : i + 2]:
+            if isinstance(following, Decode):
                 yield _replaced(case, i, i + 2, Decode(op="decode", batch=runs + following.batch))
         for j, (a, b) in enumerate(pairwise(runs)):
             if a.seq == b.seq and b.pos is None:
@@ -100,9 +64,8 @@ def _fewer_tokens(case: Case) -> Iterator[Case]:
             changes += [{"pos": None}] * (run.pos is not None)
             changes += [{"seq": seq} for seq in run.seqs if len(run.seqs) > 1]
             for change in changes:
-                yield _with_batch(
-                    case, i, [*runs[:j], run.model_copy(update=change), *runs[j + 1 :]]
-                )
+                simpler = run.model_copy(update=change)
+                yield _with_batch(case, i, [*runs[:j], simpler, *runs[j + 1 :]])
 
 
 def _renumbered(case: Case) -> Iterator[Case]:
@@ -120,12 +83,11 @@ def _renumbered(case: Case) -> Iterator[Case]:
         return call
 
     if any(seq != i for seq, i in new.items()):
-        yield Case(case.options, tuple(map(changed, case.calls)))
+        yield replace(case, calls=tuple(map(changed, case.calls)))
 
 
 def _plainer_options(case: Case) -> Iterator[Case]:
     options, usual = case.options, Options()
-    n_ctx_seq = options.n_ctx // (1 if options.kv_unified else options.n_seq_max)
     n_used = 1 + max((seq for call in case.calls for seq in sequences_of(call)), default=0)
     changes: list[dict[str, Any]] = [
         {"n_seq_max": n_used},
@@ -135,14 +97,14 @@ def _plainer_options(case: Case) -> Iterator[Case]:
         {"type_k": "f16", "type_v": "f16"} if options.type_k != "f32" else {},
         *({name: getattr(usual, name)} for name in ("n_ubatch", "swa_full", "n_rs_seq")),
     ]
-    for change, size in [*((change, n_ctx_seq) for change in changes), ({}, usual.n_ctx)]:
+    for change, size in [*((change, options.n_ctx_seq) for change in changes), ({}, usual.n_ctx)]:
         new = options.model_copy(update=change)
-        new.n_ctx = size * (1 if new.kv_unified else new.n_seq_max)
+        new.n_ctx = size * new.n_streams
         if new != options:
-            yield Case(new, case.calls)
+            yield replace(case, options=new)
 
 
-_SIMPLIFICATIONS = (
+SIMPLIFICATIONS: tuple[Callable[[Case], Iterator[Case]], ...] = (
     _without_divisions,
     _without_calls,
     _without_runs,
