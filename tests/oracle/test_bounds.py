@@ -23,7 +23,8 @@ from refengine.oracle.formats.protocol import (
     from_base64,
     to_base64,
 )
-from refengine.oracle.formats.scenario import Answer, Options
+from refengine.oracle.formats.scenario import Answer, Options, decoding
+from refengine.oracle.search.any_model import AnyModel
 from refengine.oracle.search.diff import first_divergence
 from refengine.oracle.search.traces import paired
 from refengine.oracle.tiny.model import TinyModel
@@ -134,6 +135,28 @@ def test_a_precise_engine_has_no_noise_to_tip_a_choice_twice():
 
     assert excused([0.1, 1e-4]) and excused([1e-13, 1e-13]) and excused([0.1, 1e-13], True)
     assert not excused([1e-13, 0.1]) and not excused([0.1, np.nan])
+
+
+def test_measured_noise_raises_a_bound_and_several_trials_can_be_asked_for():
+    assert is_noise(Reading(4e-3, noise=1e-3), []) and not is_noise(Reading(5e-3, noise=1e-3), [])
+    trials = [Reading(0.1), Reading(0), Reading(0.1)]
+    assert is_noise(Reading(0.1), trials) and not is_noise(Reading(0.1), trials, n_agreeing=2)
+    assert is_noise(Reading(0.1), [*trials, Reading(1, noise=0.05)], n_agreeing=2)
+
+
+def test_of_several_wrong_sub_caches_the_first_by_name_is_reported():
+    """A baseline stores its values, so they must not vary from run to run."""
+    run, names = {"stream": 0, "seqs": [0], "pos": "3"}, "zyxwvutsra"
+    found, expected = (Answer(cells=dict.fromkeys(names, runs)) for runs in ([], [run]))
+    comparison = Comparison(1e-9, has_window=False)
+    comparison.add(0, DecodeTokens(tokens=[]), found, expected)
+    assert comparison.behaviour.name == "a"
+
+
+def test_two_engines_are_compared_on_a_file_that_we_do_not_load():
+    model = AnyModel(TinyModel().load()[0].path)
+    found = first_divergence(decoding([1, 2]), Other(ANY), model, reference=Other(ANY))
+    assert found.step is None and found.n_tensors
 
 
 def test_f16_weights_have_the_bound_of_f16():

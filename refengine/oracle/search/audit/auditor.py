@@ -70,7 +70,7 @@ class Auditor(Search[Violation]):
             else:
                 if measured.noise > measured.bound:  # more than noise can be, so it is a fault
                     calls = in_pieces(prompt(Random(0), self.facts.n_vocab))
-                    if found := self.judge.again(Case(options, (*calls,))):
+                    if found := self.judge.again(Case(options, tuple(calls))):
                         yield from self.followed_up(found)
             if self.is_over:
                 return
@@ -92,8 +92,11 @@ class Auditor(Search[Violation]):
             options = Options(**_cache("f16", False))
         if (cache := (options.type_k, options.flash_attn)) not in self.measurements:
             # Flash attention may compute another function, as it does for MSA.
-            alike = (each for (_, fa), each in self.measurements.items() if fa == cache[1])
-            period, plain = next((each.period for each in alike), None), Options(**_cache(*cache))
+            alike = (
+                each for (_, fa), each in self.measurements.items() if fa == options.flash_attn
+            )
+            period = next((each.period for each in alike), None)
+            plain = Options(**_cache(options.type_k, options.flash_attn))
             self.measurements[cache] = measure(self.player, plain, period)
         return self.measurements[cache]
 

@@ -108,8 +108,8 @@ def measure(player: Player, options: Options, period: int | None) -> Measurement
             type = "f16" if options.type_k == "f32" else "f32"
             other = options.model_copy(update={"type_k": type, "type_v": type})
             with suppress(Unsupported):
-                rows = ((_at_once(player, other, ids, 0), row) for ids, row in prompts)
-                noise = max(noise, median(distance(*pair) for pair in rows))
+                errors = [distance(_at_once(player, other, ids, 0), row) for ids, row in prompts]
+                noise = max(noise, median(errors))
     bound = max(_ABOVE_NOISE * noise, floor)
     if not facts.starts_anywhere and facts.n_positions > _N_MANY:
         # With no translation to show noise, a split must, and llama.cpp's flash attention has the
