@@ -6,6 +6,7 @@ older.toml lists the differences, each with the facts by which it is known.
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,13 @@ from refengine.oracle.formats.scenario import Decode, Scenario
 
 from .results import Result
 
-Facts = Mapping[str, Any]
-
 
 @dataclass(frozen=True, eq=False)
 class Difference:
     name: str
     builds: str
     meaning: str
-    when: list[Facts]  # any one of these
+    when: list[Mapping[str, Any]]  # any one of these
     examples: Mapping[str, float] = field(default_factory=dict)  # goldens, and their NMSE
 
     @property
@@ -48,14 +47,15 @@ def differences_among(failures: Sequence[tuple[Result, Any]]) -> dict[str, Diffe
     signs = [(each, sign) for each in filter(is_confirmed, DIFFERENCES) for sign in each.when]
     found: dict[str, Difference] = {}
     for result, golden in failures:
-        facts = facts_of(result.mismatch, golden)
-        for difference, sign in signs if result.status == "failed" else ():
-            if all(_fits(name, wanted, facts) for name, wanted in sign.items()):
-                found.setdefault(result.name, difference)
+        if result.status == "failed":
+            facts = facts_of(result.mismatch, golden)
+            for difference, sign in signs:
+                if all(_fits(name, wanted, facts) for name, wanted in sign.items()):
+                    found.setdefault(result.name, difference)
     return found
 
 
-def _fits(name: str, wanted: Any, facts: Facts) -> bool:
+def _fits(name: str, wanted: Any, facts: Mapping[str, Any]) -> bool:
     if name == "unless":
         return not any(_fits(other, value, facts) for other, value in wanted.items())
     if (fact := facts.get(name)) is None:
@@ -68,7 +68,7 @@ def _fits(name: str, wanted: Any, facts: Facts) -> bool:
     return bool(choices & fact) if isinstance(fact, set) else fact in choices
 
 
-def facts_of(mismatch: Mismatch, golden: Any) -> Facts:
+def facts_of(mismatch: Mismatch, golden: Any) -> Mapping[str, Any]:
     """What older.toml can ask about a failure."""
     facts = {
         "symptom": mismatch.symptom,
@@ -116,10 +116,9 @@ def _of_step(mismatch: Mismatch, scenario: Scenario) -> dict[str, Any]:
     last = dict(enumerate((answer and answer.pos_max) or ()))  # of each sequence, before the step
     facts: dict[str, Any] = {"first_op": ops[0] if ops else None}
     if isinstance(step, Decode):
-        since_decode = ops[::-1][: [*ops[::-1], "decode"].index("decode")]
         facts["first_decode"] = "decode" not in ops
         facts["only_decodes"] = set(ops) <= {"decode", "can_shift"}
-        facts["shifts"] = "seq_add" in since_decode
+        facts["shifts"] = "seq_add" in takewhile(lambda op: op != "decode", reversed(ops))
         facts["batch"] = _faults_of_batch(step, last, scenario.context.n_seq_max)
     if step.op == "seq_rm":
         facts["removes_a_middle"] = 0 < step.p0 < step.p1 <= last.get(step.seq, -1)

@@ -61,7 +61,6 @@ def run_scenario(
     model = model_for(engine.capabilities(), scenario, scenario.model.load()[0])
     quirks = defects.of_recording(scenario, model)
     scenario = scenario.model_copy(update={"quirks": list(quirks)})
-    is_ours = isinstance(engine, OurEngine)
     if isinstance(engine, OurEngine):
         engine = OurEngine(engine.kernels, quirks, engine.n_threads)
     if not any(answer.model_dump(exclude_none=True) for answer in recorded):
@@ -78,10 +77,12 @@ def run_scenario(
         return played.judge(recorded if some == quirks else answers(scenario, model, some), some)
 
     # The recording has all of its defects. Another engine may have mended any of them.
-    found = quirks if is_ours else defects.closest(quirks, lambda some: _distance(against(some)))
-    if found and not is_ours and not played.trouble:
-        right = against(())
-        return Result(name, "defect", right.behaviour or right.layout or Mismatch(), found)
+    found = quirks
+    if not isinstance(engine, OurEngine):
+        found = defects.closest(quirks, lambda some: _distance(against(some)))
+        if found and not played.trouble:
+            right = against(())
+            return Result(name, "defect", right.behaviour or right.layout or Mismatch(), found)
     comparison = against(found)  # if it was stopped, its defects are still no failure
     if mismatch := comparison.behaviour:
         # The worst row of all, so that a small error in a baseline cannot hide a large one.

@@ -19,7 +19,7 @@ from refengine.oracle.formats.protocol import (
     DecodeTokens,
     Open,
     Reply,
-    Server,
+    ServerLimits,
     Unsupported,
 )
 from refengine.oracle.formats.scenario import Clear, Load, Save, SeqCp, SeqKeep, SeqRm
@@ -92,7 +92,7 @@ class ServerEngine:
             cache_types=["f16", "f32"],  # the bounds allow for either
             kernels=[],
             arithmetic=self._arithmetic,
-            server=Server(self.n_seq_max, self.n_ctx),
+            server=ServerLimits(self.n_seq_max, self.n_ctx),
         )
 
     def ask(self, request: Any) -> Reply:

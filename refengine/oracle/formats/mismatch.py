@@ -134,7 +134,7 @@ class Mismatch:
 
     @property
     def values(self) -> str | None:
-        """The numbers in a mismatch of something exact. Baselines store them in this order."""
+        """The numbers in its fields, if it is of something exact. Baselines keep this order."""
         if self.symptom not in _EXACT:
             return None
         where = [part for part in (self.name, self.seq, self.pos, self.index) if part is not None]

@@ -62,7 +62,7 @@ class Request(RootModel):
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerLimits:
     """A running server keeps its own type of cache, and cannot be given other weights."""
 
     n_seq_max: int  # its slots
@@ -86,7 +86,7 @@ class Capabilities(Strict):
     needs_vocabulary: bool = False  # its loader refuses `no_vocab`; `basic` implies this
     about: dict[str, str] = {}
     # Only our own client of a server sets this. It is no part of the protocol.
-    server: SkipJsonSchema[InstanceOf[Server] | None] = Field(default=None, exclude=True)
+    server: SkipJsonSchema[InstanceOf[ServerLimits] | None] = Field(default=None, exclude=True)
 
     @property
     def has_own_cache(self) -> bool:
