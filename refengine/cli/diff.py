@@ -63,15 +63,15 @@ def diff(
         scenario, loaded = options.scenario_or_prompt(subject, quantize, prompt, file)
     with target.running() as engine, _reference(target, against) as reference:
         if target.url:
-            from refengine.oracle.compare.server_checks import fitted
+            from refengine.oracle.server_checks import fitted
 
             scenario = fitted(scenario, loaded, engine)
         found = first_divergence(scenario, engine, loaded, quirks, reference)
         declared = engine.capabilities().arithmetic
     if as_json:
         errors = [(*place, _finite(error)) for *place, error in found.errors]
-        fields = asdict(found) | {"errors": errors, "worst": _finite(found.worst)}
-        show(json.dumps(fields, indent=2) + "\n")
+        fields = vars(found) | {"errors": errors, "worst": _finite(found.worst)}
+        show(json.dumps(fields, indent=2, default=str) + "\n")  # mismatches go in words
     else:
         _tell(found, len(scenario.steps), verbose)
         if found.step is None and found.worst and not declared.sums:

@@ -3,9 +3,9 @@
 Every run of pytest loads this, so it imports the rest only when it is asked for.
 """
 
+import pickle
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -46,19 +46,21 @@ def _would_collect_llama_cpp(config: pytest.Config) -> bool:
 class _Run:
     def __init__(self, config: pytest.Config) -> None:
         from .compare.baseline import Baseline
-        from .compare.checking import collect
         from .compare.coverage import parse_percent
         from .compare.reports import Policy, rerun_command
+        from .compare.suite import collect
         from .engines.targets import Target
 
         option, self.cleanup = config.option, ExitStack()
         config.add_cleanup(self.cleanup.close)
-        named = option.refengine_lib, tuple(option.refengine_include), option.refengine_engine
-        more = {
-            name: getattr(option, f"refengine_{name}")
-            for name in ("timeout", "activations", "sums")
-        }
-        self.target = Target(*named, **more)
+        self.target = Target(
+            lib=option.refengine_lib,
+            include=tuple(option.refengine_include),
+            engine=option.refengine_engine,
+            timeout=option.refengine_timeout,
+            activations=option.refengine_activations,
+            sums=option.refengine_sums,
+        )
         self.paths = option.refengine_goldens
         baseline = option.refengine_baseline and Baseline.load(option.refengine_baseline)
         minimum = parse_percent(option.refengine_min_coverage)
@@ -81,14 +83,12 @@ class _Run:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
         if isinstance(item, _Golden) and item.result and report.when == "call":
-            report.refengine = asdict(item.result)  # with xdist, this reaches the main process
+            report.refengine = pickle.dumps(item.result).hex()  # for xdist's main process
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        from .compare.results import Result
-
-        if fields := getattr(report, "refengine", None):
-            self.results.append(Result(**fields | {"defects": tuple(fields["defects"])}))
+        if result := getattr(report, "refengine", None):
+            self.results.append(pickle.loads(bytes.fromhex(result)))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         from .compare.reports import Report
@@ -130,10 +130,10 @@ class _Golden(pytest.Item):
         self.result: Any = None
 
     def runtest(self) -> None:
-        from .compare import checking, reports
+        from .compare import reports, suite
 
         try:
-            result = self.run.policy.judge(checking.run(self.check, self.run.engine))
+            result = self.run.policy.judge(suite.run(self.check, self.run.engine))
         except Error as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         self.result, message = result, _inert(reports.describe(result))

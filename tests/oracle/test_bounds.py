@@ -9,9 +9,10 @@ from support.arithmetic_faults import NO_GROUPS_OF_EXPERTS
 from support.faults import faulty_port, first_failure, port
 from support.other_arithmetic import kernel_sets
 
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.compare.bounds import KERNEL_BOUNDS, LOGIT_BOUNDS, advice, logit_bound
-from refengine.oracle.compare.other_weights import dequantized, moved_by_chance
+from refengine.oracle.compare.noise import Reading, is_noise
+from refengine.oracle.compare.other_weights import dequantized
 from refengine.oracle.compare.verdicts import Comparison
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.arithmetic import UPSTREAM, Arithmetic
@@ -23,7 +24,8 @@ from refengine.oracle.formats.protocol import (
     from_base64,
     to_base64,
 )
-from refengine.oracle.formats.scenario import Answer, Options
+from refengine.oracle.formats.scenario import Answer, Options, decoding
+from refengine.oracle.search.any_model import AnyModel
 from refengine.oracle.search.diff import first_divergence
 from refengine.oracle.search.traces import paired
 from refengine.oracle.tiny.model import TinyModel
@@ -54,11 +56,11 @@ class Other:
 
 
 def golden(name):
-    return checking.collect([], name)[0]
+    return suite.collect([], name)[0]
 
 
 def verdict(name, engine):
-    return checking.run(golden(name), engine)
+    return suite.run(golden(name), engine)
 
 
 def diffed(name, engine, **options):
@@ -124,15 +126,38 @@ def test_a_rounding_that_tips_on_one_set_of_weights_is_no_fault():
 def test_other_weights_do_not_excuse_a_recording_that_we_disagree_with():
     check = golden(SHIFT)
     check.golden.steps[0].expect.logits[0][0] += 5
-    assert checking.run(check, Other(ANY)).status == "failed"
+    assert suite.run(check, Other(ANY)).status == "failed"
 
 
 def test_a_precise_engine_has_no_noise_to_tip_a_choice_twice():
     def excused(errors, is_quantized=False):
-        return moved_by_chance({0: 1e-3}, lambda seed, _: {0: errors[seed % 2]}, is_quantized)
+        trials = map(Reading, errors * 4)
+        return is_noise(Reading(0.1), trials, 1e-3, tips_when_exact=is_quantized)
 
     assert excused([0.1, 1e-4]) and excused([1e-13, 1e-13]) and excused([0.1, 1e-13], True)
     assert not excused([1e-13, 0.1]) and not excused([0.1, np.nan])
+
+
+def test_measured_noise_raises_a_bound_and_several_trials_can_be_asked_for():
+    assert is_noise(Reading(4e-3, noise=1e-3), []) and not is_noise(Reading(5e-3, noise=1e-3), [])
+    trials = [Reading(0.1), Reading(0), Reading(0.1)]
+    assert is_noise(Reading(0.1), trials) and not is_noise(Reading(0.1), trials, n_agreeing=2)
+    assert is_noise(Reading(0.1), [*trials, Reading(1, noise=0.05)], n_agreeing=2)
+
+
+def test_of_several_wrong_sub_caches_the_first_by_name_is_reported():
+    """A baseline stores its values, so they must not vary from run to run."""
+    run, names = {"stream": 0, "seqs": [0], "pos": "3"}, "zyxwvutsra"
+    found, expected = (Answer(cells=dict.fromkeys(names, runs)) for runs in ([], [run]))
+    comparison = Comparison(1e-9, has_window=False)
+    comparison.add(0, DecodeTokens(tokens=[]), found, expected)
+    assert comparison.behaviour.name == "a"
+
+
+def test_two_engines_are_compared_on_a_file_that_we_do_not_load():
+    model = AnyModel(TinyModel().load()[0].path)
+    found = first_divergence(decoding([1, 2]), Other(ANY), model, reference=Other(ANY))
+    assert found.step is None and found.n_tensors
 
 
 def test_f16_weights_have_the_bound_of_f16():
@@ -162,7 +187,7 @@ def test_log_probabilities_stand_in_for_logits(given, said):
     request = DecodeTokens(tokens=[BatchToken(id=0, pos=0, seqs=[0], logits=True)])
     comparison = Comparison(1e-9, has_window=False)
     comparison.add(0, request, Reply(logprobs=[given]), Answer(logits=[[3, 2, 1]]))
-    assert said in comparison.behaviour if said else comparison.behaviour is None
+    assert said in str(comparison.behaviour) if said else comparison.behaviour is None
 
 
 @pytest.mark.parametrize(
@@ -183,7 +208,7 @@ def test_only_a_true_permutation_is_another_order(keys, passes):
                 tensor.data = to_base64(keys(rows))
 
     found = diffed(SHIFT, Other(ANY, change=change))
-    assert found.step is None if passes else found.tensor.startswith("layer 0, K after RoPE")
+    assert found.step is None if passes else str(found.tensor).startswith("layer 0, K after RoPE")
 
 
 def test_a_tensor_that_has_no_row_for_each_token_is_compared_whole():

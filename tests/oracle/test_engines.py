@@ -16,15 +16,16 @@ import pytest
 from refengine import Model
 from refengine.kernels import quantize
 from refengine.oracle.compare import results, scenario_verdicts
-from refengine.oracle.compare.kernel_verdicts import kernel_difference
+from refengine.oracle.compare.kernel_verdicts import kernel_result
 from refengine.oracle.compare.verdicts import Comparison
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.export import SCHEMAS, write_schemas
 from refengine.oracle.formats import goldens
 from refengine.oracle.formats.kernel_cases import Quantize
+from refengine.oracle.formats.mismatch import Wrong
 from refengine.oracle.formats.protocol import DecodeTokens, to_base64
 from refengine.oracle.formats.scenario import Answer, Scenario
-from refengine.oracle.search.fuzz import _while_it_can_be_told
+from refengine.oracle.search.fuzz import Fuzzer, _while_it_can_be_told
 
 TESTS = Path(__file__).parents[1]
 SHIFT = "cache/context-shift"
@@ -115,8 +116,8 @@ def test_a_value_on_a_rounding_tie_is_a_tie():
     x = {"shape": [32], "values": [127, 0.5, 3.2] + [0] * 29}
     case = Quantize(name="", kernel="quantize", type="q8_0", x=x)
     case.expect = to_base64(away := quantize(case.x.floats(), "q8_0"))
-    assert kernel_difference(case, quantize(case.x.floats(), "q8_0", runtime=True))[0] == "tie"
-    assert kernel_difference(case, away + (np.arange(34) == 4).astype("u1"))[0] == "failed"
+    assert kernel_result("", case, quantize(case.x.floats(), "q8_0", runtime=True)).status == "tie"
+    assert kernel_result("", case, away + (np.arange(34) == 4).astype("u1")).status == "failed"
 
 
 def test_an_export_stands_alone(cli, tmp_path):
@@ -164,6 +165,24 @@ def test_fuzz_finds_shrinks_and_saves(cli, tmp_path):
     assert cli(*shlex.split(finding["rerun"])[1:])[0] == 1
 
 
+def test_fuzz_shrinks_a_defect_to_the_first_model_and_names_it():
+    defect = "seq-keep-one-stream"
+    fuzzer = Fuzzer(OurEngine(quirks=[defect]), [], ["llama", "qwen3"], exact_layout=False)
+    fuzzer.draw = lambda _: Scenario.of(
+        model={"architecture": "qwen3"},
+        context={"n_ctx": 768, "n_seq_max": 3},
+        steps=[
+            {"op": "decode", "batch": [{"seq": 1, "count": 9}, {"seq": 2, "count": 4}]},
+            {"op": "save"},
+            {"op": "seq_keep", "seq": 2},
+        ],
+    )
+    (found,) = fuzzer.search(0, 600, 100, lambda: None)
+    decode, keep = found.scenario.steps
+    assert (found.defect, found.scenario.model.architecture) == (defect, "llama")
+    assert (decode.n_tokens, keep.op, found.scenario.context.n_seq_max) == (1, "seq_keep", 2)
+
+
 def test_fuzz_goes_no_further_once_known_defects_leave_a_token_nothing_to_see():
     steps = [
         {"op": "decode", "batch": [{"count": 283}]},
@@ -178,7 +197,7 @@ def test_fuzz_goes_no_further_once_known_defects_leave_a_token_nothing_to_see():
         format="refengine-scenario", version=1, model=recipe, context=context, steps=steps
     )
     model, quirks = scenario.model.load()[0], {"seq-keep-one-stream", "lost-window"}
-    played, _ = scenario_verdicts.transcript(scenario, OurEngine(), model)
+    played = scenario_verdicts.Transcript(scenario, OurEngine(), model).steps
     assert len(played) == 5 and len([*_while_it_can_be_told(scenario, model, played, quirks)]) == 4
 
 
@@ -186,7 +205,8 @@ def test_an_indexers_other_pick_is_a_failure_that_other_weights_must_confirm():
     found, expected = (Answer(slots={"mla": ["2"]}, selected=picks) for picks in ("0,2", "1-2"))
     comparison = Comparison(1e-9, has_window=False)
     comparison.add(0, DecodeTokens(tokens=[]), found, expected)
-    assert "selected is 0,2, expected 1-2" in comparison.behaviour and comparison.is_numeric
+    assert "selected is 0,2, expected 1-2" in str(comparison.behaviour)
+    assert comparison.behaviour.kind is Wrong.PICKS
 
 
 def test_the_pytest_plugin_under_xdist(tmp_path):

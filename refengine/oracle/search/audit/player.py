@@ -8,14 +8,16 @@ from itertools import groupby
 import numpy as np
 
 from refengine.errors import Error, InvalidArgument
+from refengine.oracle.compare.verdicts import nmse
+from refengine.oracle.engines.play import spelt_out
 from refengine.oracle.engines.process import Hung, Killed
 from refengine.oracle.formats import protocol
-from refengine.oracle.formats.protocol import Engine, EngineError, Reply, Unsupported
+from refengine.oracle.formats.protocol import Capabilities, Engine, EngineError, Reply, Unsupported
 from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqRm, Step
+from refengine.oracle.search.case import Case
 
 from .facts import Facts
-from .history import Plain, Remove, Token
-from .ledger import n_tokens
+from .history import Append, Plain, Remove
 
 Row = np.ndarray | dict[int, float]  # logits, or the log-probabilities of the likeliest ids
 
@@ -24,21 +26,18 @@ class Crash(Exception):
     """The engine aborted, hung, or answered the last of these calls with an error."""
 
     def __init__(self, detail: str, options: Options, calls: list[Step]) -> None:
-        self.detail, self.options, self.calls = detail, options, calls
+        self.detail, self.case = detail, Case(options, tuple(calls))
 
 
 class Player:
     def __init__(self, engine: Engine, facts: Facts) -> None:
-        self.engine, self.facts, self.offers = engine, facts, engine.capabilities()
-        # An engine that cannot shift, such as a server, may take no more than one plain prompt
-        # for each sequence: from position 0, with the logits of its last token.
-        self.is_plain = self.offers.basic or not self.offers_call("seq_add")
+        self.engine, self.facts = engine, facts
         self._pace = math.inf  # the fewest seconds a token that a decode has taken
         self.calls: list[Step] = []  # since the context was opened
 
-    def offers_call(self, op: str) -> bool:
-        listed = self.offers.operations
-        return op == "decode" if listed is None and self.offers.basic else op in (listed or [op])
+    @property
+    def offers(self) -> Capabilities:
+        return self.engine.capabilities()  # a server may know its limits only once a model is open
 
     def most_tokens(self) -> int:
         """In one decode, so that a slow engine is not taken to have hung."""
@@ -53,8 +52,10 @@ class Player:
             if isinstance(error, Hung) and self._pace == math.inf:  # it has never yet decoded
                 raise InvalidArgument(f"opening the model: {error}; raise --timeout") from None
             raise Crash(f"opening the context: {error}", options, []) from None
-        except (EngineError, InvalidArgument) as error:  # a refusal, or an adapter's exception
-            raise Unsupported(str(error).removeprefix("the engine reports: ")) from None
+        except protocol.Reported as error:  # a refusal, or an adapter's exception
+            raise Unsupported(error.mismatch.said or "") from None
+        except (EngineError, InvalidArgument) as error:
+            raise Unsupported(str(error)) from None
 
     def ask(self, call: Step, may_fail: bool = False) -> Reply:
         """A decode's runs must have their tokens and positions.
@@ -64,12 +65,13 @@ class Player:
         self.calls.append(call)
         try:
             start = time.monotonic()
-            reply = self.engine.ask(_request(call) if isinstance(call, Decode) else call)
+            request = spelt_out(call, 0, self.facts.n_vocab) if isinstance(call, Decode) else call
+            reply = self.engine.ask(request)
             for name, ends in ("pos_min", reply.pos_min), ("pos_max", reply.pos_max):
                 if ends and len(ends) != self.options.n_seq_max:
                     raise EngineError(f"its {name} must have {self.options.n_seq_max} positions")
             if isinstance(call, Decode) and not reply.returns:
-                self._pace = min(self._pace, (time.monotonic() - start) / n_tokens(call))
+                self._pace = min(self._pace, (time.monotonic() - start) / call.n_tokens)
                 n_rows = len(reply.logits or reply.logprobs or ())
                 if n_rows != (n_asked := sum(run.logits == "last" for run in call.batch)):
                     raise EngineError(f"it gave {n_rows} rows of logits, not {n_asked}")
@@ -85,7 +87,9 @@ class Player:
         self, plain: Plain, like: Options, ends: Collection[int], n_ubatch: int = 512
     ) -> dict[int, Row]:
         """In a new context: the logits after the first so many steps, for each of `ends`."""
-        self.open(_plain_options(like, n_ubatch))
+        same = like.model_dump(include={"n_batch", "type_k", "type_v", "flash_attn"})
+        # One sequence with as many cells, since LongRoPE goes by their number.
+        self.open(Options(n_ctx=like.n_ctx_seq, n_ubatch=n_ubatch, **same))
         rows: list[Row] = []
         for call in plain_calls(plain, ends):
             if is_refusal(call, reply := self.ask(call)):
@@ -94,19 +98,12 @@ class Player:
         return dict(zip(sorted(ends), rows, strict=True))
 
 
-def _plain_options(like: Options, n_ubatch: int) -> Options:
-    """One sequence with as many cells, since LongRoPE goes by their number."""
-    n_ctx = like.n_ctx // (1 if like.kv_unified else like.n_seq_max)
-    same = like.model_dump(include={"n_batch", "type_k", "type_v", "flash_attn"})
-    return Options(n_ctx=n_ctx, n_ubatch=n_ubatch, **same)
-
-
 def plain_calls(plain: Plain, ends: Collection[int]) -> list[Step]:
     calls: list[Step] = []
-    for are_tokens, steps in groupby(enumerate(plain, 1), lambda step: isinstance(step[1], Token)):
+    for are_tokens, steps in groupby(enumerate(plain, 1), lambda step: isinstance(step[1], Append)):
         runs: list[Run] = []
         for n, step in steps:
-            if isinstance(step, Token):
+            if isinstance(step, Append):
                 if not runs or runs[-1].logits == "last":
                     runs.append(Run(tokens=[], pos=step.pos, logits="none"))
                 assert runs[-1].tokens is not None
@@ -119,20 +116,6 @@ def plain_calls(plain: Plain, ends: Collection[int]) -> list[Step]:
         if are_tokens:
             calls.append(Decode(op="decode", batch=runs))
     return calls
-
-
-def _request(call: Decode) -> protocol.DecodeTokens:
-    tokens = [
-        protocol.BatchToken(
-            id=id,
-            pos=(run.pos or 0) + i,
-            seqs=run.seqs,
-            logits=run.logits == "last" and i == len(run.tokens or ()) - 1,
-        )
-        for run in call.batch
-        for i, id in enumerate(run.tokens or ())
-    ]
-    return protocol.DecodeTokens(tokens=tokens)
 
 
 def is_refusal(call: Step, reply: Reply) -> bool:
@@ -152,15 +135,13 @@ def distance(found: Row, expected: Row) -> float:
         if 2 * len(shared) < len(expected):
             return 1.0
         a, b = (np.array([row[id] for id in shared]) for row in (found, expected))
-        spread = max(float(b.var()), 1.0)  # the likeliest may lie far closer than a whole row
+        least = 1  # the likeliest may lie far closer than a whole row
     else:
         a, b = np.asarray(found), np.asarray(expected)
         if a.shape != b.shape:
             return math.inf
         counts = ~(np.isneginf(a) & np.isneginf(b))  # some models rule tokens out
-        a, b = a[counts], b[counts]
-        spread = float(b.var())
+        a, b, least = a[counts], b[counts], 0
     if not (np.isfinite(a).all() and np.isfinite(b).all()):
         return math.inf
-    error = float((a - b).var())
-    return error and (error / spread if spread else math.inf)
+    return nmse(a - a.mean(), b - b.mean(), least)

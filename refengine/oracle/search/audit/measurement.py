@@ -12,8 +12,7 @@ from refengine.oracle.formats.protocol import Unsupported
 from refengine.oracle.formats.scenario import Decode, Options, Run, SeqRm, Step
 
 from .facts import narrowest
-from .history import Token
-from .ledger import Traits
+from .history import Append
 from .player import Player, Row, distance, is_refusal, rows_of
 
 # By the narrowest type in play. A few prompts may show no noise where others would, so no bound
@@ -45,9 +44,12 @@ class Measurement:
         return math.isfinite(self.signal) and self.signal > _ABOVE_BOUND * self.bound
 
 
-def learn_traits(player: Player, options: Options) -> Traits:
+def learn_facts(player: Player, options: Options) -> None:
+    """Those that the file does not give."""
     player.open(options)
-    starts_anywhere = not player.is_plain and _accepts(player, _decode([0], _START))
+    starts_anywhere = not player.offers.takes_only_prompts and _accepts(
+        player, _decode([0], _START)
+    )
     player.open(options)
     reply = player.ask(_decode([0, 1 % player.facts.n_vocab] * 4, 0))
     if reply.returns:
@@ -55,11 +57,9 @@ def learn_traits(player: Player, options: Options) -> Traits:
     if reply.logits:  # the file's embeddings may be padded beyond the vocabulary
         player.facts.n_vocab = min(player.facts.n_vocab, len(reply.logits[0]))
     is_recurrent = reply.pos_min == [7]
-    if player.offers_call("seq_rm"):
+    if player.offers.has_call("seq_rm"):
         is_recurrent = not _accepts(player, SeqRm(op="seq_rm", seq=0, p0=5))
-    # Only a memory with cells has a limit, and going past it with none would be slow.
-    has_cells = player.facts.number("attention.head_count") > 0
-    return Traits(is_recurrent, starts_anywhere, fills_up=has_cells)
+    player.facts.is_recurrent, player.facts.starts_anywhere = is_recurrent, starts_anywhere
 
 
 def _accepts(player: Player, call: Step) -> bool:
@@ -69,7 +69,7 @@ def _accepts(player: Player, call: Step) -> bool:
         return False
 
 
-def measure(player: Player, traits: Traits, options: Options, period: int | None) -> Measurement:
+def measure(player: Player, options: Options, period: int | None) -> Measurement:
     """`period` is the model's, if a more exact cache has shown it."""
     facts, random = player.facts, Random(0)
     prompts, splits, signals = [], [], []
@@ -90,7 +90,7 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
     @cache
     def translated(size: int) -> float:
         start = _START + -_START % size
-        if not traits.starts_anywhere or start + _N_TOKENS > facts.n_positions:
+        if not facts.starts_anywhere or start + _N_TOKENS > facts.n_positions:
             return math.inf
         return median(distance(_at_once(player, options, ids, start), row) for ids, row in prompts)
 
@@ -103,15 +103,15 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
         ceiling = max(min(ceiling, max(100 * floor, 1000 * moved)), _ABOVE_NOISE * moved)
     elif stored == "quantized" and not period:
         ceiling = math.inf  # it may be so noisy that its translations only seemed to fail
-        if facts.weights == "quantized" and not player.is_plain:
+        if facts.weights == "quantized" and not player.offers.takes_only_prompts:
             # Splits may have the same bits by design, but another cache sets off the noise.
             type = "f16" if options.type_k == "f32" else "f32"
             other = options.model_copy(update={"type_k": type, "type_v": type})
             with suppress(Unsupported):
-                rows = ((_at_once(player, other, ids, 0), row) for ids, row in prompts)
-                noise = max(noise, median(distance(*pair) for pair in rows))
+                errors = [distance(_at_once(player, other, ids, 0), row) for ids, row in prompts]
+                noise = max(noise, median(errors))
     bound = max(_ABOVE_NOISE * noise, floor)
-    if not traits.starts_anywhere and facts.n_positions > _N_MANY:
+    if not facts.starts_anywhere and facts.n_positions > _N_MANY:
         # With no translation to show noise, a split must, and llama.cpp's flash attention has the
         # same bits for any batch of under 64 tokens. The likeliest ids show too little of a change
         # of context to leave room for the full margin.
@@ -125,7 +125,7 @@ def measure(player: Player, traits: Traits, options: Options, period: int | None
 
 
 def _at_once(player: Player, options: Options, ids: list[int], start: int) -> Row:
-    plain = tuple(Token(id, pos) for pos, id in enumerate(ids, start))
+    plain = tuple(Append(id, pos) for pos, id in enumerate(ids, start))
     return player.recompute(plain, options, [len(ids)])[len(ids)]
 
 

@@ -4,38 +4,24 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from refengine.oracle.compare.noise import Reading, is_noise
 from refengine.oracle.formats.protocol import Unsupported
 from refengine.oracle.formats.scenario import CanShift, Decode, Load, Options, Step
+from refengine.oracle.search.case import Case
 
 from . import known
 from .history import History, Plain
-from .ledger import Ledger, Traits
-from .measuring import Measurement
+from .laws import allows, law_broken, law_of, may_refuse
+from .ledger import Ledger
+from .measurement import Measurement
 from .player import Crash, Player, Row, distance, is_refusal, rows_of
 
 Symptom = Literal["abort", "refusal", "positions", "logits", "nan"]
 Source = Callable[[Ledger], Iterable[Step]]  # it may look at the ledger between calls
-
-_ABOVE_OWN_NOISE = 4
-
-
-@dataclass(frozen=True)
-class Case:
-    options: Options
-    calls: tuple[Step, ...]
-
-    def with_other_tokens(self, seed: int, n_vocab: int) -> "Case":
-        def changed(call: Step) -> Step:
-            call = call.model_copy(deep=True)
-            for run in call.batch if isinstance(call, Decode) else ():
-                ids = run.tokens or ()
-                run.tokens = [(id + seed * 7919) % n_vocab if id < n_vocab else id for id in ids]
-            return call
-
-        return Case(self.options, tuple(map(changed, self.calls)))
 
 
 @dataclass(frozen=True)
@@ -48,6 +34,13 @@ class Violation:
     laws: frozenset[str]  # those involved
     history: History | None = None  # of the wrong logits
     error: float = 0.0
+    plain: Plain | None = None  # the recomputation that they should have equalled
+    defect: str | None = None
+
+    @property
+    def law(self) -> str | None:
+        """None if the engine aborted before any call."""
+        return law_broken(self.laws) if self.case.calls else None
 
     @property
     def all_risks(self) -> frozenset[str]:
@@ -63,10 +56,8 @@ class _Output(NamedTuple):
 
 
 class Judge:
-    def __init__(
-        self, player: Player, traits: Traits, measured: Callable[[Options], Measurement]
-    ) -> None:
-        self.player, self.traits, self.measured = player, traits, measured
+    def __init__(self, player: Player, measured: Callable[[Options], Measurement]) -> None:
+        self.player, self.measured = player, measured
         self.n_held: Counter[str] = Counter()  # by law, the comparisons that it passed
         self.longest = 0  # of the histories compared
 
@@ -80,31 +71,32 @@ class Judge:
         except Unsupported:
             return None
 
-    def is_real(self, violation: Violation, n_seeds: int) -> bool:
+    def is_noise(self, violation: Violation, n_trials: int) -> bool:
         """Noise tips a rounding or a choice for a few tokens, so nearly all others must fail too.
 
         Where nothing can tip, it is enough that the logits are further off than their own noise.
         """
+
+        def reading(found: Violation | None) -> Reading:
+            if not found or not found.history:
+                return Reading(0)
+            return Reading(found.error, self._own_noise(found.history, found))
+
         if not violation.history:
-            return True
-        noise = self._own_noise(violation.history, violation)
-        if violation.error <= _ABOVE_OWN_NOISE * noise:
             return False
-        errors = []
-        for seed in range(2, 2 + n_seeds) if self.can_tip(violation) else ():
-            found = self.again(violation.case.with_other_tokens(seed, self.player.facts.n_vocab))
-            errors.append(found.error if found else 0.0)
-            if found and found.history:
-                noise = max(noise, self._own_noise(found.history, found))
-            if sum(error <= _ABOVE_OWN_NOISE * noise for error in errors) > n_seeds // 5:
-                return False
-        return True
+        seeds = range(2, 2 + n_trials) if self.can_tip(violation) else ()
+        trials = (reading(self.with_other_tokens(violation.case, seed)) for seed in seeds)
+        return is_noise(reading(violation), trials, n_agreeing=n_trials // 5 + 1)
+
+    def with_other_tokens(self, case: Case, seed: int) -> Violation | None:
+        n_vocab, calls = self.player.facts.n_vocab, tuple(map(deepcopy, case.calls))
+        for run in (run for call in calls if isinstance(call, Decode) for run in call.batch):
+            ids = run.tokens or ()
+            run.tokens = [(id + seed * 7919) % n_vocab if id < n_vocab else id for id in ids]
+        return self.again(Case(case.options, calls))
 
     def can_tip(self, violation: Violation) -> bool:
         return violation.symptom == "logits" and self.measured(violation.case.options).can_tip
-
-    def plain(self, history: History, options: Options) -> Plain:
-        return history.plain(self.measured(options).period)
 
     def _own_noise(self, history: History, found: Violation) -> float:
         """How far these very logits move when they are recomputed in other ways.
@@ -124,7 +116,7 @@ class Judge:
         return max((error for error in errors if math.isfinite(error)), default=0.0)
 
     def _judge(self, options: Options, source: Source, only_last: bool) -> Violation | None:
-        trial = _Trial(self.player, self.traits, options)
+        trial = _Trial(self.player, options)
         violation = trial.run(source)
         outputs = trial.outputs
         if only_last:
@@ -132,12 +124,12 @@ class Judge:
         try:
             return self._compare(trial, outputs, counts=not only_last) or violation
         except Crash as crash:  # in a plain recomputation, whose calls are then the case
-            case = Case(crash.options, tuple(crash.calls))
-            return _Trial(self.player, self.traits, case.options).run(lambda _: case.calls)
+            case = crash.case
+            return _Trial(self.player, case.options).run(lambda _: case.calls)
 
     def _compare(self, trial: "_Trial", outputs: list[_Output], counts: bool) -> Violation | None:
         measured = self.measured(trial.options)
-        plains = [self.plain(output.history, trial.options) for output in outputs]
+        plains = [output.history.plain(measured.period) for output in outputs]
         expected = self._recompute(plains, trial.options)
         for output, plain in zip(outputs, plains, strict=True):
             if plain not in expected:
@@ -149,7 +141,7 @@ class Judge:
                     return trial.violation("nan", detail, output.call + 1)
                 how = f"off by NMSE {error:.1e}, and the bound is {measured.bound:.1e}"
                 found = trial.violation("logits", f"{place}: the logits are {how}", output.call + 1)
-                return replace(found, history=output.history, error=error)
+                return replace(found, history=output.history, error=error, plain=plain)
             if counts and measured.can_tell:
                 self.n_held.update(output.laws)
                 self.longest = max(self.longest, len(output.history.held))
@@ -160,7 +152,7 @@ class Judge:
         rows: dict[Plain, Row] = {}
         for plain in sorted(plains, key=len, reverse=True):
             if plain not in rows:
-                others = [plain] if self.player.is_plain else plains
+                others = [plain] if self.player.offers.takes_only_prompts else plains
                 ends = {len(other) for other in others if plain[: len(other)] == other}
                 with suppress(Unsupported):
                     found = self.player.recompute(plain, options, ends)
@@ -171,9 +163,9 @@ class Judge:
 class _Trial:
     """One context's calls. It checks all but the logits, which need the engine to itself."""
 
-    def __init__(self, player: Player, traits: Traits, options: Options) -> None:
+    def __init__(self, player: Player, options: Options) -> None:
         self.player, self.options = player, options
-        self.ledger = Ledger(player.facts, traits, options)
+        self.ledger = Ledger(player.facts, options)
         self.calls: list[Step] = []
         self.made: list[Step] = []
         self.risks: list[frozenset[str]] = []
@@ -185,7 +177,7 @@ class _Trial:
             self.player.open(self.options)
             self.ledger.can_shift = self._can_shift()
             for call in source(self.ledger):
-                if self.ledger.allows(call) and (found := self._make(call)):
+                if allows(self.ledger, call) and (found := self._make(call)):
                     return found
         except Crash as crash:
             return self.violation("abort", crash.detail, len(self.calls))
@@ -198,8 +190,8 @@ class _Trial:
         return Violation(symptom, detail, case, tuple(self.made[:n]), tuple(self.risks[:n]), laws)
 
     def _can_shift(self) -> bool:
-        if not self.player.offers_call("can_shift"):
-            return self.player.offers_call("seq_add")
+        if not self.player.offers.has_call("can_shift"):
+            return self.player.offers.has_call("seq_add")
         return bool(self.player.ask(CanShift(op="can_shift")).returns)
 
     def _make(self, call: Step) -> Violation | None:
@@ -209,16 +201,15 @@ class _Trial:
         self.calls.append(call)
         self.made.append(made)
         self.risks.append(known.risks_of(call, ledger))
-        self.laws.append(frozenset([ledger.law_of(call)]))
+        self.laws.append(frozenset([law_of(ledger, call)]))
         try:
-            reply = self.player.ask(
-                made, isinstance(call, Decode | Load) and ledger.may_refuse(call, 1)
-            )
+            may_fail = isinstance(call, Decode | Load) and may_refuse(ledger, call, 1)
+            reply = self.player.ask(made, may_fail)
         except Unsupported:
             raise _NoLawApplies from None
 
         if is_refusal(call, reply):
-            if not ledger.may_refuse(call, reply.returns):
+            if not may_refuse(ledger, call, reply.returns):
                 return self.violation("refusal", f"{call.op} returns {reply.returns}", index + 1)
             self.laws[-1] = frozenset(["failure"])
             if ledger.owed:
