@@ -6,7 +6,7 @@ from refengine.drawing.panels import Quote, Story
 from refengine.drawing.spelling import NO_CHARACTER, readable
 from refengine.errors import InvalidArgument
 from refengine.models.model import Model
-from refengine.oracle.compare.scenario_verdicts import bound_for
+from refengine.oracle.compare.bounds import logit_bound
 from refengine.oracle.compare.verdicts import Comparison
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
@@ -28,7 +28,7 @@ def of_scenario(name: str, scenario: Scenario, divergence: Divergence | None = N
         )
     model, _ = scenario.model.load()
     tour = Tour(OurEngine(), model, scenario.context, model.piece)
-    comparison = Comparison(bound_for(scenario, model), "swa" in model.network.layout)
+    comparison = Comparison(logit_bound(model, scenario.context), "swa" in model.network.layout)
     for index, (request, reply) in enumerate(play(scenario, tour.engine, model)):
         tour.record(request, reply)
         frame = tour.frames[-1]
@@ -41,7 +41,7 @@ def of_scenario(name: str, scenario: Scenario, divergence: Divergence | None = N
             )
         if divergence and divergence.step == index:
             details = filter(None, (divergence.tensor, divergence.symptom))
-            frame.caption += f" The engine diverges here: {'; '.join(details)}."
+            frame.caption += f" The engine diverges here: {'; '.join(map(str, details))}."
 
     about = [scenario.about, f"This is refengine's run, on a tiny {model.architecture} model."]
     about += [f"Upstream has the defect {quirk}: {QUIRKS[quirk]}." for quirk in scenario.quirks]

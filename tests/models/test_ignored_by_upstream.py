@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refengine import Context, Error, Model, ModelError, tiny_model
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens
 from refengine.oracle.formats.scenario import decoding
@@ -57,9 +57,9 @@ def test_the_oracle_names_an_ignored_window_unasked(quirks):
 
     scenario = goldens.load(goldens.BUILT_IN / "defects" / "window-ignored.json")
     scenario.quirks = []
-    check = checking.Check("", None, scenario)
-    assert checking.run(check, OurEngine()).status == "passed"
-    result = checking.run(check, Port(quirks))
+    check = suite.Check("", None, scenario)
+    assert suite.run(check, OurEngine()).status == "passed"
+    result = suite.run(check, Port(quirks))
     assert (result.status, result.defects) == ("defect" if quirks else "passed", quirks)
 
 

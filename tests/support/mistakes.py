@@ -12,7 +12,7 @@ from refengine import Context, Model
 from refengine.kernels.spec.kernel_set import Kernels
 from refengine.models.hyperparameters import Hyperparameters
 from refengine.models.ops import Ops, UbatchOps
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.compare.verdicts import nmse
 from refengine.oracle.formats import goldens
 from refengine.weights.gguf_file import GgufFile
@@ -94,7 +94,7 @@ def error_with(mistake, scenario):
 
 if __name__ == "__main__":
     models = defaultdict(list)
-    for check in checking.collect([goldens.BUILT_IN / "basic"]):
+    for check in suite.collect([goldens.BUILT_IN / "basic"]):
         if check.golden.model.type == "f32":
             models[check.name.rpartition("-")[0]].append(check.golden)
     right = {name: error(prompt) for name, (prompt, _) in models.items()}

@@ -7,7 +7,8 @@ import pytest
 
 from refengine import Model
 from refengine.kernels.formats import Tensor
-from refengine.oracle.compare.verdicts import BOUNDS, nmse
+from refengine.oracle.compare.bounds import BOUNDS
+from refengine.oracle.compare.verdicts import nmse
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
 from refengine.oracle.formats.scenario import Scenario

@@ -14,7 +14,7 @@ from support.scripts import random_script
 from refengine import Context, Model
 from refengine.cli import main
 from refengine.kernels.formats import FORMATS
-from refengine.options import CACHE_TYPES
+from refengine.options import UPSTREAM_CACHE_TYPES
 from refengine.oracle.compare import suite
 from refengine.oracle.compare.bounds import BOUNDS, logit_bound
 from refengine.oracle.compare.verdicts import nmse
@@ -102,7 +102,7 @@ def test_saved_state_continues_on_either_side(upstream, each_kind, tmp_path, seq
     assert tokens == prompt and all(nmse(logits, expected) < bound for logits in resumed)
 
 
-@pytest.mark.parametrize("type", CACHE_TYPES)
+@pytest.mark.parametrize("type", UPSTREAM_CACHE_TYPES)
 def test_the_bounds_cover_upstreams_distance_from_itself(pinned, type):
     """Prints the figures behind `bounds.BOUNDS`, with -s."""
     from_itself, ours = [], []
@@ -150,7 +150,7 @@ def test_quantized_bytes_of_many_blocks(pinned):
         assert compute(case, OurEngine()).tobytes() == compute(case, pinned).tobytes(), case.name
 
 
-@pytest.mark.parametrize("type", CACHE_TYPES)
+@pytest.mark.parametrize("type", UPSTREAM_CACHE_TYPES)
 def test_upstream_loads_what_we_convert(pinned, hf_folder, tmp_path, type):
     convert_folder(hf_folder, tmp_path / "out.gguf", type)
     model, prompt = Model.load(tmp_path / "out.gguf"), decoding(list(range(3, 12)))

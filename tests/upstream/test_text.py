@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import regex
 
-from refengine.oracle.compare import checking, text_verdicts
+from refengine.oracle.compare import suite, text_verdicts
 from refengine.oracle.engines import play_text
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.upstream import pinned_engine
@@ -24,7 +24,7 @@ FOLDER = goldens.BUILT_IN / "text"
 
 
 def cases_of(keyword):
-    return [check.golden.cases[0] for check in checking.collect([FOLDER], keyword)]
+    return [check.golden.cases[0] for check in suite.collect([FOLDER], keyword)]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from support.checkpoints import SIZES, write_byte_level, write_sentencepiece
 from support.vocabularies import convert_vocabulary, edit_json, write_vocabulary
 
 from refengine import InvalidArgument, ModelError, Tokenizer
-from refengine.oracle.compare import checking
+from refengine.oracle.compare import suite
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens, text_requests
 from refengine.oracle.formats.protocol import Reply
@@ -139,9 +139,9 @@ class Port:
 
 
 def test_check_passes_upstreams_ids_and_the_makers_but_no_others():
-    (check,) = checking.collect([goldens.BUILT_IN / "text" / "tokenizer-qwen2.json"], "marks")
+    (check,) = suite.collect([goldens.BUILT_IN / "text" / "tokenizer-qwen2.json"], "marks")
     (case,) = check.golden.cases
     case.texts = ["e\u0301"]
     case.expect.tokens = [tokenizer_with_quirks(check.golden.vocabulary.path()).encode("e\u0301")]
     ports = Port("upstream"), Port(()), Port((), lambda ids: ids[1:])
-    assert [checking.run(check, port).status for port in ports] == ["passed", "passed", "failed"]
+    assert [suite.run(check, port).status for port in ports] == ["passed", "passed", "failed"]

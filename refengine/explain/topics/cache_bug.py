@@ -11,7 +11,7 @@ from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
 from refengine.oracle.formats import goldens
 from refengine.oracle.formats.scenario import Scenario
-from refengine.oracle.search.audit import describing
+from refengine.oracle.search.audit import findings
 from refengine.oracle.search.audit.auditor import Auditor
 from refengine.oracle.search.audit.facts import Facts
 from refengine.oracle.search.diff import first_divergence
@@ -59,17 +59,15 @@ def cache_bug() -> TinyTour:
 def _audit(tour: TinyTour, scenario: Scenario) -> None:
     facts = Facts(tour.model.path)
     auditor = Auditor(OurEngine("spec", [_DEFECT]), facts)
-    (finding,) = *auditor.prepare(), *auditor.replay(describing.case_of(scenario, facts))
+    (finding,) = *auditor.prepare(), *auditor.replay(findings.case_of(scenario, facts))
     tour.note(
         "audit: the engine disagrees with itself",
         "audit needs no second engine. It asks the same one for the same logits in a plainer way. "
         "Only distances matter, so here it leaves the last token at 7, and uses seq_add to move "
         "each other token to where seq_div would put it, plus 4. The two answers differ.",
-        Quote(
-            "What audit says of these calls", "\n".join(describing.lines(finding, facts.n_vocab))
-        ),
+        Quote("What audit says of these calls", "\n".join(findings.lines(finding, facts.n_vocab))),
     )
-    tour.cite("oracle.search.audit.judging:Judge._compare")
+    tour.cite("oracle.search.audit.judge:Judge._compare")
 
 
 def _diff(tour: TinyTour, scenario: Scenario) -> None:
@@ -87,7 +85,7 @@ def _diff(tour: TinyTour, scenario: Scenario) -> None:
         "is in what attention read from the cache.",
         Table("Layer 0, in the last decode", ("tensor", "meaning", "NMSE"), rows),
     )
-    tour.cite("oracle.search.diff:_differences")
+    tour.cite("oracle.search.diff:_Run._wrong_tensors")
 
 
 def _prove(tour: TinyTour, scenario: Scenario) -> None:

@@ -1,7 +1,7 @@
 """How far a right engine's floats may be from ours, or from a golden's.
 
 A bound is a normalized mean squared error (NMSE). It follows the narrowest type that the question
-rounds to, and the arithmetic that the engine declares. docs/goldens.md has the measurements.
+rounds to, and the arithmetic that the engine declares. docs/oracle/bounds.md has the figures.
 """
 
 from collections.abc import Callable, Iterable

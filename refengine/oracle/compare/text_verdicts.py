@@ -16,7 +16,7 @@ from refengine.vocab.tokenizer import Tokenizer
 from .results import Result
 from .verdicts import parting
 
-# On a probability, as a share of it. docs/text-cases.md has the measurements behind it.
+# On a probability, as a share of it. docs/oracle/goldens.md has the measurements behind it.
 BOUND = 1e-4
 NEGLIGIBLE = 1e-12  # so unlikely that it may as well have been dropped
 

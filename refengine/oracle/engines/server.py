@@ -1,4 +1,4 @@
-"""A running llama-server or OpenAI-style server, as an engine. See docs/servers.md.
+"""A running llama-server or OpenAI-style server, as an engine. See docs/oracle/check-a-server.md.
 
 A server takes whole prompts, so each sequence's tokens are kept here and the `seq_*` calls only
 edit those lists. What they test is the next request, which the server answers from whatever it

@@ -1,4 +1,4 @@
-"""The conversation with an engine under test: one line of JSON each way. See docs/protocol.md."""
+"""Talking to an engine under test: a line of JSON each way. See docs/oracle/check-a-port.md."""
 
 import base64
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The requests to an engine's tokenizer, chat templates and samplers. See docs/text-cases.md."""
+"""Requests to a tokenizer, chat templates and samplers. See docs/oracle/check-a-port.md."""
 
 from typing import Annotated, Any, Literal
 

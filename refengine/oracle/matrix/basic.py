@@ -1,4 +1,4 @@
-"""The goldens in basic/, for engines with one sequence. docs/basic.md lists them.
+"""The goldens in basic/, for engines with one sequence. docs/oracle/goldens.md lists them.
 
 Such an engine may sum in BF16, so a mistake has to move the logits a long way, and within the
 first positions. These models differ from their recipes to that end.

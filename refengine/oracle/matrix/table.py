@@ -21,7 +21,7 @@ from refengine.errors import ModelError
 from refengine.kernels.formats import FORMATS
 from refengine.models.architectures import architectures
 from refengine.models.recipe import Metadata, Recipe
-from refengine.options import CACHE_TYPES
+from refengine.options import UPSTREAM_CACHE_TYPES
 from refengine.oracle.formats.scenario import Scenario
 from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import DEFAULT_ARCHITECTURE, Variant, recipe_of
@@ -186,7 +186,7 @@ def _cache_types(variant: Variant) -> Named:
         scenario = _scenario(about, with_heads(size), scripts.TWO_SHIFTS, _cache_of(type))
         return f"cache-{type}-head-{size}", scenario
 
-    for type, size in product(CACHE_TYPES, (64, 96)):
+    for type, size in product(UPSTREAM_CACHE_TYPES, (64, 96)):
         about = f"Shifts of a {type} cache."
         if FORMATS[type].quantized:
             about += " Heads of 64 get the Hadamard rotation, and heads of 96 do not."
