@@ -8,6 +8,10 @@ class Error(Exception):
 class ModelError(Error):
     """A model cannot be found, read, converted or run."""
 
+    def __init__(self, reason: str, file: object = None) -> None:
+        super().__init__(reason if file is None else f"{file}: {reason}")
+        self.reason = reason
+
 
 class InvalidBatch(Error):
     """A batch breaks a rule of `llama_decode`, which would return -1."""

@@ -41,8 +41,8 @@ def obstacles(file: GgufFile) -> list[str]:
                 if not found:  # otherwise it is listed already
                     raise
     except ModelError as error:
-        found.append(str(error))
-    return list(dict.fromkeys(each.removeprefix(f"{file.path}: ") for each in found))
+        found.append(error.reason)
+    return list(dict.fromkeys(found))
 
 
 def obstacle_to_text(file: GgufFile) -> str | None:
@@ -51,7 +51,7 @@ def obstacle_to_text(file: GgufFile) -> str | None:
         try:
             Tokenizer(file)
         except ModelError as error:
-            return str(error).removeprefix(f"{file.path}: ")
+            return error.reason
     return None
 
 

@@ -14,8 +14,7 @@ import re
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,22 +65,14 @@ class Verdict(NamedTuple):
         return f"{'WRONG' if self.is_wrong else 'agrees'}: {errors}"
 
 
-class _Unblamed(GgufFile):
-    """Its errors leave out its path, so that files with one fault share a row of the table."""
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        yield
-
-
 def judge(path: Path, upstream: Engine) -> Verdict:
-    file = _Unblamed(path)
+    file = GgufFile(path)
     if file.metadata.get("general.architecture") not in architectures():
         return Verdict(path.stem, "the architecture is not implemented")
     try:
         as_written = distance(Model(file), upstream)
     except ModelError as error:
-        return Verdict(path.stem, str(error))
+        return Verdict(path.stem, error.reason)
     with tempfile.TemporaryDirectory() as folder:
         reseed(path, copy := Path(folder) / path.name)
         return Verdict(path.stem, "", as_written, distance(Model(GgufFile(copy)), upstream))

@@ -95,7 +95,7 @@ class GgufFile:
         try:
             yield
         except (ModelError, InvalidArgument) as error:
-            raise ModelError(f"{self.path}: {error}") from None
+            raise ModelError(str(error), self.path) from None
         except OSError as error:
             raise ModelError(f"{self.path}: {error.strerror or error}") from None
 

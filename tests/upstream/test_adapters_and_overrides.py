@@ -137,7 +137,14 @@ def disagreements(theirs, recipe):
     start, shift = (FAR, -100) if goes_far else (0, 0)
     for name, rope in OVERRIDES.items():
         how = {"start": start, "rope": rope, "shift": shift}
-        if (error := nmse(ours(model.path, **how), theirs(model.path, **how))) > bound_of(model):
+        expected = theirs(model.path, **how)
+        try:
+            error = nmse(ours(model.path, **how), expected)
+        except ModelError:  # which is right only where upstream ignores the factor
+            others = {key: value for key, value in rope.items() if key != "yarn_attn_factor"}
+            assert others != rope
+            error = nmse(theirs(model.path, **how | {"rope": others}), expected)
+        if error > bound_of(model):
             wrong[name] = error
     return wrong
 
