@@ -186,3 +186,19 @@ assert main(["--help"]) == 0
 sys.exit(main(["serve", "any.gguf"]))"""
     done = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
     assert done.returncode == 2 and "refengine[server]" in done.stderr
+
+
+def test_longrope_gives_one_text_in_every_command(cli, tmp_path):
+    TinyModel(
+        architecture="phi3",
+        metadata={"rope.scaling.original_context_length": 4096, "context_length": 131072},
+        optional_tensors=["rope_factors_long.weight", "rope_factors_short.weight"],
+    ).with_vocabulary().write(path := tmp_path / "phi.gguf")
+    flags = path, "--chat-template", "{{ messages[0].content }}", "--temp", 0, "-n", 30, "-t", 1
+    texts = [cli("chat", *flags, "-p", "abc" * 20, "-st", *more)[1] for more in ((), ("-c", 8192))]
+    for n_parallel in 1, 4:
+        with Served(*flags, "-np", n_parallel) as served:
+            messages = [{"role": "user", "content": "abc" * 20}]
+            answer = served.post("/v1/chat/completions", messages=messages)
+            texts.append(answer["choices"][0]["message"]["content"] + "\n")
+    assert len(texts[0]) > 10 and len(set(texts)) == 1

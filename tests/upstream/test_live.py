@@ -11,7 +11,7 @@ import pytest
 from support.kinds import KINDS_OF_MEMORY
 from support.scripts import random_script
 
-from refengine import Context, Model
+from refengine import Context, Generator, Model
 from refengine.cli import main
 from refengine.kernels.formats import FORMATS
 from refengine.options import UPSTREAM_CACHE_TYPES
@@ -244,3 +244,15 @@ def test_upstream_does_not_outlive_a_killed_parent(upstream):
     # The child shares its parent's output, which therefore ends only when both have gone.
     done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, timeout=60)
     assert done.returncode == -9 and int(done.stdout)
+
+
+def test_upstream_opens_a_prompt_cache(upstream, model, tmp_path):
+    prompt, options = list(range(3, 30)), {"n_ctx": 256, "type_k": "f32", "type_v": "f32"}
+    ctx = Context(model, **options, flash_attn=False)
+    Generator(ctx).complete(prompt, 1, prompt_cache=tmp_path / "file").read()
+    ctx.memory.seq_rm(0, len(prompt) - 1)
+    (tmp_path / "buffer").write_bytes(ctx.save_state())
+    _, logits, tokens = upstream.call(
+        "support.in_child:resume", model.path, options, prompt[-1:], None, tmp_path
+    )
+    assert tokens == prompt and nmse(logits, ctx.decode(prompt[-1:])) < BOUNDS["f32"]
