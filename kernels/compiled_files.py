@@ -43,12 +43,12 @@ class CompiledFiles:
         return code if checksum == _checksum(path, code) else None
 
     def save(self, key: object, code: bytes | None) -> None:
-        if code is None:  # as it can be with NUMBA_OPT=0
-            name = self._function.__qualname__
-            warnings.warn(f"{name} is not kept, since its code holds addresses", stacklevel=2)
-            return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
+            if code is None:  # as it can be with NUMBA_OPT=0
+                name = self._function.__qualname__
+                warnings.warn(f"{name} is not kept, since its code holds addresses", stacklevel=2)
+                return
             with atomic_write(path := self._path(key)) as partial:
                 partial.write_bytes(_checksum(path, code) + code)
         except OSError as error:
