@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from refengine.errors import CacheFull, Error, InvalidArgument
+from refengine.errors import CacheFull, InvalidArgument
 from refengine.kernels.jit import Floats
 from refengine.models.model import Model
 from refengine.options import whole
@@ -56,8 +56,11 @@ class EmbeddingJob(Job):
         """Do a batch's worth of work. False if that stopped in the middle of an input."""
         try:
             self.vectors += (done := next(self._steps, []))
-        except BaseException as error:  # such as Ctrl-C, after which the steps cannot go on
-            self.finish("error", error if isinstance(error, Exception) else Error("interrupted"))
+        except Exception as error:  # it shares no batch, so no other job need fail with it
+            self.finish("error", error)
+            return False
+        except BaseException:  # such as Ctrl-C, after which the steps cannot go on
+            self.cancel()
             raise
         if len(self.vectors) == self._n_inputs:
             self.finish("done")

@@ -175,9 +175,8 @@ class Scheduler:
         if not self.embedding:
             return
         job = self.embedding[0]
-        with _failing_alone(job):
-            if not job.finish_reason and job.advance() and not job.finish_reason:
-                self.embedding.rotate(-1)
+        if not job.finish_reason and job.advance() and not job.finish_reason:
+            self.embedding.rotate(-1)
         if job.finish_reason:
             self.embedding.remove(job)
 

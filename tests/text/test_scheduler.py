@@ -75,6 +75,14 @@ def test_any_job_can_be_cancelled(model):
     assert np.array_equal(after.vectors, embedder.embed([[1, 2]]))
 
 
+def test_embeddings_that_fail_take_no_other_job_with_them(model, monkeypatch):
+    embedder, scheduler = Embedder(model), Generator(Context(model)).scheduler
+    monkeypatch.setattr(embedder, "_passes", lambda _: 1 / 0)
+    failing, other = map(scheduler.submit, (EmbeddingRequest(embedder, [[1]]), Request([1], 3)))
+    steps_until_idle(scheduler)
+    assert isinstance(failing.error, ZeroDivisionError) and len(other.output) == 3
+
+
 def test_a_request_that_is_refused_is_not_queued(model):
     scheduler = Generator(Context(model)).scheduler
     for request in Request([10**6]), EmbeddingRequest(Embedder(model), [[1], []]):
