@@ -24,7 +24,7 @@ export LLAMA_SERVER ?= build/server/bin/llama-server
 NEED_VOCABS := tests/vocab tests/weights/test_hub.py \
 	tests/upstream/test_token_ids.py tests/upstream/test_conversion.py
 witness: .venv/installed-test .venv/installed-witness build/test-models $(LLAMA_SERVER)
-	$(BIN)/python -m refengine.oracle.witness build/test-models/*.gguf --page docs/architectures.md
+	$(BIN)/python tests/support/witness.py build/test-models/*.gguf --page docs/architectures.md
 	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) $(BIN)/pytest -q -m "witness or large_model"
 	LLAMA_CPP_VOCABS=$(LLAMA_CPP_SOURCE)/models $(BIN)/pytest -q -m "not real_model" $(NEED_VOCABS)
 

@@ -8,7 +8,6 @@ search/           where two engines first diverge (diff), new divergences (fuzz)
 matrix/           which goldens must exist, and recording them from upstream
 documents.py      reading and writing the JSON behind the formats
 server_checks.py  the checks of a running server
-witness.py        upstream's own test models, as a check on ours
 pytest_plugin.py  the same checks inside pytest
 export.py         the goldens, for people with a runner of their own
 """

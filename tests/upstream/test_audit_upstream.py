@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.witness import reseed
 
 from refengine.bench.models import model_file
 from refengine.oracle.compare.verdicts import nmse
@@ -15,7 +16,6 @@ from refengine.oracle.engines.upstream import pinned_build, pinned_engine
 from refengine.oracle.formats.protocol import DecodeTokens, Open
 from refengine.oracle.formats.scenario import Options, Save, SeqAdd, SeqCp, SeqRm
 from refengine.oracle.tiny.model import TinyModel
-from refengine.oracle.witness import reseed
 
 FOLDER = Path(os.environ.get("LLAMA_TEST_MODELS", "nowhere"))
 

@@ -3,7 +3,7 @@
 Our tiny models are made by our own reading of an architecture, so they share its mistakes.
 Upstream's test suite writes small models of its own. `make witness` builds those and runs this:
 
-    python -m refengine.oracle.witness FILE...
+    python tests/support/witness.py FILE...
 
 Each file is run as written, and again with new weights. As written, the logits barely depend on
 earlier tokens, so a fault in the memory would not show.
