@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 from refengine.errors import InvalidArgument
 from refengine.models.model import Model
@@ -25,7 +24,7 @@ from .compare.server_scenarios import scenarios_for
 from .compare.server_text import template_difference, tokenizer_difference
 from .compare.suite import Check
 
-_Judge = Callable[[str, ServerEngine], Result]
+_Differ = Callable[[ServerEngine, Model], Mismatch | None]
 
 _MOST_CELLS = 2**17  # of a scenario's context
 _MOST_NOISE = 0.05  # an NMSE beyond this is no pass, however far our own engine moves
@@ -34,25 +33,20 @@ _MOST_NOISE = 0.05  # an NMSE beyond this is no pass, however far our own engine
 def collect(paths: Sequence[Path], keyword: str, model: Path | None) -> list[Check]:
     """Of the built-in goldens, only the basic ones have models that a server can load."""
     if model:
-        checks = list(_of_model(Model(GgufFile(model))))
-        return [c for c in checks if c.name == keyword] or [c for c in checks if keyword in c.name]
+        return suite.selected(list(_of_model(Model(GgufFile(model)))), keyword)
     return [
-        _check(c.name, c.path, c.golden, partial(_judge_golden, c.golden))
-        if isinstance(c.golden, Scenario)
-        else c
-        for c in suite.collect(paths or [goldens.BUILT_IN / "basic"], keyword)
+        replace(check, judge=partial(_judge_golden, check.golden))
+        if isinstance(check.golden, Scenario)
+        else check
+        for check in suite.collect(paths or [goldens.BUILT_IN / "basic"], keyword)
     ]
-
-
-def _check(name: str, path: Path, scenario: Scenario | None, judge: _Judge) -> Check:
-    return Check(name, path, scenario, lambda engine: judge(name, cast(ServerEngine, engine)))
 
 
 def _of_model(model: Model) -> Iterator[Check]:
     for name, scenario in scenarios_for(model):
-        yield _check(f"model/{name}", model.path, scenario, partial(_judge_model, model, scenario))
+        yield Check(f"model/{name}", model.path, scenario, partial(_judge_model, model, scenario))
     for name, differ in ("tokenize", tokenizer_difference), ("template", template_difference):
-        yield _check(f"model/{name}", model.path, None, partial(_judge_text, model, differ))
+        yield Check(f"model/{name}", model.path, None, partial(_judge_text, model, differ))
 
 
 def _judge_golden(scenario: Scenario, name: str, server: ServerEngine) -> Result:
@@ -72,7 +66,8 @@ def _judge_model(model: Model, scenario: Scenario, name: str, server: ServerEngi
     found = first_divergence(scenario, server, model, trace=False)
     worst = Mismatch(Wrong.AT_WORST, error=found.worst)
     if found.symptom:
-        result = Result(name, "failed", found.symptom, hung=server.connection.is_lost)
+        is_lost = found.symptom.kind in (Wrong.HANG, Wrong.CRASH)
+        result = Result(name, "failed", found.symptom, hung=is_lost)
     elif found.worst > _MOST_NOISE:
         result = Result(name, "skipped", replace(worst, kind=Wrong.TOO_NOISY))
     else:
@@ -92,12 +87,7 @@ def _with_defect(result: Result, scenario: Scenario, model: Model, server: Engin
     return Result(result.name, "defect", result.mismatch, (MSA_DENSE_FALLBACK,))
 
 
-def _judge_text(
-    model: Model,
-    differ: Callable[[ServerEngine, Model], Mismatch | None],
-    name: str,
-    server: ServerEngine,
-) -> Result:
+def _judge_text(model: Model, differ: _Differ, name: str, server: ServerEngine) -> Result:
     _open(model, server)
     mismatch = differ(server, model)
     return Result(name, "failed", mismatch) if mismatch else Result(name, "passed")

@@ -33,7 +33,8 @@ def opening(path, n_seq_max=2):
 
 @contextmanager
 def opened(mock, path, **options):
-    with serving(mock) as url, ServerEngine(url, **options) as engine:
+    with serving(mock) as url:
+        engine = ServerEngine(url, **options)
         engine.ask(opening(path))
         mock.requests.clear()
         yield engine

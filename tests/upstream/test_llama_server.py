@@ -69,7 +69,8 @@ def test_going_back_to_a_checkpoint_loses_the_windows_oldest_token(tmp_path, str
         ]
         return server.ask(DecodeTokens(tokens=tokens)).logprobs[0]
 
-    with llama_server("-m", path, "-c", 2048) as url, ServerEngine(url, strict=strict) as server:
+    with llama_server("-m", path, "-c", 2048) as url:
+        server = ServerEngine(url, strict=strict)
         server.ask(opening)
         *_, cached = map(ask, (prompt, [0, 1, 2, 3], prompt[:35]))
         server.ask(opening)

@@ -4,6 +4,7 @@ A prompt that does not continue its sequence is written as a removal of the whol
 new decode. So our engine computes it afresh, while the server decides what it can reuse.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import product
 
@@ -47,8 +48,6 @@ _LOG = "".join(
     for day, (goods, port) in enumerate(product(_GOODS, _PORTS))
 )
 
-Encode = Callable[[str], list[int]]
-
 
 class _Client:
     def __init__(self) -> None:
@@ -73,65 +72,43 @@ class _Client:
             self.send(*(prompt[: max(1, len(prompt) - missing)] for prompt in prompts))
 
 
-def _prompts(client: _Client, encode: Encode) -> None:
-    for text in _STORY + _ENDINGS[0], *_OTHERS:
-        client.send_ends(encode(text))
+def _clients(encode: Callable[[str], list[int]]) -> dict[str, _Client]:
+    """By the name of each check, a client that has sent its prompts."""
+    clients: dict[str, _Client] = defaultdict(_Client)
+    stories = [encode(_STORY + ending) for ending in _ENDINGS]
+    story, others = stories[0], [encode(text) for text in _OTHERS]
 
+    for prompt in story, *others:
+        clients["prompts"].send_ends(prompt)
 
-def _steps(client: _Client, encode: Encode) -> None:
-    for length in range(2, min(len(prompt := encode(_OTHERS[0])), 26)):
-        client.send(prompt[:length])
+    for length in range(2, min(len(others[0]), 26)):
+        clients["steps"].send(others[0][:length])
 
+    for name, length in ("long-prompt", 240), ("longer-prompt", 720):
+        prompt = encode(_LOG)[:length]
+        for end in range(120, len(prompt) + 120, 120):  # in parts, so that no request takes long
+            clients[name].send_ends(prompt[:end], n=6)
 
-def _long_prompt(client: _Client, encode: Encode, length: int = 240) -> None:
-    """In parts, so that no request takes long."""
-    prompt = encode(_LOG)[:length]
-    for end in range(120, len(prompt) + 120, 120):
-        client.send_ends(prompt[:end], n=6)
-
-
-def _longer_prompt(client: _Client, encode: Encode) -> None:
-    _long_prompt(client, encode, length=720)
-
-
-def _changed_ending(client: _Client, encode: Encode) -> None:
-    for ending in *_ENDINGS, _ENDINGS[0]:
-        client.send_ends(encode(_STORY + ending))
+    for prompt in *stories, story:
+        clients["changed-ending"].send_ends(prompt)
     for _ in range(2):  # a beginning of what it has, and then the same again
-        client.send(encode(_STORY + _ENDINGS[0])[:-8])
+        clients["changed-ending"].send(story[:-8])
 
-
-def _changed_beginning(client: _Client, encode: Encode) -> None:
     for who in "Anna", "The cook", "Nobody", "Anna":
-        client.send_ends(encode(f"{who} told us this. {_STORY}It was told by"), n=4)
+        prompt = encode(f"{who} told us this. {_STORY}It was told by")
+        clients["changed-beginning"].send_ends(prompt, n=4)
 
+    clients["neighbours"].send_ends(story, stories[1], others[1])
+    clients["neighbours"].send_ends(stories[1], others[1], story)
 
-def _neighbours(client: _Client, encode: Encode) -> None:
-    prompts = [encode(text) for text in (_STORY + _ENDINGS[0], _STORY + _ENDINGS[1], _OTHERS[1])]
-    client.send_ends(*prompts)
-    client.send_ends(*prompts[1:], prompts[0])
-
-
-def _saved_slot(client: _Client, encode: Encode) -> None:
-    prompt = encode(_STORY + _ENDINGS[0])
-    client.send(saved := prompt[:-10])
+    client = clients["saved-slot"]
+    client.send(saved := story[:-10])
     client.steps.append(Save(op="save", seq=0))
-    client.send_ends(encode(_OTHERS[2]))
+    client.send_ends(others[2])
     client.steps.append(Load(op="load", seq=0))
     client.held[0] = saved
-    client.send_ends(prompt, n=10)
-
-
-_SCRIPTS: dict[str, Callable[[_Client, Encode], None]] = {
-    "prompts": _prompts,
-    "steps": _steps,
-    "long-prompt": _long_prompt,
-    "longer-prompt": _longer_prompt,
-    "changed-ending": _changed_ending,
-    "changed-beginning": _changed_beginning,
-    "neighbours": _neighbours,
-    "saved-slot": _saved_slot,
-}
+    client.send_ends(story, n=10)
+    return clients
 
 
 def scenarios_for(model: Model) -> Iterator[tuple[str, Scenario]]:
@@ -142,8 +119,7 @@ def scenarios_for(model: Model) -> Iterator[tuple[str, Scenario]]:
             return [byte % model.n_vocab for byte in text.encode()]
 
     file = TinyModel(architecture=model.architecture, file=str(model.path.resolve()))
-    for name, script in _SCRIPTS.items():
-        script(client := _Client(), encode)
+    for name, client in _clients(encode).items():
         n_seq = len(client.held)
         context = Options(n_ctx=768 * n_seq, n_seq_max=n_seq, type_k="f16", type_v="f16")
         yield name, Scenario.of(model=file, context=context, steps=client.steps)

@@ -9,8 +9,7 @@ from pydantic import BaseModel
 from refengine.errors import Error
 from refengine.models.model import Model
 from refengine.oracle.engines.server import ServerEngine
-from refengine.oracle.engines.server_http import Refused
-from refengine.oracle.engines.server_models import Shape, parsed
+from refengine.oracle.engines.server_http import Refused, Shape
 from refengine.oracle.formats.mismatch import Mismatch, Wrong
 from refengine.oracle.formats.protocol import Unsupported
 from refengine.quirks.subclasses import tokenizer_with_quirks
@@ -117,8 +116,7 @@ def _bos_and_eos(tokenizer: Tokenizer) -> list[str]:
 def _ask(server: ServerEngine, path: str, body: dict[str, Any], shape: type[Shape]) -> Shape:
     if server.props:
         try:
-            reply = server.connection.ask(path, body | {"model": server.prompter.name})
-            return parsed(reply, shape, path)
+            return server.connection.read(path, shape, body | {"model": server.prompter.name})
         except Refused as error:
             if error.status not in (404, 405, 501):
                 raise

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from refengine.errors import Error, InvalidArgument
 from refengine.oracle.engines.basic import BeyondTier
@@ -29,11 +30,10 @@ class Check:
     name: str
     path: Path
     golden: Scenario | Case | TextCases | None
-    judge: Callable[[Engine], Result] | None = None  # in place of the usual comparison
+    judge: Callable[[str, Any], Result] | None = None  # a server's, in place of the usual one
 
 
 def collect(paths: Iterable[Path], keyword: str = "") -> list[Check]:
-    """Those whose name contains `keyword`, or the one whose name it is."""
     checks = []
     for path in goldens.find(list(paths) or [goldens.BUILT_IN]):
         name = str(goldens.name_of(path))
@@ -42,9 +42,16 @@ def collect(paths: Iterable[Path], keyword: str = "") -> list[Check]:
         if isinstance(document := goldens.load(path), Scenario):
             checks.append(Check(name, path, document))
         elif isinstance(document, TextCases):
-            checks += [Check(f"{name}/{case}", path, one) for case, one in document.singly()]
+            for case in document.cases:
+                alone = document.model_copy(update={"cases": [case]})  # it keeps its vocabulary
+                checks.append(Check(f"{name}/{case.name}", path, alone))
         else:
             checks += [Check(f"{name}/{case.name}", path, case) for case in document.cases]
+    return selected(checks, keyword)
+
+
+def selected(checks: list[Check], keyword: str) -> list[Check]:
+    """Those whose name contains `keyword`, or the one whose name it is."""
     return [c for c in checks if c.name == keyword] or [c for c in checks if keyword in c.name]
 
 
@@ -68,7 +75,7 @@ def run_all(checks: Iterable[Check], engine: Engine, flash_attn: bool | None) ->
 def run(check: Check, engine: Engine, flash_attn: bool | None = None) -> Result:
     try:
         if check.judge:
-            result = check.judge(engine)
+            result = check.judge(check.name, engine)
         elif isinstance(check.golden, Scenario):
             result = run_scenario(check.name, check.golden, engine, flash_attn)
         elif isinstance(check.golden, TextCases):

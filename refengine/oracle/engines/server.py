@@ -26,7 +26,7 @@ from refengine.oracle.formats.scenario import Clear, Load, Save, SeqCp, SeqKeep,
 from refengine.weights.gguf_file import GgufFile
 
 from .server_http import Connection, Refused
-from .server_models import Listed, Props, choose, introduce, props_of
+from .server_models import Listed, Props, choose, introduce
 from .server_prompts import NoLogprobs, Prompter
 
 _USUAL_SLOTS = 4  # for a server that does not say how many requests it runs at once
@@ -69,19 +69,9 @@ class ServerEngine:
             self._arithmetic = self._arithmetic.overridden_by(Arithmetic(sums="f16"))
         self._path: str | None = None
         self._file_prefix = f"refengine-{secrets.token_hex(8)}"  # so that it replaces no file
-        try:
-            self._root_props, self._listed = introduce(self.connection)
-            self._describe(self._root_props, self._listed[0] if len(self._listed) == 1 else None)
-            self._saves = self._can_save()
-        except BaseException:
-            self.connection.close()
-            raise
-
-    def __enter__(self) -> "ServerEngine":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.connection.close()
+        self._root_props, self._listed = introduce(self.connection)
+        self._describe(self._root_props, self._listed[0] if len(self._listed) == 1 else None)
+        self._saves = self._can_save()
 
     def capabilities(self) -> Capabilities:
         operations = ["decode", "seq_rm", "seq_cp", "seq_keep", "clear"]
@@ -150,7 +140,7 @@ class ServerEngine:
             entry = choose(file, self._listed, props, self.connection)
             try:
                 if props and props.role == "router":
-                    props = props_of(self.connection, model=entry.id)
+                    props = self.connection.read("/props", Props, model=entry.id)
                 self.prompter = Prompter(self.connection, file, entry.id, props is not None)
             except (Refused, NoLogprobs) as error:
                 if len(self._listed) == 1:

@@ -2,17 +2,21 @@
 
 import json
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
+from pydantic import BaseModel, ValidationError
 
 from refengine.errors import InvalidArgument
 from refengine.oracle.formats.mismatch import Wrong
 from refengine.oracle.formats.protocol import BadReply, EngineError
+from refengine.system.files import first_problem
 
 from .process import Hung
 
 MAX_REPLY_BYTES = 1 << 24
+
+Shape = TypeVar("Shape", bound=BaseModel)
 
 
 class Refused(EngineError):
@@ -24,7 +28,7 @@ class Refused(EngineError):
 
 
 class Connection:
-    """Several threads may use it at once."""
+    """Several threads may use it at once. No socket outlasts a request, so it needs no closing."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         address = _parsed(url)
@@ -33,7 +37,6 @@ class Connection:
         self.url, self.timeout, self._api_key = str(address).rstrip("/"), timeout, api_key
         self.is_local = address.host in ("127.0.0.1", "::1", "localhost")
         self._has_answered = False
-        self.is_lost = False  # whether the latest request went unanswered
         self._client = httpx2.Client(
             base_url=self.url.removesuffix("/v1"),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -42,8 +45,12 @@ class Connection:
             trust_env=not self.is_local,  # a proxy cannot reach this machine's own ports
         )
 
-    def close(self) -> None:
-        self._client.close()
+    def read(self, path: str, shape: type[Shape], body: Any = None, **query: str) -> Shape:
+        try:
+            return shape.model_validate(self.ask(path, body, **query))
+        except ValidationError as error:
+            problem = first_problem(error, whole="the reply")
+            raise Refused(f"{path} gives a reply of another form", problem) from None
 
     def ask(self, path: str, body: Any = None, **query: str) -> Any:
         """POST a body or, without one, GET. It waits for a server that is loading its model."""
@@ -52,7 +59,7 @@ class Connection:
         while status in (429, 503) and time.monotonic() + 1 < deadline:
             time.sleep(0.25)
             status, data = self._exchange(path, body, query, deadline)
-        self._has_answered, self.is_lost = True, False
+        self._has_answered = True
         if status in (401, 403):
             advice = "refuses this API key" if self._api_key else "needs an API key"
             raise InvalidArgument(f"{self.url} {advice}: set REFENGINE_API_KEY or give --api-key")
@@ -89,7 +96,6 @@ class Connection:
             what, kind = "gives no answer", Wrong.CRASH
             said = self.quoted(error) or type(error).__name__
         if self._has_answered:  # so it has crashed or hung, and we cannot start it again
-            self.is_lost = True
             raise Hung(f"it {what}", said, kind)
         raise InvalidArgument(f"{self.url} {what}" + (f": {said}" if said else ""))
 

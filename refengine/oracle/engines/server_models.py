@@ -4,19 +4,15 @@ import filecmp
 import math
 import re
 from pathlib import Path
-from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from refengine.errors import InvalidArgument
 from refengine.models.model import count_tokens
 from refengine.oracle.formats.protocol import EngineError, Unsupported
-from refengine.system.files import first_problem
 from refengine.weights.gguf_file import GgufFile
 
 from .server_http import Connection, Refused
-
-Shape = TypeVar("Shape", bound=BaseModel)
 
 _NAMED_BY_HASH = re.compile(r".*[0-9a-f]{16}")  # as a tiny model is
 
@@ -58,26 +54,14 @@ class _Listing(BaseModel):
     data: list[Listed]
 
 
-def parsed(data: Any, shape: type[Shape], path: str) -> Shape:
-    try:
-        return shape.model_validate(data)
-    except ValidationError as error:
-        problem = first_problem(error, whole="the reply")
-        raise Refused(f"{path} gives a reply of another form", problem) from None
-
-
-def props_of(connection: Connection, **query: str) -> Props:
-    return parsed(connection.ask("/props", **query), Props, "/props")
-
-
 def introduce(connection: Connection) -> tuple[Props | None, list[Listed]]:
     """There are no props unless it is to be used as a llama-server."""
     try:
         try:
-            props = None if connection.url.endswith("/v1") else props_of(connection)
+            props = None if connection.url.endswith("/v1") else connection.read("/props", Props)
         except Refused:
             props = None
-        return props, parsed(connection.ask("/v1/models"), _Listing, "/v1/models").data
+        return props, connection.read("/v1/models", _Listing).data
     except EngineError as error:
         raise InvalidArgument(
             f"{connection.url} is neither a llama-server nor an OpenAI-style server: {error}"

@@ -18,8 +18,7 @@ from refengine.vocab.tokenizer import Tokenizer
 from refengine.weights.gguf_file import GgufFile
 
 from .server_http import Connection, Refused
-from .server_models import parsed
-from .server_replies import Completion, LlamaReply, OpenAiReply
+from .server_replies import Completion, OpenAiCompletion
 
 _LOWEST = -80  # a float32 probability loses digits below e**-87, and then underflows
 _BIAS = 100  # the most that OpenAI's API allows
@@ -73,7 +72,7 @@ class Prompter:
         """
         try:
             reply = self._complete(ids, slot, cache_prompt)
-            if avoids_defect and len(ids) >= self._window and reply.n_reused() == len(ids) - 1:
+            if avoids_defect and len(ids) >= self._window and reply.n_reused == len(ids) - 1:
                 warnings.warn(
                     "working around llama-server's known defect checkpoint-loses-token; "
                     "--strict tests for it",
@@ -111,19 +110,17 @@ class Prompter:
         body["prompt"] = ids if self.takes_ids else self._text(ids)
         if self._forces:
             body["logit_bias"] = {str(self._word): _BIAS}
-        reply: Completion
         if self.is_llama:
             body |= _LLAMA_SERVER | {"n_probs": self._n_top, "id_slot": slot, "cache_prompt": cache}
-            reply = parsed(self.connection.ask("/completion", body), LlamaReply, "/completion")
+            reply = self.connection.read("/completion", Completion, body)
         else:
             body |= {"max_tokens": 1, "logprobs": self._n_top}
             if self._knows_llama_fields:
                 body |= {"n_cache_reuse": 0, "cache_prompt": cache}
-            path = "/v1/completions"
-            reply = parsed(self.connection.ask(path, body), OpenAiReply, path)
-        self._knows_llama_fields = reply.n_reused() is not None
+            reply = self.connection.read("/v1/completions", OpenAiCompletion, body)
+        self._knows_llama_fields = reply.n_reused is not None
         # Some servers leave cached tokens out of this count, so a lower one proves nothing.
-        if reply.n_prompt_tokens() > len(ids):
+        if (reply.n_prompt_tokens or 0) > len(ids):
             raise Unsupported("a prompt to which the server adds tokens, such as a BOS")
         return reply
 

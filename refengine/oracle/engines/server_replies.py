@@ -1,9 +1,13 @@
 """The parts that we read of a reply from /completion or /v1/completions."""
 
-from abc import abstractmethod
-from typing import Annotated
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-from pydantic import BaseModel, Field
+_N_PROMPT_TOKENS = AliasChoices("tokens_evaluated", AliasPath("usage", "prompt_tokens"))
+_LISTED = AliasChoices(
+    AliasPath("completion_probabilities", 0, "top_logprobs"),
+    AliasPath("choices", 0, "logprobs", "content", 0, "top_logprobs"),
+)
+_BY_TEXT = AliasPath("choices", 0, "logprobs", "top_logprobs", 0)
 
 
 class Candidate(BaseModel):
@@ -12,57 +16,18 @@ class Candidate(BaseModel):
     logprob: float | None
 
 
-class _Position(BaseModel):
-    top_logprobs: list[Candidate] = []
-
-
-class _Logprobs(BaseModel):
-    content: list[_Position] | None = None
-    top_logprobs: list[dict[str, float | None] | None] | None = None
-
-
-class _Choice(BaseModel):
-    logprobs: _Logprobs | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-
-
-class _Timings(BaseModel):
-    cache_n: int | None = None
-
-
 class Completion(BaseModel):
-    usage: _Usage | None = None
-    tokens_evaluated: int | None = None
-    timings: _Timings | None = None  # llama-server's, on either route
+    n_prompt_tokens: int | None = Field(None, validation_alias=_N_PROMPT_TOKENS)
+    # Only llama-server says this, on either route.
+    n_reused: int | None = Field(None, validation_alias=AliasPath("timings", "cache_n"))
+    listed: list[Candidate] = Field([], validation_alias=_LISTED)
+    by_text: dict[str, float | None] | None = Field(None, validation_alias=_BY_TEXT)
 
-    def n_prompt_tokens(self) -> int:
-        return self.tokens_evaluated or (self.usage and self.usage.prompt_tokens) or 0
-
-    def n_reused(self) -> int | None:
-        return self.timings.cache_n if self.timings else None
-
-    @abstractmethod
     def candidates(self) -> list[Candidate]:
         """The likeliest tokens to follow the prompt."""
+        by_text = self.by_text or {}
+        return self.listed or [Candidate(token=text, logprob=by_text[text]) for text in by_text]
 
 
-class OpenAiReply(Completion):
-    choices: Annotated[list[_Choice], Field(min_length=1)]
-
-    def candidates(self) -> list[Candidate]:
-        logprobs = self.choices[0].logprobs or _Logprobs()
-        if logprobs.content:
-            return logprobs.content[0].top_logprobs
-        by_text = (logprobs.top_logprobs or [None])[0] or {}
-        return [Candidate(token=text, logprob=logprob) for text, logprob in by_text.items()]
-
-
-class LlamaReply(Completion):
-    completion_probabilities: list[_Position] = []
-
-    def candidates(self) -> list[Candidate]:
-        positions = self.completion_probabilities
-        return positions[0].top_logprobs if positions else []
+class OpenAiCompletion(Completion):
+    choices: list[dict] = Field(min_length=1)  # a reply without any is the server's failure

@@ -65,10 +65,9 @@ class Target:
         if self.url is not None:
             from .server import ServerEngine  # its HTTP library is slow to import
 
-            with ServerEngine(
+            yield ServerEngine(
                 self.url, self.api_key, self.timeout, self.threads, declared, self.strict
-            ) as server:
-                yield server
+            )
             return
         launch = Launch(n_gpu_layers=self.n_gpu_layers, devices=self._devices(), watch=watch)
         if self.upstream:
