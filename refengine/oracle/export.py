@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,26 +30,26 @@ SCHEMAS: dict[str, type[BaseModel]] = {
 }
 
 
-def export(checks: Iterable[Check], folder: Path) -> int:
+def export(checks: Sequence[Check], folder: Path) -> int:
     """Return the number of golden files."""
-    by_file: dict[Path, list[Check]] = {}
-    for check in checks:
-        by_file.setdefault(check.path, []).append(check)
+    chosen, paths = {check.name for check in checks}, dict.fromkeys(check.path for check in checks)
     (folder / "models").mkdir(parents=True, exist_ok=True)
-    for path, its_checks in by_file.items():
-        target = folder / f"{goldens.name_of(path)}.json"
-        target.parent.mkdir(exist_ok=True)
-        document = goldens.load(path)
+    for path in paths:
+        name, document = goldens.name_of(path), goldens.load(path)
         if isinstance(document, Scenario):
             _spell_out(document, folder)
         elif isinstance(document, TextCases):
-            document = document.spelt_out({Path(check.name).name for check in its_checks}, folder)
+            document.cases = [case for case in document.cases if f"{name}/{case.name}" in chosen]
+            if vocabulary := document.vocabulary:
+                vocabulary.file = f"models/{vocabulary.file_name()}"
+                vocabulary.write(folder / vocabulary.file)
         else:
-            chosen = [check.golden for check in its_checks]
-            document.cases = [with_inputs(case) for case in document.cases if case in chosen]
-        documents.write(documents.laid_out(_with_defaults(document)), target)
+            cases = [case for case in document.cases if f"{name}/{case.name}" in chosen]
+            document.cases = list(map(with_inputs, cases))
+        (folder / name).parent.mkdir(exist_ok=True)
+        documents.write(documents.laid_out(_with_defaults(document)), folder / f"{name}.json")
     write_schemas(folder)
-    return len(by_file)
+    return len(paths)
 
 
 def write_schemas(folder: Path) -> None:

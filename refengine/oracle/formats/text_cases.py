@@ -1,8 +1,6 @@
 """Text goldens: what upstream's tokenizer, Jinja engine and samplers made of small inputs."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, model_validator
@@ -115,20 +113,6 @@ class TextCases(Strict):
             if isinstance(case, SampleCase) and len(case.logits) != n_vocab:
                 raise ValueError(f"the case {case.name!r} needs {n_vocab} logits, one per token")
         return self
-
-    def singly(self) -> Iterator[tuple[str, "TextCases"]]:
-        """Each case's name, and this document with that case alone."""
-        for case in self.cases:
-            yield case.name, self.model_copy(update={"cases": [case]})
-
-    def spelt_out(self, names: Collection[str], folder: Path) -> "TextCases":
-        """For an export: those cases with their defaults, and the vocabulary as a file."""
-        fields = self.model_dump()
-        fields["cases"] = [case for case in fields["cases"] if case["name"] in names]
-        if self.vocabulary:
-            file = fields["vocabulary"]["file"] = f"models/{self.vocabulary.file_name()}"
-            self.vocabulary.write(folder / file)
-        return TextCases.model_validate(fields)
 
 
 def needs_vocabulary(case: TextCase) -> bool:
