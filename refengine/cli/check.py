@@ -25,15 +25,6 @@ def _shard(_: Any, __: Any, text: str) -> slice:
     return slice(int(match[1]) - 1, None, int(match[2]))
 
 
-def _percent(_: Any, __: Any, text: str) -> float:
-    from refengine.oracle.compare.coverage import parse_percent
-
-    try:
-        return parse_percent(text)
-    except InvalidArgument as error:
-        raise click.BadParameter(str(error)) from None
-
-
 @click.command()
 @click.argument("paths", nargs=-1, type=_PATHS)
 @options.target
@@ -52,7 +43,6 @@ def _percent(_: Any, __: Any, text: str) -> float:
     "--min-coverage",
     default="0",
     metavar="PERCENT",
-    callback=_percent,
     help="Exit with 2 if a smaller share of the goldens was checked.",
 )
 @click.option("--baseline", type=_PATHS, help="Accept the failures listed in this file.")
@@ -73,7 +63,7 @@ def check(
     shard: slice,
     strict: bool,
     exact_layout: bool,
-    min_coverage: float,
+    min_coverage: str,
     baseline: Path | None,
     write_baseline: Path | None,
     junit: Path | None,
@@ -89,12 +79,13 @@ def check(
     from refengine.oracle import documents
     from refengine.oracle.compare import reports, suite
     from refengine.oracle.compare.baseline import Baseline
+    from refengine.oracle.compare.coverage import parse_percent
     from refengine.oracle.compare.junit import as_junit
     from refengine.oracle.engines.targets import Target
     from refengine.oracle.export import export as write_export
     from refengine.oracle.formats.arithmetic import UPSTREAM
 
-    target = Target(**target_options, strict=strict)
+    target, minimum = Target(**target_options, strict=strict), parse_percent(min_coverage)
     if model and (target.url is None or paths or export):
         raise click.UsageError("-m needs --url, and goes with neither PATHS nor --export")
     if target.url is None:
@@ -115,7 +106,7 @@ def check(
             raise click.UsageError(f"{path}: there is no such folder")
 
     accepted = Baseline.load(baseline) if baseline else None
-    policy = reports.Policy(strict, exact_layout, accepted, min_coverage)
+    policy = reports.Policy(strict, exact_layout, accepted, minimum)
     flags = target.flags() + ["--strict"] * strict + ["--exact-layout"] * exact_layout
     flags += ["-fa", flash_attn] if flash_attn else []
     flags += ["-m", str(model.absolute())] if model else []

@@ -4,14 +4,10 @@ The oracle is imported inside the command, so that running a model does not wait
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from .terminal import progress, report, say
-
-if TYPE_CHECKING:
-    from refengine.oracle.formats.scenario import Scenario
 
 
 @click.command()
@@ -39,15 +35,21 @@ def record(
     """
     from refengine.oracle.engines.upstream import pinned_engine
     from refengine.oracle.formats import goldens
+    from refengine.oracle.formats.scenario import Scenario
     from refengine.oracle.matrix import recorder
     from refengine.oracle.matrix.choices import with_clear_choices
+    from refengine.oracle.matrix.table import goldens_of
 
     if bool(paths) == bool(architectures):
         raise click.UsageError("give either the PATHS of golden files or --arch NAME")
     if paths and (missing or out):
         raise click.UsageError("--missing and --out go with --arch; PATHS are recorded in place")
     files: dict[Path, Scenario | None] = dict.fromkeys(goldens.find(paths))
-    files |= _generated(architectures, out or goldens.BUILT_IN, missing)
+    for architecture in architectures:
+        for name, scenario in goldens_of(architecture).items():
+            path = (out or goldens.BUILT_IN) / f"{name}.json"
+            if not (missing and path.exists()):
+                files[path] = scenario
     if not files:
         say("nothing was recorded: no golden is missing")
         return 0
@@ -70,16 +72,3 @@ def record(
         )
     # Writing down a disagreement is often the very purpose of recording a file of one's own.
     return int(bool(n_disagreeing and architectures))
-
-
-def _generated(
-    architectures: tuple[str, ...], folder: Path, only_missing: bool
-) -> dict[Path, "Scenario"]:
-    from refengine.oracle.matrix.table import goldens_of
-
-    files = {
-        folder / f"{name}.json": scenario
-        for architecture in architectures
-        for name, scenario in goldens_of(architecture).items()
-    }
-    return {path: each for path, each in files.items() if not (only_missing and path.exists())}

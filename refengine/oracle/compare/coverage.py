@@ -15,9 +15,11 @@ def parse_percent(text: str) -> float:
     except ValueError:
         percent = math.nan
     if not 0 <= percent <= 100:
-        raise InvalidArgument(f"{text!r} is not a percentage from 0 to 100")
+        raise InvalidArgument(f"the coverage {text!r} is not a percentage from 0 to 100")
     if 0 < percent <= 1 and not text.endswith("%"):  # read wrongly, it would ask for next to none
-        raise InvalidArgument(f"write {100 * percent:g} or {text}%, whichever you mean")
+        raise InvalidArgument(
+            f"for the coverage, write {100 * percent:g} or {text}%, whichever you mean"
+        )
     return percent
 
 

@@ -5,16 +5,8 @@ from dataclasses import dataclass, field
 from refengine.oracle.formats.arithmetic import Arithmetic
 from refengine.oracle.formats.mismatch import Mismatch
 
-STATUSES = {
-    "passed": "it answered as expected",
-    "failed": "its behaviour is wrong, or it crashed or hung",
-    "defect": "it has a known defect of upstream",
-    "layout": "its behaviour is right, with other cells, state bytes or order of sums",
-    "tie": "it differs only in values that lie on a rounding tie",
-    "accepted": "it failed, as the baseline says it does",
-    "unsupported": "it says that it cannot do this",
-    "skipped": "nothing was compared",
-}
+# docs/oracle/README.md says what each means.
+STATUSES = "passed", "failed", "defect", "layout", "tie", "accepted", "unsupported", "skipped"
 _LARGEST = 1e30
 
 

@@ -1,6 +1,6 @@
 """Requests to a tokenizer, chat templates and samplers. See docs/oracle/check-a-port.md."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
@@ -10,20 +10,8 @@ TEXT_OPS = ["tokenize", "detokenize", "apply_template", "sample"]
 
 Logit = Annotated[FiniteFloat, Field(ge=-1e9, le=1e9)] | Literal["-inf"]  # JSON has no infinity
 Count = Annotated[int, Field(ge=0, le=2**20)]
-Stage = Literal[
-    "logit_bias",
-    "penalties",
-    "dry",
-    "top_n_sigma",
-    "top_k",
-    "typ_p",
-    "top_p",
-    "min_p",
-    "xtc",
-    "temperature",
-]
 # llama.cpp's samplers in its default order, each with the options that are its own.
-STAGES: dict[Stage, list[str]] = {
+STAGES = {
     "logit_bias": ["logit_bias"],
     "penalties": ["repeat_last_n", "repeat_penalty", "frequency_penalty", "presence_penalty"],
     "dry": [
@@ -41,6 +29,7 @@ STAGES: dict[Stage, list[str]] = {
     "xtc": ["xtc_probability", "xtc_threshold"],
     "temperature": ["temp"],
 }
+Stage: TypeAlias = Literal[tuple(STAGES)]  # type: ignore[valid-type]
 
 
 class SamplerOptions(Strict):
