@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+import numpy as np
 from pydantic_core import to_json
 
 from refengine.errors import Error, ModelError, StateError
@@ -42,7 +43,7 @@ class LibraryEngine:
         self.binding, self.launch = binding, launch
         self.text = LibraryText(binding)
         self.session: Session | None = None
-        self._loaded: dict[tuple[str, int], Weights] = {}  # the last, by its path and its time
+        self.weights = Weights(binding, launch)
 
     def answer(self, request: Any) -> dict[str, Any]:
         if isinstance(request, protocol.Hello):
@@ -92,17 +93,12 @@ class LibraryEngine:
             with suppress(ModelError):  # of an architecture that we lack, we see only tensors
                 self.layout = read_layout(file)
         self.watcher = Watcher(self.binding, self.layout)
-        weights = self._weights(Path(request.model))
         watcher = self.watcher if self.launch.watch else None
-        self.session = Session(self.binding, weights, request.context, request.n_threads, watcher)
+        path, options = Path(request.model), request.context
+        self.session = Session(
+            self.binding, path, options, request.n_threads, watcher, self.weights
+        )
         return {}
-
-    def _weights(self, path: Path) -> Weights:
-        if (key := (str(path), path.stat().st_mtime_ns)) not in self._loaded:
-            while self._loaded:
-                self._loaded.popitem()[1].close()
-            self._loaded[key] = Weights(self.binding, path, self.launch)
-        return self._loaded[key]
 
     def _decode(self, session: Session, request: protocol.DecodeTokens) -> dict[str, Any]:
         watcher = self.watcher
@@ -118,11 +114,7 @@ class LibraryEngine:
             reply["selected"] = ranges(watcher.selected[-1])
         if request.trace:
             reply["tensors"] = [
-                {
-                    "name": name,
-                    "layer": layer,
-                    "data": protocol.to_base64(b"".join(map(bytes, parts))),
-                }
+                {"name": name, "layer": layer, "data": protocol.to_base64(np.concatenate(parts))}
                 for (name, layer), parts in watcher.tensors.items()
                 # With a quantized V, this is named before V's Hadamard rotation is undone.
                 if not (name == "kqv_out" and FORMATS[self.type_v].quantized)
@@ -141,5 +133,5 @@ class LibraryEngine:
                 )
                 for name, streams in saved.caches.items()
             }
-            return {"cells": {name: [run.model_dump() for run in r] for name, r in cells.items()}}
+            return {"cells": cells}
         return {}

@@ -1,8 +1,9 @@
 """One of the library's contexts."""
 
 import os
+import re
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -22,49 +23,58 @@ _PARTIAL = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class Weights:
-    """A loaded model, which can serve one context after another."""
+    """The model that was loaded last, which can serve one context or text after another."""
 
-    def __init__(self, binding: Binding, path: Path, launch: Launch) -> None:
-        self.c, params = binding.c, binding.c.llama_model_default_params()
-        if not binding.has("llama_get_memory"):
-            raise Unsupported("this build is older than the llama_memory_* calls")
-        if launch.n_gpu_layers is not None:
-            params.n_gpu_layers = launch.n_gpu_layers
-        if launch.devices is not None:  # the list is of devices to offload to, so not the CPU
-            chosen = [binding.devices()[name] for name in launch.devices if name != "CPU"]
+    def __init__(self, binding: Binding, launch: Launch, vocab_only: bool = False) -> None:
+        self.binding, self.launch, self.vocab_only = binding, launch, vocab_only
+        self._loaded: dict[tuple[Path, int], Any] = {}  # by its path and its time
+
+    def load(self, path: Path) -> Any:
+        if (key := (path, path.stat().st_mtime_ns)) not in self._loaded:
+            self.close()
+            self._loaded[key] = self._read(path)
+        return self._loaded[key]
+
+    def close(self) -> None:
+        if self._loaded:
+            self.binding.c.llama_model_free(self._loaded.popitem()[1])
+
+    def _read(self, path: Path) -> Any:
+        binding, params = self.binding, self.binding.c.llama_model_default_params()
+        params.vocab_only = self.vocab_only
+        if self.launch.n_gpu_layers is not None:
+            params.n_gpu_layers = self.launch.n_gpu_layers
+        if self.launch.devices is not None:  # the list is of devices to offload to, so not the CPU
+            chosen = [binding.devices()[name] for name in self.launch.devices if name != "CPU"]
             self._devices = binding.ffi.new("ggml_backend_dev_t[]", [*chosen, binding.ffi.NULL])
             params.devices = self._devices
         binding.errors.clear()
-        self.model = self.c.llama_model_load_from_file(os.fsencode(path), params)
-        if not self.model:
-            raise _refusal(binding, "the model")
-
-    def close(self) -> None:
-        self.c.llama_model_free(self.model)
-
-
-def _refusal(binding: Binding, what: str) -> Exception:
-    said = "; ".join(binding.errors)
-    if "unknown model architecture" in said:
-        return Unsupported("this architecture")
-    return EngineError(f"the library refused {what}: {said}")
+        if model := binding.c.llama_model_load_from_file(os.fsencode(path), params):
+            return model
+        said = "; ".join(binding.errors)
+        if "unknown model architecture" in said:
+            raise Unsupported("this architecture")
+        if self.vocab_only and (unknown := re.search("unknown (pre-)?tokenizer[^;]*", said)):
+            raise Unsupported(unknown[0])
+        raise EngineError(f"the library refused the model: {said}")
 
 
 class Session:
     def __init__(
         self,
         binding: Binding,
-        model: Path | Weights,
+        path: Path,
         options: Options,
         n_threads: int,
         watcher: Any = None,
+        weights: Weights | None = None,
     ) -> None:
         self.binding, self.c, self.ffi = binding, binding.c, binding.ffi
+        if not binding.has("llama_get_memory"):
+            raise Unsupported("this build is older than the llama_memory_* calls")
         with ExitStack() as cleanup:
-            if not isinstance(model, Weights):
-                model = Weights(binding, model, Launch())
-                cleanup.callback(model.close)
-            self.model, params = model.model, self._params(options, n_threads)
+            weights = weights or cleanup.enter_context(closing(Weights(binding, Launch())))
+            self.model, params = weights.load(path), self._params(options, n_threads)
             if self.c.llama_model_has_encoder(self.model):
                 raise Unsupported("a model with an encoder")
             if watcher:
@@ -73,7 +83,8 @@ class Session:
             binding.errors.clear()
             self.ctx = self.c.llama_init_from_model(self.model, params)
             if not self.ctx:
-                raise _refusal(binding, "the context's options")
+                said = "; ".join(binding.errors)
+                raise EngineError(f"the library refused the context's options: {said}")
             cleanup.callback(self.c.llama_free, self.ctx)
             if not self.c.llama_get_memory(self.ctx):
                 raise Unsupported("a model that keeps no cache")

@@ -1,12 +1,14 @@
 """Answering the text requests with the library's tokenizer and samplers."""
 
-import os
+from pathlib import Path
 from typing import Any
 
 from refengine.oracle.formats import text_requests as requests
-from refengine.oracle.formats.protocol import EngineError, Unsupported
+from refengine.oracle.formats.protocol import Unsupported
 
 from .binding import Binding
+from .launch import Launch
+from .session import Weights
 
 
 class LibraryText:
@@ -14,8 +16,7 @@ class LibraryText:
 
     def __init__(self, binding: Binding) -> None:
         self.binding, self.c, self.ffi = binding, binding.c, binding.ffi
-        self._path: str | None = None
-        self._model: Any = None
+        self.weights = Weights(binding, Launch(), vocab_only=True)
 
     def answer(self, request: requests.TextRequest) -> dict[str, Any]:
         if isinstance(request, requests.Tokenize):
@@ -34,22 +35,7 @@ class LibraryText:
         return getattr(self.c, name)
 
     def _vocab(self, path: str) -> Any:
-        vocab_of = self._function("llama_model_get_vocab")
-        if path != self._path:
-            if self._model:
-                self.c.llama_model_free(self._model)
-            params = self.c.llama_model_default_params()
-            params.vocab_only = True
-            self.binding.errors.clear()
-            self._path = None
-            self._model = self.c.llama_model_load_from_file(os.fsencode(path), params)
-            if not self._model:
-                reason = next(iter(self.binding.errors), "it gives no reason")
-                if "unknown pre-tokenizer" in reason or "unknown tokenizer" in reason:
-                    raise Unsupported(reason[reason.index("unknown") :])
-                raise EngineError(f"it refused the vocabulary: {reason}")
-            self._path = path
-        return vocab_of(self._model)
+        return self._function("llama_model_get_vocab")(self.weights.load(Path(path)))
 
     def _tokenize(self, request: requests.Tokenize) -> list[int]:
         vocab, text = self._vocab(request.model), request.text.encode()
