@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .drawing.memory_maps import MemoryMaps
+from .drawing.memory_maps import DrawnMemory
 from .errors import InvalidArgument, InvalidBatch, StateError
-from .interop.transformers_cache import past_key_values
 from .kernels.api import kernel_set
 from .kernels.jit import Floats, Ints
 from .memory.batch import Batch, Outputs, token_ids
@@ -96,7 +95,7 @@ class Context:
         self.composite = with_quirks(Composite(caches, settings), named)
         self.planner = with_quirks(Planner(self.composite, model.n_vocab), named)
         self._transfer = with_quirks(Transfer(self.composite, model.architecture), named)
-        self.memory = Memory(self.composite, MemoryMaps(model.piece))
+        self.memory: Memory = DrawnMemory(self.composite, model.piece)
 
     def _allocate(self, settings: Settings) -> dict[str, SubCache]:
         layout = self.model.network.layout
@@ -206,7 +205,20 @@ class Context:
         """Each layer's keys and values in transformers' shape, [1, n_head_kv, n_tokens, head_dim],
         and with its pairing for RoPE.
         """
-        return past_key_values(self.memory, self.model.network, seq)
+        network, shapes = self.model.network, self.composite.layout.values()
+        rows = [row for shape in shapes for row in shape.readers.values()]
+        if self.composite.recurrent or any(row.kind != "heads" for row in rows):
+            raise InvalidArgument(
+                f"{network.name} does not keep a key and a value for each head in every layer: "
+                "see memory.keys and memory.recurrent_state"
+            )
+        layers = []
+        for layer in sorted(layer for shape in shapes for layer in shape.layers):
+            keys, values = self.memory.keys(layer, seq), self.memory.values(layer, seq)  # [T, K, D]
+            if network.permuted_heads:  # transformers has all pairs' first values, then the second
+                keys = np.concatenate([keys[..., 0::2], keys[..., 1::2]], axis=-1)
+            layers.append((keys.swapaxes(0, 1)[None].copy(), values.swapaxes(0, 1)[None].copy()))
+        return layers
 
     # --- Saved state, in upstream's bytes
 

@@ -1,18 +1,12 @@
 """Panels for a browser or a notebook. Jinja escapes every value, and no script reads one."""
 
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from .panels import Panel
 from .spelling import visible
-
-
-def panels_html(panels: Iterable[Panel]) -> str:
-    return render("fragment.html", panels=panels)
 
 
 def render(template: str, **values: Any) -> str:

@@ -8,7 +8,7 @@ from refengine.kernels.spec.rope import Rope
 
 from .settings import Settings
 
-Kind = Literal["heads", "latent", "indexer", "block indexer"]
+Kind = Literal["heads", "latent", "indexer", "block indexer", "pooled indexer"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class LayerShape:
     latent   one row that is the key, and whose first `value_dim` values are the value (MLA)
     indexer  one small key and no value (DSA)
     block indexer  the same for MSA. Upstream gives it room for a value, which stays zero
+    pooled indexer  the same for QSA. Its row has room for two keys, each of `value_dim` values
     """
 
     n_head_kv: int

@@ -1,10 +1,10 @@
 """`ctx.memory`: llama.h's `llama_memory_*` calls.
 
-Each checks its arguments and then puts the call to every sub-cache.
+Each checks its arguments and then puts the call to every sub-cache. A context's memory also
+prints as a map of its cells, which ../drawing/memory_maps.py adds.
 """
 
 import operator
-from typing import Protocol
 
 from refengine.errors import InvalidArgument, InvalidBatch
 from refengine.kernels.jit import Floats
@@ -12,23 +12,15 @@ from refengine.kernels.jit import Floats
 from .abilities import Abilities
 from .batch import MAX_POS
 from .composite import Composite
-from .protocol import Cell, Part, StreamView
-
-
-class Drawing(Protocol):
-    """How a memory is printed. The context supplies it."""
-
-    def text(self, views: list[StreamView]) -> str: ...
-
-    def html(self, views: list[StreamView]) -> str: ...
+from .protocol import Cell, Part
 
 
 class Memory:
     """Ranges are p0 <= position < p1. A negative p0 is the start, and a negative p1 the end."""
 
-    def __init__(self, composite: Composite, drawing: Drawing) -> None:
-        self._composite, self._drawing = composite, drawing
-        self.abilities = Abilities.of(composite)
+    def __init__(self, composite: Composite) -> None:
+        self._composite = composite
+        self.abilities = Abilities(composite)
 
     def clear(self, data: bool = False) -> None:
         """Free every cell. With `data`, zero the tensors too."""
@@ -146,15 +138,6 @@ class Memory:
         """Raise AssertionError if the bookkeeping contradicts itself, which would be our bug."""
         for cache in self._composite.caches.values():
             cache.check_invariants()
-
-    def __str__(self) -> str:
-        """A map of the cells. A notebook draws it."""
-        return self._drawing.text(self._composite.views())
-
-    __repr__ = __str__
-
-    def _repr_html_(self) -> str:
-        return self._drawing.html(self._composite.views())
 
     def _check_movable(self) -> None:
         if self._composite.has_mrope:

@@ -78,9 +78,12 @@ class AttentionPlacement(Placement, Protocol):
 class Shape(Protocol):
     """What a model needs of one sub-cache. It comes from the metadata, and allocates nothing."""
 
-    @property
-    def layers(self) -> Collection[int]:
-        """The layers that store something here."""
+    layers: Collection[int]  # those that store something here
+    window: Window = Window()  # how far back its readers see
+    # A window that only hides cells. They are kept, and saved, as if there were none.
+    mask_window: Window = Window()
+    recurrent: bool = False  # whether a cell sums up a whole sequence, and not just one token
+    compressed: bool = False  # whether it also has blocks, which can be neither cut nor shifted
 
     @property
     def readers(self) -> Mapping[int, LayerShape]:
@@ -88,22 +91,7 @@ class Shape(Protocol):
 
         They include any that store nothing, and read an earlier layer's keys and values.
         """
-
-    @property
-    def window(self) -> Window:
-        """How far back those layers see."""
-
-    @property
-    def mask_window(self) -> Window:
-        """A window that only hides cells. They are kept, and saved, as if there were none."""
-
-    @property
-    def recurrent(self) -> bool:
-        """Whether a cell sums up a whole sequence, rather than holding one token."""
-
-    @property
-    def compressed(self) -> bool:
-        """Whether it also sums up tokens in blocks, which can be neither cut nor shifted."""
+        return {}
 
     def n_cells(self, settings: Settings) -> int:
         """In all streams together."""

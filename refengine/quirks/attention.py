@@ -5,15 +5,12 @@ from typing import Self, cast
 
 import numpy as np
 
-from refengine.kernels.jit import Floats, Ints
-from refengine.memory.attention.cache import AttentionCache
+from refengine.kernels.jit import Ints
+from refengine.memory.attention.cache import AttentionCache, CellPlacement
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.attention.storage import LayerStorage
-from refengine.memory.block_indexer import (
-    BlockIndexerCache,
-    BlockIndexerPlacement,
-    BlockIndexerStorage,
-)
+from refengine.memory.batch import Token
+from refengine.memory.block_indexer import BlockIndexerCache, BlockIndexerPlacement
 from refengine.memory.protocol import Write
 from refengine.memory.window import Window
 
@@ -66,26 +63,17 @@ class YarnShiftGain(AttentionCache):
         ]
 
 
-class PicksEveryBlock(BlockIndexerStorage):
-    def select_blocks(
-        self, q: Floats, place: BlockIndexerPlacement, sizes: tuple[int, int, int]
-    ) -> tuple[Ints, Ints]:
-        block_size, n_local, _ = sizes
-        return super().select_blocks(q, place, (block_size, n_local, 2**31))
-
-
 class MsaDenseFallback(BlockIndexerCache):
     """Upstream's MSA needs flash attention and a stream for each sequence. Without them it warns,
     and attends to every token, which the model was not trained to do.
     """
 
-    def update(self) -> tuple[Self, list[Write]]:
-        cache, writes = super().update()
+    def completed(self, place: CellPlacement, ubatch: list[Token]) -> BlockIndexerPlacement:
+        right = super().completed(place, ubatch)
         is_shared = self.settings.kv_unified and self.settings.n_seq_max > 1
         if is_shared or not self.settings.flash_attn:
-            layers = {i: PicksEveryBlock(**vars(layer)) for i, layer in self.layers.items()}
-            cache = replace(cache, layers=layers)
-        return cache, writes
+            return right._replace(positions=np.zeros_like(right.positions))  # all are one block
+        return right
 
 
 class WindowIgnored(AttentionCache):

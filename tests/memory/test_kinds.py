@@ -51,7 +51,7 @@ def test_a_new_combination_of_sub_caches_needs_no_class():
     layout["state"] = RecurrentShape([1], 2, (1, 8))
     caches = {name: shape.allocate(settings, kernels) for name, shape in layout.items()}
     composite = Composite(caches, settings)
-    memory, planner = Memory(composite, drawing=None), Planner(composite, n_vocab=1)
+    memory, planner = Memory(composite), Planner(composite, n_vocab=1)
     planner.carry_out(planner.plan(Batch().add([0] * 6)), lambda: None)
     memory.seq_add(0, 0, -1, 10)
     assert memory.seq_pos_max(0) == 15 and not memory.seq_rm(0, 14, -1)

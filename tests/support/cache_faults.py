@@ -83,9 +83,9 @@ CACHE_FAULTS = {
     ),
     "minimax-m3/sparse-from-mid-block": changing(  # blocks counted from the first position
         "memory/block_indexer.py",
-        "BlockIndexerPlacement(each.slots, each.visible, each.spans, positions.take(each.visible))",
-        "(each.visible)",
-        "(each.visible) - positions[each.visible[0]]",
+        "BlockIndexerPlacement(place.slots, place.visible, place.spans, positions)",
+        "positions",
+        "positions - positions[0]",
     ),
     "minimax-m3/sparse-far-shift": changing(  # an indexer whose keys are not shifted
         "models/arch/minimax_m3.py",

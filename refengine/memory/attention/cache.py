@@ -205,7 +205,12 @@ class AttentionCache:
                 slots.append(stream * self.size + found)  # as the tensors number their cells
             visible, spans = self._visible(changed, ubatch)
             placements.append(CellPlacement(np.concatenate(slots, dtype=np.int32), visible, spans))
-        return self.with_streams(changed), placements
+        placed = self.with_streams(changed)
+        return placed, list(map(placed.completed, placements, ubatches))
+
+    def completed(self, place: CellPlacement, ubatch: list[Token]) -> AttentionPlacement:
+        """Once the whole batch has its cells, a subclass adds what its own operations need."""
+        return place
 
     def by_stream(self, ubatch: list[Token]) -> Iterator[tuple[int, list[Token]]]:
         for stream, tokens in groupby(ubatch, lambda token: self.stream_of(token.seqs[0])):
@@ -269,12 +274,9 @@ class AttentionCache:
     def read(self, part: Part, layer: int, seq: int) -> Floats:
         ordered = self.cells_of(seq).in_order(seq)
         stored = self.stored_at(self.stream_of(seq), ordered)
-        match part:
-            case "keys":
-                return self.layers[layer].read_keys(stored, self.cells_of(seq).shift[ordered])
-            case "values":
-                return self.layers[layer].read_values(stored)
-        raise InvalidArgument(f"an attention cache has no {part}")
+        if part == "values":
+            return self.layers[layer].read_values(stored)
+        return self.layers[layer].read_keys(stored, self.cells_of(seq).shift[ordered])
 
     def views(self, name: str) -> Iterator[StreamView]:
         for stream, cells in enumerate(self.streams):

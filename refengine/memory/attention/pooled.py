@@ -9,19 +9,15 @@ Upstream stores a pooled key beside the key of the block's last cell, and tracks
 row stays zero, which suits upstream too: it pools again after it loads a state.
 """
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from refengine.kernels.jit import Ints
-from refengine.kernels.spec.kernel_set import Kernels
 
 from ..batch import UNKNOWN_TOKEN, Token
-from ..protocol import AttentionPlacement
-from ..settings import Settings
-from .cache import AttentionCache, SlotSearch
-from .cells import Cells
+from .cache import AttentionCache, CellPlacement
 from .shape import AttentionShape
 
 
@@ -41,16 +37,9 @@ class PooledPlacement(NamedTuple):
 class PooledCache(AttentionCache):
     shape: "PooledShape"
 
-    def place(
-        self, ubatches: list[list[Token]], find_slots: SlotSearch = Cells.find_slots
-    ) -> tuple[Self, list[PooledPlacement]]:
-        placed, placements = super().place(ubatches, find_slots)
-        positions = np.concatenate([cells.pos for cells in placed.streams])
-        ids = np.concatenate([cells.token for cells in placed.streams])
-        return placed, [self._pooled(place, positions, ids) for place in placements]
-
-    def _pooled(self, place: AttentionPlacement, positions: Ints, ids: Ints) -> PooledPlacement:
-        """`positions` and `ids` are those of every cell."""
+    def completed(self, place: CellPlacement, ubatch: list[Token]) -> PooledPlacement:
+        positions = np.concatenate([cells.pos for cells in self.streams])
+        ids = np.concatenate([cells.token for cells in self.streams])
         size, spans = self.shape.block_size, place.spans.copy()
         for span, slot in zip(spans, place.slots, strict=True):
             while place.visible[span[1] - 1] != slot:  # later tokens at the same position
@@ -83,17 +72,8 @@ class PooledShape(AttentionShape):
     block_size: int = 2
     ngram_size: int = 1
 
+    cache_class = PooledCache
+
     @property
     def saves_extras(self) -> bool:
         return True  # the n-grams need the tokens
-
-    def hadamard_sizes(self, settings: Settings) -> tuple[int, int]:
-        """Saved state records a size for quantized keys, though they are stored as they are."""
-        return super().hadamard_sizes(settings) if settings.type_k.quantized else (0, 0)
-
-    def allocate(self, settings: Settings, kernels: Kernels) -> PooledCache:
-        for row in self.layers.values():  # each half of a row must be whole blocks of its type
-            replace(row, key_dim=row.value_dim).row_bytes(settings)
-        cache = super().allocate(settings, kernels)
-        layers = {i: replace(layer, hadamard_k=1) for i, layer in cache.layers.items()}
-        return PooledCache(self, settings, layers, cache.streams)

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import ClassVar
 
 from refengine.kernels.spec.kernel_set import Kernels
 
 from ..layer_shape import LayerShape
-from ..protocol import Layout
+from ..protocol import Layout, Shape
 from ..settings import Settings, padded
 from ..window import Window
 from .cache import AttentionCache
@@ -16,7 +17,7 @@ from .storage import LayerStorage
 
 
 @dataclass(frozen=True)
-class AttentionShape:
+class AttentionShape(Shape):
     """`Shape`, in ../protocol.py, explains the methods."""
 
     layers: Mapping[int, LayerShape]
@@ -25,8 +26,7 @@ class AttentionShape:
     reuse: Mapping[int, int] = field(default_factory=dict)
     mask_window: Window = field(default_factory=Window)
 
-    recurrent = False
-    compressed = False
+    cache_class: ClassVar[type[AttentionCache]] = AttentionCache
 
     @cached_property
     def readers(self) -> Mapping[int, LayerShape]:
@@ -80,7 +80,7 @@ class AttentionShape:
         }
         layers |= {layer: layers[owner] for layer, owner in self.reuse.items()}
         streams = tuple(Cells(self.stream_size(settings)) for _ in range(settings.n_streams))
-        return AttentionCache(self, settings, layers, streams)
+        return self.cache_class(self, settings, layers, streams)
 
 
 def interleaved(

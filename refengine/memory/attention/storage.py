@@ -41,13 +41,14 @@ class LayerStorage:
         keys = zeros(settings.type_k, shape.key_dim)
         values = zeros(settings.type_v, shape.value_dim) if shape.stores_values else keys
         # The start of a latent row is its value, and the transform would mix that with the rest.
-        size_k, size_v = (0, 0) if shape.kind == "latent" else hadamard_sizes
+        # Upstream also stores the keys for picking blocks as they are, whatever saved state says.
+        size_k, size_v = hadamard_sizes if shape.kind in ("heads", "indexer") else (0, 0)
         shape = replace(shape, rope=shape.rope and shape.rope.for_length(settings.n_ctx_seq))
         return cls(shape, kernels, keys, values, size_k or 1, size_v or 1)
 
     @property
     def role(self) -> Literal["attention", "indexer"]:
-        return "indexer" if self.shape.kind == "indexer" else "attention"
+        return "attention" if self.shape.kind in ("heads", "latent") else "indexer"
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -11,10 +11,9 @@ import numpy as np
 from refengine.errors import CacheFull, InvalidArgument, InvalidBatch
 from refengine.kernels.jit import Bytes, Ints
 
-from ..attention.cache import AttentionCache, SlotSearch
-from ..attention.cells import Cells
+from ..attention.cache import AttentionCache, CellPlacement
 from ..batch import MAX_POS, Token
-from ..protocol import AttentionPlacement, Cell, Placement, StreamView, Write
+from ..protocol import Cell, Placement, StreamView, Write
 from .storage import CompressedLayer, CompressorShape, CompressorStorage
 
 
@@ -118,25 +117,15 @@ class CompressedCache(AttentionCache):
     def by_stream_arrays(self) -> list[Bytes]:
         return [array for each in self.compressors for array in each.by_stream]
 
-    def place(
-        self, ubatches: list[list[Token]], find_slots: SlotSearch = Cells.find_slots
-    ) -> tuple[Self, list[CompressedPlacement]]:
-        cache, windows = super().place(ubatches, find_slots)
-        placements = []
-        for ubatch, window in zip(ubatches, windows, strict=True):
-            if any(a.seqs == b.seqs and a.pos == b.pos for a, b in pairwise(ubatch)):
-                raise InvalidBatch("a compressed cache holds only one token at each position")
-            streams = np.array([token.seqs[0] for token in ubatch], np.int32)
-            positions = np.array([token.pos for token in ubatch], np.int32)
-            csa, hca = (
-                self._place_blocks(self.compressor_shapes[name], streams, positions)
-                for name in ("csa", "hca")
-            )
-            visible, spans = _trimmed(window)
-            placements.append(
-                CompressedPlacement(window.slots, visible, spans, streams, positions, csa, hca)
-            )
-        return cache, placements
+    def completed(self, window: CellPlacement, ubatch: list[Token]) -> CompressedPlacement:
+        if any(a.seqs == b.seqs and a.pos == b.pos for a, b in pairwise(ubatch)):
+            raise InvalidBatch("a compressed cache holds only one token at each position")
+        streams = np.array([token.seqs[0] for token in ubatch], np.int32)
+        positions = np.array([token.pos for token in ubatch], np.int32)
+        csa = self._place_blocks(self.compressor_shapes["csa"], streams, positions)
+        hca = self._place_blocks(self.compressor_shapes["hca"], streams, positions)
+        visible, spans = _trimmed(window)
+        return CompressedPlacement(window.slots, visible, spans, streams, positions, csa, hca)
 
     def _place_blocks(self, shape: CompressorShape, streams: Ints, pos: Ints) -> BlockPlacement:
         n_rows, counts = shape.n_rows(self.settings), (pos + 1) // shape.ratio
@@ -185,7 +174,7 @@ class CompressedCache(AttentionCache):
                 yield StreamView(title, size, len(blocks) % size, cells)
 
 
-def _trimmed(window: AttentionPlacement) -> tuple[Ints, Ints]:
+def _trimmed(window: CellPlacement) -> tuple[Ints, Ints]:
     """Without the cells that no token sees. Each token gets a list as long as `visible`."""
     seen = np.zeros(len(window.visible), np.bool_)
     for start, stop in window.spans.tolist():

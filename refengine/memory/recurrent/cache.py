@@ -131,13 +131,8 @@ class RecurrentCache:
         return np.array([state.pos for state in self.states.cells if seq in state.seqs], np.int32)
 
     def read(self, part: Part, layer: int, seq: int) -> Floats:
-        row = self.states.of(seq).row
-        match part:
-            case "conv state":
-                return self.layers[layer].conv[row].T.copy()
-            case "SSM state":
-                return self.layers[layer].ssm[row].T.copy()
-        raise InvalidArgument(f"a recurrent cache has no {part}")
+        array = self.layers[layer].conv if part == "conv state" else self.layers[layer].ssm
+        return array[self.states.of(seq).row].T.copy()
 
     def views(self, name: str) -> Iterator[StreamView]:
         used = {}

@@ -9,16 +9,15 @@ import numpy as np
 from refengine.kernels.spec.kernel_set import Kernels
 from refengine.system.pages import aligned_zeros
 
-from ..layer_shape import LayerShape
+from ..protocol import Shape
 from ..settings import Settings
-from ..window import Window
 from .cache import RecurrentCache
 from .states import State, States
 from .storage import StateStorage
 
 
 @dataclass(frozen=True)
-class RecurrentShape:
+class RecurrentShape(Shape):
     """`Shape`, in ../protocol.py, explains the methods.
 
     Each layer keeps two float32 arrays for a sequence, both [depth, n_channels].
@@ -31,12 +30,6 @@ class RecurrentShape:
     ple: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # a third, in a few layers
 
     recurrent = True
-    compressed = False
-    window = mask_window = Window()
-
-    @property
-    def readers(self) -> Mapping[int, LayerShape]:
-        return {}
 
     def n_cells(self, settings: Settings) -> int:
         return settings.n_seq_max

@@ -11,10 +11,7 @@ class StateStorage:
     conv: Floats  # [n_rows, kernel - 1, n_channels]: the last inputs of a convolution
     ssm: Floats  # [n_rows, state_size, n_channels]: the state of a state-space model
     ple: Floats  # a second conv state, for a layer with an n-gram embedding; otherwise empty
-
-    @property
-    def role(self) -> Literal["recurrent"]:
-        return "recurrent"
+    role: Literal["recurrent"] = "recurrent"
 
     @property
     def arrays(self) -> list[Floats]:

@@ -80,7 +80,7 @@ class Qwen4Exp(Qwen35Moe):
         if not 2 <= ratio <= 256 or top_k % ratio:
             raise ModelError(f"an indexer cannot pick {top_k} cells in blocks of {ratio}")
         dim = hp.count("attention.indexer.key_length")
-        rows = dict.fromkeys(base.layers, LayerShape(1, 2 * dim, dim, None, "indexer"))
+        rows = dict.fromkeys(base.layers, LayerShape(1, 2 * dim, dim, None, "pooled indexer"))
         return {
             "base": base,
             "recurrent": replace(recurrent, ple={int(ple[0]): ple_conv_shape(hp)}),

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import cast
 
 from refengine.kernels.formats import Tensor
-from refengine.memory.block_indexer import BlockIndexerPlacement, BlockIndexerStorage
+from refengine.memory.attention.storage import LayerStorage
+from refengine.memory.block_indexer import BlockIndexerPlacement
 
 from .activation import Activation
 from .ubatch import UbatchOps
@@ -19,11 +20,11 @@ def attend_to_blocks(
     index_k: Activation,  # [T, 1, D], which is stored
     sizes: tuple[int, int, int],  # positions in a block, latest blocks that are always read, top_k
 ) -> Activation:
-    indexer, place = cast(
-        tuple[BlockIndexerStorage, BlockIndexerPlacement], ops._find("indexer", layer)
-    )
+    indexer, place = cast(tuple[LayerStorage, BlockIndexerPlacement], ops._find("indexer", layer))
     indexer.store(place.slots, index_k._array)
-    cells, spans = indexer.select_blocks(index_q._array, place, sizes)
+    cells, spans = ops._kernels.select_blocks(
+        index_q._array, indexer.keys, place.visible, place.positions, place.spans, sizes
+    )
 
     (storage, _), (n_tokens, n_head, dim) = ops._cells("attention", layer), q.shape
     by_head, mixed = q.reshape(n_tokens, len(cells), -1, dim), []  # [T, K, H / K, D]

@@ -1,1 +1,0 @@
-"""Our data in the shapes that other libraries expect."""
