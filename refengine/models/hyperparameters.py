@@ -139,19 +139,16 @@ class Hyperparameters:
         size = self.of_layer("attention.sliding_window", layer=0, default=0, least=0)
         return Window("standard", size) if size else Window()
 
-    def sliding_layers(self, period: int | None = None, full_first: bool = False) -> list[int]:
+    def sliding_layers(self, period: int | None = None) -> list[int]:
         """The file has a flag for each layer, or a period in which all but one layer slide.
 
-        `period` is for files that have neither. The layer of full attention ends each period, or
-        with `full_first` begins it.
+        `period` is for files that have neither. The layer of full attention ends each period.
         """
         key = "attention.sliding_window_pattern"
         if (flags := self._listed(key)) is not None:
             return [layer for layer in self.layers if flags[layer]]
         n = self.of_layer(key, layer=0, default=period, least=0)  # with 0, every layer slides
-        return [
-            layer for layer in self.layers if not n or layer % n != (0 if full_first else n - 1)
-        ]
+        return [layer for layer in self.layers if not n or (layer + 1) % n]
 
     def rope(
         self,

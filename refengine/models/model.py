@@ -85,7 +85,7 @@ class Model:
         rope_scaling_type: "none", "linear" or "yarn". This and the rest have llama.h's meanings.
             None leaves the file's setting, and so does llama.h's default of 0 or -1.
         """
-        rope = RopeOverrides.checked(
+        rope = RopeOverrides(
             rope_scaling_type,
             rope_freq_base=rope_freq_base,
             rope_freq_scale=rope_freq_scale,

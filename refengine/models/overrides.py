@@ -1,7 +1,7 @@
 """Settings that a user gives in place of those in a model's file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,50 +13,42 @@ ROPE_SCALINGS = "none", "linear", "yarn"
 Value = bool | int | float | str
 
 
-@dataclass(frozen=True)
+def _number(kind: type, low: float, high: float) -> Any:
+    return field(default=None, metadata={"range": (kind, low, high)})
+
+
+@dataclass
 class RopeOverrides:
-    """The fields of `llama_context_params` for RoPE. None leaves the file's own setting."""
+    """The fields of `llama_context_params` for RoPE. None leaves the file's own setting.
+
+    As in llama.h, so does a negative number for YaRN's factors and betas, and 0 for the others.
+    """
 
     rope_scaling_type: str | None = None
-    rope_freq_base: float | None = None
-    rope_freq_scale: float | None = None
-    yarn_ext_factor: float | None = None
-    yarn_attn_factor: float | None = None
-    yarn_beta_fast: float | None = None
-    yarn_beta_slow: float | None = None
-    yarn_orig_ctx: int | None = None
+    rope_freq_base: float | None = _number(float, 1.001, 1e30)
+    rope_freq_scale: float | None = _number(float, 1e-6, 1e6)
+    yarn_ext_factor: float | None = _number(float, 0, 1e6)
+    yarn_attn_factor: float | None = _number(float, 0, 1e6)
+    yarn_beta_fast: float | None = _number(float, 1e-6, 1e6)
+    yarn_beta_slow: float | None = _number(float, 1e-6, 1e6)
+    yarn_orig_ctx: int | None = _number(int, 1, 1e9)
 
-    @classmethod
-    def checked(cls, rope_scaling_type: str | None, **numbers: float | None) -> "RopeOverrides":
-        """As in llama.h, a negative number leaves YaRN's factors and betas, and 0 the others."""
-        if rope_scaling_type not in (None, *ROPE_SCALINGS):
+    def __post_init__(self) -> None:
+        if (scaling := self.rope_scaling_type) not in (None, *ROPE_SCALINGS):
             known = ", ".join(ROPE_SCALINGS)
-            raise InvalidArgument(
-                f"rope_scaling_type must be one of {known}, not {rope_scaling_type!r}"
-            )
-        given: dict[str, Any] = {}
-        for name, value in numbers.items():
-            kind, low, high = _RANGES[name]
-            if value is None or (isinstance(value, Real) and _is_unset(name, value)):
-                continue
-            if not isinstance(value, Integral if kind is int else Real) or not low <= value <= high:
-                what = "a whole number" if kind is int else "a number"
-                raise InvalidArgument(
-                    f"{name} must be {what} from {low:g} to {high:g}, not {value!r}"
-                )
-            given[name] = kind(value)
-        return cls(rope_scaling_type, **given)
+            raise InvalidArgument(f"rope_scaling_type must be one of {known}, not {scaling!r}")
+        for each in fields(self)[1:]:
+            value = _checked(each.name, getattr(self, each.name), *each.metadata["range"])
+            setattr(self, each.name, value)
 
 
-_RANGES = {
-    "rope_freq_base": (float, 1.001, 1e30),
-    "rope_freq_scale": (float, 1e-6, 1e6),
-    "yarn_orig_ctx": (int, 1, 1e9),
-    "yarn_ext_factor": (float, 0, 1e6),
-    "yarn_attn_factor": (float, 0, 1e6),
-    "yarn_beta_fast": (float, 1e-6, 1e6),
-    "yarn_beta_slow": (float, 1e-6, 1e6),
-}
+def _checked(name: str, value: float | None, kind: type, low: float, high: float) -> Any:
+    if value is None or (isinstance(value, Real) and _is_unset(name, value)):
+        return None
+    if not isinstance(value, Integral if kind is int else Real) or not low <= value <= high:
+        what = "a whole number" if kind is int else "a number"
+        raise InvalidArgument(f"{name} must be {what} from {low:g} to {high:g}, not {value!r}")
+    return kind(value)
 
 
 def _is_unset(name: str, value: float) -> bool:

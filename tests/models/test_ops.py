@@ -6,6 +6,7 @@ from support.checks import assert_same_bits
 
 from refengine import Batch, Context
 from refengine.models.arch.llama import Llama
+from refengine.models.ops import Ops
 from refengine.oracle.tiny.variants import recipe_of
 
 NUMPY_LINES = {
@@ -20,6 +21,7 @@ NUMPY_LINES = {
     "branch": lambda x: 1 if x[0, 0] else 0,
     "comparison": lambda x: x == 0,
     "number": lambda x: float(x[0, 0]),
+    "passed off as a kernel": lambda x: Ops(None).call(lambda kernels, array: array * 2, x),
 }
 
 

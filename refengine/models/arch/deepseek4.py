@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from refengine.errors import ModelError
+from refengine.kernels.spec.hash_routing import route_by_hash
 from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.shape import AttentionShape
 from refengine.memory.compressed.shape import CompressedShape
@@ -19,10 +20,9 @@ from ..hyperparameters import Hyperparameters
 from ..layers.basic import Gate, Layer
 from ..layers.compressed import CompressedAttention
 from ..layers.experts import SQRT_SOFTPLUS, Experts, gating
-from ..layers.hyper_connections import HyperConnected, HyperHead
+from ..layers.hyper_connections import HyperConnected, StreamReader
 from ..layers.latent import indexer_shape
 from ..ops import Activation, Ops, UbatchOps
-from ..ops.hash_routing import route_by_hash
 from ..recipe import COMMON, EXPERTS, YARN, Feature, Recipe
 from .deepseek2 import with_shared
 from .llama import Transformer
@@ -77,7 +77,7 @@ class HashExperts(Experts):
     def route(self, ops: UbatchOps, logits: Activation) -> tuple[Activation, Activation]:
         if self.table is None:
             return super().route(ops, logits)
-        return route_by_hash(ops, logits, self.table, self.routing)
+        return ops.call(route_by_hash, logits, ops.token_ids, self.table, self.routing)
 
 
 class Deepseek4(Transformer):
@@ -116,9 +116,9 @@ class Deepseek4(Transformer):
         return {"base": AttentionShape({}), "compressed": compressed}
 
     def __init__(self, hp: Hyperparameters, n_vocab: int) -> None:
-        self.n_vocab = n_vocab
+        self.n_vocab, self.n_streams = n_vocab, hp.count("hyper_connection.count")
         super().__init__(hp, n_vocab)
-        self.head = HyperHead(hp)
+        self.head = StreamReader(hp, "output_hc", [self.n_streams])
 
     def block(self, hp: Hyperparameters, layer: int) -> Layer:
         shape = cast(CompressedShape, self.layout["compressed"])
@@ -133,10 +133,10 @@ class Deepseek4(Transformer):
         return with_shared(experts, hp, layer, hp.count("expert_shared_count") * experts.n_ff, gate)
 
     def embed(self, ops: UbatchOps) -> Activation:
-        return ops.repeat(super().embed(ops), self.head.n)  # [T, n, E]: all streams start alike
+        return ops.repeat(super().embed(ops), self.n_streams)  # [T, n, E]: all streams start alike
 
     def forward(self, ops: UbatchOps) -> Activation:
-        return self.head(ops, super().forward(ops))
+        return self.head(ops, super().forward(ops))[0]  # the streams are read once more
 
 
 TINY = {

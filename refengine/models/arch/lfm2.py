@@ -32,19 +32,16 @@ class Lfm2(Transformer):
     name = "lfm2"
     rolls_back = True
     output_norm_name = "token_embd_norm"  # despite the name
-
-    @staticmethod
-    def window(hp: Hyperparameters) -> Window:
-        return hp.window()
+    reads_window = True
 
     @classmethod
     def memory(cls, hp: Hyperparameters) -> Layout:
         convolving = hp.without_keys()
-        rope = hp.rope(neox=True)
+        rope, window = hp.rope(neox=True), hp.window() if cls.reads_window else Window()
         layers = {i: hp.heads(i, rope) for i in hp.layers if i not in convolving}
         conv = hp.count("shortconv.l_cache") - 1, hp.n_embd
         # With a window all attention layers slide. The base cache then has cells but no tensors.
-        attention = interleaved(layers, sliding=layers, window=cls.window(hp))
+        attention = interleaved(layers, sliding=layers, window=window)
         return attention | {"recurrent": RecurrentShape(convolving, hp.n_layer, conv)}
 
     def mixer(self, hp: Hyperparameters, layer: int) -> Layer:

@@ -1,7 +1,5 @@
 """LFM2 with a mixture of experts in all but its first layers."""
 
-from refengine.memory.window import Window
-
 from ..hyperparameters import Hyperparameters
 from ..layers.basic import Layer
 from ..layers.experts import Experts, gating
@@ -12,10 +10,7 @@ from .llama import FeedForward
 
 class Lfm2Moe(Lfm2):
     name = "lfm2moe"
-
-    @staticmethod
-    def window(hp: Hyperparameters) -> Window:
-        return Window()  # upstream reads none for these
+    reads_window = False  # as in upstream
 
     def feed_forward(self, hp: Hyperparameters, layer: int) -> Layer:
         if layer < hp.get("leading_dense_block_count", int, 0):

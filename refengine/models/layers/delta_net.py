@@ -15,7 +15,6 @@ from refengine.memory.recurrent.shape import RecurrentShape
 
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, Ops, UbatchOps
-from ..ops.delta_net import delta_rule
 from .basic import Linear, Linears, RmsNorm, joined_or_apart, read_taps
 
 
@@ -87,7 +86,7 @@ class DeltaNet:
         v = ops.copy(qkv[:, 2 * n_key :]).reshape(n_tokens, -1)
         ops.add(alpha, self.dt_bias)
 
-        y = delta_rule(ops, self.layer, q, k, v, self.key_heads, alpha, beta, self.a)  # [T, H D]
+        y = ops.delta_rule(self.layer, q, k, v, self.key_heads, alpha, beta, self.a)  # [T, H D]
         y = self.norm(ops, y.reshape(n_tokens, n_value, dim)).reshape(n_tokens, -1)
         return self.output(ops, self.gate(ops, z, y))
 

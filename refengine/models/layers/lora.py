@@ -25,8 +25,9 @@ class Lora:
     ) -> None:
         self.terms: list[tuple[list[tuple[Tensor, ...]], list[tuple[Tensor, ...]], float]] = []
         for adapter, rank, scale in _adapters_of(file, name):
-            a = _read(adapter, f"{name}.weight.lora_a", n_experts, rank, n_in)
-            b = _read(adapter, f"{name}.weight.lora_b", n_experts, edges[-1], rank)
+            with adapter.blamed():
+                a = adapter.tensor(f"{name}.weight.lora_a", n_experts, rank, n_in)
+                b = adapter.tensor(f"{name}.weight.lora_b", n_experts, edges[-1], rank)
             if scale:
                 self.terms.append((_cut(a, (0, rank)), _cut(b, edges), scale))
 
@@ -57,8 +58,9 @@ class EmbeddingLora:
     def __init__(self, file: GgufFile, name: str, n_vocab: int, n_embd: int) -> None:
         self.terms: list[tuple[Tensor, Tensor, float]] = []
         for adapter, rank, scale in _adapters_of(file, name):
-            a = _read(adapter, f"{name}.weight.lora_a", n_vocab, rank)
-            b = _read(adapter, f"{name}.weight.lora_b", n_embd, rank)
+            with adapter.blamed():
+                a = adapter.tensor(f"{name}.weight.lora_a", n_vocab, rank)
+                b = adapter.tensor(f"{name}.weight.lora_b", n_embd, rank)
             if scale:
                 self.terms.append((a, b, scale))
 
@@ -79,11 +81,6 @@ def _adapters_of(file: GgufFile, name: str) -> Iterator[tuple[GgufFile, int, flo
                     raise ModelError(f"{name}.weight.lora_b is empty")
                 alpha = adapter.get("adapter.lora.alpha", float, 0.0)
             yield adapter, rank, scale * alpha / rank if alpha else scale
-
-
-def _read(adapter: GgufFile, name: str, *shape: int) -> Tensor:
-    with adapter.blamed():
-        return adapter.tensor(name, *shape)
 
 
 def _cut(stack: Tensor, edges: Sequence[int]) -> list[tuple[Tensor, ...]]:

@@ -3,10 +3,11 @@
 import numpy as np
 
 from refengine.errors import ModelError
+from refengine.kernels.spec.ngrams import gates_of
 
 from ..hyperparameters import Hyperparameters
 from ..ops import Activation, UbatchOps
-from ..ops.pooled import NgramTable, convolve_ngrams, embed_ngrams, ngram_gates
+from ..ops.pooled import NgramTable, embed_ngrams
 from .basic import Linears, read_taps
 from .hyper_streams import StreamNorm, count_streams
 
@@ -79,11 +80,10 @@ class NgramEmbedding:
         products = self.key_norm(ops, key)  # [T, S, E]
         ops.mul(products, self.query_norm(ops, x))
         gated = ops.repeat(value, products.shape[1])
-        ops.mul(gated, ngram_gates(ops, products))
+        ops.mul(gated, ops.call(gates_of, products))  # times [T, S, 1]
 
-        y = convolve_ngrams(
-            ops, self.layer, self.conv_norm(ops, gated).reshape(*x.shape), self.taps
-        )
+        normed = self.conv_norm(ops, gated).reshape(*x.shape)
+        y = ops.convolve(self.layer, normed, self.taps, ple=True)
         ops.mul(y, ops.sigmoid(y))  # SiLU
         ops.add(y, gated.reshape(*x.shape))
         ops.add(x, y)

@@ -5,14 +5,12 @@ plain.py              `Ops`: norms, matrices, and arithmetic value by value
 ubatch.py             `UbatchOps`: those, and positions, the KV cache and recurrent state
 encoder.py            `EncoderOps`: the plain ones, and attention over a whole input
 
-Operations that only one family needs are functions, which take `ops` first:
+A kernel that only one family needs is run by `ops.call`. If it works on a sub-cache of that
+family's own, it has a function here, which takes `ops` first:
 
-delta_net.py          the gated delta rule
 block_indexer.py      attention to the blocks that each head picks (MSA)
 pooled.py             a pooled indexer's picks, and embeddings of n-grams
 compressed.py         DeepSeek V4's compressors, and its attention
-hyper_connections.py  mixing its residual streams
-hash_routing.py       choosing its experts by the token's id
 
 An argument typed `Activation` depends on the tokens. One typed `Floats` or `Tensor` is a weight.
 An activation must be contiguous unless the operation says that it takes any view; `copy` makes it

@@ -1,6 +1,6 @@
 """The operations that need no memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,13 @@ class Ops:
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
+
+    def call(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a function of kernels/spec/ that takes the kernel set first."""
+        if not kernel.__module__.startswith("refengine.kernels.spec."):
+            raise TypeError("a model must compute through `ops`, which calls only kernels")
+        result = kernel(self._kernels, *map(_operand, arguments))
+        return tuple(map(Activation, result)) if isinstance(result, tuple) else Activation(result)
 
     # --- Moving values
 

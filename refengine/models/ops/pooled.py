@@ -14,7 +14,6 @@ from refengine.memory.attention.pooled import PooledPlacement
 from refengine.memory.attention.storage import LayerStorage
 
 from .activation import Activation
-from .plain import Ops
 from .ubatch import Selection, UbatchOps
 
 
@@ -69,17 +68,6 @@ def embed_ngrams(ops: UbatchOps, layer: int, table: NgramTable) -> Activation:
         kernels, place.ngrams, table.eos, table.multipliers, table.offsets, table.sizes
     )
     return Activation(kernels.get_rows(table.rows, rows.reshape(-1)).reshape(len(rows), -1))
-
-
-def ngram_gates(ops: Ops, products: Activation) -> Activation:
-    """key * query [T, S, E] -> [T, S, 1]"""
-    return Activation(ngrams.gates_of(ops._kernels, products._array))
-
-
-def convolve_ngrams(ops: UbatchOps, layer: int, x: Activation, taps: Floats) -> Activation:
-    """As `ops.convolve`, on the layer's second conv state."""
-    storage, place = ops._state(layer)
-    return Activation(ops._kernels.convolve(x._array, taps, storage.ple, place))
 
 
 def _indexer(ops: UbatchOps, layer: int) -> tuple[LayerStorage, PooledPlacement]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from refengine.errors import ModelError
 from refengine.kernels.jit import Floats, Ints
+from refengine.kernels.spec.delta_rule import run_delta_rule
 from refengine.kernels.spec.kernel_set import Kernels
 from refengine.kernels.spec.rope import Rope
 from refengine.memory.attention.storage import LayerStorage
@@ -130,10 +131,14 @@ class UbatchOps(Ops):
 
     # --- Recurrent state. Each moves its sequence's state on, and returns [T, C].
 
-    def convolve(self, layer: int, x: Activation, taps: Floats) -> Activation:
-        """A causal convolution of each channel of x [T, C], with taps [kernel, C]."""
+    def convolve(self, layer: int, x: Activation, taps: Floats, ple: bool = False) -> Activation:
+        """A causal convolution of each channel of x [T, C], with taps [kernel, C].
+
+        ple: whether it has the layer's second conv state, that of an n-gram embedding.
+        """
         storage, place = self._state(layer)
-        return Activation(self._kernels.convolve(x._array, taps, storage.conv, place))
+        state = storage.ple if ple else storage.conv
+        return Activation(self._kernels.convolve(x._array, taps, state, place))
 
     def scan(
         self, layer: int, x: Activation, dt: Activation, a: Floats, b: Activation, c: Activation
@@ -142,6 +147,22 @@ class UbatchOps(Ops):
         storage, place = self._state(layer)
         y = self._kernels.scan(x._array, dt._array, a, b._array, c._array, storage.ssm, place)
         return Activation(y)
+
+    def delta_rule(
+        self,
+        layer: int,
+        q: Activation,  # [T, K, D]
+        k: Activation,  # [T, K, D]
+        v: Activation,  # [T, H * D]
+        key_heads: Ints,  # [H]: the head of q and k that each head of v uses
+        alpha: Activation,  # [T, H]
+        beta: Activation,  # [T, H]
+        a: Floats,  # [H]
+    ) -> Activation:
+        """Gated DeltaNet. The result is what the queries read from the state."""
+        storage, place = self._state(layer)
+        qkv, gating = (q._array, k._array, v._array), (alpha._array, beta._array, a)
+        return Activation(run_delta_rule(self._kernels, qkv, key_heads, gating, storage.ssm, place))
 
     # --- A layer's tensors, and the micro-batch's place in them
 
