@@ -3,14 +3,10 @@
 Each pattern cuts the pieces left by the one before. No token spans two words.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import regex
-
-from refengine.errors import ModelError
-from refengine.weights.gguf_file import GgufFile
 
 SPACE = "\u2581"  # how SentencePiece, and the vocabularies made from it, spell a space
 # Letters that have no case count as both.
@@ -39,18 +35,6 @@ class PreTokenizer(NamedTuple):
             split = regex.compile(f"({pattern})", regex.VERSION1).split
             words = [piece for word in words for piece in split(word) if piece]
         return words
-
-
-def pre_tokenizer_of(file: GgufFile) -> PreTokenizer:
-    name = file.get("tokenizer.ggml.pre", str, "")
-    if not name:
-        warnings.warn(
-            f"{file.path} names no pre-tokenizer, so its text may not be cut as in training",
-            stacklevel=2,
-        )
-    elif name not in PRE_TOKENIZERS:
-        raise ModelError(f"the pre-tokenizer {name!r} is not implemented")
-    return PRE_TOKENIZERS[name or "default"]
 
 
 def lower_case(text: str) -> str:

@@ -26,41 +26,6 @@ def _between_words(tokens: list[str]) -> re.Pattern[str]:
     return re.compile(f"(?<![{joins}])(?={SPACE})")
 
 
-class SentencePiece:
-    """Of two possible merges, the one that makes the token with the higher score goes first."""
-
-    def __init__(self, tokens: list[str], scores: np.ndarray) -> None:
-        if len(scores) < len(tokens):
-            raise ModelError(f"{len(tokens)} tokens have {len(scores)} scores")
-        ranks = np.unique(-scores.astype(np.float64), return_inverse=True)[1]
-        self._ranks: dict[str, int] = dict(zip(tokens, ranks.tolist(), strict=False))
-        self._ids = dict(zip(tokens, range(len(tokens)), strict=True))
-        self._between_words = _between_words(tokens)
-
-    def encode(self, text: str) -> list[int]:
-        encode_word = lru_cache(1 << 16)(self._encode_word)
-        words = self._between_words.split(text.replace(" ", SPACE))
-        return [id for word in words for id in encode_word(word)]
-
-    def _encode_word(self, word: str) -> list[int]:
-        ids = []
-        for piece in merge(word, lambda left, right: self._ranks.get(left + right)):
-            if piece in self._ids:
-                ids.append(self._ids[piece])
-            else:
-                ids += map(self._byte, piece.encode())
-        return ids
-
-    def _byte(self, byte: int) -> int:
-        id = self._ids.get(f"<0x{byte:02X}>", self._ids.get(chr(byte)) if byte < 128 else None)
-        if id is None:
-            raise InvalidArgument(f"this vocabulary cannot spell text with the byte {byte:#04x}")
-        return id
-
-    def spell(self, token: str) -> bytes:
-        return token.replace(SPACE, " ").encode()
-
-
 class CharacterBpe:
     """As in Gemma 4: the merges are listed in order, and a pre-tokenizer cuts the text first."""
 
@@ -91,3 +56,29 @@ class CharacterBpe:
 
     def spell(self, token: str) -> bytes:
         return (token.replace(SPACE, " ") if self._how.escapes_spaces else token).encode()
+
+
+class SentencePiece(CharacterBpe):
+    """Of two possible merges, the one that makes the token with the higher score goes first."""
+
+    def __init__(self, tokens: list[str], scores: np.ndarray) -> None:
+        if len(scores) < len(tokens):
+            raise ModelError(f"{len(tokens)} tokens have {len(scores)} scores")
+        super().__init__(PreTokenizer((), escapes_spaces=True), tokens, merges=[], unknown=None)
+        ranks = np.unique(-scores.astype(np.float64), return_inverse=True)[1]
+        self._ranks = dict(zip(tokens, ranks.tolist(), strict=False))
+
+    def _encode_word(self, word: str) -> list[int]:
+        ids = []
+        for piece in merge(word, lambda left, right: self._ranks.get(left + right)):
+            if piece in self._ids:
+                ids.append(self._ids[piece])
+            else:
+                ids += map(self._byte, piece.encode())
+        return ids
+
+    def _byte(self, byte: int) -> int:
+        id = self._ids.get(f"<0x{byte:02X}>", self._ids.get(chr(byte)) if byte < 128 else None)
+        if id is None:
+            raise InvalidArgument(f"this vocabulary cannot spell text with the byte {byte:#04x}")
+        return id

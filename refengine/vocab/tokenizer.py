@@ -3,6 +3,7 @@
 import operator
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -14,14 +15,7 @@ from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import Source, find_gguf
 
 from .byte_bpe import ByteBpe
-from .pre_tokenizers import (
-    PRE_TOKENIZERS,
-    SPACE,
-    USUALLY_NFC,
-    PreTokenizer,
-    lower_case,
-    pre_tokenizer_of,
-)
+from .pre_tokenizers import PRE_TOKENIZERS, SPACE, USUALLY_NFC, PreTokenizer, lower_case
 from .sentencepiece import CharacterBpe, SentencePiece
 from .special import Kind, endings_and_kinds, space_swallowers
 from .wordpiece import WordPiece
@@ -102,7 +96,7 @@ class Tokenizer:
 
     def _read_words(self, file: GgufFile, model: str, unknown: int | None) -> PreTokenizer:
         """Set up the encoding of the text between special tokens."""
-        self._words: SentencePiece | ByteBpe | CharacterBpe | WordPiece
+        self._words: ByteBpe | CharacterBpe | WordPiece
         self.adds_space = self._drops_spaces = self._lowers = False
         name = file.get("tokenizer.ggml.pre", str, "")
         self._composes = file.get("tokenizer.ggml.normalizer.nfc", bool, name in USUALLY_NFC)
@@ -141,7 +135,15 @@ class Tokenizer:
         return how
 
     def _pre_tokenizer(self, file: GgufFile) -> PreTokenizer:
-        return pre_tokenizer_of(file)
+        name = file.get("tokenizer.ggml.pre", str, "")
+        if not name:
+            warnings.warn(
+                f"{file.path} names no pre-tokenizer, so its text may not be cut as in training",
+                stacklevel=2,
+            )
+        elif name not in PRE_TOKENIZERS:
+            raise ModelError(f"the pre-tokenizer {name!r} is not implemented")
+        return PRE_TOKENIZERS[name or "default"]
 
     def _read_prepend_scheme(self, file: GgufFile, usual: str) -> str:
         """Which texts between special tokens get a space in front.
