@@ -3,11 +3,8 @@
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from functools import partial
 from pathlib import Path
-from statistics import median
 
 # The system's count of a child's peak memory starts from its parent's, so that must be small.
 _PEAK_OF = """
@@ -18,25 +15,11 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 _PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def start_ratio(
-    model: Path, n_threads: int, n_rounds: int, keep_packed: bool
-) -> tuple[float, float]:
-    """Seconds to the first token, and that as a multiple of importing Numba."""
-    run = partial(_to_first_token, model, n_threads, REFENGINE_KEEP_PACKED=str(int(keep_packed)))
-    run()
-    times, ratios = [], []
-    for _ in range(n_rounds):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-P", "-c", "import numba"], check=True)
-        importing = time.perf_counter() - start
-        times.append(run())
-        ratios.append(times[-1] / importing)
-    return median(times), median(ratios)
-
-
-def first_run_seconds(model: Path, n_threads: int) -> float:
-    with tempfile.TemporaryDirectory() as nothing_compiled:
-        return _to_first_token(model, n_threads, REFENGINE_CACHE=nothing_compiled)
+def import_seconds() -> float:
+    """For Numba alone, which no start can do without."""
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-P", "-c", "import numba"], check=True)
+    return time.perf_counter() - start
 
 
 def peak_bytes(model: Path, n_threads: int, n_ctx: int) -> int:
@@ -52,7 +35,8 @@ def _run_command(model: Path, n_threads: int, prompt: str, n_predict: int) -> li
     return [*command, "-t", str(n_threads), "-p", prompt, "-n", str(n_predict)]
 
 
-def _to_first_token(model: Path, n_threads: int, **environment: str) -> float:
+def start_seconds(model: Path, n_threads: int, **environment: str) -> float:
+    """Until the first token."""
     command = _run_command(model, n_threads, prompt="The capital of France is", n_predict=1)
     start, pipe = time.perf_counter(), subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, env=os.environ | environment) as child:

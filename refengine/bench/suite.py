@@ -1,5 +1,6 @@
 """The rows that `refengine bench` reports without a model, and how each is measured."""
 
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -166,17 +167,19 @@ class Suite:
         return Figure(peak / _MB, "MB", "file + cache", data / _MB, ratio=peak / data)
 
     def _start(self, path: Path, keep_packed: bool = False) -> Figure:
-        seconds, ratio = footprint.start_ratio(path, self.n_threads, self.n_rounds, keep_packed)
-        return Figure(seconds, "s", "import numba", seconds / ratio, ratio)
+        environment = {"REFENGINE_KEEP_PACKED": str(int(keep_packed))}
+        start = partial(footprint.start_seconds, path, self.n_threads, **environment)
+        return _in_turns(start, footprint.import_seconds, self.n_rounds, "s", "import numba")
 
     def _first_run(self, path: Path) -> Figure:
-        return Figure(footprint.first_run_seconds(path, self.n_threads), "s")
+        with tempfile.TemporaryDirectory() as empty:
+            return Figure(footprint.start_seconds(path, self.n_threads, REFENGINE_CACHE=empty), "s")
 
 
 def _in_turns(
     ours: gains.Rate, other: gains.Rate, n_rounds: int, unit: str, against: str
 ) -> Figure:
-    """The median of each rate, and of their ratio. A first round only warms up."""
+    """The median of each figure, and of their ratio. A first round only warms up."""
     rounds = [(ours(), other()) for _ in range(n_rounds + 1)][1:]
     return Figure(
         ours=median(a for a, _ in rounds),

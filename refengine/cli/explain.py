@@ -81,18 +81,18 @@ def explain(
         raise click.UsageError("--set is for a topic")
     settings = {name: value for name, _, value in (each.partition("=") for each in changed)}
 
-    if topic and html:
-        return _write_page(html, pages.topic_page(topic, settings))
     if topic:
-        story = topic.story(settings)
+        stories = topic.stories(settings) if html else [topic.story(settings)]
     elif has_prompt or model:
         text = options.one_prompt(prompt, file)
-        story = your_own.of_prompt(Model.load(options.one_model(subject, model), quantize), text)
+        loaded = Model.load(options.one_model(subject, model), quantize)
+        stories = [your_own.of_prompt(loaded, text)]
     else:
-        story = _of_scenario(subject or "", target)
+        stories = [_of_scenario(subject or "", target)]
     if html:
-        return _write_page(html, pages.story_page(story))
-    _tell(story, topic, waits=not at_once and sys.stdin.isatty() and sys.stdout.isatty())
+        _write_page(html, pages.page(stories, topic))
+        return say(f"wrote {html}")
+    _tell(stories[0], topic, waits=not at_once and sys.stdin.isatty() and sys.stdout.isatty())
 
 
 def _topic_named(name: str) -> Topic | None:
@@ -106,15 +106,13 @@ def _topic_named(name: str) -> Topic | None:
 def _write_page(path: Path, html: str) -> None:
     with _writing(path), atomic_write(path) as partial:
         partial.write_text(html, encoding="utf-8")
-    say(f"wrote {path}")
 
 
 def _write_site(folder: Path) -> None:
     with _writing(folder):
         (folder / "source").mkdir(parents=True, exist_ok=True)
     for name, html in progress(pages.site(), unit="page"):
-        with _writing(folder / name), atomic_write(folder / name) as partial:
-            partial.write_text(html, encoding="utf-8")
+        _write_page(folder / name, html)
     say(f"wrote {len(TOPICS)} topics; open {folder / 'index.html'}")
 
 
@@ -132,10 +130,10 @@ def _of_scenario(name: str, target: Target) -> Story:
     if not Path(name).is_file() and "/" not in name and "." not in name:
         raise click.UsageError(f"name a scenario, or one of the topics: {', '.join(TOPICS)}")
     scenario, model = options.scenario_or_prompt(name, None, None, None)
-    if target.is_ours:
-        return your_own.of_scenario(str(goldens.name_of(Path(name))), scenario)
-    with target.running() as engine:
-        divergence = first_divergence(scenario, engine, model)
+    divergence = None
+    if not target.is_ours:
+        with target.running() as engine:
+            divergence = first_divergence(scenario, engine, model)
     return your_own.of_scenario(str(goldens.name_of(Path(name))), scenario, divergence)
 
 

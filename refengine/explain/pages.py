@@ -1,7 +1,7 @@
 """Stories as HTML: a page that stands alone, or a site of all topics."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 
 from refengine.drawing.as_html import render
@@ -12,14 +12,6 @@ from .topic import Topic
 from .topics import CHAPTERS, TOPICS, topic_after
 
 
-def story_page(story: Story) -> str:
-    return _page([story], None, in_site=False)
-
-
-def topic_page(topic: Topic, settings: Mapping[str, str]) -> str:
-    return _page(topic.stories(settings), topic, in_site=False)
-
-
 def site() -> Iterator[tuple[str, str]]:
     """Each file's path and text. The index comes last, when its links lead somewhere."""
     cited: dict[str, str] = {}
@@ -27,7 +19,7 @@ def site() -> Iterator[tuple[str, str]]:
         stories = topic.stories({})
         frames = (frame for story in stories for frame in story.frames)
         cited |= {source.module: source.path for frame in frames for source in frame.sources}
-        yield f"{topic.name}.html", _page(stories, topic, in_site=True)
+        yield f"{topic.name}.html", page(stories, topic, in_site=True)
     for module, path in cited.items():
         lines = inspect.getsource(import_module(module)).splitlines()
         yield f"source/{module}.html", render("source.html", title=path, lines=lines)
@@ -36,7 +28,7 @@ def site() -> Iterator[tuple[str, str]]:
     yield "index.html", render("index.html", title=title, chapters=CHAPTERS.items(), terms=terms)
 
 
-def _page(stories: Sequence[Story], topic: Topic | None, in_site: bool) -> str:
+def page(stories: Sequence[Story], topic: Topic | None, in_site: bool = False) -> str:
     return render(
         "story.html",
         title=stories[0].title,

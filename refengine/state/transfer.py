@@ -62,8 +62,7 @@ class Transfer:
             raise error from None
 
     def save_cache(self, cache: SubCache, seq: int | None, partial: bool) -> list[SavedStream]:
-        streams: list[SavedStream] = kind_of(cache.shape).save(cache.shape, cache, seq, partial)
-        return streams
+        return kind_of(cache.shape).save(cache.shape, cache, seq, partial)
 
     def load_cache(
         self, name: str, cache: SubCache, streams: list[SavedStream], seq: int | None
@@ -71,5 +70,4 @@ class Transfer:
         """The sub-cache as it will be, and the writes that fill it. Nothing changes yet."""
         for stream in streams:
             check_positions(stream)
-        loaded, writes = kind_of(cache.shape).load(cache.shape, name, cache, streams, seq)
-        return loaded, writes
+        return kind_of(cache.shape).load(cache.shape, name, cache, streams, seq)

@@ -34,6 +34,10 @@ def read_json(path: Path, shape: type[Parsed]) -> Parsed:
         raise ModelError(f"{path}: not JSON: {error}") from None
 
 
+def read_optional(path: Path, shape: type[Parsed]) -> Parsed:
+    return read_json(path, shape) if path.exists() else shape()
+
+
 class RopeScaling(BaseModel, extra="forbid"):  # an option we ignored would change the model
     rope_type: Literal["default", "linear", "yarn"] | None = None
     type: Literal["default", "linear", "yarn"] | None = None  # its older name

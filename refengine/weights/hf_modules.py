@@ -13,7 +13,7 @@ from pydantic import AliasChoices, BaseModel, Field, RootModel
 
 from refengine.errors import ModelError
 
-from .hf_config import Config, Parsed, Size, read_json
+from .hf_config import Config, Size, read_json, read_optional
 
 # By the value of pooling_mode and, in older files, the ending of a key that is true.
 _TYPES = {
@@ -145,7 +145,7 @@ def _metadata(folder: Path, config: Config) -> dict[str, Any]:
     n_labels = len(config.keys().get("classifier.output_labels", ()))
     settings, keys = ModelSettings(), _input_keys(folder, config)
     if (folder / "modules.json").exists():
-        settings = _optional(folder / "config_sentence_transformers.json", ModelSettings)
+        settings = read_optional(folder / "config_sentence_transformers.json", ModelSettings)
         keys |= _module_keys(folder, classifies=n_labels > 0)
     pooling_type = keys.pop("pooling_type", None)
     if n_labels:
@@ -168,8 +168,9 @@ def _input_keys(folder: Path, config: Config) -> dict[str, Any]:
     module = transformer_module(folder)
     if module.do_lower_case and not config.is_encoder:
         raise ModelError("do_lower_case is not implemented for a decoder")
-    tokenizer = _optional(folder / "tokenizer_config.json", TokenizerSettings)
-    truncation = _optional(folder / "tokenizer.json", _TokenizerFile).truncation or _Truncation()
+    tokenizer = read_optional(folder / "tokenizer_config.json", TokenizerSettings)
+    file = read_optional(folder / "tokenizer.json", _TokenizerFile)
+    truncation = file.truncation or _Truncation()
     n_positions = config.max_position_embeddings
     longest = int(min(tokenizer.model_max_length or n_positions, n_positions))
     return {
@@ -197,7 +198,7 @@ def _module_keys(folder: Path, classifies: bool) -> dict[str, Any]:
     if len(modes) != 1 or modes[0] not in _TYPES:
         raise ModelError(f"{path}: pooling by {' and '.join(modes)!r} is not implemented")
     for module in modules[2:]:
-        _optional(folder / module.path / "config.json", NormalizeModule)
+        read_optional(folder / module.path / "config.json", NormalizeModule)
     return {
         "pooling_type": int(_TYPES[modes[0]]),
         "include_prompt": pooling.include_prompt,
@@ -218,7 +219,3 @@ def _has_sigmoid(folder: Path, settings: ModelSettings, n_labels: int) -> bool:
     if not name.startswith("torch.") or not name.endswith((".Identity", ".Sigmoid")):
         raise ModelError(f"{folder}: the cross-encoder's activation {name} is not implemented")
     return name.endswith(".Sigmoid")
-
-
-def _optional(path: Path, shape: type[Parsed]) -> Parsed:
-    return read_json(path, shape) if path.exists() else shape()

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, RootModel
 
-from .hf_config import read_json
+from .hf_config import read_json, read_optional
 from .hf_tokenizer import AddedToken, TokenizerFile
 
 
@@ -25,16 +25,13 @@ class TokenizerConfig(BaseModel, extra="allow"):  # any key that ends in _token 
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
 
     @classmethod
-    def read(cls, path: Path) -> "TokenizerConfig":
-        return read_json(path, cls) if path.exists() else cls()
-
-    @classmethod
     def of(cls, folder: Path) -> "TokenizerConfig":
         """As in transformers, special_tokens_map.json counts only without added_tokens_decoder."""
-        config = cls.read(folder / "tokenizer_config.json")
+        config = read_optional(folder / "tokenizer_config.json", cls)
         if "added_tokens_decoder" in config.model_fields_set:
             return config
-        return config.model_copy(update=cls.read(folder / "special_tokens_map.json").model_extra)
+        older = read_optional(folder / "special_tokens_map.json", cls)
+        return config.model_copy(update=older.model_extra)
 
     def names_class(self, *names: str) -> bool:
         return (self.tokenizer_class or "").removesuffix("Fast") in names

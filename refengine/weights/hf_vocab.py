@@ -8,7 +8,7 @@ from gguf import TokenType
 
 from refengine.errors import ModelError
 
-from .hf_config import Config, read_json
+from .hf_config import Config, read_json, read_optional
 from .hf_tokenizer import SPACE, AddedToken, TokenizerFile
 from .hf_tokenizer_config import TokenizerConfig, added_tokens
 
@@ -210,7 +210,7 @@ def _chat_templates(folder: Path, options: TokenizerConfig) -> dict[str, Any]:
         return {"tokenizer.chat_template": path.read_text("utf-8-sig")}
     found = options.chat_template
     if found is None:
-        found = TokenizerConfig.read(folder / "chat_template.json").chat_template
+        found = read_optional(folder / "chat_template.json", TokenizerConfig).chat_template
     if isinstance(found, list):
         found = {each.name: each.template for each in found}
     named = {"default": found} if isinstance(found, str) else found or {}

@@ -2,10 +2,11 @@
 
 from refengine.drawing.panels import Equation, Equations
 from refengine.kernels.formats import FORMATS
+from refengine.models.recipe import WIDE_HEADS
 
 from ..topic import topic
 from ..tour import TinyTour
-from .parts import WIDE_HEADS, cache_type
+from .parts import cache_type
 
 
 @topic("Cells", "What the KV cache keeps for each token, and how much.", type=cache_type("f16"))

@@ -9,10 +9,9 @@ from refengine.kernels import matmul
 from refengine.kernels.jit import Floats
 from refengine.oracle.compare.verdicts import nmse
 
-WIDE_HEADS = {"attention.key_length": 64, "attention.value_length": 64}  # a quantized row needs 32
-
 
 def cache_type(default: str) -> Choice:
+    """A topic that offers it needs `WIDE_HEADS`, since a quantized row has blocks of 32."""
     return Choice("Cache type", ("f32", "f16", "q8_0", "q4_0"), default)
 
 

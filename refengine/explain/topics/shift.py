@@ -1,10 +1,11 @@
 """Chapter 3: the context shift."""
 
 from refengine.drawing.panels import Choice, Equations
+from refengine.models.recipe import WIDE_HEADS
 
 from ..topic import topic
 from ..tour import TinyTour
-from .parts import WIDE_HEADS, cache_type, nmse_equation
+from .parts import cache_type, nmse_equation
 
 _KEPT = 4
 
