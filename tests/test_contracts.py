@@ -64,7 +64,7 @@ def knows_of_quirks(node):
 
 
 # Each rule: the files that it binds, those among them that it does not, and a line that breaks it.
-ABOUT_VOCABULARIES = "vocab/", "adapters/", "oracle/formats/text_", "oracle/matrix/tokenizer_"
+ABOUT_VOCABULARIES = "vocab/", "adapters/", "oracle/formats/text_"
 RULES = {
     switches_on_a_kind: ("", ("memory/",), "isinstance(cache, AttentionCache | int)"),
     # A vocabulary's kind, and Hugging Face's names, may be spelt like an architecture.

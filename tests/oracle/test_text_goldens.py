@@ -7,12 +7,12 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
+from support.tokenizer_table import families
 
 from refengine.oracle.compare import suite
 from refengine.oracle.engines import our_text, play_text
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats import goldens
-from refengine.oracle.matrix.tokenizer_table import families
 from refengine.quirks.subclasses import tokenizer_with_quirks
 from refengine.text import sampling, stages
 from refengine.text.chat import template

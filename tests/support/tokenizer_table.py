@@ -6,7 +6,7 @@ tokens. Every two neighbouring words merge too, so a cut too few cannot give tho
 
 After adding a pre-tokenizer, this writes the files that are missing, for `refengine record`:
 
-    python -m refengine.oracle.matrix.tokenizer_table
+    python tests/support/tokenizer_table.py
 """
 
 from itertools import pairwise
