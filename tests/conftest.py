@@ -39,13 +39,13 @@ def model(tiny):
 
 @pytest.fixture(scope="session", params=VARIANTS)
 def each_architecture(request):
-    return TinyModel(**VARIANTS[request.param].recipe())
+    return VARIANTS[request.param]
 
 
 @pytest.fixture(scope="session", params=KINDS_OF_MEMORY)
 def each_kind(request):
     """The recipe of one architecture for each kind of memory."""
-    return TinyModel(**VARIANTS[request.param].recipe())
+    return VARIANTS[request.param]
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ def model():
 
 @pytest.mark.parametrize("type", ["f16", "q4_0"])
 def test_blocks_have_the_same_bits_however_they_were_filled(type):
-    wide = VARIANTS["deepseek4"].for_a_rounded_cache().with_metadata({"attention.indexer.top_k": 3})
-    model = TinyModel(**wide.recipe()).load()[0]
+    wide = VARIANTS["deepseek4"].for_cache("q8_0").with_metadata({"attention.indexer.top_k": 3})
+    model = wide.load()[0]
 
     def logits(step=300, neighbour=False, **options):
         options = {"n_ctx": 2048, "n_seq_max": 2, "n_threads": 1, "type_k": type} | options

@@ -10,13 +10,12 @@ from support.kinds import KINDS_OF_MEMORY
 
 from refengine import Batch, Context, Error
 from refengine.memory.attention.storage import LayerStorage
-from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 
 
 def _cases(calls):
     """Those that move positions are left out where that is refused."""
-    can_move = {k: TinyModel(**VARIANTS[k].recipe()).can_move_positions() for k in KINDS_OF_MEMORY}
+    can_move = {k: VARIANTS[k].can_move_positions() for k in KINDS_OF_MEMORY}
     pairs = product(KINDS_OF_MEMORY, calls)
     return [(k, call) for k, call in pairs if can_move[k] or call not in ("seq_add", "seq_div")]
 
@@ -36,7 +35,7 @@ CALLS = {
 
 def busy_context(kind, unified):
     """With a shift and a copy pending, and any window's cells all used, so that they are reused."""
-    recipe = TinyModel(**VARIANTS[kind].recipe())
+    recipe = VARIANTS[kind]
     model = recipe.load()[0]
     sizes = {"n_ctx": 1536, "n_ubatch": 4, "n_seq_max": 3, "swa_full": False}
     ctx = Context(model, **sizes, kv_unified=unified, n_threads=1)

@@ -126,7 +126,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("unified", [True, False])
 @pytest.mark.parametrize("kind", ["llama", "deepseek32", "mamba", "lfm2"])
 def test_the_cache_is_a_list_of_positions_and_sequences(kind, unified):
-    model = TinyModel(**VARIANTS[kind].recipe()).load()[0]
+    model = VARIANTS[kind].load()[0]
     options = settings(max_examples=20, stateful_step_count=30)
     run_state_machine_as_test(lambda: Machine(model, unified), settings=options)
 

@@ -5,7 +5,6 @@ import pytest
 from support.checks import assert_same_bits
 
 from refengine import Batch, Context
-from refengine.oracle.tiny.variants import recipe_of
 
 TOKENS = np.random.default_rng(0).integers(0, 48, 600).tolist()
 
@@ -66,7 +65,7 @@ def test_among_the_cells_of_another_sequence(setup, unified):
 def test_on_every_architecture(each_architecture):
     model, start = (
         each_architecture.load()[0],
-        max(5, recipe_of(each_architecture.architecture).start - 30),
+        max(5, each_architecture.recipe.start - 30),
     )
 
     def logits(neighbour=False, **options):

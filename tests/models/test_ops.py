@@ -6,7 +6,6 @@ from support.checks import assert_same_bits
 
 from refengine import Batch, Context
 from refengine.models.arch.llama import Llama
-from refengine.oracle.tiny.variants import recipe_of
 
 NUMPY_LINES = {
     "ufunc": lambda x: np.multiply(x, 2, out=x),
@@ -48,7 +47,7 @@ def test_a_reshape_that_would_copy_is_refused(model, monkeypatch):
 
 @pytest.mark.parametrize("n_tokens", [1, 3])
 def test_replay_is_the_plain_pass(each_architecture, n_tokens, monkeypatch):
-    model, start = each_architecture.load()[0], recipe_of(each_architecture.architecture).start
+    model, start = each_architecture.load()[0], each_architecture.recipe.start
     replayed, plain = (Context(model, n_seq_max=2, n_threads=1) for _ in range(2))
     passes, forward = [], replayed._forward
     monkeypatch.setattr(replayed, "_forward", lambda *inputs: passes.append(1) or forward(*inputs))

@@ -16,7 +16,7 @@ SAMPLES = Path(__file__).parent / "samples"  # upstream wrote these: never edit 
 @pytest.mark.parametrize("form", ["file", "buffer"])
 def test_states_of_every_released_version_open_whole(name, form, tmp_path):
     model, path = (
-        TinyModel(**VARIANTS["lfm2+window"].recipe()).load()[0],
+        VARIANTS["lfm2+window"].load()[0],
         SAMPLES / f"{name}.{form}",
     )
     ctx, cold, seq = Context(model), Context(model), 0 if name.startswith("seq") else None
@@ -82,7 +82,7 @@ def test_a_mismatch_shows_both_values(recipe, options, message):
 
 
 def test_the_command_lists_what_a_state_holds(cli):
-    model = TinyModel(**VARIANTS["lfm2+window"].recipe()).load()[0]
+    model = VARIANTS["lfm2+window"].load()[0]
     code, out, _ = cli("state", SAMPLES / "context-v11.file", "-m", model.path)
     assert code == 0 and "whole context, with 3 tokens" in out and "positions 0-2" in out
     out = cli("state", SAMPLES / "sequence-v4.buffer", "-m", model.path, "--json")[1]

@@ -10,7 +10,6 @@ import sys
 from itertools import count
 
 from refengine import Context, Error
-from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 
 fail_allocation = ctypes.CDLL(None).fail_allocation
@@ -63,7 +62,7 @@ def sweep(ctx, kind):
 if __name__ == "__main__":
     faulthandler.enable()
     for name in sys.argv[1:]:
-        model = TinyModel(**VARIANTS[name].recipe()).load()[0]
+        model = VARIANTS[name].load()[0]
         ctx = Context(model, n_ctx=512, n_seq_max=2, n_threads=1)
         for kind in DECODES:
             for _ in range(2):  # so that all is compiled

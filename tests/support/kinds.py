@@ -1,6 +1,5 @@
 """One tiny model for each kind of memory, for tests in which the rest of a model has no part."""
 
-from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 
 
@@ -18,7 +17,7 @@ def _kind(model):
 def _first_of_each():
     kinds = {}
     for name, variant in VARIANTS.items():
-        kinds.setdefault(_kind(TinyModel(**variant.recipe())), name)
+        kinds.setdefault(_kind(variant), name)
     return list(kinds.values())
 
 

@@ -17,7 +17,6 @@ from pathlib import Path
 
 import refengine
 from refengine import Chat, Context, Generator, Model
-from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 from refengine.state.format import Reader
 
@@ -57,7 +56,7 @@ def use_state(ctx, path):
 
 def subjects(talking_model, scratch):
     """A file's bytes, where in them the numbers that matter lie, and how it is used."""
-    tiny = [TinyModel(**variant.recipe()).load()[0] for variant in VARIANTS.values()]
+    tiny = [variant.load()[0] for variant in VARIANTS.values()]
     for model in [Model.load(talking_model), *tiny]:
         data, file = model.path.read_bytes(), model.file
         names = [name.encode() for name in (*file.metadata, *file.tensor_names())]

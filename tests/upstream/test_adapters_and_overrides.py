@@ -11,8 +11,7 @@ from refengine.oracle.compare.bounds import BOUNDS, logit_bound
 from refengine.oracle.compare.verdicts import nmse
 from refengine.oracle.engines.upstream import UpstreamError
 from refengine.oracle.formats.scenario import Options
-from refengine.oracle.tiny.model import TinyModel
-from refengine.oracle.tiny.variants import VARIANTS, recipe_of
+from refengine.oracle.tiny.variants import VARIANTS
 
 pytestmark = pytest.mark.upstream
 
@@ -58,10 +57,10 @@ def bound_of(model):
 
 
 def tiny_model(name, feature=None, **more):
-    variant = VARIANTS[name]
-    features = recipe_of(variant.architecture).features
-    recipe = variant.with_feature(features[feature]) if feature else variant.recipe()
-    return TinyModel(**recipe | more)
+    model = VARIANTS[name]
+    if feature:
+        model = model.with_feature(model.recipe.features[feature])
+    return model.changed(**more)
 
 
 def every_model():
@@ -69,7 +68,7 @@ def every_model():
     for name, variant in VARIANTS.items():
         yield name, None
         if name == variant.architecture:
-            yield from ((name, feature) for feature in recipe_of(name).features)
+            yield from ((name, feature) for feature in variant.recipe.features)
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,7 @@ def test_saved_state_continues_on_either_side(upstream, each_kind, tmp_path, seq
     model, prompt, following = each_kind.load()[0], list(range(40)), [3, 1, 4]
     type = "f16" if flash_attn else "f32"
     if flash_attn and each_kind.chooses():  # F16 could tip a choice of experts or cells
-        steady = VARIANTS[each_kind.architecture].for_a_rounded_cache().recipe()
-        model = each_kind.model_copy(update=steady).load()[0]
+        model = VARIANTS[each_kind.architecture].for_cache(type).load()[0]
     options = {"n_ctx": 512, "n_seq_max": 2, "flash_attn": flash_attn, "type_k": type}
     options["type_v"] = type
     bound = logit_bound(model, Options(**options))

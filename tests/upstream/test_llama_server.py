@@ -10,14 +10,13 @@ from refengine import Model
 from refengine.oracle.engines.server import ServerEngine
 from refengine.oracle.formats.protocol import BatchToken, DecodeTokens, Open
 from refengine.oracle.formats.scenario import Clear, Options
-from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 
 pytestmark = pytest.mark.witness
 
 
 def tiny_file(kind, folder):
-    TinyModel(**VARIANTS[kind].recipe(), vocabulary=True).write(path := folder / f"{kind}.gguf")
+    VARIANTS[kind].changed(vocabulary=True).write(path := folder / f"{kind}.gguf")
     return path
 
 

@@ -5,16 +5,14 @@ first positions. These models differ from their recipes to that end.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from refengine.oracle.formats.scenario import Options
-from refengine.oracle.tiny.model import TinyModel
-from refengine.oracle.tiny.variants import DEFAULT_ARCHITECTURE, Variant, recipe_of
+from refengine.oracle.formats.scenario import Options, Scenario
+from refengine.oracle.tiny.model import DEFAULT_ARCHITECTURE, TinyModel
 
 from . import scripts
 from .scripts import Fields, Steps
 
-FOLDER = "basic"
+Named = Iterator[tuple[str, Scenario]]
 
 # Under a low base every pair rotates noticeably within a hundred positions.
 _FREQ_BASE, _FREQ_BASE_SWA = 300.0, 10.0
@@ -24,58 +22,51 @@ _LONGROPE_CONTEXT = 32  # shorter than a prompt, for engines that pick the facto
 _FUSED_EXPERTS = "ffn_gate_up_exps.weight"
 
 
-class Row(NamedTuple):
-    name: str
-    about: str
-    model: Fields
-    steps: Steps
-    context: Fields
-
-
-def rows_of(architecture: str, weight_types: dict[str, Fields]) -> Iterator[Row]:
+def goldens(plain: TinyModel, weight_types: dict[str, TinyModel]) -> Named:
     """`weight_types` has a model for each type, by the name of its golden."""
     seen = []
-    for name, about, fields, context in _models(architecture):
-        context = _context(fields, context)
-        fields = _tuned(fields, context)
-        if (model := TinyModel(**fields)) not in seen:  # some features differ only in their script
+    for name, about, model, context in _models(plain):
+        context = _context(model, context)
+        if (model := _tuned(model, context)) not in seen:  # some differ only in their script
             seen.append(model)
             steps = scripts.LATE_STEPS if _shows_only_later(model) else scripts.SINGLE_STEPS
-            yield from _both_ways(name, about, fields, context, scripts.LONG_PROMPT, steps)
-    for name, fields in weight_types.items():
-        about, fields = f"A model with {fields['type']} matrices.", fields | {"vocabulary": True}
-        yield from _both_ways(name, about, fields, {}, scripts.ONE_PROMPT, scripts.FEW_STEPS)
+            yield from _both_ways(name, about, model, context, scripts.LONG_PROMPT, steps)
+    for name, model in weight_types.items():
+        about = f"A model with {model.type} matrices."
+        yield from _both_ways(name, about, model, {}, scripts.ONE_PROMPT, scripts.FEW_STEPS)
 
 
 def _both_ways(
-    name: str, about: str, model: Fields, context: Fields, prompt: Steps, steps: Steps
-) -> Iterator[Row]:
-    yield Row(f"{name}-prompt", f"{about} Many tokens at once.", model, prompt, context)
-    yield Row(f"{name}-steps", f"{about} One token at a time.", model, steps, context)
+    name: str, about: str, model: TinyModel, context: Fields, prompt: Steps, steps: Steps
+) -> Named:
+    same: Fields = {"model": model.changed(vocabulary=True), "logits_only": True}
+    same |= {"context": context} if context else {}
+    yield f"{name}-prompt", Scenario.of(about=f"{about} Many tokens at once.", steps=prompt, **same)
+    yield f"{name}-steps", Scenario.of(about=f"{about} One token at a time.", steps=steps, **same)
 
 
-def _models(architecture: str) -> Iterator[tuple[str, str, Fields, Fields]]:
+def _models(plain: TinyModel) -> Iterator[tuple[str, str, TinyModel, Fields]]:
     """The name, a sentence, the model and the context options of each."""
-    recipe, plain = recipe_of(architecture), Variant(architecture)
-    yield architecture, "The plain model.", plain.recipe(), {}
-    for kind, metadata in recipe.variants.items():
+    architecture = plain.architecture
+    yield architecture, "The plain model.", plain, {}
+    for kind, metadata in plain.recipe.variants.items():
         name = f"{architecture}-{kind}"
-        yield name, f"The model of {name}/.", plain.with_metadata(dict(metadata)).recipe(), {}
-    for kind, feature in recipe.features.items():
+        yield name, f"The model of {name}/.", plain.with_metadata(metadata), {}
+    for kind, feature in plain.recipe.features.items():
         about = f"The model of {architecture}/{kind}."
         yield f"{architecture}-{kind}", about, plain.with_feature(feature), dict(feature.context)
-    if _FUSED_EXPERTS in recipe.tensors:
+    if _FUSED_EXPERTS in plain.recipe.tensors:
         about = "The experts' gate and up matrices are two tensors."
-        split = plain.recipe() | {"without_tensors": [_FUSED_EXPERTS]}
+        split = plain.changed(without_tensors=[_FUSED_EXPERTS])
         yield f"{architecture}-split-experts", about, split, {}
     if architecture == DEFAULT_ARCHITECTURE:
         large = plain.with_metadata({"attention.layer_norm_rms_epsilon": 0.25})
-        yield f"{architecture}-norm-epsilon", "An epsilon large enough to show.", large.recipe(), {}
+        yield f"{architecture}-norm-epsilon", "An epsilon large enough to show.", large, {}
 
 
-def _context(fields: Fields, context: Fields) -> Fields:
+def _context(model: TinyModel, context: Fields) -> Fields:
     """Of a feature's options, only those that change what the model computes."""
-    rows = TinyModel(**fields).attention_rows()
+    rows = model.attention_rows()
     if any(row.kind == "block indexer" for row in rows):
         return {"flash_attn": True}  # without it upstream reads every block
     if any(row.rope and row.rope.long_factors for row in rows):
@@ -83,8 +74,8 @@ def _context(fields: Fields, context: Fields) -> Fields:
     return {}
 
 
-def _tuned(fields: Fields, context: Fields) -> Fields:
-    model, metadata = TinyModel(**fields), dict(fields["metadata"])
+def _tuned(model: TinyModel, context: Fields) -> TinyModel:
+    metadata: Fields = dict(model.metadata)
     ropes = [row.rope for row in model.attention_rows() if row.rope]
     if ropes:
         metadata["rope.freq_base"] = _FREQ_BASE
@@ -97,7 +88,7 @@ def _tuned(fields: Fields, context: Fields) -> Fields:
         metadata["context_length"] = int(_YARN_CONTEXT * metadata["rope.scaling.factor"])
     if any(rope.for_length(Options(**context).n_ctx) != rope for rope in ropes):
         metadata["rope.scaling.original_context_length"] = _LONGROPE_CONTEXT
-    return fields | {"metadata": metadata, "vocabulary": True}
+    return model.with_metadata(metadata)
 
 
 def _shows_only_later(model: TinyModel) -> bool:

@@ -1,36 +1,23 @@
 """The goldens of an architecture. They follow from its layout and its recipe, never from its name.
 
-| Goldens                            | For                           | In                       |
-|------------------------------------|-------------------------------|--------------------------|
-| sequences, shifts, state, failures | every kind of memory          | unified and streams, F32 |
-|   the same                         |   with attention rows         |   and Q8_0               |
-| small-window                       | a window of a few tokens      | unified and streams, F32 |
-| rollback                           | state that can roll back      | unified and streams, F32 |
-| one for each `Feature`             | the recipe that lists it      | F32                      |
-| weights-q8_0                       | every architecture            |                          |
-| weights-q4_0, weights-q4_k         | experts or latent attention   |                          |
-| types/                             | the default architecture      | every type               |
-| basic/                             | every model above             | F32, from position 0     |
+docs/oracle/goldens.md has the table, under "Record an architecture".
 """
 
 import math
-from collections.abc import Iterator
 from itertools import chain, product
 
 from refengine.errors import ModelError
 from refengine.kernels.formats import FORMATS
 from refengine.models.architectures import architectures
-from refengine.models.recipe import Metadata, Recipe
+from refengine.models.recipe import Metadata
 from refengine.options import UPSTREAM_CACHE_TYPES
 from refengine.oracle.formats.scenario import Scenario
-from refengine.oracle.tiny.model import TinyModel
-from refengine.oracle.tiny.variants import DEFAULT_ARCHITECTURE, Variant, recipe_of
+from refengine.oracle.tiny.model import DEFAULT_ARCHITECTURE, TinyModel
 from refengine.quirks.names import MLA_SHIFT_HADAMARD, MSA_DENSE_FALLBACK, YARN_SHIFT_GAIN
 
 from . import basic, scripts
+from .basic import Named
 from .scripts import Fields, Steps
-
-Named = Iterator[tuple[str, Scenario]]
 
 N_SEQ = 3
 # With a window up to this size, three windows and a micro-batch of 64 fit in 256 cells.
@@ -51,15 +38,15 @@ ABOUT = {
 
 def goldens_of(architecture: str) -> dict[str, Scenario]:
     """Scenarios without answers, by their folder and name, such as "llama/state-unified-f32"."""
-    recipe, plain = recipe_of(architecture), Variant(architecture)
+    plain = TinyModel(architecture=architecture)
     own = chain(_operations(plain), _features(plain), _weights(plain))
     folders: list[tuple[str, Named]] = [(architecture, own)]
-    for kind, metadata in recipe.variants.items():
-        folders.append((f"{architecture}-{kind}", _operations(plain.with_metadata(dict(metadata)))))
+    for kind, metadata in plain.recipe.variants.items():
+        folders.append((f"{architecture}-{kind}", _operations(plain.with_metadata(metadata))))
     in_every_type = _in_every_type(plain) if architecture == DEFAULT_ARCHITECTURE else {}
     if in_every_type:
         folders.append(("types", chain(_cache_types(plain), _weight_types(in_every_type))))
-    folders.append((basic.FOLDER, _basic(architecture, in_every_type)))
+    folders.append(("basic", basic.goldens(plain, in_every_type)))
 
     goldens: dict[str, Scenario] = {}
     for folder, named in folders:
@@ -72,8 +59,8 @@ def goldens_of(architecture: str) -> dict[str, Scenario]:
 # --- The operations of the memory
 
 
-def _operations(variant: Variant) -> Named:
-    model, start = TinyModel(**variant.recipe()), variant.start
+def _operations(model: TinyModel) -> Named:
+    start = model.recipe.start
     shapes, n_vocab = model.layout().values(), model.all_metadata()["vocab_size"]
     recurrent = any(shape.recurrent or shape.compressed for shape in shapes)
     small_window = any(0 < shape.window.size <= SMALL_WINDOW for shape in shapes)
@@ -98,14 +85,13 @@ def _operations(variant: Variant) -> Named:
             del rows["shifts"]
         if small_window and type == "f32":
             rows["small-window"] = to_fill, scripts.small_window(unified)
-        if architectures()[variant.architecture].rolls_back and type == "f32":
+        if architectures()[model.architecture].rolls_back and type == "f32":
             rows["rollback"] = usual | {"n_rs_seq": 3}, scripts.rollback(start)
 
-        fields = (variant if type == "f32" else variant.for_a_rounded_cache()).recipe()
         for script, (context, steps) in rows.items():
             name = f"{script}-{'unified' if unified else 'streams'}-{type}"
             cache = {} if type == "f32" else _cache_of(type)
-            yield name, _scenario(ABOUT[script], fields, steps, context | cache)
+            yield name, _scenario(ABOUT[script], model.for_cache(type), steps, context | cache)
 
 
 def _three_sequences(unified: bool, n_ctx_seq: int, n_ubatch: int) -> Fields:
@@ -120,43 +106,40 @@ def _cache_of(type: str) -> Fields:
 # --- What the recipe lists
 
 
-def _features(variant: Variant) -> Named:
-    for name, feature in recipe_of(variant.architecture).features.items():
-        start = variant.start if feature.start is None else feature.start
+def _features(plain: TinyModel) -> Named:
+    for name, feature in plain.recipe.features.items():
+        start = plain.recipe.start if feature.start is None else feature.start
         steps = scripts.FOR_FEATURES[feature.script](start)
-        model = variant.with_feature(feature)
+        model = plain.with_feature(feature)
         yield name, _scenario(feature.about, model, steps, dict(feature.context))
 
 
 # --- Quantized weights
 
 
-def _weights(variant: Variant) -> Named:
-    recipe = recipe_of(variant.architecture)
-    yield from _quantized("weights", variant.recipe(), recipe)
-    for name, feature in recipe.features.items():
-        if _has_experts(feature.metadata) and not _has_experts(recipe.metadata):
-            yield from _quantized(f"{name}-weights", variant.with_feature(feature), recipe)
+def _weights(plain: TinyModel) -> Named:
+    yield from _quantized("weights", plain)
+    for name, feature in plain.recipe.features.items():
+        if _has_experts(feature.metadata) and not _has_experts(plain.recipe.metadata):
+            yield from _quantized(f"{name}-weights", plain.with_feature(feature))
 
 
-def _quantized(name: str, fields: Fields, recipe: Recipe) -> Named:
+def _quantized(name: str, model: TinyModel) -> Named:
     """Experts and latent attention multiply by stacks of matrices, which types/ does not reach."""
-    model = TinyModel(**fields)
     types: dict[str, Metadata] = {"q8_0": {}}
     if _has_experts(model.all_metadata()) or _has_latent_rows(model):
         types["q4_0"] = {}
-        if recipe.for_k_quants:
-            types["q4_k"] = recipe.for_k_quants
+        if model.recipe.for_k_quants:
+            types["q4_k"] = model.recipe.for_k_quants
     for type, sizes in types.items():
-        metadata = {**model.metadata, **_without_choices(model, recipe), **sizes}
-        quantized = fields | {"type": type, "metadata": metadata}
-        steps = scripts.prompt(recipe.start)
+        quantized = model.with_metadata({**_without_choices(model), **sizes}).changed(type=type)
+        steps = scripts.prompt(model.recipe.start)
         yield f"{name}-{type}", _scenario("Quantized weights.", quantized, steps)
 
 
-def _without_choices(model: TinyModel, recipe: Recipe) -> Fields:
+def _without_choices(model: TinyModel) -> Fields:
     """Metadata under which every expert and every cell is used, so that noise can tip nothing."""
-    keys, metadata = model.all_metadata(), dict(recipe.for_a_rounded_cache)
+    keys, metadata = model.all_metadata(), dict(model.recipe.for_a_rounded_cache)
     # A recipe may avoid the choice by making every layer dense, but here the experts must run.
     metadata.pop("leading_dense_block_count", None)
     if _has_experts(keys):
@@ -177,10 +160,9 @@ def _has_latent_rows(model: TinyModel) -> bool:
 # --- Every type
 
 
-def _cache_types(variant: Variant) -> Named:
-    def with_heads(size: int) -> Fields:
-        sizes = {"attention.key_length": size, "attention.value_length": size}
-        return variant.with_metadata(sizes).recipe()
+def _cache_types(plain: TinyModel) -> Named:
+    def with_heads(size: int) -> TinyModel:
+        return plain.with_metadata({"attention.key_length": size, "attention.value_length": size})
 
     def shifted(about: str, type: str, size: int) -> tuple[str, Scenario]:
         scenario = _scenario(about, with_heads(size), scripts.TWO_SHIFTS, _cache_of(type))
@@ -198,38 +180,28 @@ def _cache_types(variant: Variant) -> Named:
     yield "cache-mixed", _scenario(about, with_heads(64), scripts.SHIFTED_COPY, mixed)
 
 
-def _in_every_type(variant: Variant) -> dict[str, Fields]:
+def _in_every_type(plain: TinyModel) -> dict[str, TinyModel]:
     models = {}
     for type, format in FORMATS.items():
         if type in ("f32", "q8_1", "q8_k"):  # every other golden has F32; these two are activations
             continue
         wide = {"embedding_length": 256, "feed_forward_length": 256}  # whole blocks of any type
         sizes = wide if format.block_size > 32 else {}
-        models[f"weights-{type}"] = variant.with_metadata(sizes).recipe() | {"type": type}
+        models[f"weights-{type}"] = plain.with_metadata(sizes).changed(type=type)
     return models
 
 
-def _weight_types(models: dict[str, Fields]) -> Named:
-    for name, fields in models.items():
-        about = f"A model with {fields['type']} matrices."
-        yield name, _scenario(about, fields, scripts.SHORT_PROMPT)
-
-
-# --- For basic engines
-
-
-def _basic(architecture: str, in_every_type: dict[str, Fields]) -> Named:
-    for row in basic.rows_of(architecture, in_every_type):
-        scenario = _scenario(row.about, row.model, row.steps, row.context)
-        scenario.logits_only = True
-        yield row.name, scenario
+def _weight_types(models: dict[str, TinyModel]) -> Named:
+    for name, model in models.items():
+        yield name, _scenario(f"A model with {model.type} matrices.", model, scripts.SHORT_PROMPT)
 
 
 # --- From a row of the table to a scenario
 
 
-def _scenario(about: str, model: Fields, steps: Steps, context: Fields | None = None) -> Scenario:
-    model = {key: value for key, value in model.items() if value}  # keep empty fields out of files
+def _scenario(
+    about: str, model: TinyModel, steps: Steps, context: Fields | None = None
+) -> Scenario:
     fields = {"about": about, "model": model, "context": context, "steps": steps}
     scenario = Scenario.of(**{key: value for key, value in fields.items() if value})
     if quirks := _unavoidable_defects(scenario):

@@ -22,7 +22,6 @@ from refengine.oracle.formats import goldens
 from refengine.oracle.formats.mismatch import Mismatch, Wrong
 from refengine.oracle.formats.protocol import Engine, EngineError, Reply
 from refengine.oracle.formats.scenario import Answer, Scenario, numbers
-from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 from refengine.quirks.names import FAILED_LOAD_RESIDUE, LOST_WINDOW, QUIRKS
 
@@ -147,10 +146,7 @@ class Fuzzer(Search[Finding]):
         return list(filter(is_needed, sorted(known)))
 
     def _on_the_first_model(self, case: Case) -> Iterator[Case]:
-        variant = VARIANTS[self._kinds[0]]
-        if case.options.type_k != "f32":
-            variant = variant.for_a_rounded_cache()
-        if (model := TinyModel(**variant.recipe())) != case.model:
+        if (model := VARIANTS[self._kinds[0]].for_cache(case.options.type_k)) != case.model:
             yield replace(case, model=model)
 
     def _is_due_to(self, defects: set[str], found: Finding) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 
 from refengine.models.architectures import architectures
 from refengine.oracle.formats.scenario import Scenario
-from refengine.oracle.tiny.model import TinyModel
 from refengine.oracle.tiny.variants import VARIANTS
 
 OPERATIONS = "decode seq_rm seq_add seq_cp seq_keep seq_div save load clear can_shift".split()
@@ -19,10 +18,10 @@ def random_scenario(
     random: Random, kinds: Sequence[str], operations: Sequence[str], cache_types: Sequence[str]
 ) -> Scenario:
     kind, type = random.choice(kinds), random.choice(cache_types)
-    variant = VARIANTS[kind] if type == "f32" else VARIANTS[kind].for_a_rounded_cache()
-    if random.random() < 1 / 6 and TinyModel(**variant.recipe()).has_attention():
-        variant = variant.with_metadata(_YARN)
-    model, start = TinyModel(**variant.recipe()), variant.start
+    model = VARIANTS[kind].for_cache(type)
+    if random.random() < 1 / 6 and model.has_attention():
+        model = model.with_metadata(_YARN)
+    start = model.recipe.start
     n_seq, unified = random.randint(1, 3), random.random() < 0.5
     context: dict[str, Any] = {
         "n_ctx": random.choice([256, 768]) * (1 if unified else n_seq),

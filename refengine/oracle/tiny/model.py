@@ -25,8 +25,9 @@ from refengine.kernels.formats import FORMATS, Tensor, format_named
 from refengine.kernels.jit import Floats, Ints
 from refengine.memory.layer_shape import LayerShape
 from refengine.memory.protocol import Layout
-from refengine.models.architectures import read_layout
+from refengine.models.architectures import architectures, read_layout
 from refengine.models.model import Model
+from refengine.models.recipe import Feature, Metadata, Recipe
 from refengine.oracle.documents import Strict
 from refengine.system.files import atomic_write, first_problem
 from refengine.weights.gguf_file import INDICES, GgufFile
@@ -34,9 +35,9 @@ from refengine.weights.gguf_writer import PlannedTensor, write_gguf
 
 from .own_file import load_own, own_metadata
 from .seeded import seeded_floats, stored
-from .variants import DEFAULT_ARCHITECTURE, recipe_of
 from .vocabulary import vocabulary_keys
 
+DEFAULT_ARCHITECTURE = "llama"  # of a scenario that names none
 MAX_WEIGHTS = 2**25
 MAX_TENSORS = 2048
 
@@ -78,6 +79,26 @@ class TinyModel(Strict):
         if self.file and info.context:
             self._folder = info.context["folder"]
         return self
+
+    @property
+    def recipe(self) -> Recipe:
+        if self.architecture not in (known := architectures()):
+            raise ModelError(f"no tiny {self.architecture!r}; there are {', '.join(known)}")
+        return known[self.architecture].tiny
+
+    def changed(self, **fields: Any) -> "TinyModel":
+        """Empty fields stay unset, which keeps them out of files."""
+        fields = self.model_dump(exclude_unset=True) | fields
+        return TinyModel(**{name: value for name, value in fields.items() if value})
+
+    def with_metadata(self, more: Metadata) -> "TinyModel":
+        return self.changed(metadata={**self.metadata, **more})
+
+    def with_feature(self, feature: Feature) -> "TinyModel":
+        return self.with_metadata(feature.metadata).changed(optional_tensors=feature.tensors)
+
+    def for_cache(self, type: str) -> "TinyModel":
+        return self if type == "f32" else self.with_metadata(self.recipe.for_a_rounded_cache)
 
     def own_file(self) -> Path | None:
         """An exported scenario may be parted from its file, since its hash proves its recipe."""
@@ -126,7 +147,7 @@ class TinyModel(Strict):
         """Its recipe's, with its own on top."""
         if path := self.own_file():
             return own_metadata(path)
-        return {**recipe_of(self.architecture).metadata, **self.metadata}
+        return {**self.recipe.metadata, **self.metadata}
 
     def layout(self) -> Layout:
         """Its sub-caches. This makes no weights."""
@@ -136,7 +157,7 @@ class TinyModel(Strict):
 
     def unread_keys(self) -> list[str]:
         """Its own keys that loading never asks for, such as a misspelt one."""
-        added = [key for key in self.metadata if key not in recipe_of(self.architecture).metadata]
+        added = [key for key in self.metadata if key not in self.recipe.metadata]
         if not added:
             return []
         file = InventedFile(self, self._file_metadata())
@@ -252,7 +273,7 @@ class InventedFile(GgufFile):
 
     def __init__(self, model: TinyModel, metadata: dict[str, Any]) -> None:
         self.path, self.model = Path("the tiny model"), model
-        self.recipe = recipe_of(model.architecture)
+        self.recipe = model.recipe
         self.metadata = {k: np.array(v) if isinstance(v, list) else v for k, v in metadata.items()}
         self.invented: dict[str, tuple[tuple[int, ...], Tensor]] = {}
         self.n_weights = 0
