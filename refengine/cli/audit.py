@@ -47,7 +47,6 @@ def audit(
     MODEL is a GGUF file of any architecture, or a Hugging Face id. Given a SCENARIO, such as a
     saved finding, only its calls are tried.
     """
-    from refengine.oracle import documents
     from refengine.oracle.engines.targets import Target
     from refengine.oracle.formats import goldens
     from refengine.oracle.search.audit import findings
@@ -57,7 +56,10 @@ def audit(
 
     target, name = Target(**target_options, strict=strict), options.one_model(subject, model)
     scenario = goldens.load_scenario(name) if name.lower().endswith(".json") else None
-    facts = Facts(findings.model_of(scenario) if scenario else find_gguf(name, quantize))
+    if scenario:
+        facts = Facts(scenario.model.own_file() or scenario.model.load()[0].path)
+    else:
+        facts = Facts(find_gguf(name, quantize))
     rows = []
     with target.running(watch=False) as engine, progress(total=cases, unit="case") as bar:
         auditor = Auditor(engine, facts)
@@ -66,10 +68,7 @@ def audit(
         else:
             search = auditor.search(seed, seconds, cases or math.inf, bar.update)
         for finding in chain(auditor.prepare(), search):
-            path = Path(name) if scenario else out / findings.file_name(finding, facts)
-            if not scenario:
-                out.mkdir(parents=True, exist_ok=True)
-                documents.save(findings.as_scenario(finding, facts), path)
+            path = Path(name) if scenario else findings.save(finding, facts, out)
             flags = target.flags() + ["--strict"] * (strict or bool(finding.defect))
             rerun = shlex.join(["refengine", "audit", str(path), *flags])
             rows.append(

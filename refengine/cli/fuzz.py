@@ -37,7 +37,6 @@ def fuzz(
     **target_options: Any,
 ) -> int:
     """Compare an engine with ours on random scenarios. Shrink and save any that diverges."""
-    from refengine.oracle import documents
     from refengine.oracle.engines.process import time_limit
     from refengine.oracle.search.fuzz import Fuzzer, defects_of, warm_up
     from refengine.oracle.tiny.variants import VARIANTS
@@ -63,11 +62,10 @@ def fuzz(
             on_case=lambda: bar.update(fuzzer.n_spent - bar.n),
         ):
             needed = [word for name in fuzzer.needed_by(found) for word in ("--quirk", name)]
-            found.scenario.about = f"Found by fuzzing with seed {seed}: {found.detail}"
-            out.mkdir(parents=True, exist_ok=True)
-            documents.save(found.scenario, path := out / f"{found.name}.json")
+            about = f"Found by fuzzing with seed {seed}: {found.detail}"
+            path = found.case.save(out, found.defect or "divergence", about)
             rerun = shlex.join(["refengine", "diff", str(path), *target.flags(), *needed])
-            n_steps = len(found.scenario.steps)
+            n_steps = len(found.case.calls)
             findings.append(
                 {"file": str(path), "steps": n_steps, "detail": found.detail}
                 | {"defect": found.defect, "rerun": rerun}

@@ -11,9 +11,10 @@ from support import faults
 
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.formats.protocol import Reported, Unsupported
+from refengine.oracle.formats.scenario import SeqAdd, SeqRm
 from refengine.oracle.search.audit.auditor import Auditor
 from refengine.oracle.search.audit.facts import Facts
-from refengine.oracle.search.audit.history import Append, History, Remove, Shift
+from refengine.oracle.search.audit.history import Append, History
 from refengine.oracle.search.audit.laws import LAWS
 from refengine.oracle.search.audit.player import distance
 from refengine.weights.gguf_file import GgufFile
@@ -139,17 +140,26 @@ def tokens(*positions):
     return tuple(Append(7, pos) for pos in positions)
 
 
+def shift(p0, p1, delta):
+    return SeqAdd(op="seq_add", seq=0, p0=p0, p1=p1, delta=delta)
+
+
 def test_a_cut_tail_and_a_translation_leave_no_trace():
     history = History().decoded([7, 7, 9], 10).moved(lambda pos: -1 if pos == 12 else pos + 5)
     history = history.decoded([7], 17)
     assert history.plain(period=1) == tokens(0, 1, 2)
-    assert history.plain(period=4) == (*tokens(2, 3), Shift(2, 4, 1), *tokens(5))
-    assert history.plain(period=0) == (*tokens(10, 11), Shift(10, 12, 5), *tokens(17))
+    assert history.plain(period=4) == (*tokens(2, 3), shift(2, 4, 1), *tokens(5))
+    assert history.plain(period=0) == (*tokens(10, 11), shift(10, 12, 5), *tokens(17))
 
 
 def test_a_context_shift_is_recomputed_by_moving_the_head():
     history = History().decoded([7] * 4, 0).moved({0: 0, 1: -1, 2: -1, 3: 1}.get).decoded([7], 2)
-    expected = *tokens(0, 1, 2, 3), Remove(1, 3), Shift(0, 1, 2), *tokens(4)
+    expected = (
+        *tokens(0, 1, 2, 3),
+        SeqRm(op="seq_rm", seq=0, p0=1, p1=3),
+        shift(0, 1, 2),
+        *tokens(4),
+    )
     assert history.plain(period=1) == expected
 
 

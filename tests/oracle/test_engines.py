@@ -25,6 +25,7 @@ from refengine.oracle.formats.kernel_cases import Quantize
 from refengine.oracle.formats.mismatch import Wrong
 from refengine.oracle.formats.protocol import DecodeTokens, to_base64
 from refengine.oracle.formats.scenario import Answer, Scenario
+from refengine.oracle.search.case import Case
 from refengine.oracle.search.fuzz import Fuzzer, _while_it_can_be_told
 
 TESTS = Path(__file__).parents[1]
@@ -168,7 +169,7 @@ def test_fuzz_finds_shrinks_and_saves(cli, tmp_path):
 def test_fuzz_shrinks_a_defect_to_the_first_model_and_names_it():
     defect = "seq-keep-one-stream"
     fuzzer = Fuzzer(OurEngine(quirks=[defect]), [], ["llama", "qwen3"], exact_layout=False)
-    fuzzer.draw = lambda _: Scenario.of(
+    scenario = Scenario.of(
         model={"architecture": "qwen3"},
         context={"n_ctx": 768, "n_seq_max": 3},
         steps=[
@@ -177,10 +178,11 @@ def test_fuzz_shrinks_a_defect_to_the_first_model_and_names_it():
             {"op": "seq_keep", "seq": 2},
         ],
     )
+    fuzzer.draw = lambda *_: Case.of(scenario, n_vocab=48)
     (found,) = fuzzer.search(0, 600, 100, lambda: None)
-    decode, keep = found.scenario.steps
-    assert (found.defect, found.scenario.model.architecture) == (defect, "llama")
-    assert (decode.n_tokens, keep.op, found.scenario.context.n_seq_max) == (1, "seq_keep", 2)
+    decode, keep = found.case.calls
+    assert (found.defect, found.case.model.architecture) == (defect, "llama")
+    assert (decode.n_tokens, keep.op, found.case.options.n_seq_max) == (1, "seq_keep", 2)
 
 
 def test_fuzz_goes_no_further_once_known_defects_leave_a_token_nothing_to_see():

@@ -12,6 +12,7 @@ import pytest
 from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.process import Hung, OutOfTime, ProcessEngine, time_limit
 from refengine.oracle.formats import goldens
+from refengine.oracle.search.case import Case
 from refengine.oracle.search.fuzz import Fuzzer, defects_of, warm_up
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -90,7 +91,7 @@ class ShortOfTime(OurEngine):
 
 def test_fuzz_keeps_a_finding_that_it_had_no_time_to_shrink():
     fuzzer = Fuzzer(ShortOfTime(), ["seq-div-reversed"], ["llama"], False)
-    fuzzer.draw = lambda _: goldens.load_scenario("cache/context-shift")
+    fuzzer.draw = lambda *_: Case.of(goldens.load_scenario("cache/context-shift"), n_vocab=48)
     (found,) = fuzzer.search(0, 600, 100, lambda: None)
     assert "NMSE nan" in found.detail and found.defect is None and fuzzer.needed_by(found) == []
 
@@ -101,7 +102,7 @@ def test_a_defect_that_there_was_no_time_to_ask_about_is_no_finding():
     found, untried = defects_of(engine, seconds=0)
     assert not found and defect in untried
     fuzzer = Fuzzer(engine, [], ["llama"], False, untried)
-    fuzzer.draw = lambda _: goldens.load_scenario(f"defects/{defect}")
+    fuzzer.draw = lambda *_: Case.of(goldens.load_scenario(f"defects/{defect}"), n_vocab=48)
     assert list(fuzzer.search(0, 600, 50, lambda: None)) == [] and fuzzer.known == {defect}
 
 

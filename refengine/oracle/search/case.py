@@ -1,7 +1,10 @@
 """What a search tries: a context's options and a list of calls."""
 
+import hashlib
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from refengine.oracle import documents
 from refengine.oracle.formats.scenario import Decode, Options, Run, Scenario, Step
 from refengine.oracle.tiny.model import TinyModel
 
@@ -10,7 +13,7 @@ from refengine.oracle.tiny.model import TinyModel
 class Case:
     options: Options
     calls: tuple[Step, ...]  # each run lists its tokens, so they stay when other calls go
-    model: TinyModel | None = field(default=None, repr=False)  # if the search varies it
+    model: TinyModel = field(default_factory=TinyModel)  # an audit has its file instead
 
     @classmethod
     def of(cls, scenario: Scenario, n_vocab: int) -> "Case":
@@ -33,6 +36,12 @@ class Case:
         return Scenario.of(
             about=about, model=self.model, context=self.options.model_dump(), steps=steps
         )
+
+    def save(self, folder: Path, name: str, about: str) -> Path:
+        path = folder / f"{name}-{hashlib.sha256(repr(self).encode()).hexdigest()[:8]}.json"
+        folder.mkdir(parents=True, exist_ok=True)
+        documents.save(self.scenario(about), path)
+        return path
 
 
 def sequences_of(call: Step) -> set[int]:

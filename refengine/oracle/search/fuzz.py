@@ -1,6 +1,5 @@
 """Looking for new divergences between an engine and ours, and shrinking them."""
 
-import hashlib
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,40 +18,21 @@ from refengine.oracle.engines.ours import OurEngine
 from refengine.oracle.engines.play import play
 from refengine.oracle.engines.process import OutOfTime
 from refengine.oracle.formats import goldens
-from refengine.oracle.formats.mismatch import Mismatch, Wrong
+from refengine.oracle.formats.mismatch import Wrong
 from refengine.oracle.formats.protocol import Engine, EngineError, Reply
 from refengine.oracle.formats.scenario import Answer, Scenario, numbers
 from refengine.oracle.tiny.variants import VARIANTS
 from refengine.quirks.names import FAILED_LOAD_RESIDUE, LOST_WINDOW, QUIRKS
 
 from .case import Case
-from .loop import Search
+from .loop import Finding, Search
 from .random_scenarios import OPERATIONS, random_scenario
 
 
 @dataclass(frozen=True)
-class Finding:
-    scenario: Scenario  # it ends with the step that diverges
-    mismatch: Mismatch
+class Disagreement(Finding):
+    kind: Wrong
     transcript: Transcript  # so that it can be explained after the time is up
-    defect: str | None = None
-
-    @property
-    def case(self) -> Case:
-        return Case.of(self.scenario, self.transcript.model.n_vocab)
-
-    @property
-    def symptom(self) -> str:
-        return self.mismatch.manner
-
-    @property
-    def detail(self) -> str:
-        return str(self.mismatch)
-
-    @property
-    def name(self) -> str:
-        digest = hashlib.sha256(self.scenario.model_dump_json(exclude={"about"}).encode())
-        return f"{self.defect or 'divergence'}-{digest.hexdigest()[:8]}"
 
 
 def warm_up() -> None:
@@ -70,7 +50,7 @@ def defects_of(engine: Engine, seconds: float = math.inf) -> tuple[set[str], set
     return found, untried - found
 
 
-class Fuzzer(Search[Finding]):
+class Fuzzer(Search[Disagreement]):
     n_trials = 2, 0  # of other weights. Each simpler case has had them already
     overtime = 0
 
@@ -101,27 +81,26 @@ class Fuzzer(Search[Finding]):
             raise InvalidArgument("the engine supports no model, operation or cache that we make")
         self.simplifications.append(self._on_the_first_model)
 
-    def draw(self, random: Random) -> Scenario:
-        return random_scenario(random, self._kinds, self._operations, self._types)
+    def draw(self, random: Random, index: int) -> Case:
+        scenario = random_scenario(random, self._kinds, self._operations, self._types)
+        return Case.of(scenario, scenario.model.load()[0].n_vocab)
 
-    def attempt(self, random: Random, index: int) -> Finding | None:
-        return self._compare(self.draw(random), self.known)
+    def attempt(self, random: Random, index: int) -> Disagreement | None:
+        return self._compare(self.draw(random, index), self.known)
 
-    def retry(self, case: Case, found: Finding) -> Finding | None:
+    def retry(self, case: Case, found: Disagreement) -> Disagreement | None:
         with suppress(ValueError, Error):  # a load has lost its save, or we refuse a call
-            return self._divergence(case.scenario(), self.known)
+            return self._divergence(case, self.known)
         return None
 
-    def is_noise(self, found: Finding, n_trials: int) -> bool:
+    def is_noise(self, found: Disagreement, n_trials: int) -> bool:
         return self._is_noise(found, self.known, n_trials)
 
-    def named(self, found: Finding) -> Finding:
-        fitting = (
-            name for name in QUIRKS if name not in self.known and self._is_due_to({name}, found)
-        )
-        return replace(found, defect=next(fitting, None))
+    def known_defect(self, found: Disagreement) -> str | None:
+        others = (name for name in QUIRKS if name not in self.known)
+        return next((name for name in others if self._is_due_to({name}, found)), None)
 
-    def set_aside(self, found: Finding) -> bool:
+    def set_aside(self, found: Disagreement) -> bool:
         """A known defect is reproduced from now on. Anything else would only be found again."""
         met = {found.defect} if found.defect else set()
         if not met and self.untried and self._is_due_to(self.untried, found):
@@ -133,12 +112,12 @@ class Fuzzer(Search[Finding]):
         self.known, self.untried, self.is_over = self.known | met, self.untried - met, not met
         return is_news
 
-    def needed_by(self, found: Finding) -> list[str]:
+    def needed_by(self, found: Disagreement) -> list[str]:
         """The known defects that a finding passes through on its way."""
 
         def is_needed(name: str) -> bool:
             with suppress(OutOfTime):
-                again = self._compare(found.scenario, known - {name}, found.transcript)
+                again = self._compare(found.case, known - {name}, found.transcript)
                 return not again or again.detail != found.detail
             return True  # it may be, and naming it does no harm
 
@@ -149,34 +128,34 @@ class Fuzzer(Search[Finding]):
         if (model := VARIANTS[self._kinds[0]].for_cache(case.options.type_k)) != case.model:
             yield replace(case, model=model)
 
-    def _is_due_to(self, defects: set[str], found: Finding) -> bool:
+    def _is_due_to(self, defects: set[str], found: Disagreement) -> bool:
         with suppress(OutOfTime):
-            return not self._divergence(found.scenario, self.known | defects, found.transcript)
+            return not self._divergence(found.case, self.known | defects, found.transcript)
         return False
 
     def _divergence(
-        self, scenario: Scenario, quirks: set[str], played: Transcript | None = None
-    ) -> Finding | None:
-        found = self._compare(scenario, quirks, played)
+        self, case: Case, quirks: set[str], played: Transcript | None = None
+    ) -> Disagreement | None:
+        found = self._compare(case, quirks, played)
         return None if found and self._is_noise(found, quirks, self.n_trials[0]) else found
 
-    def _is_noise(self, found: Finding, quirks: set[str], n_trials: int) -> bool:
+    def _is_noise(self, found: Disagreement, quirks: set[str], n_trials: int) -> bool:
         """Noise can tip a coarse rounding or a choice, and a tie can go either way."""
-        model = found.scenario.model
-        can_tip = model.chooses() or found.scenario.context.type_k != "f32"
-        if not can_tip or found.mismatch.kind not in (Wrong.LOGITS, Wrong.PICKS):
+        case = found.case
+        can_tip = case.model.chooses() or case.options.type_k != "f32"
+        if not can_tip or found.kind not in (Wrong.LOGITS, Wrong.PICKS):
             return False
 
         def with_other_weights(seed: int) -> Reading:
-            other = model.model_copy(update={"seed": seed})
-            again = self._compare(found.scenario.model_copy(update={"model": other}), quirks)
+            again = self._compare(replace(case, model=case.model.changed(seed=seed)), quirks)
             return Reading(math.inf if again else 0)
 
         return is_noise(Reading(math.inf), map(with_other_weights, range(1, 1 + n_trials)))
 
     def _compare(
-        self, scenario: Scenario, quirks: set[str], played: Transcript | None = None
-    ) -> Finding | None:
+        self, case: Case, quirks: set[str], played: Transcript | None = None
+    ) -> Disagreement | None:
+        scenario = case.scenario()
         if not played:
             played = Transcript(scenario, self.engine, scenario.model.load()[0])
             self.n_scenarios += 1
@@ -190,8 +169,8 @@ class Fuzzer(Search[Finding]):
                 mismatch = played.trouble.mismatch
         if not mismatch:
             return None
-        steps = scenario.steps[: max(mismatch.step, 0) + 1]
-        return Finding(scenario.model_copy(update={"steps": steps}), mismatch, played)
+        case = replace(case, calls=case.calls[: max(mismatch.step, 0) + 1])
+        return Disagreement(mismatch.manner, str(mismatch), case, mismatch.kind, played)
 
 
 def _while_it_can_be_told(

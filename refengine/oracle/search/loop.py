@@ -8,9 +8,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import count
 from random import Random
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from refengine.oracle.engines.process import OutOfTime
 
@@ -21,21 +22,15 @@ _SECONDS_TO_SHRINK = 30
 _FAMILIAR_TRIES, _FAMILIAR_TRIALS = 8, 2  # to shrink it, and to tell it from noise
 
 
-class Failure(Protocol):
-    @property
-    def case(self) -> Case:
-        """It ends with the call that goes wrong."""
-
-    @property
-    def symptom(self) -> str:
-        """What a simpler case must still show."""
-
-    @property
-    def defect(self) -> str | None:
-        """The known defect that it is, once it has been named."""
+@dataclass(frozen=True)
+class Finding:
+    symptom: str  # what a simpler case must still show
+    detail: str
+    case: Case  # it ends with the call that goes wrong
+    defect: str | None = field(default=None, kw_only=True)  # the known one that it is
 
 
-Found = TypeVar("Found", bound=Failure)
+Found = TypeVar("Found", bound=Finding)
 
 
 class Search(ABC, Generic[Found]):
@@ -61,8 +56,7 @@ class Search(ABC, Generic[Found]):
     def is_noise(self, found: Found, n_trials: int) -> bool: ...
 
     @abstractmethod
-    def named(self, found: Found) -> Found:
-        """With the known defect that it is, if any."""
+    def known_defect(self, found: Found) -> str | None: ...
 
     @abstractmethod
     def set_aside(self, found: Found) -> bool:
@@ -71,6 +65,9 @@ class Search(ABC, Generic[Found]):
     def is_familiar(self, found: Found) -> bool:
         """Whether it is not worth many tries."""
         return False
+
+    def named(self, found: Found) -> Found:
+        return replace(found, defect=self.known_defect(found))
 
     def search(
         self, seed: int, seconds: float, most: float, on_case: Callable[[], object]
@@ -103,7 +100,7 @@ class Search(ABC, Generic[Found]):
             for case in cases:
                 if len(tried) >= most_tries or time.monotonic() > end:
                     break
-                if (key := repr((case.model, case))) not in tried:
+                if (key := repr(case)) not in tried:
                     tried.add(key)
                     if (again := self.retry(case, found)) and again.symptom == found.symptom:
                         return again

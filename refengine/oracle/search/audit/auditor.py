@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -149,10 +148,7 @@ class Auditor(Search[Violation]):
 
     def is_familiar(self, found: Violation) -> bool:
         """On a large model every try is slow, and a known defect is not worth many."""
-        return not self.facts.is_small and bool(self._known_defect(found))
-
-    def named(self, found: Violation) -> Violation:
-        return replace(found, defect=self._known_defect(found))
+        return not self.facts.is_small and bool(self.known_defect(found))
 
     def set_aside(self, found: Violation) -> bool:
         features = _features_of(found.case.options).union(*map(_features_of, found.case.calls))
@@ -163,7 +159,7 @@ class Auditor(Search[Violation]):
         self.is_over = not features  # even a plain recomputation is then in doubt
         return True
 
-    def _known_defect(self, found: Violation) -> str | None:
+    def known_defect(self, found: Violation) -> str | None:
         if self.player.offers.server:  # the calls that have those defects never reach it
             return None
         if not found.case.calls:

@@ -1,6 +1,5 @@
 """A finding as text, and as a scenario that can be run again."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -69,21 +68,11 @@ def _options(options: Options) -> str:
     return ", ".join(f"{name} {str(value).lower()}" for name, value in shown.items())
 
 
-def as_scenario(found: Violation, facts: Facts) -> Scenario:
+def save(found: Violation, facts: Facts, folder: Path) -> Path:
     model = TinyModel(architecture=facts.architecture, file=str(facts.path))
-    return Case(found.case.options, found.made, model).scenario(
-        f"{headline(found)}. {found.detail}"
-    )
-
-
-def file_name(found: Violation, facts: Facts) -> str:
-    digest = hashlib.sha256(repr((facts.path, found.case)).encode()).hexdigest()
-    kind = "abort" if found.symptom == "abort" else found.law
-    return f"{found.defect or kind}-{digest[:8]}.json"
-
-
-def model_of(scenario: Scenario) -> Path:
-    return scenario.model.own_file() or scenario.model.load()[0].path
+    name = found.defect or ("abort" if found.symptom == "abort" else str(found.law))
+    about = f"{headline(found)}. {found.detail}"
+    return Case(found.case.options, found.made, model).save(folder, name, about)
 
 
 def case_of(scenario: Scenario, facts: Facts) -> Case:

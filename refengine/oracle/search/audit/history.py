@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from refengine.oracle.formats.scenario import SeqAdd, SeqRm
+
 Positions = tuple[int | None, ...]  # for each token of a history; None once it is removed
 
 
@@ -17,18 +19,7 @@ class Append(NamedTuple):
     pos: int
 
 
-class Remove(NamedTuple):
-    p0: int
-    p1: int
-
-
-class Shift(NamedTuple):
-    p0: int
-    p1: int
-    delta: int
-
-
-Plain = tuple[Append | Remove | Shift, ...]  # what to do to the one sequence of a new context
+Plain = tuple[Append | SeqRm | SeqAdd, ...]  # what to do to the one sequence of a new context
 
 
 @dataclass(frozen=True)
@@ -63,7 +54,7 @@ class History:
         Then a translation needs no call, and a context shift becomes a shift of the head forwards,
         so neither is compared with itself. Last, everything is translated by `lift`.
         """
-        steps: list[Append | Remove | Shift] = []
+        steps: list[Append | SeqRm | SeqAdd] = []
         now: list[int | None] = []
 
         def rounded_up(offset: int) -> int:
@@ -87,16 +78,16 @@ class History:
         return {max(_given(self.views[i][i]) - token.pos, 0) for i, token in enumerate(tokens)}
 
 
-def _edits(now: list[int | None], wanted: list[int | None]) -> Iterator[Remove | Shift]:
+def _edits(now: list[int | None], wanted: list[int | None]) -> Iterator[SeqRm | SeqAdd]:
     """Each token is moved once, and never into a range that is still to be moved."""
     pairs = [(a, b) for a, b in zip(now, wanted, strict=True) if a is not None]
     shifts = []
     for delta, run in groupby(pairs, lambda pair: None if pair[1] is None else pair[1] - pair[0]):
         places = [pos for pos, _ in run]
         if delta is None:
-            yield Remove(places[0], places[-1] + 1)
+            yield SeqRm(op="seq_rm", seq=0, p0=places[0], p1=places[-1] + 1)
         elif delta:
-            shifts.append(Shift(places[0], places[-1] + 1, delta))
+            shifts.append(SeqAdd(op="seq_add", seq=0, p0=places[0], p1=places[-1] + 1, delta=delta))
     yield from (shift for shift in shifts if shift.delta < 0)
     yield from (shift for shift in reversed(shifts) if shift.delta > 0)
 

@@ -12,6 +12,7 @@ from refengine.oracle.compare.noise import Reading, is_noise
 from refengine.oracle.formats.protocol import Unsupported
 from refengine.oracle.formats.scenario import CanShift, Decode, Load, Options, Step
 from refengine.oracle.search.case import Case
+from refengine.oracle.search.loop import Finding
 
 from . import known
 from .history import History, Plain
@@ -25,17 +26,13 @@ Source = Callable[[Ledger], Iterable[Step]]  # it may look at the ledger between
 
 
 @dataclass(frozen=True)
-class Violation:
-    symptom: Symptom
-    detail: str
-    case: Case  # it ends with the call that shows it
+class Violation(Finding):
     made: tuple[Step, ...]  # those calls as the engine got them, with every position
     risks: tuple[frozenset[str], ...]  # for each call, the known defects that it could meet
     laws: frozenset[str]  # those involved
     history: History | None = None  # of the wrong logits
     error: float = 0.0
     plain: Plain | None = None  # the recomputation that they should have equalled
-    defect: str | None = None
 
     @property
     def law(self) -> str | None:
@@ -61,13 +58,10 @@ class Judge:
         self.n_held: Counter[str] = Counter()  # by law, the comparisons that it passed
         self.longest = 0  # of the histories compared
 
-    def search(self, options: Options, source: Source) -> Violation | None:
-        return self._judge(options, source, only_last=False)
-
     def again(self, case: Case) -> Violation | None:
         """Only the logits of its last call are compared. Calls not allowed are left out."""
         try:
-            return self._judge(case.options, lambda _: case.calls, only_last=True)
+            return self.search(case.options, lambda _: case.calls, only_last=True)
         except Unsupported:
             return None
 
@@ -115,7 +109,7 @@ class Judge:
         errors = (distance(row, rows[0]) for row in rows[1:])
         return max((error for error in errors if math.isfinite(error)), default=0.0)
 
-    def _judge(self, options: Options, source: Source, only_last: bool) -> Violation | None:
+    def search(self, options: Options, source: Source, only_last: bool = False) -> Violation | None:
         trial = _Trial(self.player, options)
         violation = trial.run(source)
         outputs = trial.outputs
@@ -131,10 +125,9 @@ class Judge:
         measured = self.measured(trial.options)
         plains = [output.history.plain(measured.period) for output in outputs]
         expected = self._recompute(plains, trial.options)
-        for output, plain in zip(outputs, plains, strict=True):
-            if plain not in expected:
-                continue
-            if (error := distance(output.row, expected[plain])) > measured.bound:
+        for i, row in sorted(expected.items()):
+            output, plain = outputs[i], plains[i]
+            if (error := distance(output.row, row)) > measured.bound:
                 place = f"sequence {output.seq}, position {output.history.last}"
                 if not math.isfinite(error):
                     detail = f"{place}: its logits, or those of the recomputation, are not finite"
@@ -147,16 +140,17 @@ class Judge:
                 self.longest = max(self.longest, len(output.history.held))
         return None
 
-    def _recompute(self, plains: list[Plain], options: Options) -> dict[Plain, Row]:
-        """One run serves every history that is a beginning of it."""
-        rows: dict[Plain, Row] = {}
-        for plain in sorted(plains, key=len, reverse=True):
-            if plain not in rows:
-                others = [plain] if self.player.offers.takes_only_prompts else plains
-                ends = {len(other) for other in others if plain[: len(other)] == other}
+    def _recompute(self, plains: list[Plain], options: Options) -> dict[int, Row]:
+        """By their place in the list. One run serves every history that is a beginning of it."""
+        rows: dict[int, Row] = {}
+        for i, plain in sorted(enumerate(plains), key=lambda each: -len(each[1])):
+            if i not in rows:
+                ends = {j: len(each) for j, each in enumerate(plains) if plain[: len(each)] == each}
+                if self.player.offers.takes_only_prompts:
+                    ends = {j: end for j, end in ends.items() if end == len(plain)}
                 with suppress(Unsupported):
-                    found = self.player.recompute(plain, options, ends)
-                    rows = {plain[:end]: row for end, row in found.items()} | rows
+                    found = self.player.recompute(plain, options, set(ends.values()))
+                    rows = {j: found[end] for j, end in ends.items()} | rows
         return rows
 
 

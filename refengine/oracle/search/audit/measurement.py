@@ -132,8 +132,7 @@ def _at_once(player: Player, options: Options, ids: list[int], start: int) -> Ro
 def in_pieces(ids: list[int]) -> list[Decode]:
     """Two short prompts, and then one token at a time."""
     ends = [len(ids) // 2 - 1, *range(len(ids) - _N_SINGLY, len(ids) + 1)]
-    runs = (Run(tokens=ids[start:stop], pos=start) for start, stop in pairwise([0, *ends]))
-    return [Decode(op="decode", batch=[run]) for run in runs]
+    return [_decode(ids[start:stop], start) for start, stop in pairwise([0, *ends])]
 
 
 def _in_pieces(player: Player, options: Options, ids: list[int]) -> Row:

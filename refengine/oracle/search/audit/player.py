@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Collection
-from itertools import groupby
 
 import numpy as np
 
@@ -13,11 +12,11 @@ from refengine.oracle.engines.play import spelt_out
 from refengine.oracle.engines.process import Hung, Killed
 from refengine.oracle.formats import protocol
 from refengine.oracle.formats.protocol import Capabilities, Engine, EngineError, Reply, Unsupported
-from refengine.oracle.formats.scenario import Decode, Options, Run, SeqAdd, SeqRm, Step
+from refengine.oracle.formats.scenario import Decode, Options, Run, Step
 from refengine.oracle.search.case import Case
 
 from .facts import Facts
-from .history import Append, Plain, Remove
+from .history import Append, Plain
 
 Row = np.ndarray | dict[int, float]  # logits, or the log-probabilities of the likeliest ids
 
@@ -100,21 +99,16 @@ class Player:
 
 def plain_calls(plain: Plain, ends: Collection[int]) -> list[Step]:
     calls: list[Step] = []
-    for are_tokens, steps in groupby(enumerate(plain, 1), lambda step: isinstance(step[1], Append)):
-        runs: list[Run] = []
-        for n, step in steps:
-            if isinstance(step, Append):
-                if not runs or runs[-1].logits == "last":
-                    runs.append(Run(tokens=[], pos=step.pos, logits="none"))
-                assert runs[-1].tokens is not None
-                runs[-1].tokens.append(step.id)
-                runs[-1].logits = "last" if n in ends else "none"
-            elif isinstance(step, Remove):
-                calls.append(SeqRm(op="seq_rm", seq=0, **step._asdict()))
-            else:
-                calls.append(SeqAdd(op="seq_add", seq=0, **step._asdict()))
-        if are_tokens:
-            calls.append(Decode(op="decode", batch=runs))
+    for n, step in enumerate(plain, 1):
+        if not isinstance(step, Append):
+            calls.append(step)
+            continue
+        if not calls or not isinstance(decode := calls[-1], Decode):
+            calls.append(decode := Decode(op="decode", batch=[]))
+        if not decode.batch or decode.batch[-1].logits == "last":
+            decode.batch.append(Run(tokens=[], pos=step.pos))
+        run = decode.batch[-1]
+        run.tokens, run.logits = [*(run.tokens or ()), step.id], "last" if n in ends else "none"
     return calls
 
 
