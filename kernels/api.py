@@ -24,7 +24,10 @@ def default_threads() -> int:
     return min(usable_cores(), 8)  # more rarely helps: generation is bound by memory
 
 
-def kernel_set(name: str = "fast", n_threads: int | None = None) -> Kernels:
+def kernel_set(name: str | Kernels = "fast", n_threads: int | None = None) -> Kernels:
+    """With another set in place of a name, the two share their threads and must take turns."""
+    if isinstance(name, Kernels):
+        return FastKernels(name.pool) if isinstance(name, FastKernels) else Kernels()
     if n_threads is None:
         n_threads = default_threads()
     if not isinstance(n_threads, Integral) or not 1 <= n_threads <= MAX_THREADS:

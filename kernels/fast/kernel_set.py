@@ -53,8 +53,9 @@ _ONE_CHOICE = np.empty(0, np.int32)
 class FastKernels(Kernels):
     """One caller at a time: the threads serve a single job."""
 
-    def __init__(self, n_threads: int) -> None:
-        self.pool, self._arena, self._buffers = Pool(n_threads), Arena(), Buffers()
+    def __init__(self, threads: int | Pool) -> None:
+        self.pool = threads if isinstance(threads, Pool) else Pool(threads)
+        self._arena, self._buffers = Arena(), Buffers()
         self._large = Buffers(most_of_a_size=8)
         self._graphs: dict[Any, Graph] = {}  # the most recently used comes last
         self._capturing: Graph | None = None

@@ -15,7 +15,6 @@ from .request import EmbeddingRequest, Request
 from .sampling import Logprobs, logprobs_of, sampler_for
 from .shift import MAKE_ROOM
 from .slot import common_prefix
-from .stream import TextStream
 
 
 @dataclass(frozen=True)
@@ -69,10 +68,11 @@ class EmbeddingJob(Job):
 
 class TextJob(Job):
     def __init__(self, request: Request, model: Model) -> None:
-        self.request, self.constraint, self.shift = request, request.constraint, request.shift
+        self.request, self.shift = request, request.shift
+        self.constraint = request.constraint.fork() if request.constraint else None
         self.tokenizer = model.tokenizer if model.has_vocabulary else None
         self.sampler = sampler_for(model.metadata, request.sampling)
-        self.stream = TextStream(request.stop)
+        self.stream = request.stream_for(request.stop)
         for id in min(request.prompt), max(request.prompt):
             whole("a token id", id, 0, model.n_vocab - 1)
         last_biased = max(self.sampler.logit_bias, default=0)

@@ -16,6 +16,7 @@ from refengine.options import checked_path, whole
 from .constraints.constraint import Constraint
 from .sampling import MOST
 from .shift import Shift
+from .stream import TextStream
 
 
 @dataclass
@@ -50,7 +51,8 @@ class Request:
     prompt_cache: str | os.PathLike[str] | None = None
 
     # A `Generator` or a `Chat` fills these in.
-    constraint: Constraint | None = None  # it follows one text, so the request serves only once
+    constraint: Constraint | None = None  # at the start of a text; each job follows a fork of it
+    stream_for: Callable[[Any], TextStream] = TextStream  # which is given `stop`
     shift: Shift | None = None  # without one, a full context is an error
     on_progress: Callable[[int, int], None] | None = None
     spelt: frozenset[int] = frozenset()  # control tokens that belong in the text, as in a tool call

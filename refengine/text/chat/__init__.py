@@ -3,6 +3,7 @@
 conversation.py   `Chat`: the messages, and the reply that is being written
 messages.py       checking messages and tools
 template.py       the model's Jinja program, in a sandbox
+clock.py          the date that it is given
 abilities.py      what that program can show
 stand_ins.py      rewriting messages for a program that lacks a role or a field
 escapes.py        keeping a message from spelling a special token

@@ -8,12 +8,14 @@ from typing import Any
 from refengine.errors import InvalidArgument
 from refengine.text.constraints.constraint import constraint_from
 from refengine.text.generator import Generator
+from refengine.text.request import Request
 
 from .escapes import MARK
 from .messages import Message, checked_messages, functions_to_choose
 from .prompt_format import PromptFormat
 from .reply import ParsedReply, Reply
 from .reply_constraint import constrained
+from .reply_format import ReplyFormat
 from .turns import Turn, Turns
 
 
@@ -71,12 +73,25 @@ class Chat:
         """
         return self._answer([], n_predict, options)
 
+    def request(self, n_predict: int = -1, **options: Any) -> tuple[Request, ReplyFormat]:
+        """What `reply` would ask of the scheduler, and how to read the text that comes of it."""
+        return self._prepared(_some(self._with_reply()), n_predict, options)[1:]
+
     def _answer(self, new: list[Message], n_predict: int, options: dict[str, Any]) -> Reply:
+        functions_to_choose(self._format.tools, options.get("tool_choice"))  # before the turn ends
+        self._end_turn()
+        messages = _some(self._messages + new)
+        turn, request, format = self._prepared(messages, n_predict, options)
+        reply = Reply(self._generator.scheduler, request, format)
+        self._messages, self._turn, self._latest = messages, turn, reply.parsed
+        return reply
+
+    def _prepared(
+        self, messages: list[Message], n_predict: int, options: dict[str, Any]
+    ) -> tuple[Turn, Request, ReplyFormat]:
         functions, must_call = functions_to_choose(
             self._format.tools, options.pop("tool_choice", None)
         )
-        self._end_turn()
-        messages = _some(self._messages + new)
         prompt_format = self._format if functions else self._format.without_tools()
         turn = Turns(self._generator, prompt_format).next(messages, self._turn)
 
@@ -102,9 +117,7 @@ class Chat:
             checkpoints=turn.checkpoints,
             exact=not turn.dropped,
         )
-        reply = Reply(self._generator.scheduler, request, format)
-        self._messages, self._turn, self._latest = messages, turn, reply.parsed
-        return reply
+        return turn, request, format
 
     def _with_reply(self) -> list[Message]:
         if not self._latest:

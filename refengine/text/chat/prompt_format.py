@@ -1,22 +1,20 @@
 """From checked messages to the text of a prompt, with the variables that llama.cpp sets."""
 
-import os
-import re
-import time
 from copy import copy
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from refengine.errors import InvalidArgument
 from refengine.models.model import Model
 from refengine.vocab.tokenizer import Tokenizer
 
+from . import clock
 from .abilities import Abilities
 from .escapes import Escaper, with_marks_restored
 from .messages import SYSTEM_ROLES, Message, checked_arguments, checked_tools
 from .reply_format import GENERIC, ReplyFormat
 from .stand_ins import adapted, with_tools_described
-from .template import Template, strftime_at
+from .template import Template
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -185,11 +183,7 @@ def _prepared(tokenizer: Tokenizer, source: str) -> tuple[Template, Abilities, E
 
 def _variables(source: str, reasoning: bool | None, arguments: dict[str, Any]) -> dict[str, Any]:
     # The clock is read once, or a chat would lose its cache when the date in its prompt changed.
-    epoch = os.environ.get("SOURCE_DATE_EPOCH", "")
-    now = time.gmtime(int(epoch)) if re.fullmatch(r"[0-9]{1,11}", epoch) else time.localtime()
-    strftime = partial(strftime_at, now)
-    variables: dict[str, Any] = {"strftime_now": strftime}
-    variables |= {"date_string": strftime("%d %b %Y"), "datetime": strftime("%b %d %Y")}
+    variables = clock.variables_at(clock.now())
 
     # Templates have several names for each of these.
     preserves = arguments.get("preserve_reasoning", True)

@@ -4,6 +4,7 @@ The content has a constraint of its own, which starts between two tokens. So it 
 mean alone: no lexer can give its first characters to what comes before it.
 """
 
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -111,3 +112,10 @@ class _ReplyConstraint:
     @property
     def is_finished(self) -> bool:
         return all(each.constraint.is_finished for each in self._readings)
+
+    def fork(self) -> "_ReplyConstraint":
+        other = copy(self)
+        forks = {each: replace(each, constraint=each.constraint.fork()) for each in self._readings}
+        other._readings = list(forks.values())
+        other._opening = forks.get(self._opening, self._opening)
+        return other

@@ -35,6 +35,9 @@ class Constraint(Protocol):
     def is_finished(self) -> bool:
         """Whether nothing more can follow."""
 
+    def fork(self) -> "Constraint":
+        """One that goes on from here by itself."""
+
 
 def constraint_from(
     tokenizer: Tokenizer | None,
