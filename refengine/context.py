@@ -10,6 +10,7 @@ from .drawing.memory_maps import DrawnMemory
 from .errors import InvalidArgument, InvalidBatch, StateError
 from .kernels.api import kernel_set
 from .kernels.jit import Floats, Ints
+from .kernels.spec.kernel_set import Kernels
 from .memory.batch import Batch, Outputs, token_ids
 from .memory.composite import Composite
 from .memory.memory import Memory, checked_seq
@@ -40,7 +41,8 @@ class Context:
     swa_full: whether layers with a sliding window get a full-size cache.
     type_k, type_v: how keys and values are stored.
     flash_attn: llama.cpp stores V transposed without it. Our attention is the same either way.
-    kernels: "fast", or "spec" for the plain definitions. The logits are the same.
+    kernels: "fast", or "spec" for the plain definitions. The logits are the same. Or another
+        context's `kernels`, to share its threads. The two must then not compute at once.
     quirks: names of llama.cpp's defects to reproduce, or "upstream" for all of them.
     n_rs_seq: how many tokens of its latest decode `seq_rm` can take back out of a recurrent state.
         As in llama.cpp, it becomes 0 for an architecture that cannot roll back.
@@ -59,7 +61,7 @@ class Context:
         type_v: str = Params.type_v,
         flash_attn: bool = Params.flash_attn,
         n_threads: int | None = None,
-        kernels: str = "fast",
+        kernels: str | Kernels = "fast",
         quirks: str | Iterable[str] = (),
         n_rs_seq: int = Params.n_rs_seq,
     ) -> None:

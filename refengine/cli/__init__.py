@@ -28,6 +28,7 @@ _MODULES = {
     "run": "run",
     "chat": "chat",
     "serve": "serve",
+    "verify": "verify",
     "embed": "embed",
     "convert": "convert",
     "info": "info",

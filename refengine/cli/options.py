@@ -57,13 +57,13 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def _noted(*flags: str, help: str) -> Decorator:
+def _noted(*flags: str, **how: Any) -> Decorator:
     """An option that is left in `ctx.meta`, for the callback of another."""
 
     def note(ctx: click.Context, option: click.Parameter, value: str | None) -> None:
         ctx.meta[str(option.name)] = value
 
-    return click.option(*flags, help=help, callback=note, is_eager=True, expose_value=False)
+    return click.option(*flags, callback=note, is_eager=True, expose_value=False, **how)
 
 
 def _model_or_repository(ctx: click.Context, _: Any, model: str | None) -> str | None:
@@ -75,14 +75,14 @@ def _model_or_repository(ctx: click.Context, _: Any, model: str | None) -> str |
     return f"{repository.partition(':')[0]}/{file}" if file else model or repository
 
 
-model = together(
-    click.argument("model", required=False),
+model_option = together(
     click.option(
         "-m", "--model", "model_option", callback=_model_or_repository, help="MODEL, as an option."
     ),
     _noted("-hf", "-hfr", "--hf-repo", help="Or a Hugging Face id, perhaps with :TAG."),
     _noted("-hff", "--hf-file", help="The GGUF file to take from it."),
 )
+model = together(click.argument("model", required=False), model_option)
 quantize = click.option(
     "-q", "--quantize", type=TYPE, help="Weight type for a Hugging Face model.  [default: f16]"
 )
@@ -158,10 +158,11 @@ harmless = together(
     ignored(
         *"""--warmup --no-warmup --mmap --no-mmap --mlock --repack --no-repack -nr --no-host
         --kv-offload --no-kv-offload -kvo -nkvo --op-offload --no-op-offload --cpu-moe -cmoe
-        --no-mmproj --no-mmproj-auto --simple-io --perf --no-perf --log-disable --log-prefix
+        --no-mmproj --no-mmproj-auto --simple-io --perf --no-perf --log-prefix
         --no-log-prefix --log-timestamps --no-log-timestamps""".split(),
         is_flag=True,
     ),
+    _noted("--log-disable", is_flag=True, hidden=True),
     ignored("-co", "--color", "--log-colors", "-fit", "--fit", type=_SWITCH),
     ignored("--prio", "--poll", "-mg", "--main-gpu", "-ncmoe", "--n-cpu-moe", type=int),
     ignored("--numa", type=click.Choice(["distribute", "isolate", "numactl"])),
@@ -217,6 +218,10 @@ findings_folder = click.option(
     help="Where to save scenarios.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+def is_log_disabled() -> bool:
+    return bool(click.get_current_context().meta["log_disable"])
 
 
 def one_model(argument: str | None, option: str | None) -> str:

@@ -23,3 +23,7 @@ class Abilities:
         self.mixes_lengths = not sums_up and settings.kv_unified
         # Whether `seq_cp` shares cells that a window would want to overwrite.
         self.shares_a_window = bool(memory.windowed) and settings.kv_unified
+        # The share of the layers whose attention reads every earlier token.
+        layers = {layer for shape in memory.layout.values() for layer in shape.layers}
+        whole = [memory.layout[name] for name in memory.attention if name not in memory.windowed]
+        self.share_attending = len(whole[0].layers) / len(layers) if whole else 0.0

@@ -108,6 +108,10 @@ class Model:
                     raise ModelError(f"the bias {name} is not implemented")
 
     @cached_property
+    def n_embd(self) -> int:
+        return self.file.count(f"{self.architecture}.embedding_length")
+
+    @cached_property
     def identity(self) -> bytes:
         """A SHA-256 of the files, the adapters and the overrides."""
         adapters = [(adapter.digests(), scale) for adapter, scale in self.file.adapters]

@@ -19,8 +19,10 @@ from refengine.errors import Error, InvalidArgument
 from .access import Access
 from .dialects import ROUTES
 from .guard import Guard
+from .log import entry_of
 from .refusals import Refusal, refusal_for
-from .service import Service
+from .services import Service
+from .text_service import TextService
 from .worker import Worker
 
 GRACE_SECONDS = 5  # for answers that are under way when the server is told to end
@@ -42,7 +44,7 @@ def bound_socket(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    service: Service,
+    services: list[Service],
     listener: socket.socket,
     access: Access,
     max_requests: int,
@@ -50,8 +52,8 @@ def serve(
 ) -> None:
     """Return after SIGTERM, or raise KeyboardInterrupt after Ctrl-C."""
     try:
-        with Worker(service.scheduler) as worker:
-            app: ASGIApp = Guard(_routes(service, worker), access, max_requests)
+        with Worker([each.scheduler for each in services]) as worker:
+            app: ASGIApp = Guard(_routes(services, worker), access, max_requests)
             if access.origins:
                 app = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"])
             server = _Server(app, worker, on_ready)
@@ -59,17 +61,19 @@ def serve(
             signal.signal(signal.SIGTERM, server.handle_exit)
             server.run([listener])
     finally:
-        if service.generator_or_none:
-            service.generator.save_conversations()
+        for service in services:
+            if isinstance(service, TextService):
+                service.generator.save_conversations()
 
 
-def _routes(service: Service, worker: Worker) -> Starlette:
-    async def refuse(_: Request, error: Exception) -> Response:
-        return refusal_for(error).response()
+def _routes(services: list[Service], worker: Worker) -> Starlette:
+    async def refuse(request: Request, error: Exception) -> Response:
+        entry_of(request.scope).refusal = refusal = refusal_for(error)
+        return refusal.response(request)
 
     kinds = Refusal, Error, HTTPException, ValueError, Exception  # pydantic's is a ValueError
     app = Starlette(routes=ROUTES, exception_handlers=dict.fromkeys(kinds, refuse))
-    app.state.service, app.state.worker, app.state.started = service, worker, int(time.time())
+    app.state.services, app.state.worker, app.state.started = services, worker, int(time.time())
     return app
 
 

@@ -1,7 +1,7 @@
 """What the requests of all dialects may hold.
 
-OpenAI's routes and llama-server's each take the fields of both. A field that nobody knows is
-ignored, since clients send many. One that would change the answer elsewhere is refused by name.
+Every route that generates takes the fields of OpenAI's chat and of llama-server. One that nobody
+knows is ignored, since clients send many. One that would change the answer elsewhere is refused.
 """
 
 import codecs
@@ -17,51 +17,46 @@ from pydantic import (
     create_model,
     model_validator,
 )
-from starlette.requests import Request
 
 from refengine.text.sampling import OPTIONS
 
 from . import limits
-from .refusals import Refusal
+from .refusals import Refusal, not_implemented
 
 _USUAL_SAMPLERS = "penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature".split()
-_OFF: list[Any] = [False, "", [], {}]  # and 0, which equals False
+OFF: list[Any] = [False, "", [], {}]  # and 0, which equals False
 # Each with the values that ask for nothing.
 _NOT_IMPLEMENTED: dict[str, list[Any]] = {
     # llama-server's
     **dict.fromkeys(
         """dynatemp_range grammar_lazy lora mirostat n_cache_reuse n_indent post_sampling_probs
-        preserved_tokens reasoning_control response_fields return_progress""".split(),
-        _OFF,
+        preserved_tokens reasoning_control return_progress""".split(),
+        OFF,
     ),
-    "adaptive_target": [*_OFF, -1],
-    "add_generation_prompt": [True],
-    "reasoning_budget_tokens": [-1],
-    "reasoning_format": [*_OFF, "auto", "deepseek"],
-    "samplers": [*_OFF, _USUAL_SAMPLERS],
-    "t_max_predict_ms": [*_OFF, -1],
-    "thinking_budget_tokens": [-1],
+    "adaptive_target": [*OFF, -1],
+    "reasoning_format": [*OFF, "auto", "deepseek"],
+    "samplers": [*OFF, _USUAL_SAMPLERS],
+    "t_max_predict_ms": [*OFF, -1],
     # OpenAI's
-    **dict.fromkeys("audio functions moderation suffix web_search_options".split(), _OFF),
-    "best_of": [*_OFF, 1],
-    "function_call": [*_OFF, "none"],
-    "modalities": [*_OFF, ["text"]],
-    "verbosity": [*_OFF, "medium"],
+    **dict.fromkeys("audio functions moderation suffix web_search_options".split(), OFF),
+    "best_of": [*OFF, 1],
+    "function_call": [*OFF, "none"],
+    "modalities": [*OFF, ["text"]],
     # other servers'
     **dict.fromkeys(
         """allowed_token_ids bad_words chat_template documents guided_choice guided_grammar
         guided_json guided_regex include_stop_str_in_output logits_processors max_new_tokens
         max_output_tokens min_tokens mirostat_mode prompt_logprobs reasoning stop_token_ids
         structured_outputs thinking top_a truncate_prompt_tokens use_beam_search""".split(),
-        _OFF,
+        OFF,
     ),
     "enable_thinking": [],
     "include_reasoning": [True],
     "skip_special_tokens": [True],
     "tfs_z": [1],
     "think": [],
-    "thinking_token_budget": [-1],
 }
+_BUDGETS = "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"
 
 Strings = Annotated[
     list[Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]],
@@ -77,9 +72,13 @@ def also(*names: str, default: Any = None, **how: Any) -> Any:
 
 
 class Body(BaseModel):
+    refused: ClassVar[
+        dict[str, list[Any]]
+    ] = {}  # fields, each with the values that ask for nothing
+
     @classmethod
-    async def of(cls, request: Request) -> Self:
-        return cls.model_validate_json((await request.body()).removeprefix(codecs.BOM_UTF8))
+    def of(cls, data: bytes) -> Self:
+        return cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
 
     @model_validator(mode="before")
     @classmethod
@@ -87,6 +86,9 @@ class Body(BaseModel):
         """To OpenAI's clients, null means the default."""
         if not isinstance(fields, dict):
             return fields
+        for name, neutral in cls.refused.items():
+            if fields.get(name) is not None and fields[name] not in neutral:
+                raise not_implemented(name, name)
         return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -126,8 +128,9 @@ class _StreamOptions(Body):
 
 
 class Generating(Sampling):
-    not_implemented: ClassVar[dict[str, list[Any]]] = _NOT_IMPLEMENTED
+    refused = _NOT_IMPLEMENTED
 
+    model: str | None = None
     n_predict: int | None = also("n_predict", "max_completion_tokens", "max_tokens", ge=-1)
     n: int = also("n", "n_cmpl", default=1, ge=1, le=limits.COMPLETIONS)
     stream: bool = False
@@ -146,21 +149,12 @@ class Generating(Sampling):
     grammar: str = ""
     regex: str = ""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _all_implemented(cls, fields: Any) -> Any:
-        for name, neutral in cls.not_implemented.items() if isinstance(fields, dict) else ():
-            if fields.get(name) is not None and fields[name] not in neutral:
-                raise Refusal(
-                    f"{name} is not implemented", param=name, code="unsupported_parameter"
-                )
-        return fields
-
-    def schema_wanted(self) -> dict[str, Any] | None:
+    def constraints(self) -> dict[str, Any]:
         wanted = self.response_format.wanted()
         if wanted is not None and self.json_schema is not None:
             raise Refusal("give only one of response_format and json_schema", param="json_schema")
-        return self.json_schema if wanted is None else wanted
+        schema = self.json_schema if wanted is None else wanted
+        return {"json_schema": schema, "grammar": self.grammar or None, "regex": self.regex or None}
 
 
 def _pairs(biases: dict[str, Any]) -> list[tuple[int | str, Any]]:
@@ -169,13 +163,40 @@ def _pairs(biases: dict[str, Any]) -> list[tuple[int | str, Any]]:
 
 
 class ChatCompletion(Generating):
-    not_implemented = _NOT_IMPLEMENTED | {"echo": _OFF, "n_probs": _OFF}
+    refused = _NOT_IMPLEMENTED | dict.fromkeys(["echo", "n_probs", "response_fields"], OFF)
 
     messages: list[dict[str, Any]] = Field(min_length=1)  # `Chat` checks these and the tools
     tools: list[dict[str, Any]] = []
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning_budget: int = also(*_BUDGETS, default=-1, ge=-1)
+    verbosity: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    verbose: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    original: Any = None  # the `OtherChat` that this was translated from
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
+        # These are vLLM's. They may say what we do anyway: continue the assistant's last message.
+        continues = self.messages[-1].get("role") == "assistant"
+        said = self.continue_final_message, self.add_generation_prompt
+        if said[0] not in (None, continues) or said == (True, True):
+            raise not_implemented("this continue_final_message", "continue_final_message")
+        if self.add_generation_prompt is False and not continues:
+            raise not_implemented("this add_generation_prompt", "add_generation_prompt")
+        return self
+
+
+class Plain(Generating):
+    """A text to continue, or several: see `each_prompt`."""
+
+    refused = _NOT_IMPLEMENTED | {name: [-1] for name in _BUDGETS}
+
+    prompt: Any

@@ -1,6 +1,6 @@
 """What comes before any route: who may ask, the queue's limit and the body's.
 
-It also stops a route whose client has left, and that frees the request's sequences.
+It also stops a route whose client has left, which cancels its work, and writes the log's line.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from . import limits
 from .access import Access
+from .log import entry_of
 from .refusals import Refusal
 
 
@@ -22,7 +23,12 @@ class Guard:
         self._max_requests, self._n_requests = max_requests, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        async def noting(message: Message) -> None:
+            entry.status = message.get("status", entry.status)
+            entry.has_ended = "status" not in message and not message.get("more_body")
+            await send(message)
+
+        request, entry = Request(scope, receive), entry_of(scope)
         is_counted = request.method == "POST"  # so that /health and /metrics always answer
         self._n_requests += is_counted
         try:
@@ -31,13 +37,15 @@ class Guard:
                 raise Refusal("the queue is full: try again, or raise --max-queue", 503)
             body = await _read(request) if is_counted else b""
         except Refusal as refusal:
-            await refusal.response()(scope, receive, send)
+            entry.refusal = refusal
+            await refusal.response(request)(scope, receive, noting)
         except ClientDisconnect:
             pass
         else:
-            await self._while_connected(scope, body, receive, send)
+            await self._while_connected(scope, body, receive, noting)
         finally:
             self._n_requests -= is_counted
+            entry.write(scope)
 
     async def _while_connected(
         self, scope: Scope, body: bytes, receive: Receive, send: Send
@@ -51,7 +59,8 @@ class Guard:
         finally:
             leaving.cancel()
             route.cancel()
-            with suppress(asyncio.CancelledError):
+            # Starlette raises an unexpected error again, once `refusal_for` has logged it.
+            with suppress(asyncio.CancelledError, Exception):
                 await route
 
 

@@ -1,6 +1,7 @@
 """Counts for Prometheus and timings for a reply, under llama-server's names."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from refengine.text.job import TextJob
@@ -25,8 +26,8 @@ _ABOUT = {
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._n_tokens_max = scheduler, 0
+    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
+        self._schedulers, self._n_tokens_max = schedulers, 0
         self._totals: dict[str, float] = defaultdict(int)  # of the fields of `Usage`
 
     def count(self, job: TextJob) -> None:
@@ -35,22 +36,23 @@ class Metrics:
         self._n_tokens_max = max(self._n_tokens_max, len(job.tokens))
 
     def text(self) -> str:
-        totals, scheduler = self._totals, self._scheduler
+        totals, schedulers = self._totals, self._schedulers
+        n_batches = sum(each.n_batches for each in schedulers)
         values = {
             "prompt_tokens_total": totals["n_decoded"],
             "prompt_tokens_cached_total": totals["n_reused"],
             "prompt_seconds_total": totals["prompt_seconds"],
             "tokens_predicted_total": totals["n_generated"],
             "tokens_predicted_seconds_total": totals["generation_seconds"],
-            "n_decode_total": scheduler.n_batches,
+            "n_decode_total": n_batches,
             "spec_decode_num_draft_tokens_total": totals["n_drafted"],
             "spec_decode_num_accepted_tokens_total": totals["n_accepted"],
             "prompt_tokens_seconds": _ratio(totals["n_decoded"], totals["prompt_seconds"]),
             "predicted_tokens_seconds": _ratio(totals["n_generated"], totals["generation_seconds"]),
-            "requests_processing": len(scheduler.running),
-            "requests_deferred": len(scheduler.waiting),
+            "requests_processing": sum(len(each.running) for each in schedulers),
+            "requests_deferred": sum(len(each.waiting) for each in schedulers),
             "n_tokens_max": self._n_tokens_max,
-            "n_busy_slots_per_decode": _ratio(scheduler.n_shares, scheduler.n_batches),
+            "n_busy_slots_per_decode": _ratio(sum(each.n_shares for each in schedulers), n_batches),
         }
         return "".join(
             f"# HELP llamacpp:{name} {_ABOUT[name]}\n"

@@ -1,17 +1,25 @@
-"""Errors, in OpenAI's shape."""
+"""Errors, in OpenAI's shape or in Anthropic's."""
 
 import json
 import logging
+import traceback
 from typing import Any
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 
 from refengine.errors import CacheFull, Error, InvalidArgument, InvalidBatch
 from refengine.system.files import first_problem
 
 _TYPES = {401: "authentication_error", 404: "not_found_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    403: "permission_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class Refusal(Exception):
@@ -28,10 +36,21 @@ class Refusal(Exception):
         error = {"message": str(self), "type": _TYPES.get(self.status, usual)}
         return {"error": error | {"param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, request: Request) -> Response:
+        is_anthropics = "anthropic-version" in request.headers
+        is_anthropics |= request.scope["path"].startswith("/v1/messages")
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-        text = json.dumps(self.body())  # in ASCII, whatever the message quotes
+        # In ASCII, whatever the message quotes.
+        text = json.dumps(self.anthropic_body() if is_anthropics else self.body())
         return Response(text, self.status, headers.get(self.status), "application/json")
+
+
+def not_implemented(what: str, param: str) -> Refusal:
+    return Refusal(f"{what} is not implemented", param=param, code="unsupported_parameter")
 
 
 def too_long(what: str) -> Refusal:
@@ -53,5 +72,7 @@ def refusal_for(error: Exception) -> Refusal:
             return Refusal(str(error))
         case Error():
             return Refusal(str(error), 500)
-    logging.getLogger(__name__).error("a request failed", exc_info=error)
+    frames = "".join(traceback.format_tb(error.__traceback__))  # the message may quote a client
+    for line in f"Traceback:\n{frames}{type(error).__name__}".splitlines():
+        logging.getLogger(__name__).error(line)
     return Refusal(f"this is a bug in refengine: {type(error).__name__}", 500)

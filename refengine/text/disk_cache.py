@@ -25,7 +25,7 @@ from refengine.errors import InvalidArgument
 from refengine.system.files import atomic_write
 
 from .fingerprint import fingerprint_of
-from .slot import Slot, common_prefix, is_continued, last_checkpoint
+from .slot import Slot, common_prefix, last_checkpoint
 
 VERSION = 1
 FEWEST_TOKENS = 64  # fewer are decoded again sooner than a file is worth
@@ -99,9 +99,10 @@ class DiskCache:
             n_bytes = sum(len(data) + 256 for data in members.values())  # with ZIP's headers
             if n_bytes > self._max_bytes:
                 return self._warn("a conversation is larger than the disk cache, so it is not kept")
+            n_rewritten = min(max(slot.n_prompt - slot.n_lasting, 0), 8)  # where an answer opens
             for other, earlier in listed.items():  # this conversation, some turns ago
                 n = common_prefix(earlier.tokens, slot.tokens)
-                if n < slot.n_prompt - 1 and is_continued(earlier.n_prompt, n, leeway=8):
+                if earlier.n_prompt - n_rewritten <= n < slot.n_prompt - 1:
                     _remove(other)
             self._make_room(n_bytes)
             with atomic_write(path, private=True) as partial, zipfile.ZipFile(partial, "w") as file:

@@ -42,6 +42,7 @@ class Generator:
         is refused, and an answer ends there with the reason "length".
     cache_dir: a folder in which to keep conversations that leave memory, also for later runs.
     cache_dir_bytes: its size limit. The conversations that have gone unused the longest go first.
+    short_steps: decode prompts in small pieces, so that a request that comes later starts soon.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Generator:
         max_length: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_bytes: int = 2**33,
+        short_steps: bool = False,
     ) -> None:
         if not isinstance(ctx, Context):
             raise InvalidArgument(f"a generator needs a Context, not {ctx!r}")
@@ -85,7 +87,7 @@ class Generator:
             cache_dir_bytes=whole("cache_dir_bytes", cache_dir_bytes, 0, MOST),
         )
         self.capacity = slots.all[0].capacity  # the most tokens in a sequence
-        self.scheduler = Scheduler(slots, draft)
+        self.scheduler = Scheduler(slots, draft, short_steps)
         ctx.memory.clear()
 
     def complete(

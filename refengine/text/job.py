@@ -1,6 +1,7 @@
 """A request as it is worked on: what has come of it so far, and whether it has ended."""
 
 import time
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from .request import EmbeddingRequest, Request
 from .sampling import Logprobs, logprobs_of, sampler_for
 from .shift import MAKE_ROOM
 from .slot import common_prefix
+
+PATIENCE = 0.005  # seconds for which a step waits for a token that another thread samples
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class EmbeddingJob(Job):
 class TextJob(Job):
     def __init__(self, request: Request, model: Model) -> None:
         self.request, self.shift = request, request.shift
+        self.group = self if request.group is None else request.group
+        self.sampling: Future[None] | None = None  # of its next token, in `request.sampled_in`
         self.constraint = request.constraint.fork() if request.constraint else None
         self.tokenizer = model.tokenizer if model.has_vocabulary else None
         self.sampler = sampler_for(model.metadata, request.sampling)
@@ -158,6 +163,26 @@ class TextJob(Job):
         following = self.tokens[start + 1 : start + 1 + len(logits)]
         for row, token in zip(logits, following, strict=False):
             self.prompt_logprobs.append(logprobs_of(row, token, self.request.prompt_logprobs or 0))
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can be in the next batch."""
+        return not self.finish_reason and (self.sampling is None or self.sampling.done())
+
+    def take_soon(self, logits: Floats) -> None:
+        if not self.request.sampled_in:
+            self.take(logits)
+            return
+
+        def take(logits: Floats) -> None:
+            try:
+                if not self.finish_reason:
+                    self.take(logits)
+            except Exception as error:  # nobody else would see it
+                self.finish("error", error)
+
+        self.sampling = self.request.sampled_in.submit(take, logits.copy())
+        wait([self.sampling], PATIENCE)
 
     def take(self, logits: Floats) -> int | None:
         """Sample the next token. Return it, or None if that was the end."""

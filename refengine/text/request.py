@@ -1,7 +1,8 @@
 """What can be asked of a `Scheduler`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -36,6 +37,7 @@ class Request:
     cache_prompt: reuse tokens that are cached. It changes only the time taken.
     prompt_cache: a session file to save the prompt's state in. Its state is reused if the same
         model and settings computed it.
+    group: requests with an equal one, such as those of one client, share their turn with others.
     """
 
     prompt: list[int]
@@ -49,6 +51,7 @@ class Request:
     logits_processor: Callable[[np.ndarray, Floats], Floats] | None = None
     cache_prompt: bool = True
     prompt_cache: str | os.PathLike[str] | None = None
+    group: Hashable = None
 
     # A `Generator` or a `Chat` fills these in.
     constraint: Constraint | None = None  # at the start of a text; each job follows a fork of it
@@ -57,6 +60,8 @@ class Request:
     on_progress: Callable[[int, int], None] | None = None
     spelt: frozenset[int] = frozenset()  # control tokens that belong in the text, as in a tool call
     checkpoints: tuple[int, ...] = ()  # numbers of tokens that a later prompt is likely to share
+    n_lasting: int | None = None  # tokens that the conversation's next turn will start with
+    sampled_in: Executor | None = None  # for a constraint so slow that no step should wait for it
     exact: bool = True  # whether it must not reuse tokens that have been shifted
 
     def __post_init__(self) -> None:
@@ -71,6 +76,8 @@ class Request:
             self.prompt_logprobs = whole("prompt_logprobs", self.prompt_logprobs, 0, MOST)
         if self.prompt_cache is not None:
             checked_path("prompt_cache", self.prompt_cache)
+        if not isinstance(self.group, Hashable):
+            raise InvalidArgument(f"group must be hashable, not {self.group!r:.60}")
         if not (self.logits_processor is None or callable(self.logits_processor)):
             raise InvalidArgument(
                 f"logits_processor must be a function, not {self.logits_processor!r}"

@@ -16,7 +16,9 @@ from .job import TextJob
 from .prompt_cache import load_prompt, save_prompt
 from .request import Request
 from .self_extend import ExtendedSlot
-from .slot import Slot, is_continued
+from .slot import Slot
+
+_OPENING = 32  # the most tokens with which a template is taken to open an answer
 
 
 class Slots:
@@ -51,17 +53,23 @@ class Slots:
             raise InvalidArgument("a prompt cache cannot hold self-extend's positions")
 
     def take(self, job: TextJob) -> Slot:
-        """The sequence of the conversation that the job goes on with, or else the longest unused.
+        """An idle sequence, whose conversation is lost only if there is no other room.
 
-        Another conversation that only starts in the same way is left whole, and copied from.
+        The best is one whose whole prompt the job starts with, and the next best an empty one. Then
+        comes an earlier turn of the job's conversation, which a template has since rewritten in
+        part, and then the longest unused. What the job shares with any other is copied.
         """
         wanted = job.reusable()
 
-        def n_kept(slot: Slot) -> int:
+        def fitness(slot: Slot) -> tuple[int, int]:
             n = self._n_matching(slot, job, wanted)
-            return n if self._cache_reuse or is_continued(slot.n_prompt, n) else 0
+            if n and (self._cache_reuse or n >= slot.n_prompt - 1):
+                return 3, n
+            return (2, 0) if not slot.tokens else (1, n) if slot.is_continued(n) else (0, 0)
 
-        self.idle.remove(slot := max(self.idle, key=n_kept))
+        ranks = {slot: fitness(slot) for slot in self.idle}
+        self.idle.remove(slot := max(ranks, key=ranks.__getitem__))
+        self.idle.sort(key=lambda other: ranks[other][0] != 1)  # earlier turns are the first to go
         return slot
 
     def fill(self, slot: Slot, job: TextJob) -> None:
@@ -74,7 +82,7 @@ class Slots:
         def worth(slot: Slot) -> tuple[int, int]:
             return slot.n_after_rewinding(n := n_matching(slot)), n
 
-        if not is_continued(slot.n_prompt, n_matching(slot)):
+        if not slot.is_continued(n_matching(slot)):
             self._save(slot)
         slot.suit(len(job.tokens))
         if job.prompt_cache and load_prompt(slot, job.prompt_cache):
@@ -90,7 +98,8 @@ class Slots:
         slot.rewind(n_matching(slot))
         if is_copy:
             slot.own_window()
-        slot.n_prompt = len(job.tokens) - len(job.output)
+        slot.n_prompt = n = len(job.tokens) - len(job.output)
+        slot.n_lasting = job.request.n_lasting or max(n - _OPENING, n // 2) + 1
         if job.n_reused is None:  # it has not had to wait for a second turn
             job.n_reused, job.times[0] = len(slot.tokens), started
 

@@ -6,8 +6,9 @@ Everything else, from reusing a prompt to shifting, only changes one of the two 
 """
 
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from typing import overload
 
@@ -17,7 +18,7 @@ from refengine.system.forks import fork_safe_lock
 from refengine.system.interrupts import uninterrupted
 
 from .drafts import Draft
-from .job import EmbeddingJob, Job, TextJob
+from .job import PATIENCE, EmbeddingJob, Job, TextJob
 from .request import EmbeddingRequest, Request
 from .reuse import Slots
 from .shares import Share, batch_of, shares_of
@@ -31,8 +32,10 @@ class Scheduler:
     Nothing is computed until somebody calls `step`. Any thread may do that, or submit.
     """
 
-    def __init__(self, slots: Slots | None = None, draft: Draft | None = None) -> None:
-        self._slots, self._draft = slots, draft
+    def __init__(
+        self, slots: Slots | None = None, draft: Draft | None = None, short_steps: bool = False
+    ) -> None:
+        self._slots, self._draft, self.short_steps = slots, draft, short_steps
         self.waiting: list[TextJob] = []
         self.running: dict[TextJob, Slot] = {}  # the oldest first
         self.embedding: deque[EmbeddingJob] = deque()
@@ -56,13 +59,26 @@ class Scheduler:
     @overload
     def submit(self, request: EmbeddingRequest) -> EmbeddingJob: ...
     def submit(self, request: Request | EmbeddingRequest) -> Job:
-        """It does not wait for the lock, which another thread may hold for a long step."""
-        if isinstance(request, EmbeddingRequest):
-            self.embedding.append(embedding := EmbeddingJob(request))
-            return embedding
-        self.slots.check(request)
-        self.waiting.append(job := TextJob(request, self.slots.ctx.model))
+        self.start(job := self.job_for(request))
         return job
+
+    @overload
+    def job_for(self, request: Request) -> TextJob: ...
+    @overload
+    def job_for(self, request: EmbeddingRequest) -> EmbeddingJob: ...
+    def job_for(self, request: Request | EmbeddingRequest) -> Job:
+        """The half of `submit` that checks the request. It changes nothing."""
+        if isinstance(request, EmbeddingRequest):
+            return EmbeddingJob(request)
+        self.slots.check(request)
+        return TextJob(request, self.slots.ctx.model)
+
+    def start(self, job: Job) -> None:
+        """The other half. It does not wait for the lock, which a long step may be holding."""
+        if isinstance(job, TextJob):
+            self.waiting.append(job)
+        elif isinstance(job, EmbeddingJob):
+            self.embedding.append(job)
 
     def step(self, wanted: Job | None = None) -> None:
         """One batch of text and one of embeddings. `wanted` is a job that somebody waits for."""
@@ -94,15 +110,45 @@ class Scheduler:
             self._is_crowded = False
 
     def _admit(self, wanted: Job | None) -> None:
+        for ended in [job for job in self.waiting if job.finish_reason]:
+            self.waiting.remove(ended)
+        while job := self._next_to_join(wanted):
+            if not self._has_room():
+                self._set_aside(self._most_dispensable())
+            self.waiting.remove(job)
+            self.running[job] = slot = self.slots.take(job)
+            with _failing_alone(job):
+                self.slots.fill(slot, job)
+
+    def _has_room(self) -> bool:
+        return bool(self.slots.idle) and not self._is_crowded
+
+    def _next_to_join(self, wanted: Job | None) -> TextJob | None:
+        """The first of the group that has fewest running.
+
+        If there is no room, it may take the place of a job whose group would still have as many.
+        """
+        n_running = Counter(job.group for job in self.running)
+        firsts = {job.group: job for job in reversed(self.waiting)}
+        in_order = [job for job in self.waiting if firsts.get(job.group) is job]
         # A completion that is open but unread must not keep the one being read waiting.
-        for job in sorted(self.waiting, key=lambda job: job is not wanted):
-            if job.finish_reason:
-                self.waiting.remove(job)
-            elif self.slots.idle and not self._is_crowded and not self._had_better_wait(job):
-                self.waiting.remove(job)
-                self.running[job] = slot = self.slots.take(job)
-                with _failing_alone(job):
-                    self.slots.fill(slot, job)
+        for job in sorted(in_order, key=lambda job: (job is not wanted, n_running[job.group])):
+            if not self._has_room() and max(n_running.values()) < n_running[job.group] + 2:
+                break
+            if not self._had_better_wait(job):
+                return job
+        return None
+
+    def _most_dispensable(self) -> TextJob:
+        """The newest of the group that has most running."""
+        n_running = Counter(job.group for job in self.running)
+        return max(reversed(self.running), key=lambda job: n_running[job.group])
+
+    def _set_aside(self, job: TextJob) -> Slot:
+        """It waits, and whatever its sequence loses is computed again, with the same bits."""
+        self.slots.release(slot := self.running.pop(job))
+        self.waiting.insert(0, job)
+        return slot
 
     def _had_better_wait(self, job: TextJob) -> bool:
         """Whether a running job is about to decode the start of this one's prompt."""
@@ -116,23 +162,26 @@ class Scheduler:
 
     def _advance(self) -> list[tuple[TextJob, int, int]]:
         """Return how far each prompt has got: the tokens done, and the total."""
-        for job, slot in self.running.items():
+        ready = {job: slot for job, slot in self.running.items() if job.is_ready}
+        for job, slot in ready.items():
             with _failing_alone(job):
                 self.slots.prepare(slot, job)
-        active = {job: slot for job, slot in self.running.items() if not job.finish_reason}
+        if not (active := {job: slot for job, slot in ready.items() if not job.finish_reason}):
+            wait([job.sampling for job in self.running if job.sampling], PATIENCE, FIRST_COMPLETED)
+            return []
         if self._draft and len(active) == 1:
             ((job, slot),) = active.items()
             with _failing_alone(job):
                 if speculate(job, slot, self._draft, self.slots.idle):
                     return []
-        shares = shares_of(active, self.slots.ctx) if active else []
+        shares = shares_of(active, self.slots.ctx, self.short_steps)
         progress = [(s.job, s.end, len(s.job.tokens)) for s in shares if not s.job.output]
         try:
             for share, logits in self._decode(shares):
                 with _failing_alone(share.job):
                     _deliver(share, logits)
         except CacheFull as error:
-            self._relieve(list(active), error)
+            self._relieve(error)
             return []
         return progress
 
@@ -155,20 +204,15 @@ class Scheduler:
             logits = logits[share.n_rows :]
         return results
 
-    def _relieve(self, jobs: list[TextJob], error: CacheFull) -> None:
-        """A unified cache has run out of cells. Idle sequences go first, then the newest job.
-
-        That job waits and is computed again, which changes none of its bits.
-        """
-        if self.slots.evict_oldest():
+    def _relieve(self, error: CacheFull) -> None:
+        """A unified cache has run out of cells. Idle sequences go first, then a job."""
+        if self.slots.evict_oldest() or any(job.finish_reason for job in self.running):
             return
-        if len(jobs) > 1:
-            self.slots.release(slot := self.running.pop(jobs[-1]))
-            self.slots.evict(slot)
-            self.waiting.insert(0, jobs[-1])
+        if len(self.running) > 1:
+            self.slots.evict(self._set_aside(self._most_dispensable()))
             self._is_crowded = True
-        elif len(self.running) == 1:
-            jobs[0].finish("error", error)
+        else:
+            self._most_dispensable().finish("error", error)
 
     def _embed(self) -> None:
         """Jobs take turns, but not in the middle of an input, which has the embedder's cache."""
@@ -188,13 +232,13 @@ def _deliver(share: Share, logits: Floats) -> None:
         return check_draft(job, slot, share.draft, logits)
     slot.tokens += share.tokens
     if share.pauses:
-        slot.pause()
+        slot.pause(job.checkpoints)
     if not job.output:
         job.n_decoded += len(share.tokens)
     if job.is_scoring:
         job.score(len(slot.tokens) - len(share.tokens), logits)
     if len(slot.tokens) == len(job.tokens):
-        job.take(logits[-1])
+        job.take_soon(logits[-1])
 
 
 @contextmanager

@@ -39,7 +39,7 @@ class ExtendedSlot(Slot):
     def next_pause(self, wanted: Collection[int]) -> int:
         return self.n_grouped + self.width
 
-    def pause(self) -> None:
+    def pause(self, wanted: Collection[int]) -> None:
         # seq_div counts from 0, so first lift the new tokens to where they would have been.
         start = self.position(self.n_grouped)
         self.memory.seq_add(self.seq, start, -1, self.n_grouped - start)

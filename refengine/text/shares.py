@@ -2,8 +2,12 @@
 
 An answer needs one token a step, and a prompt needs many. Every answer waits for the whole batch,
 so a long prompt is cut into pieces that go in beside them, one piece a step (chunked prefill).
+
+A server must also be ready for requests that have yet to come, so it takes short steps. Their room
+is counted in tokens at the start of a text, and a token that costs more takes more of it.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 from refengine.context import Context
@@ -14,6 +18,8 @@ from .slot import Slot
 
 BESIDE_ANSWERS = 128  # tokens of prompts in a batch for which an answer is waiting too
 MOST_SCORED = 128  # tokens of one prompt whose logits are wanted, since a row can be a megabyte
+SHORT_STEP = 256
+FEWEST = 16  # tokens of a prompt that are worth a pass
 
 _Outputs = Literal["none", "last", "all"]
 
@@ -36,18 +42,19 @@ class Share(NamedTuple):
         return {"none": 0, "last": 1, "all": len(self.tokens) + len(self.draft)}[self.outputs]
 
 
-def shares_of(running: dict[TextJob, Slot], ctx: Context) -> list[Share]:
+def shares_of(running: dict[TextJob, Slot], ctx: Context, short_steps: bool) -> list[Share]:
     """`running` has the oldest job first."""
     n_left = {job: len(job.tokens) - len(slot.tokens) for job, slot in running.items()}
     room = min(ctx.n_batch, max(ctx.n_ubatch, len(running)))
     if n_answers := sum(bool(job.output) and n == 1 for job, n in n_left.items()):
         room = min(room, n_answers + BESIDE_ANSWERS)
+    budget = min(room, n_answers + SHORT_STEP) if short_steps else math.inf
 
     # Those with least to do go first. But short prompts may keep coming, so a part of the room is
     # set aside for the oldest one.
     oldest = next((job for job, n in n_left.items() if n > 1), None)
     reserved = min(n_left[oldest], max(room - n_answers, 0) // 4) if oldest else 0
-    shares = []
+    shares, has_first_token = [], False
     for job in sorted(running, key=n_left.__getitem__):
         slot, reserved = running[job], 0 if job is oldest else reserved
         start, pause = len(slot.tokens), slot.next_pause(() if job.output else job.checkpoints)
@@ -56,12 +63,27 @@ def shares_of(running: dict[TextJob, Slot], ctx: Context) -> list[Share]:
             end = min(end, len(job.tokens) - 1)
         if job.is_scoring:
             end = min(end, start + MOST_SCORED)
+        if short_steps and n_left[job] > 1:
+            cost = _cost_of_a_token(job, slot)
+            affordable = int(budget / cost)
+            if has_first_token and affordable < n_left[job]:  # which somebody is waiting for
+                affordable = 0
+            end = min(end, start + max(affordable, FEWEST if job is oldest else 0))
+            budget -= max(end - start, 0) * cost
+            has_first_token |= end == len(job.tokens)
         if end > start and not job.finish_reason:
             outputs: _Outputs = "last" if end == len(job.tokens) else "none"
             outputs = "all" if job.is_scoring else outputs
             shares.append(Share(job, slot, job.tokens[start:end], outputs, end == pause))
             room -= end - start
     return sorted(shares, key=lambda share: share.slot.seq)  # streams share a pass only if in order
+
+
+def _cost_of_a_token(job: TextJob, slot: Slot) -> float:
+    """Roughly, with 1 for the weights. A layer's attention costs as much at 1.5 * n_embd cells."""
+    n_embd = slot.ctx.model.n_embd
+    attention = slot.abilities.share_attending * len(slot.tokens) / (1.5 * n_embd)
+    return 1 + attention + 2 * job.is_scoring
 
 
 def batch_of(shares: list[Share]) -> Batch:

@@ -8,7 +8,7 @@ it was asked to, and the generation loop then decodes those tokens again.
 import operator
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from itertools import compress, count
+from itertools import compress, count, pairwise
 
 from refengine.context import Context
 from refengine.errors import StateError
@@ -34,13 +34,14 @@ class Slot:
         ctx.text_lengths[seq] = ctx.n_ctx_seq
         self.tokens: list[int] = []
         self.n_prompt = 0  # those after it are the model's latest answer
+        self.n_lasting = 0  # a prompt that starts with so many of them is a later turn of this one
         self.moved_from = MAX_POS  # tokens from here on were shifted: a fresh decode would differ
         # A recurrent state or a small window cannot go back, so we keep copies of just those.
         # Nor can a large window once it has been saved, which leaves out what lies beyond it.
         goes_back = self.abilities.keeps_every_token if is_saved else self.abilities.can_rewind
         self.forgets = not goes_back
         self.n_checkpoints = n_checkpoints if self.forgets else 0
-        self.checkpoints: dict[int, bytes] = {}  # by the number of tokens, oldest first
+        self.checkpoints: dict[int, bytes] = {}  # by the number of tokens
 
     # --- Going on
 
@@ -57,10 +58,15 @@ class Slot:
             return MAX_POS
         return min(n - n % CHECKPOINT_EVERY + CHECKPOINT_EVERY, *ahead)
 
-    def pause(self) -> None:
+    def pause(self, wanted: Collection[int]) -> None:
+        """With too many checkpoints, the one goes whose loss would cost the fewest tokens.
+
+        Those that are wanted go last.
+        """
         self.checkpoints[len(self.tokens)] = self.ctx.save_state(self.seq, partial=True)
         if len(self.checkpoints) > self.n_checkpoints:
-            del self.checkpoints[next(iter(self.checkpoints))]
+            gaps = {at: at - before for before, at in pairwise([0, *sorted(self.checkpoints)])}
+            del self.checkpoints[min(gaps, key=lambda at: (at in wanted, gaps[at]))]
 
     # --- Going back
 
@@ -122,6 +128,10 @@ class Slot:
     def n_matching(self, tokens: Sequence[int], exactly: bool = True) -> int:
         n = common_prefix(self.tokens, tokens)
         return min(n, self.moved_from) if exactly else n
+
+    def is_continued(self, n_matching: int) -> bool:
+        """Whether a prompt that has so many of our tokens goes on with our conversation."""
+        return n_matching >= max(min(self.n_lasting, self.n_prompt), 1)
 
     def is_as_decoded(self, n_tokens: int) -> bool:
         """Whether it holds just what a decode would give, in a text of this length."""
@@ -189,11 +199,3 @@ def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
 
 def last_checkpoint(checkpoints: Collection[int], n: int) -> int:
     return max((at for at in checkpoints if at <= n), default=0)
-
-
-def is_continued(n_prompt: int, n_matching: int, leeway: int = 32) -> bool:
-    """Whether a new prompt goes on with the conversation of an old one, of `n_prompt` tokens.
-
-    It may differ in the last few, where a template opens the answer.
-    """
-    return n_matching > max(n_prompt - leeway, n_prompt // 2)

@@ -102,6 +102,8 @@ def check_draft(job: TextJob, slot: Slot, draft: Path, logits: Floats) -> None:
 
 
 def _room_for_a_draft(job: TextJob, slot: Slot) -> int:
+    if job.request.sampled_in:  # checking a draft would have to wait for each of its tokens
+        return 0
     # So that a shift, or LongRoPE's change of factors, comes just when it would have.
     room = min(slot.capacity, MAX_POS if slot.is_long else slot.long_above) - len(job.tokens)
     n_predict = job.request.n_predict

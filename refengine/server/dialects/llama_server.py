@@ -1,109 +1,108 @@
 """llama-server's own routes, with its field names."""
 
-import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
+from functools import reduce
 from importlib.metadata import version
+from operator import getitem
 from typing import Any
 
-from pydantic import StrictInt
-from starlette.requests import Request
+from pydantic import Field, StrictInt
+from starlette.requests import Request as HttpRequest
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
 
-from refengine.text.completion import Completion
+from refengine.text.chat import clock
+from refengine.text.request import Request
 from refengine.text.sampling import Logprobs, Sampler, recommended_sampling
 
 from .. import limits
-from ..bodies import Body, ChatCompletion, Generating, TopCount, also
-from ..choices import Choice, EventStream, Json, chunks_of, json_response
+from ..bodies import Body, ChatCompletion, Plain, TopCount, also
+from ..exchange import Choice, Exchange, Text
 from ..metrics import n_sampled, timings
-from ..service import Service
+from ..responses import Json, json_response
+from ..services import Service, each_prompt, pick
+from ..text_service import TextService
 
 _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
 
 
-class NativeCompletion(Generating):
-    prompt: Any
+class _Completion(Plain):
     n_probs: TopCount = also("n_probs", "logprobs", default=0)
     return_tokens: bool = False
+    response_fields: list[str] = Field([], max_length=limits.STOPS)  # such as timings/cache_n
 
 
-class Tokenize(Body):
-    content: Any = ""
-    add_special: bool = False
-    parse_special: bool = True
-    with_pieces: bool = False
+class Completion(Exchange[_Completion]):
+    read = _Completion.of
 
+    def requests(self) -> list[Request]:
+        prompts = each_prompt(self.body.prompt, "prompt", limits.COMPLETIONS)
+        return self.service.completions(self.body, prompts, self.body.n_probs or None)
 
-class Detokenize(Body):
-    tokens: list[StrictInt] = []
+    def whole(self) -> Any:
+        results = []
+        for choice in self.choices:
+            job = choice.job
+            tokens = job.output + _end_token(choice) if self.body.return_tokens else []
+            logprobs = job.logprobs + ([job.ending] if job.ending else [])
+            results.append(self._last(choice, job.text, tokens, logprobs))
+        return results if len(results) > 1 else results[0]
 
+    def token_events(self, choice: Choice, i: int) -> Iterable[Json]:
+        job = choice.job
+        return [self._chunk(choice, job.pieces[i], [job.output[i]], job.logprobs[i : i + 1], i + 1)]
 
-async def completion(request: Request) -> Response:
-    service, worker = request.app.state.service, request.app.state.worker
-    body = await NativeCompletion.of(request)
-    prompts = service.each_prompt(body.prompt, "prompt", limits.COMPLETIONS)
-    made = await asyncio.to_thread(service.completions, body, prompts, body.n_probs or None)
-    choices = [_NativeChoice(i, each, service, body, ids) for i, (ids, each) in enumerate(made)]
-    if body.stream:
-        return EventStream(chunks_of(worker, choices, dict, list))
-    await worker.finish([choice.job for choice in choices])
-    results = await asyncio.to_thread(lambda: [choice.whole() for choice in choices])
-    return json_response(results if len(results) > 1 else results[0])
+    def last_events(self, choice: Choice) -> Iterator[Json]:
+        job, text, tokens = choice.job, choice.held_back(), _end_token(choice)
+        if text or tokens:
+            yield self._chunk(
+                choice, text, tokens, [job.ending] if job.ending else [], n_sampled(job)
+            )
+        yield self._last(choice, "", [], [])
 
-
-class _NativeChoice(Choice):
-    def __init__(
-        self,
-        index: int,
-        completion: Completion,
-        service: Service,
-        body: NativeCompletion,
-        prompt: list[int],
-    ) -> None:
-        super().__init__(index, completion, service.model)
-        self._name, self._body, self._prompt = service.name, body, prompt
-
-    def whole(self) -> Json:
-        job = self.job
-        tokens = job.output + self._end_token() if self._body.return_tokens else []
-        logprobs = job.logprobs + ([job.ending] if job.ending else [])
-        return self._chunk(job.text, tokens, logprobs, n_sampled(self.job)) | self._summary()
-
-    def token_chunks(self, i: int) -> Iterable[Json]:
-        job = self.job
-        return [self._chunk(job.pieces[i], [job.output[i]], job.logprobs[i : i + 1], i + 1)]
-
-    def last_chunks(self) -> Iterable[Json]:
-        n, ending = n_sampled(self.job), [self.job.ending] if self.job.ending else []
-        if self.held_back() or self._end_token():
-            yield self._chunk(self.held_back(), self._end_token(), ending, n)
-        yield self._chunk("", [], [], n) | self._summary()
-
-    def _end_token(self) -> list[int]:
-        return [] if self.job.end_token is None else [self.job.end_token]
-
-    def _chunk(self, text: str, tokens: list[int], logprobs: list[Logprobs], n: int) -> Json:
-        chunk = {"index": self.index, "content": text, "tokens": tokens, "stop": False}
-        chunk |= {"id_slot": -1, "tokens_predicted": n, "tokens_evaluated": len(self._prompt)}
+    def _chunk(
+        self, choice: Choice, text: str, tokens: list[int], logprobs: list[Logprobs], n: int
+    ) -> Json:
+        chunk = {"index": choice.index, "content": text, "tokens": tokens, "stop": False}
+        chunk |= {"id_slot": -1, "tokens_predicted": n}
+        chunk["tokens_evaluated"] = len(choice.job.request.prompt)
         probabilities = [*map(self.described, logprobs)]
         return chunk | ({"completion_probabilities": probabilities} if logprobs else {})
 
-    def _summary(self) -> Json:
-        job, settings = self.job, _settings(self.job.sampler, self.job.request.n_predict)
-        return {
+    def _last(self, choice: Choice, text: str, tokens: list[int], logprobs: list[Logprobs]) -> Json:
+        job, prompt = choice.job, choice.job.request.prompt
+        settings = _settings(job.sampler, job.request.n_predict) | {"stop": job.request.stop}
+        last = self._chunk(choice, text, tokens, logprobs, n_sampled(job)) | self.origin
+        last |= {
             "stop": True,
-            "model": self._name,
-            "generation_settings": settings | {"stop": job.stream.stops},
-            "prompt": b"".join(map(self.bytes_of, self._prompt)).decode(errors="replace"),
+            "generation_settings": settings,
+            "prompt": self.spelt(prompt),
             "has_new_line": "\n" in job.text,
             "truncated": False,  # a prompt that is too long is refused
             "stop_type": _STOP_TYPES[str(job.finish_reason)],
             "stopping_word": job.stream.stopped,
-            "tokens_cached": len(self._prompt) + max(n_sampled(self.job) - 1, 0),
-            "timings": timings(self.job),
+            "tokens_cached": len(prompt) + max(n_sampled(job) - 1, 0),
+            "timings": timings(job),
         }
+        chosen: Json = {}
+        for path in self.body.response_fields:
+            with suppress(KeyError, TypeError):
+                chosen[path] = reduce(getitem, path.split("/"), last)
+        return chosen if self.body.response_fields else last
+
+    @classmethod
+    def is_ours(cls, reply: Json) -> bool:
+        return "tokens_predicted" in reply
+
+    @staticmethod
+    def texts_in(reply: Json) -> Iterator[Text]:
+        yield reply["index"], "content", reply["content"]
+        yield reply["index"], "reason to end", reply.get("stop_type")
+
+
+def _end_token(choice: Choice) -> list[int]:
+    return [] if choice.job.end_token is None else [choice.job.end_token]
 
 
 def _settings(sampler: Sampler, n_predict: int) -> Json:
@@ -114,53 +113,78 @@ def _settings(sampler: Sampler, n_predict: int) -> Json:
     return settings
 
 
-async def tokenize(request: Request) -> Response:
-    service, body = request.app.state.service, await Tokenize.of(request)
-    tokens = await asyncio.to_thread(
-        service.tokens_of, body.content, "content", body.add_special, body.parse_special
-    )
-    if not body.with_pieces:
-        return json_response({"tokens": tokens})
+# --- Routes that need no step
 
-    def piece(token: int) -> str | list[int]:
+
+class _Tokens(Body):
+    model: str | None = None
+    content: Any = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+    tokens: list[StrictInt] = []
+
+
+def _aside(
+    answer: Callable[[bytes, list[Service]], Json],
+) -> Callable[[HttpRequest], Awaitable[Any]]:
+    async def route(request: HttpRequest) -> Any:
+        data, state = await request.body(), request.app.state
+        return await state.worker.aside(lambda: json_response(answer(data, state.services)))
+
+    return route
+
+
+@_aside
+def tokenize(data: bytes, services: list[Service]) -> Json:
+    body = _Tokens.of(data)
+    service = pick(services, Service, None, body.model)
+    tokens = service.tokens_of(body.content, "content", body.add_special, body.parse_special)
+    if not body.with_pieces:
+        return {"tokens": tokens}
+
+    def described(token: int) -> Json:
         data = service.model.tokenizer.piece(token, special=True)
         try:
-            return str(data.decode())
+            return {"id": token, "piece": data.decode()}
         except UnicodeDecodeError:
-            return list(data)
+            return {"id": token, "piece": list(data)}
 
-    return json_response({"tokens": [{"id": token, "piece": piece(token)} for token in tokens]})
-
-
-async def detokenize(request: Request) -> Response:
-    tokenizer, body = request.app.state.service.model.tokenizer, await Detokenize.of(request)
-    pieces = (tokenizer.piece(token, special=True) for token in body.tokens)
-    data = await asyncio.to_thread(b"".join, pieces)
-    return json_response({"content": data.decode(errors="replace")})
+    distinct = {token: described(token) for token in set(tokens)}
+    return {"tokens": [distinct[token] for token in tokens]}
 
 
-async def apply_template(request: Request) -> Response:
-    service, body = request.app.state.service, await ChatCompletion.of(request)
-    text = await asyncio.to_thread(lambda: service.chat(body).prompt_text())
-    tokenizer = service.model.tokenizer
+@_aside
+def detokenize(data: bytes, services: list[Service]) -> Json:
+    body = _Tokens.of(data)
+    tokenizer = pick(services, Service, None, body.model).model.tokenizer
+    pieces = {token: tokenizer.piece(token, special=True) for token in set(body.tokens)}
+    return {"content": b"".join(pieces[token] for token in body.tokens).decode(errors="replace")}
+
+
+@_aside
+def apply_template(data: bytes, services: list[Service]) -> Json:
+    body = ChatCompletion.of(data)
+    service = pick(services, TextService, "generate", body.model)
+    text, tokenizer = service.chat(body, clock.now()).prompt_text(), service.model.tokenizer
     for id in tokenizer.opening():  # /completion will add it again
         text = text.removeprefix(tokenizer.spellings[id])
-    return json_response({"prompt": text})
+    return {"prompt": text}
 
 
-async def props(request: Request) -> Response:
-    service: Service = request.app.state.service
-    model, generator = service.model, service.generator_or_none
-    defaults = recommended_sampling(model.metadata) | service.defaults
+async def props(request: HttpRequest) -> Response:
+    service = pick(request.app.state.services, Service, None, request.query_params.get("model"))
+    model, writer = service.model, service if isinstance(service, TextService) else None
+    defaults = recommended_sampling(model.metadata) | (writer.defaults if writer else {})
     n_predict, seed = defaults.pop("n_predict", -1), defaults.get("seed", -1)
     params = _settings(Sampler(**defaults), n_predict) | {"seed": seed}
     facts: dict[str, Any] = {
         "default_generation_settings": {"params": params, "n_ctx": service.max_length},
-        "total_slots": generator.ctx.n_seq_max if generator else 1,
+        "total_slots": writer.generator.ctx.n_seq_max if writer else 1,
         "model_alias": service.name,
         "model_path": str(model.path),
         "modalities": {"vision": False, "audio": False},
-        "chat_template": service.chat_settings.get("template")
+        "chat_template": (writer and writer.chat_settings["template"])
         or model.metadata.get("tokenizer.chat_template", ""),
         "build_info": f"refengine {version('refengine')}",
     }
@@ -170,23 +194,10 @@ async def props(request: Request) -> Response:
     return json_response(facts)
 
 
-async def health(_: Request) -> Response:
-    return json_response({"status": "ok"})  # it listens only once the model is ready
+async def health(_: HttpRequest) -> Response:
+    return json_response({"status": "ok"})  # it listens only once the models are ready
 
 
-async def metrics(request: Request) -> Response:
+async def metrics(request: HttpRequest) -> Response:
     text = request.app.state.worker.metrics.text()
     return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
-
-
-ROUTES = [
-    Route("/health", health),
-    Route("/v1/health", health),
-    Route("/props", props),
-    Route("/metrics", metrics),
-    Route("/completion", completion, methods=["POST"]),
-    Route("/completions", completion, methods=["POST"]),
-    Route("/tokenize", tokenize, methods=["POST"]),
-    Route("/detokenize", detokenize, methods=["POST"]),
-    Route("/apply-template", apply_template, methods=["POST"]),
-]

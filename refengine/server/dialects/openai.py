@@ -1,81 +1,118 @@
-"""OpenAI's routes."""
+"""OpenAI's /v1/chat/completions and /v1/completions."""
 
-import asyncio
 import codecs
-import math
-import secrets
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
-from refengine.models.model import Model
-from refengine.text.chat.reply import Reply
+from refengine.system.cancellation import check_cancelled
 from refengine.text.chat.reply_parser import Delta
-from refengine.text.completion import Completion
+from refengine.text.request import Request
 from refengine.text.sampling import Logprobs
 
 from .. import limits
-from ..bodies import ChatCompletion, Generating, TopCount, also
-from ..choices import Choice, EventStream, Json, chunks_of, json_response
+from ..bodies import OFF, ChatCompletion, Generating, Plain, TopCount, also
+from ..exchange import ChatExchange, Choice, Exchange, Text
 from ..metrics import n_sampled, timings
-from ..refusals import Refusal
-from ..service import Service
-from .openai_embeddings import embeddings
+from ..responses import Json
+from ..services import each_prompt
 
-# --- /v1/chat/completions
-
-
-async def chat_completions(request: Request) -> Response:
-    service, body = request.app.state.service, await ChatCompletion.of(request)
-    replies = await asyncio.to_thread(service.replies, body)
-    choices = [_ChatChoice(i, reply, service.model) for i, reply in enumerate(replies)]
-    kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return await _respond(request, body, choices, "chatcmpl", kind)
+B = TypeVar("B", bound=Generating)
 
 
-class _ChatChoice(Choice):
-    def __init__(self, index: int, reply: Reply, model: Model) -> None:
-        super().__init__(index, reply, model)
-        self._parsed = reply.parsed
+class _WithChoices(Exchange[B]):
+    objects: tuple[str, str]  # the names of a whole reply and of a chunk
+
+    def holding(self, choices: list[Json], is_chunk: bool = True) -> Json:
+        return {"id": self.id, "object": self.objects[is_chunk], **self.origin, "choices": choices}
+
+    def totals(self) -> Json:
+        each_prompts_first = self.jobs[:: self.body.n]
+        n_prompt = sum(len(job.request.prompt) for job in each_prompts_first)
+        n_written = sum(map(n_sampled, self.jobs))
+        usage: Json = {"prompt_tokens": n_prompt, "completion_tokens": n_written}
+        usage["total_tokens"] = n_prompt + n_written
+        n_cached = sum(job.usage.n_reused for job in each_prompts_first)
+        usage["prompt_tokens_details"] = {"cached_tokens": n_cached}
+        return {"usage": usage, "timings": timings(self.jobs[0])}
+
+    def closing_events(self) -> Iterator[Json | str]:
+        if self.body.stream_options.include_usage:
+            yield self.holding([]) | self.totals()
+        yield "[DONE]"
+
+    @classmethod
+    def is_ours(cls, reply: Json) -> bool:
+        return reply.get("object") in cls.objects
+
+    @staticmethod
+    def texts_in(reply: Json) -> Iterator[Text]:
+        for choice in reply["choices"]:
+            i, message = choice["index"], choice.get("message") or choice.get("delta") or {}
+            yield i, "reasoning", message.get("reasoning_content")
+            yield i, "content", choice.get("text") or message.get("content")
+            for k, call in enumerate(message.get("tool_calls") or ()):
+                for field in "name", "arguments":
+                    yield i, f"{field} of call {call.get('index', k)}", call["function"].get(field)
+            yield i, "reason to end", choice.get("finish_reason")
+
+
+class ChatCompletions(_WithChoices[ChatCompletion], ChatExchange):
+    id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    read = ChatCompletion.of
 
     def whole(self) -> Json:
-        content, calls = self._parsed.content(), self._parsed.calls(only_whole=False)
+        reply = self.holding([*map(self._whole, self.choices)], is_chunk=False) | self.totals()
+        if self.service.is_verbose if self.body.verbose is None else self.body.verbose:
+            reply["__verbose"] = {"prompt": self.spelt(self.jobs[0].request.prompt)}
+        return reply
+
+    def _whole(self, choice: Choice) -> Json:
+        parsed = self.parsed[choice.index]
+        content, calls = parsed.content(), parsed.calls(only_whole=False)
         message: Json = {"role": "assistant", "content": content or (None if calls else "")}
-        if reasoning := self._parsed.reasoning():
+        if reasoning := parsed.reasoning():
             message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = [call.in_openai_form() for call in calls]
-        return self._choice({"message": message}, self.job.logprobs, self._finish_reason())
+        logprobs = self._listed(choice.job.logprobs) if self.body.logprobs else None
+        ending = {"logprobs": logprobs, "finish_reason": self._finish_reason(choice)}
+        return {"index": choice.index, "message": message, **ending}
 
-    def first_chunks(self) -> Iterable[Json]:
-        return [self._choice({"delta": {"role": "assistant", "content": ""}})]
+    def first_events(self, choice: Choice) -> Iterable[Json]:
+        return [self._chunk(choice, {"role": "assistant", "content": None})]
 
-    def token_chunks(self, i: int) -> Iterable[Json]:
-        delta, logprobs = _merged(self._parsed.by_piece()[i]), self.job.logprobs[i : i + 1]
-        return [self._choice({"delta": delta}, logprobs)] if delta or logprobs else []
+    def token_events(self, choice: Choice, i: int) -> Iterable[Json]:
+        delta = _merged(self.parsed[choice.index].by_piece()[i])
+        logprobs = choice.job.logprobs[i : i + 1]
+        return [self._chunk(choice, delta, logprobs)] if delta or logprobs else []
 
-    def last_chunks(self) -> Iterator[Json]:
-        if delta := _merged(chain.from_iterable(self._parsed.by_piece()[len(self.job.output) :])):
-            yield self._choice({"delta": delta})
-        yield self._choice({"delta": {}}, finish_reason=self._finish_reason())
+    def last_events(self, choice: Choice) -> Iterator[Json]:
+        rest = self.parsed[choice.index].by_piece()[len(choice.job.output) :]
+        if delta := _merged(chain.from_iterable(rest)):
+            yield self._chunk(choice, delta)
+        yield self._chunk(choice, {}, finish_reason=self._finish_reason(choice))
 
-    def _finish_reason(self) -> str:
-        if self.job.finish_reason == "length":
+    def _finish_reason(self, choice: Choice) -> str:
+        if choice.job.finish_reason == "length":
             return "length"
-        return "tool_calls" if self._parsed.calls() else "stop"
+        return "tool_calls" if self.parsed[choice.index].calls() else "stop"
 
-    def _choice(
-        self, fields: Json, logprobs: Sequence[Logprobs] = (), finish_reason: str | None = None
+    def _chunk(
+        self,
+        choice: Choice,
+        delta: Json,
+        logprobs: Sequence[Logprobs] = (),
+        finish_reason: str | None = None,
     ) -> Json:
-        is_shown = logprobs or ("message" in fields and self.job.request.logprobs is not None)
-        shown = {"content": [*map(self.described, logprobs)]} if is_shown else None
-        return {"index": self.index, **fields, "logprobs": shown, "finish_reason": finish_reason}
+        listed = self._listed(logprobs) if logprobs else None
+        ending = {"logprobs": listed, "finish_reason": finish_reason}
+        return self.holding([{"index": choice.index, "delta": delta, **ending}])
+
+    def _listed(self, logprobs: Sequence[Logprobs]) -> Json:
+        return {"content": [*map(self.described, logprobs)]}
 
 
 def _merged(deltas: Iterable[Delta]) -> Json:
@@ -96,40 +133,32 @@ def _merged(deltas: Iterable[Delta]) -> Json:
     return merged | ({"tool_calls": list(calls.values())} if calls else {})
 
 
-# --- /v1/completions
+class TextCompletion(Plain):
+    refused = Plain.refused | {"response_fields": OFF}
 
-
-class TextCompletion(Generating):
-    prompt: Any  # see `Service.each_prompt`
     echo: bool = False
     n_top: TopCount | None = also("logprobs", "n_probs")
 
 
-async def completions(request: Request) -> Response:
-    service, body = request.app.state.service, await TextCompletion.of(request)
-    prompts = service.each_prompt(body.prompt, "prompt", limits.COMPLETIONS)
-    scores = body.echo and body.n_top is not None
-    made = await asyncio.to_thread(service.completions, body, prompts, body.n_top, scores)
-    choices = [
-        _TextChoice(i, completion, service.model, tokens if body.echo else [], prompts[i // body.n])
-        for i, (tokens, completion) in enumerate(made)
-    ]
-    return await _respond(request, body, choices, "cmpl", "text_completion")
+class Completions(_WithChoices[TextCompletion]):
+    id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
+    read = TextCompletion.of
 
-
-class _TextChoice(Choice):
-    """echoed: the prompt's tokens, if the response is to repeat them. prompt: as it was sent."""
-
-    def __init__(
-        self, index: int, completion: Completion, model: Model, echoed: list[int], prompt: Any
-    ) -> None:
-        super().__init__(index, completion, model)
-        self._echoed, self._prompt, self._offset = echoed, prompt, 0
+    def requests(self) -> list[Request]:
+        body = self.body
+        self._prompts = each_prompt(body.prompt, "prompt", limits.COMPLETIONS)
+        self._n_characters: dict[Choice, int] = {}  # that its chunks have had
+        scores = body.echo and body.n_top is not None
+        return self.service.completions(body, self._prompts, body.n_top, scores)
 
     def whole(self) -> Json:
-        tokens = chain.from_iterable(map(self.token_chunks, range(len(self.job.output))))
-        chunks = [*self.first_chunks(), *tokens, *self.last_chunks()]
-        whole = chunks[-1] | {"text": "".join(chunk["text"] for chunk in chunks)}
+        return self.holding([*map(self._whole, self.choices)]) | self.totals()
+
+    def _whole(self, choice: Choice) -> Json:
+        tokens = (self.token_events(choice, i) for i in range(len(choice.job.output)))
+        events = [*self.first_events(choice), *chain(*tokens), *self.last_events(choice)]
+        chunks = [event["choices"][0] for event in events]
+        whole: Json = chunks[-1] | {"text": "".join(chunk["text"] for chunk in chunks)}
         if columns := whole["logprobs"]:
             whole["logprobs"] = {
                 name: [value for chunk in chunks for value in chunk["logprobs"][name]]
@@ -137,118 +166,64 @@ class _TextChoice(Choice):
             }
         return whole
 
-    def first_chunks(self) -> Iterable[Json]:
-        if not self._echoed:
+    def first_events(self, choice: Choice) -> Iterable[Json]:
+        self._n_characters[choice] = 0
+        if not self.body.echo:
             return []
+        model, tokens = self.service.model, choice.job.request.prompt
+        prompt = self._prompts[choice.index // self.body.n]  # as it was sent
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        texts = [decode(self.bytes_of(token)) for token in self._echoed]
-        if isinstance(self._prompt, str):  # which lacks what the tokenizer has put in front
-            n_added = len(self.model.tokenizer.opening())
+        texts = [decode(model.piece(token)) for token in tokens]
+        if isinstance(prompt, str):  # which lacks what the tokenizer has put in front
+            n_added = len(model.tokenizer.opening())
             texts[:n_added] = [""] * n_added
-            if self.model.tokenizer.adds_space and texts[n_added:]:
+            if model.tokenizer.adds_space and texts[n_added:]:
                 texts[n_added] = texts[n_added].removeprefix(" ")
         # Nothing forecasts the first token, so it has only its id.
-        scores: list[Logprobs | int] = [self._echoed[0], *self.job.prompt_logprobs]
-        chunk = self._chunk(texts, scores)
-        if isinstance(self._prompt, str):
-            chunk["text"], self._offset = self._prompt, len(self._prompt)
-        return [chunk]
+        event = self._chunk(choice, texts, [tokens[0], *choice.job.prompt_logprobs])
+        if isinstance(prompt, str):
+            event["choices"][0]["text"], self._n_characters[choice] = prompt, len(prompt)
+        return [event]
 
-    def token_chunks(self, i: int) -> Iterable[Json]:
-        text, scores = self.job.pieces[i], self.job.logprobs[i : i + 1]
-        return [self._chunk([text], scores)] if text or scores else []
+    def token_events(self, choice: Choice, i: int) -> Iterable[Json]:
+        text, scores = choice.job.pieces[i], choice.job.logprobs[i : i + 1]
+        return [self._chunk(choice, [text], scores)] if text or scores else []
 
-    def last_chunks(self) -> Iterable[Json]:
+    def last_events(self, choice: Choice) -> Iterable[Json]:
         # The token that ended the text is listed too. Evaluations count back from the end.
-        chunk = self._chunk([self.held_back()], [self.job.ending] if self.job.ending else [])
-        return [
-            chunk | {"finish_reason": "length" if self.job.finish_reason == "length" else "stop"}
-        ]
+        ending = [choice.job.ending] if choice.job.ending else []
+        reason = "length" if choice.job.finish_reason == "length" else "stop"
+        return [self._chunk(choice, [choice.held_back()], ending, reason)]
 
-    def _chunk(self, texts: list[str], scores: Sequence[Logprobs | int]) -> Json:
-        offsets = self._offset + np.cumsum([0, *map(len, texts)])
-        self._offset, logprobs = int(offsets[-1]), None
-        if self.job.request.logprobs is not None:
+    def _chunk(
+        self,
+        choice: Choice,
+        texts: list[str],
+        scores: Sequence[Logprobs | int],
+        finish_reason: str | None = None,
+    ) -> Json:
+        offsets = self._n_characters[choice] + np.cumsum([0, *map(len, texts)])
+        self._n_characters[choice], logprobs = int(offsets[-1]), None
+        if self.body.n_top is not None:
             logprobs = {
                 "tokens": [self._text(getattr(each, "token", each)) for each in scores],
                 "token_logprobs": [getattr(each, "logprob", None) for each in scores],
                 "top_logprobs": [None if isinstance(s, int) else self._top(s) for s in scores],
                 "text_offset": offsets[: len(scores)].tolist(),
             }
-        chunk = {"index": self.index, "text": "".join(texts)}
-        return chunk | {"logprobs": logprobs, "finish_reason": None}
+        chunk = {"index": choice.index, "text": "".join(texts)}
+        return self.holding([chunk | {"logprobs": logprobs, "finish_reason": finish_reason}])
 
     def _top(self, scores: Logprobs) -> dict[str, float]:
+        check_cancelled()
         top: dict[str, float] = {}
         for token, logprob in [*scores.top.items(), (scores.token, scores.logprob)]:
             top.setdefault(self._text(token), logprob)  # two tokens may have one spelling
         return top
 
     def _text(self, token: Any) -> str:
-        data = self.bytes_of(token)
+        data = self.service.model.piece(token)
         try:
             return data.decode()
         except UnicodeDecodeError:  # part of a character, which OpenAI spells in this way
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-async def _respond(
-    request: Request, body: Generating, choices: Sequence[Choice], prefix: str, kind: str
-) -> Response:
-    service, worker = request.app.state.service, request.app.state.worker
-    common: Json = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind}
-    common |= {"created": int(time.time()), "model": service.name}
-
-    def totals() -> Json:
-        each_prompts_first = [choice.completion for choice in choices[:: body.n]]
-        n_prompt = sum(len(each.job.request.prompt) for each in each_prompts_first)
-        n_written = sum(n_sampled(choice.job) for choice in choices)
-        usage: Json = {"prompt_tokens": n_prompt, "completion_tokens": n_written}
-        usage["total_tokens"] = n_prompt + n_written
-        n_cached = sum(each.usage.n_reused for each in each_prompts_first)
-        usage["prompt_tokens_details"] = {"cached_tokens": n_cached}
-        return {"usage": usage, "timings": timings(choices[0].job)}
-
-    def closing() -> list[Json | str]:
-        usage: Json = common | {"choices": []} | totals()
-        return [usage, "[DONE]"] if body.stream_options.include_usage else ["[DONE]"]
-
-    def whole() -> Response:
-        return json_response(common | {"choices": [c.whole() for c in choices]} | totals())
-
-    if body.stream:
-        return EventStream(chunks_of(worker, choices, lambda c: common | {"choices": [c]}, closing))
-    await worker.finish([choice.job for choice in choices])
-    return await asyncio.to_thread(whole)
-
-
-# --- /v1/models
-
-
-async def models(request: Request) -> Response:
-    service: Service = request.app.state.service
-    model, file = service.model, service.model.file
-    meta = {"n_vocab": model.n_vocab, "n_ctx": service.max_length, "n_ctx_train": model.n_ctx_train}
-    meta["n_embd"] = file.get(f"{model.architecture}.embedding_length", int, 0)
-    meta["n_params"] = sum(math.prod(file.shape(name)) for name in file.tensor_names())
-    card = {"id": service.name, "object": "model", "created": request.app.state.started}
-    card |= {"owned_by": "refengine", "meta": meta}
-    if (name := request.path_params.get("name")) is None:
-        return json_response({"object": "list", "data": [card]})
-    if name != service.name:
-        raise Refusal(f"the only model here is {service.name}", 404, "model", "model_not_found")
-    return json_response(card)
-
-
-ROUTES = [
-    Route(f"{version}{path}", endpoint, methods=[method])
-    for version in ("/v1", "")  # many clients are given a base URL without /v1
-    for method, path, endpoint in [
-        ("GET", "/models", models),
-        ("GET", "/models/{name:path}", models),
-        ("POST", "/chat/completions", chat_completions),
-        ("POST", "/completions", completions),
-        ("POST", "/embeddings", embeddings),
-    ]
-    if version or path not in ("/completions", "/embeddings")  # llama-server's differ there
-]

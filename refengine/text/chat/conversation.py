@@ -114,7 +114,8 @@ class Chat:
             constraint=constraint,
             shift=turn.shift,
             spelt=spelt,
-            checkpoints=turn.checkpoints,
+            checkpoints=(turn.n_opening, turn.n_lasting),
+            n_lasting=turn.n_lasting,
             exact=not turn.dropped,
         )
         return turn, request, format
@@ -146,6 +147,11 @@ class Chat:
     def prompt_text(self) -> str:
         """What the template makes of the messages as they stand."""
         return self._format.text(_some(self._with_reply())).replace(MARK, "")
+
+    def prompt_tokens(self) -> list[int]:
+        """That text's tokens, whether or not they fit in the context."""
+        text = self._format.text(_some(self._with_reply()))
+        return Turns(self._generator, self._format).encode(text)
 
     def _checked(self, messages: Any) -> list[Message]:
         return checked_messages(messages, self._format.can.between_parts)

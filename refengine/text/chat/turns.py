@@ -52,7 +52,8 @@ class ChatShift(Shift):
 class Turn:
     text: str  # the whole conversation, whether or not it fits
     tokens: list[int]
-    checkpoints: tuple[int, ...]
+    n_lasting: int  # tokens of its prompt that the user's next turn will start with
+    n_opening: int = 0  # and that another conversation with this system prompt and tools would
     dropped: range = range(0)  # those of its tokens that the context no longer holds
     shift: ChatShift | None = None
 
@@ -77,15 +78,15 @@ class Turns:
         """The turn that answers the messages."""
         generator, slot = self._generator, self._generator.scheduler.slots.all[0]
         text = self._format.text(messages)
-        tokens = self._encode(text)
+        tokens = self.encode(text)
         if not generator.shifts:
             if len(tokens) > slot.capacity:
                 raise CacheFull(
                     f"the conversation has {len(tokens)} tokens and the context {slot.capacity}: "
                     + MAKE_ROOM
                 )
-            checkpoints = (self._n_lasting(messages, tokens),) if slot.n_checkpoints else ()
-            return Turn(text, tokens, checkpoints)
+            n_opening = self._n_opening(messages, tokens) if slot.n_checkpoints else 0
+            return Turn(text, tokens, self._n_lasting(messages, tokens), n_opening)
 
         n_lasting = self._n_lasting(messages, tokens)
         keep, pinned = self._kept(messages, tokens, n_lasting)
@@ -105,12 +106,13 @@ class Turns:
         return Turn(
             text,
             tokens,
-            checkpoints=(max(n_lasting - n, min(n_lasting, keep)),),
+            n_lasting=max(n_lasting - n, min(n_lasting, keep)),
+            n_opening=keep,
             dropped=range(keep, keep + n),
             shift=ChatShift(keep, pinned, latest=history_end).after_dropping(n),
         )
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         ids = self._tokenizer.encode_after(text, True, None, MARK)
         opening = self._tokenizer.opening()
         return ids if ids[:1] == opening else opening + ids  # the template may have written BOS
@@ -120,7 +122,7 @@ class Turns:
     def _differing(self, tokens: list[int], messages: list[Message], tools: Any = None) -> range:
         """From the first token that other messages or tools would change, to the last."""
         try:
-            others = self._encode(self._format.text(messages, tools))
+            others = self.encode(self._format.text(messages, tools))
         except InvalidArgument:  # the template refuses them, so we learn nothing
             others = tokens
         start = common_prefix(tokens, others)
@@ -136,6 +138,12 @@ class Turns:
         return self._differing(
             tokens, [*messages, *answer, {"role": "user", "content": _OTHER}]
         ).start
+
+    def _n_opening(self, messages: list[Message], tokens: list[int]) -> int:
+        system = messages[: n_system_messages(messages)]
+        if not system and not self._format.tools:
+            return 0
+        return self._differing(tokens, [*system, {"role": "user", "content": _OTHER}]).start
 
     def _kept(
         self, messages: list[Message], tokens: list[int], n_lasting: int
