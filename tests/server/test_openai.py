@@ -25,7 +25,7 @@ TOOLS = [{"type": "function", "function": {"name": "light", "parameters": SWITCH
 
 @pytest.fixture(scope="module")
 def served(talking_model):
-    with Served(talking_model, "-c", 1024, "-t", 1, "-a", "tiny/one") as served:
+    with Served(talking_model, "-c", 1024, "-t", 1, "-a", "tiny/one", "--embeddings") as served:
         yield served
 
 
@@ -161,7 +161,7 @@ def test_an_encoder_serves_only_embeddings(encoder):
         result = served.client.embeddings.create(model="x", input=texts)
         vectors = np.float32([each.embedding for each in result.data])
         assert np.array_equal(vectors, Embedder(Model.load(encoder)).embed(texts))
-        with pytest.raises(openai.BadRequestError, match="only /v1/embeddings"):
+        with pytest.raises(openai.BadRequestError, match="no model here writes text"):
             chat(served)
         with pytest.raises(openai.BadRequestError, match="context length is exceeded"):
             served.client.embeddings.create(model="x", input="a " * 900)
@@ -245,10 +245,9 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         *[
             ("/v1/chat/completions", {"messages": ASKED, name: value}, 400, f"{name} is not")
             for name, value in [
-                ("reasoning_budget_tokens", 0),
-                ("thinking_budget_tokens", 64),
+                ("continue_final_message", True),
+                ("add_generation_prompt", False),
                 ("echo", True),
-                ("verbosity", "low"),
                 ("reasoning", {"effort": "high"}),
             ]
         ],
@@ -257,9 +256,21 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("/v1/chat/completions", {"messages": [{"content": "a"}]}, 400, "role"),
         ("/v1/chat/completions", {"messages": IMAGE}, 400, "must be text"),
         ("/v1/embeddings", {"input": ["a", ""]}, 400, "input 1 is empty"),
-        ("/v1/embeddings", {"input": "a", "dimensions": 3}, 400, "dimensions"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 65}, 400, "dimensions"),
         ("/detokenize", {"tokens": [-1]}, 400, "out of range"),
-        ("/v1/responses", {}, 404, "Not Found"),
+        ("/v1/embeddings", {"input": [1, 2], "model": "x"}, 400, "Token ids are refused"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"]}, 400, "no model here ranks"),
+        ("/completion", {"prompt": "a", "thinking_budget_tokens": 3}, 400, "is not implemented"),
+        ("/completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["x"]}}, 400, "images"),
+        ("/v1/responses", {}, 400, "no input"),
+        ("/v1/responses", {"input": "a", "previous_response_id": "r"}, 400, "previous_response_id"),
+        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, 400, "web_search"),
+        ("/v1/responses", {"input": "a", "truncation": "auto"}, 400, "truncation"),
+        ("/v1/responses", {"input": "a", "n": 2}, 400, "n is not"),
+        ("/v1/responses", {"input": [{"id": "msg_1"}]}, 400, "item_reference"),
+        ("/v1/responses", {"input": [{"role": "user", "content": 1}]}, 400, "a content is"),
+        ("/v1/responses", {"input": IMAGE}, 400, "image_url"),
+        ("/v1/images", {}, 404, "Not Found"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -202,3 +202,38 @@ def test_longrope_gives_one_text_in_every_command(cli, tmp_path):
             answer = served.post("/v1/chat/completions", messages=messages)
             texts.append(answer["choices"][0]["message"]["content"] + "\n")
     assert len(texts[0]) > 10 and len(set(texts)) == 1
+
+
+def test_a_stream_that_waits_gets_its_headers_at_once_and_then_pings(long_winded):
+    with Served(*long_winded, "-np", 1) as served, raw_request(served, **ENDLESS):
+        served.wait_for("requests_processing", 1)
+        body = {"messages": [{"role": "user", "content": "a"}], "stream": True}
+        with served.http.stream("POST", "/v1/messages", json=body) as response:
+            names = (line for line in response.iter_lines() if line.startswith("event: "))
+            assert [next(names), next(names)] == ["event: message_start", "event: ping"]
+
+
+def test_a_request_with_many_choices_lets_another_in(long_winded):
+    with Served(*long_winded) as served, raw_request(served, n=128, **ENDLESS):
+        served.wait_for("requests_processing", 4)
+        assert served.post("/completion", n_predict=2, **ENDLESS)["tokens_predicted"] == 2
+
+
+SLOW_TEMPLATE = (
+    "{% if messages | length > 100 %}{% for i in range(99999) %}{% for j in range(99999) %}"
+    "{% endfor %}{% endfor %}{% endif %}{{ messages[0].content }}"
+)
+
+
+def test_a_slow_template_holds_up_no_other_chat_and_no_signal(talking_model):
+    def ask(n_messages):
+        body = {"messages": [{"role": "user", "content": "a"}] * n_messages, "max_tokens": 1}
+        return served.http.post("/v1/chat/completions", json=body)
+
+    with Served(talking_model, "-t", 1, "--chat-template", SLOW_TEMPLATE) as served:
+        with ThreadPoolExecutor() as pool:
+            slow = pool.submit(ask, 200)
+            assert [ask(1).status_code for _ in range(20)] == [200] * 20 and not slow.done()
+            served.process.send_signal(signal.SIGTERM)
+            assert "shutting down" in slow.result().text
+        assert served.process.wait(30) == 0

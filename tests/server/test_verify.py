@@ -1,0 +1,135 @@
+"""`refengine verify`, on what a server really sent."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.load import answers_under_load, mixed_requests
+from support.models import SMOLLM
+from support.serving import Served
+
+from refengine import Model
+
+ASKED = [{"role": "user", "content": "héllo"}]
+LETTERS = {"regex": "[m-t]{12}"}  # each is one token of this model
+BODIES = {
+    "/v1/chat/completions": {"messages": ASKED, "n": 2},
+    "/v1/completions": {"prompt": "a", "echo": True},
+    "/completion": {"prompt": ["a", "b"]},
+    "/v1/responses": {"input": ASKED},
+    "/v1/messages": {"messages": ASKED},
+}
+FLAGS = "-c", 1024, "--chat-template", "{{ strftime_now('%d %H %M %S') }}{{ messages[0].content }}"
+
+
+@pytest.fixture(scope="module")
+def served(talking_model):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "EAST-11:30")  # which the template sees, and `verify` does not have
+        with Served(talking_model, "-t", 1, *FLAGS) as served:
+            patch.undo()
+            yield served
+
+
+@pytest.fixture
+def verify(cli, tmp_path, talking_model):
+    def call(request, reply, *flags, model=talking_model):
+        (tmp_path / "request").write_text(json.dumps(request), "utf-8-sig")
+        (tmp_path / "reply").write_text(reply, newline="\r\n")
+        return cli("verify", model, tmp_path / "request", tmp_path / "reply", *flags)
+
+    return call
+
+
+def changed(reply, path, is_streamed):
+    """The sixth letter of the first choice, and the reply with a z in its place."""
+    if not is_streamed:
+        skipped = path == "/v1/completions"  # the prompt that it echoes
+        field = '"content": "' if "completion" in path and not skipped else '"text": "'
+        at = reply.index(field) + len(field) + skipped + 5
+        return reply[at], reply[:at] + "z" + reply[at + 1 :]
+    lines = reply.split("\n")
+    places = [
+        (i, line.index(found) + len(found) - 2)
+        for i, line in enumerate(lines)
+        for field in ("content", "text", "delta")
+        for letter in "mnopqrst"
+        if (found := f'"{field}": "{letter}"') in line and '"index": 1' not in line
+    ]
+    i, at = places[5]
+    letter, lines[i] = lines[i][at], lines[i][:at] + "z" + lines[i][at + 1 :]
+    return letter, "\n".join(lines)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", BODIES)
+def test_a_reply_is_accepted_and_a_changed_token_is_named(served, verify, path, stream):
+    request = BODIES[path] | LETTERS | {"stream": stream}
+    reply = served.http.post(path, json=request).text
+    code, out, err = verify(request, reply, *FLAGS, "--json")
+    assert code == 0 and json.loads(out)["is_same_fingerprint"], out + err
+
+    letter, forged = changed(reply, path, stream)
+    code, out, _ = verify(request, forged, *FLAGS)
+    assert code == 1 and "token 5 of choice 0" in out and f"writes '{letter}'" in out, out
+
+
+def test_a_reply_that_ends_early_or_late_or_has_another_call_is_refused(served, verify):
+    request = {"messages": ASKED} | LETTERS
+    reply = served.post("/v1/chat/completions", **request)
+    message = reply["choices"][0]["message"]
+    call = {"function": {"name": "rm", "arguments": "{}"}}
+    for change, token in [
+        ({"content": message["content"][:7]}, 7),
+        ({"content": message["content"] + "!"}, 12),
+        ({"tool_calls": [call]}, 12),
+    ]:
+        reply["choices"][0]["message"] = message | change
+        code, out, _ = verify(request, json.dumps(reply), *FLAGS, "--json")
+        assert (code, json.loads(out)["difference"]["token"]) == (1, token)
+
+
+def test_other_flags_show_in_the_fingerprint(served, verify):
+    request = {"prompt": "a", "regex": "[m-t]{40}"}
+    reply = served.http.post("/completion", json=request).text
+    code, out, _ = verify(request, reply, *FLAGS, "--temp", 0)
+    assert code == 1 and "another model, flags or version" in out
+    for flags in ("-np", 1), ("-t", 2), ("-ub", 32):
+        assert json.loads(verify(request, reply, *FLAGS, *flags, "--json")[1])["is_same_fingerprint"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "reply", "cause"),
+    [
+        ({}, "", "not as the server writes"),
+        ({}, "[]", "not as the server writes"),
+        ({}, '{"error": {}}', "no seed"),
+        ({}, '{"object": "chat.completion", "seed": 1}', "system_fingerprint"),
+        ({"messages": []}, None, "the request: messages"),
+    ],
+)
+def test_bad_files_name_their_cause(served, verify, request_, reply, cause):
+    good = served.http.post("/v1/chat/completions", json={"messages": ASKED} | LETTERS).text
+    code, _, err = verify(request_, good if reply is None else reply)
+    assert code == 2 and cause in err
+
+
+@pytest.mark.large_model
+def test_a_transcript_of_another_instruction_set_under_load(verify, monkeypatch):
+    request = {"messages": [{"role": "user", "content": "Tell a story."}], "max_tokens": 120}
+    with monkeypatch.context() as patch:
+        patch.setenv("REFENGINE_SIMD", "avx2")
+        with Served(SMOLLM, "-q", "q8_0") as served, ThreadPoolExecutor() as pool:
+            load = pool.submit(answers_under_load, served, mixed_requests(24, 0, 100), 3)
+            reply = served.post("/v1/chat/completions", ignore_eos=True, **request)
+            assert load.result() and served.metric("n_busy_slots_per_decode") > 1.5
+    request["ignore_eos"] = True
+    code, out, _ = verify(request, json.dumps(reply), "-q", "q8_0", model=SMOLLM)
+    assert code == 0 and "all 120 tokens" in out
+
+    message, tokenizer = reply["choices"][0]["message"], Model.load(SMOLLM, "q8_0").tokenizer
+    ids = tokenizer.encode(message["content"])
+    message["content"] = tokenizer.decode(ids[:9]) + "#" + tokenizer.decode(ids[10:])
+    code, out, _ = verify(request, json.dumps(reply), "-q", "q8_0", model=SMOLLM)
+    print(out)
+    assert code == 1 and f"writes {tokenizer.decode(ids[9:10])!r}" in out
