@@ -124,8 +124,11 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     file, case, function, right, wrong = fault
     source, scope = textwrap.dedent(inspect.getsource(function)), {}
     assert right in source
-    exec(source.replace(right, wrong.replace("HOT", HOT), 1), function.__globals__, scope)
-    monkeypatch.setattr(function, "__code__", inspect.unwrap(scope[function.__name__]).__code__)
+    source = source.replace(right, wrong.replace("HOT", HOT), 1)
+    # In a class, since a method may call super().
+    exec(f"class Owner:\n{textwrap.indent(source, '    ')}", function.__globals__, scope)
+    changed = vars(scope["Owner"])[function.__name__]
+    monkeypatch.setattr(function, "__code__", inspect.unwrap(changed).__code__)
     monkeypatch.setattr(template, "confined", lambda call, _: call())  # the child has no fault
     monkeypatch.setattr(template, "_compiled", COMPILE)
     monkeypatch.setattr(our_text, "_tokenizer", tokenizer_with_quirks)  # so that none is remembered
