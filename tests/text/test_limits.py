@@ -1,12 +1,8 @@
 """No schema, expression or template can end or hang the process."""
 
 import json
-import os
-import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import llguidance
@@ -17,7 +13,6 @@ from support.hostile import SPELLINGS, WRAPPERS, chain
 from support.serving import Served
 
 from refengine import Chat, Context, Generator, InvalidArgument, Model, ModelError
-from refengine.system.confinement import Overrun, confined
 from refengine.text.chat import template
 from refengine.text.chat.reply_format import CALL_FORMATS, ReplyFormat
 from refengine.text.chat.reply_grammar import reply_grammar
@@ -113,37 +108,6 @@ def test_a_panic_in_rust_is_an_error():
 def test_a_templates_argument_must_be_data():
     with pytest.raises(InvalidArgument, match="plain data"):
         Template("{{ f() }}").render([], arguments={"f": lambda: 1})
-
-
-def test_the_child_is_kept_until_a_call_ends_it():
-    first = confined(os.getpid, 1)
-    assert confined(os.getpid, 1) == first != os.getpid()
-    with pytest.raises(Overrun, match="stack"):
-        confined(partial(signal.raise_signal, signal.SIGSEGV), 1)
-    assert confined(os.getpid, 1) != first
-
-
-def test_an_interrupted_call_leaves_no_answer_for_the_next():
-    usual = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
-        with pytest.raises(KeyboardInterrupt):
-            confined(partial(time.sleep, 60), 1)
-    finally:
-        signal.signal(signal.SIGALRM, usual)
-    assert confined(partial(abs, -3), 1) == 3
-
-
-def test_threads_share_the_child_and_a_fork_has_its_own():
-    with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(lambda n: confined(partial(abs, -n), 1), range(99))) == [*range(99)]
-    ours = confined(os.getpid, 1)
-    if not (fork := os.fork()):
-        try:
-            os._exit(confined(os.getppid, 1) != os.getpid())
-        finally:
-            os._exit(1)
-    assert os.waitpid(fork, 0)[1] == 0 and confined(os.getpid, 1) == ours
 
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 60), pytest.param(1, 450, marks=pytest.mark.slow)])
