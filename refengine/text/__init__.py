@@ -5,6 +5,7 @@ scheduler.py     the loop, which serves all requests with one batch a step
 shares.py        how many tokens of each request go into a batch
 job.py           what has come of a request so far, and how it takes its next token
 sampling.py      logits to a token, through the filters in stages.py
+option_names.py  what to say of an option that has another name here
 stream.py        tokens to text, in whole characters and up to a stop string
 
 generator.py     the scheduler's client in Python, which returns a completion.py

@@ -16,6 +16,7 @@ from refengine.vocab.tokenizer import Tokenizer
 from refengine.weights.sequences import TRANSFORMERS_SEQUENCE, USUAL_SEQUENCE
 
 from . import stages
+from .option_names import advice_on
 
 MOST = 2**63 - 1
 _LARGE = 1e9
@@ -248,9 +249,10 @@ def recommended_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def sampler_for(metadata: Mapping[str, Any], given: Mapping[str, Any]) -> Sampler:
     """As a GGUF file recommends, but for the options that are given."""
-    known = [each.name for each in fields(Sampler)]
-    for name in given.keys() - known:
-        raise InvalidArgument(f"there is no option {name!r}; sampling has {', '.join(known)}")
+    known = {each.name: () for each in fields(Sampler)}
+    for name in sorted(given.keys() - known, key=str):
+        names = known | {own: option.fields for own, (option, _) in OPTIONS.items()}
+        raise InvalidArgument(f"there is no option {name!r}: {advice_on(str(name), names)}")
     sequence = str(metadata.get("general.sampling.sequence") or USUAL_SEQUENCE)
     listed = metadata.get("refengine.sampling.unimplemented")
     lacking = list(map(str, listed)) if isinstance(listed, list) else []

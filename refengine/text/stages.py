@@ -5,6 +5,7 @@ the candidates that are left and returns those that it keeps.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -48,29 +49,52 @@ class SequenceBreakers:
 
     def __init__(self, strings: Sequence[str], tokenizer: Tokenizer | None) -> None:
         self._strings, self.tokenizer = [each for each in strings if each], tokenizer
-        self._known: dict[int, list[list[int]]] = {}
+        self._initials = {each[0] for each in self._strings}
+        self._known: dict[int, tuple[bytes, ...]] = {}
+        self._by_beginning: dict[int, dict[str, list[str]]] = {}  # by its length, then its text
+        self._encoded: dict[str, bytes] = {}
 
     def is_in(self, token: int) -> bool:
-        return [] in self._tails(token)
+        return self._tails(token)[-1:] == (b"",)
 
-    def n_after_last(self, tokens: list[int]) -> int:
+    def n_after_last(self, tokens: np.ndarray) -> int:
         """How many of the tokens follow the last breaker."""
-        for end in range(len(tokens), 0, -1):
-            for tail in self._tails(tokens[end - 1]):
-                if tokens[end : end + len(tail)] == tail:
-                    return len(tokens) - end - len(tail)
-        return len(tokens)
+        data, ids = _as_bytes(tokens), tokens.tolist()
+        for end in range(len(ids), 0, -1):
+            if (tails := self._tails(ids[end - 1])) and data.startswith(tails, 4 * end):
+                tail = next(each for each in tails if data.startswith(each, 4 * end))
+                return len(ids) - end - len(tail) // 4
+        return len(ids)
 
-    def _tails(self, token: int) -> list[list[int]]:
+    def _tails(self, token: int) -> tuple[bytes, ...]:
         """For each breaker that begins in this token, the tokens that finish it. Longest first."""
         if self.tokenizer and token not in self._known:
-            text, rests = self.tokenizer.decode([token], special=True), []
+            text = self.tokenizer.decode([token], special=True)
+            starts = [i for i, character in enumerate(text) if character in self._initials]
+            whole = {each for each in self._strings if each in text} if starts else set()
+            rests = {""} if whole else set()
+            for i in starts:
+                if begun := self._beginning_with(text[i:]):
+                    rests.update(each[len(text) - i :] for each in begun if each not in whole)
+            for rest in rests - self._encoded.keys():
+                self._encoded[rest] = _as_bytes(self.tokenizer.encode(rest, add_special=False))
+            tails = (self._encoded[rest] for rest in rests)
+            self._known[token] = tuple(sorted(tails, key=len, reverse=True))
+        return self._known.get(token, ())
+
+    def _beginning_with(self, text: str) -> Sequence[str]:
+        """The breakers that begin with this text, and go on."""
+        if len(text) not in self._by_beginning:
+            found = self._by_beginning[len(text)] = {}
             for each in self._strings:
-                begun = [each[n:] for n in range(1, len(each)) if text.endswith(each[:n])]
-                rests += [""] if each in text else begun
-            tails = [self.tokenizer.encode(rest, add_special=False) for rest in rests]
-            self._known[token] = sorted(tails, key=len, reverse=True)
-        return self._known.get(token, [])
+                if len(each) > len(text):
+                    found.setdefault(each[: len(text)], []).append(each)
+        return self._by_beginning[len(text)].get(text, ())
+
+
+def _as_bytes(tokens: Sequence[int] | np.ndarray) -> bytes:
+    """Four for each token, since bytes can be compared in place and many at a time."""
+    return np.asarray(tokens, np.int32).tobytes()
 
 
 def dry(
@@ -82,26 +106,39 @@ def dry(
     breakers: SequenceBreakers,
 ) -> None:
     """Don't Repeat Yourself: penalize each token that would carry on a repetition."""
+    tokens = np.array(recent, np.int64)
+    lengths = _repetitions(tokens)
+    if lengths.max(initial=0) < allowed_length:
+        return
     # Counting stops where a longer repetition would take the penalty beyond float32.
     longest = allowed_length + (int(log(_LARGEST) / log(base)) if base > 1 else 0)
-    longest = min(longest, breakers.n_after_last(list(recent)))
-
-    # A token's length is how many of the tokens before it are the same as the latest ones.
-    tokens, lengths = np.array(recent, np.int64), np.zeros(len(recent), np.int64)
-    matching = np.arange(1, len(tokens))
-    for n in range(1, longest + 1):
-        matching = matching[(matching >= n) & (tokens[matching - n] == tokens[-n])]
-        if not len(matching):
-            break
-        lengths[matching] = n
+    lengths = lengths.clip(max=min(longest, breakers.n_after_last(tokens)))
 
     excess: dict[int, int] = {}
-    for place in np.flatnonzero(lengths[1:] >= allowed_length) + 1:
-        token = int(tokens[place])
-        excess[token] = max(excess.get(token, 0), int(lengths[place]) - allowed_length)
-    for token, n in excess.items():
-        if not breakers.is_in(token):
-            logits[token] -= min(multiplier * power(base, n), _LARGEST / 2)
+    places = np.flatnonzero(lengths[1:] >= allowed_length) + 1
+    for token, length in zip(tokens[places].tolist(), lengths[places].tolist(), strict=True):
+        excess[token] = max(excess.get(token, 0), length - allowed_length)
+    penalty = cache(lambda n: min(multiplier * power(base, n), _LARGEST / 2))
+    ids = [token for token in excess if not breakers.is_in(token)]
+    logits[ids] -= np.array([penalty(excess[token]) for token in ids], np.float32)
+
+
+def _repetitions(tokens: np.ndarray) -> np.ndarray:
+    """For each token, how many of those before it are the same as the latest ones.
+
+    This is the Z-algorithm, on the tokens from the latest back. Inside a stretch that is known to
+    repeat the latest tokens, a place repeats as much as its counterpart among those does.
+    """
+    back, n = tokens[::-1].tolist(), len(tokens)
+    lengths, start, stop = [0] * (n + 1), 0, 0  # of the stretch that reaches furthest back
+    for i in (np.flatnonzero(tokens[-2::-1] == tokens[-1:]) + 1).tolist():
+        length = min(lengths[i - start], stop - i) if i < stop else 0
+        while i + length < n and back[length] == back[i + length]:
+            length += 1
+        lengths[i] = length
+        if i + length > stop:
+            start, stop = i, i + length
+    return np.array(lengths[:0:-1], np.int64)
 
 
 def top_n_sigma(logits: Floats, n: float) -> None:
