@@ -2,7 +2,13 @@
 
 import heapq
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+from refengine.system.cancellation import check_cancelled
+
+from .long_texts import SLICE
 
 Rank = Callable[[str, str], int | None]  # of joining two pieces: low goes first, and None never
 
@@ -36,3 +42,26 @@ def merge(word: str, rank: Rank) -> list[str]:
                 if (each := candidate(changed)) is not None:
                     heapq.heappush(queue, each)
     return [word[start:end] for start, end in enumerate(end_of) if end]
+
+
+def merge_in_slices(word: str, merge: Callable[[str], list[str]]) -> Iterator[str]:
+    """The pieces of `merge(word)`.
+
+    Pieces are those of the whole word if each two neighbours, merged alone, give the same two.
+    That holds within a slice. So a slice begins a few pieces back, and if it gives the first of
+    them again, it holds across the seam too.
+    """
+    merge, ends = lru_cache(16)(merge), array("q", [0])
+    for stop in [*range(SLICE, len(word), SLICE), len(word)]:
+        n_back = 1
+        while True:
+            check_cancelled()
+            first = max(len(ends) - 1 - n_back, 0)
+            pieces = merge(word[ends[first] : stop])
+            if first == 0 or ends[first] + len(pieces[0]) == ends[first + 1]:
+                break
+            n_back *= 2
+        ends[first:] = array("q", accumulate(map(len, pieces), initial=ends[first]))
+    for start, stop in pairwise(ends):
+        check_cancelled()
+        yield word[start:stop]

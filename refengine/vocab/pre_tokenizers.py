@@ -3,10 +3,12 @@
 Each pattern cuts the pieces left by the one before. No token spans two words.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
-import regex
+from .long_texts import replaced, slices, split
 
 SPACE = "\u2581"  # how SentencePiece, and the vocabularies made from it, spell a space
 # Letters that have no case count as both.
@@ -28,30 +30,29 @@ class PreTokenizer(NamedTuple):
     byte_fallback: bool = True  # otherwise what the vocabulary lacks is the unknown token
     forces_bos: bool = False  # whatever the file says
 
-    def words(self, text: str) -> list[str]:
+    def words(self, text: str) -> Iterator[str]:
         """Not by `tokenizers`, whose patterns give up on a run of ten million spaces."""
-        words = [self.normalize(text)]
+        words: Iterable[str] = [self.normalize(text)]
         for pattern in self.patterns:
-            split = regex.compile(f"({pattern})", regex.VERSION1).split
-            words = [piece for word in words for piece in split(word) if piece]
-        return words
+            words = chain.from_iterable(map(partial(split, f"({pattern})"), filter(None, words)))
+        return filter(None, words)
 
 
 def lower_case(text: str) -> str:
     """Letter by letter, since `str.lower` has a rule for a sigma at the end of a word."""
-    return "".join(map(str.lower, text))
+    return "".join("".join(map(str.lower, part)) for part in slices(text))
 
 
 def _lower_with_single_spaces(text: str) -> str:
-    return lower_case(regex.sub(r"\s+", " ", text))
+    return lower_case(replaced(r"\s+", " ", text))
 
 
 def _without_tag_breakers(text: str) -> str:
-    return str(regex.sub(r"(?<=[\[<])\u200c", "", text))
+    return replaced(r"(?<=[\[<])\u200c", "", text)
 
 
 def _with_a_space_before_each_line(text: str) -> str:
-    return str(regex.sub(rf"(?<![^\n])(?=[^\n{SPACE}])", SPACE, text))
+    return replaced(rf"(?<![^\n])(?=[^\n{SPACE}])", SPACE, text)
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"

@@ -5,17 +5,19 @@ lacks becomes one token for each of its bytes.
 """
 
 import re
-from functools import lru_cache
+from collections.abc import Iterable
+from functools import lru_cache, partial
 
 import numpy as np
 
 from refengine.errors import InvalidArgument, ModelError
 
-from .merges import merge
+from .long_texts import SLICE, split
+from .merges import Rank, merge, merge_in_slices
 from .pre_tokenizers import SPACE, PreTokenizer
 
 
-def _between_words(tokens: list[str]) -> re.Pattern[str]:
+def _between_words(tokens: list[str]) -> str:
     """A merge can reach across a space only where some token does.
 
     Cutting at the other spaces changes nothing, and gives words short enough to remember.
@@ -23,7 +25,13 @@ def _between_words(tokens: list[str]) -> re.Pattern[str]:
     inside = re.findall(f"([^\n]){SPACE}", "\n".join(tokens))
     newline = "\n" * any(f"\n{SPACE}" in token for token in tokens)
     joins = re.escape("".join({SPACE, *inside, *newline}))
-    return re.compile(f"(?<![{joins}])(?={SPACE})")
+    return f"(?<![{joins}])(?={SPACE})"
+
+
+def _merged(word: str, rank: Rank) -> Iterable[str]:
+    if len(word) <= SLICE:
+        return merge(word, rank)
+    return merge_in_slices(word, partial(merge, rank=rank))
 
 
 class CharacterBpe:
@@ -40,14 +48,14 @@ class CharacterBpe:
     def encode(self, text: str) -> list[int]:
         encode_word = lru_cache(1 << 16)(self._encode_word)
         parts = self._how.words(text.replace(" ", SPACE) if self._how.escapes_spaces else text)
-        words = (word for part in parts for word in self._between_words.split(part))
+        words = (word for part in parts for word in split(self._between_words, part))
         return [id for word in words for id in encode_word(word)]
 
     def _encode_word(self, word: str) -> list[int]:
         if self._how.whole_newlines and word.startswith("\n") and word in self._ids:
             return [self._ids[word]]
         ids: list[int | None] = []
-        for piece in merge(word, lambda left, right: self._ranks.get(f"{left} {right}")):
+        for piece in _merged(word, lambda left, right: self._ranks.get(f"{left} {right}")):
             if piece in self._ids or not self._how.byte_fallback:
                 ids.append(self._ids.get(piece, self._unknown))
             else:
@@ -70,7 +78,7 @@ class SentencePiece(CharacterBpe):
 
     def _encode_word(self, word: str) -> list[int]:
         ids = []
-        for piece in merge(word, lambda left, right: self._ranks.get(left + right)):
+        for piece in _merged(word, lambda left, right: self._ranks.get(left + right)):
             if piece in self._ids:
                 ids.append(self._ids[piece])
             else:

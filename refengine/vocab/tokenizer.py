@@ -11,10 +11,12 @@ import regex
 from tokenizers.normalizers import NFC
 
 from refengine.errors import InvalidArgument, ModelError
+from refengine.system.cancellation import check_cancelled
 from refengine.weights.gguf_file import GgufFile
 from refengine.weights.hub import Source, find_gguf
 
 from .byte_bpe import ByteBpe
+from .long_texts import normalized, slices, split
 from .pre_tokenizers import PRE_TOKENIZERS, SPACE, USUALLY_NFC, PreTokenizer, lower_case
 from .sentencepiece import CharacterBpe, SentencePiece
 from .special import Kind, endings_and_kinds, space_swallowers
@@ -31,6 +33,12 @@ _USUAL_IDS: dict[str, dict[str, int]] = {
 _WITHOUT_USUAL_BOS = "chatglm-bpe", "glm4", "glm5", "inkling2"
 
 Parts = list[str | int]  # special tokens, and the texts between them
+
+
+def _composed(text: str) -> str:
+    if unicodedata.is_normalized("NFC", text):
+        return text
+    return str(NFC().normalize_str(text))  # with the Unicode tables that training used
 
 
 class Tokenizer:
@@ -190,7 +198,10 @@ class Tokenizer:
         parse_special: read text that spells a control token, such as <|im_end|>, as that token.
         """
         ids = self.encode_after(text, parse_special)
-        return self.opening() + ids + self._closing if add_special else ids
+        if add_special:
+            ids[:0] = self.opening()
+            ids += self._closing
+        return ids
 
     def frame(self) -> tuple[list[int], list[int], list[int]]:
         """The special tokens before a text, between the two texts of a pair, and at the end."""
@@ -227,11 +238,15 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise InvalidArgument(f"only a str can be tokenized, not {type(text).__name__}")
-        if surrogate := re.search("[\ud800-\udfff]", text):
-            raise InvalidArgument(f"the text is not valid Unicode at character {surrogate.start()}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            at = error.start
+            raise InvalidArgument(f"the text is not valid Unicode at character {at}") from None
         ids: list[int] = []
         starts_afresh = after is None or self._kinds[after] not in (Kind.NORMAL, Kind.BYTE)
         for i, part in enumerate(self._partition(text, parse_special)):
+            check_cancelled()
             if isinstance(part, int):
                 ids.append(part)
                 continue
@@ -240,14 +255,12 @@ class Tokenizer:
             if (starts_afresh or ids) and self._needs_space(part, is_first):
                 part = SPACE + part
             part = lower_case(part) if self._lowers else part
-            for run in regex.findall(r"\S+", part) if self._drops_spaces else [part]:
+            for run in filter(None, split(r"\s+", part)) if self._drops_spaces else [part]:
                 ids += self._words.encode(run)
         return ids
 
     def _normalize(self, text: str) -> str:
-        if not self._composes or unicodedata.is_normalized("NFC", text):
-            return text
-        return str(NFC().normalize_str(text))  # with the Unicode tables that training used
+        return normalized(text, _composed) if self._composes else text
 
     def _needs_space(self, text: str, is_first: bool) -> bool:
         if self._prepend_scheme == "always" or (self._prepend_scheme == "first" and is_first):
@@ -267,24 +280,26 @@ class Tokenizer:
 
     def _special_in(self, text: str, parse_special: bool) -> dict[str, int]:
         """The special tokens that a text spells, the longest first."""
-        characters = set(text)
-        return {
-            token: id
-            for id in self.special_ids
-            if parse_special or not self.is_control(id)
-            if characters.issuperset(token := self.spellings[id]) and token in text
-        }
+        characters = {each for part in slices(text) for each in set(part)}
+        found = {}
+        for id in self.special_ids:
+            if parse_special or not self.is_control(id):
+                if characters.issuperset(token := self.spellings[id]):
+                    check_cancelled()
+                    if token in text:
+                        found[token] = id
+        return found
 
     def _split(self, parts: Parts, special: Mapping[str, int]) -> Parts:
         """From the left. Of several tokens that start at one place, the earlier in `special`."""
-        pattern = re.compile(f"({'|'.join(map(re.escape, special))})")
+        pattern = f"({'|'.join(map(re.escape, special))})"
         strips_before, strips_after = self._strips
         result: Parts = []
         for part in parts:
             if isinstance(part, int) or not special:
                 result.append(part)
                 continue
-            pieces = pattern.split(part)  # text, token, text, ..., text
+            pieces = list(split(pattern, part, len(special)))  # text, token, text, ..., text
             for i in range(1, len(pieces), 2):
                 if pieces[i] in strips_before:
                     pieces[i - 1] = pieces[i - 1].rstrip(self._white_space)

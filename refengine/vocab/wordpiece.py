@@ -5,13 +5,15 @@ own. A word is then spelt from the left, each time with the longest token that f
 that begins a word starts with U+2581, where BERT's own files mark the others with ##.
 """
 
-from functools import cache
+from collections.abc import Iterable
+from functools import lru_cache
 
 from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from refengine.weights.gguf_file import GgufFile
 
+from .long_texts import normalized, slices
 from .pre_tokenizers import SPACE
 
 
@@ -24,13 +26,19 @@ class WordPiece:
         self._longest_word = file.count("refengine.wordpiece.max_input_chars_per_word", 100)
 
     def encode(self, text: str) -> list[int]:
-        encode_word = cache(self._encode_word)
+        encode_word = lru_cache(1 << 16)(self._encode_word)
         return [id for word in self._words(text) for id in encode_word(word)]
 
-    def _words(self, text: str) -> list[str]:
+    def _words(self, text: str) -> Iterable[str]:
         normalizer = BertNormalizer(strip_accents=self._strips, lowercase=self._lowers)
-        words = BertPreTokenizer().pre_tokenize_str(normalizer.normalize_str(text))
-        return [word for word, _ in words]
+        begun = ""  # a word that may go on in the next slice, or enough of it to be too long
+        for part in slices(normalized(text, normalizer.normalize_str)):
+            words = [word for word, _ in BertPreTokenizer().pre_tokenize_str(begun + part)]
+            is_open = words and words[-1][-1] == part[-1]
+            begun = words.pop()[: self._longest_word + 1] if is_open else ""
+            yield from words
+        if begun:
+            yield begun
 
     def _encode_word(self, word: str) -> list[int]:
         """A word with any part that cannot be spelt is unknown as a whole."""

@@ -103,7 +103,7 @@ def _vocabulary(pre: str, texts: list[str]) -> dict[str, Any]:
 
 
 def _words(text: str, how: PreTokenizer) -> list[str]:
-    return how.words(text.replace(" ", SPACE) if how.escapes_spaces else text)
+    return list(how.words(text.replace(" ", SPACE) if how.escapes_spaces else text))
 
 
 def _spelt(word: str, how: PreTokenizer) -> str:

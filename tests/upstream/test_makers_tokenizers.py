@@ -110,7 +110,7 @@ def test_words_are_cut_as_by_the_patterns_that_convert(steps):
     for name in hf_tokenizer._PRE_TOKENIZERS[steps]:
         for text in texts():
             words = [word for word, _ in split.pre_tokenize_str(text)]
-            assert PRE_TOKENIZERS[name].words(text) == words, ascii(text)
+            assert list(PRE_TOKENIZERS[name].words(text)) == words, ascii(text)
 
 
 @pytest.mark.parametrize(

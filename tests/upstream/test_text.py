@@ -142,4 +142,4 @@ def test_the_models_own_patterns_cut_the_texts_as_upstream_does(source, family):
         words = [text]
         for pattern in patterns:
             words = [part for word in words for part in regex.split(f"({pattern})", word) if part]
-        assert words == PRE_TOKENIZERS[family].words(text)
+        assert words == list(PRE_TOKENIZERS[family].words(text))

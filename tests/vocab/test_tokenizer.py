@@ -33,7 +33,7 @@ def test_words_merge_and_digits_stay_apart(tokenizer):
 
 @pytest.mark.parametrize(("name", "character"), [("llama-bpe", " "), ("llama4", "A")])
 def test_one_enormous_word_is_cut(name, character):
-    assert len(PRE_TOKENIZERS[name].words(character * 2**24 + "!")) == 2
+    assert len(list(PRE_TOKENIZERS[name].words(character * 2**24 + "!"))) == 2
 
 
 @given(st.text())
@@ -98,7 +98,7 @@ def test_tokens_that_end_generation(tmp_path, case):
     ],
 )
 def test_where_words_are_cut(name, text, words):
-    assert PRE_TOKENIZERS[name].words(text) == words
+    assert list(PRE_TOKENIZERS[name].words(text)) == words
 
 
 @pytest.mark.parametrize("name", REAL)
