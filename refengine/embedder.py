@@ -1,7 +1,7 @@
 """Texts to vectors: tokenize, cut, run the model on several inputs at once, pool, normalize."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -11,6 +11,7 @@ from .context import Context
 from .errors import InvalidArgument, InvalidBatch
 from .kernels.api import kernel_set
 from .kernels.jit import Floats
+from .kernels.spec.kernel_set import Kernels
 from .memory.batch import Batch, token_ids
 from .memory.settings import MAX_CELLS
 from .models.embedding_input import Input, InputFormat
@@ -21,10 +22,14 @@ from .models.ops import EncoderOps, Ops
 from .models.ops.activation import numbers_of
 from .models.pooling import POOLING_TYPES, Pooling
 from .options import whole
+from .system.cancellation import check_cancelled
 
 _USUAL_DECODER_CTX = 8192
 # Short inputs run together, up to these sizes. Larger groups would not stay in the CPU's caches.
 _GROUP_TOKENS, _GROUP_INPUTS = 512, 32
+# Beside other work, a decoder's step costs as much as this many tokens at the start of a text.
+_STEP_TOKENS = 128
+_LEAST_STEP_TOKENS = 32  # with fewer, reading the weights would take most of the time
 
 
 class Embedder:
@@ -34,6 +39,8 @@ class Embedder:
         is "rank" for a classifier, "mean" for another encoder and "last" for another decoder.
     n_ctx: the most tokens in one input; 0 for the trained length, up to 8192 for a decoder. It is
         lowered to the number of positions that the model has embeddings for.
+    kernels: "fast", "spec", or the `kernels` of a context or another embedder. The two then share
+        their threads, and must take turns.
     """
 
     def __init__(
@@ -42,7 +49,7 @@ class Embedder:
         pooling: str | None = None,
         n_ctx: int = 0,
         n_threads: int | None = None,
-        kernels: str = "fast",
+        kernels: str | Kernels = "fast",
     ) -> None:
         if not isinstance(model, Model):
             raise InvalidArgument(f"an embedder needs a Model, from Model.load, not {model!r}")
@@ -51,7 +58,8 @@ class Embedder:
             raise InvalidArgument(f"pooling must be one of {names}, not {pooling!r}")
         file = model.file
         with file.blamed():
-            self._pool = Pooling(Hyperparameters(file), pooling, model.is_encoder)
+            self._hp = Hyperparameters(file)
+            self._pool = Pooling(self._hp, pooling, model.is_encoder)
             self._format = InputFormat(model, ranks=self._pool.name == "rank")
             self._normalizes = file.get("refengine.embedding.normalize", bool, True)
             truncate_dim = file.count("refengine.embedding.truncate_dim", self._pool.n_embd)
@@ -68,7 +76,7 @@ class Embedder:
         self.n_ctx: int = min(whole("n_ctx", n_ctx, 0, MAX_CELLS) or usual, network.n_positions)
         self._runner: Encoder | Context
         if isinstance(network, Encoder):
-            self._runner, self._kernels = network, kernel_set(kernels, n_threads)
+            self._runner, self.kernels = network, kernel_set(kernels, n_threads)
         else:
             # Only cells that are used take memory.
             self._runner = Context(
@@ -78,9 +86,9 @@ class Embedder:
                 n_seq_max=_GROUP_INPUTS,
                 kv_unified=True,
                 n_threads=n_threads,
-                kernels=kernels,
+                kernels=kernels,  # type: ignore[arg-type, unused-ignore]
             )
-            self._kernels = self._runner.kernels
+            self.kernels = self._runner.kernels
 
     def tokenize(
         self, text: str, document: str | None = None, prompt_name: str | None = None
@@ -101,6 +109,7 @@ class Embedder:
         inputs: str | Iterable[str | Iterable[int]],
         normalize: bool | None = None,
         prompt_name: str | None = None,
+        on_progress: Callable[[int, int], None] | None = None,
     ) -> Any:
         """Texts or lists of token ids -> float32 [n_inputs, n_embd]. A single str gives [n_embd].
 
@@ -110,9 +119,17 @@ class Embedder:
         normalize: scale each vector to a length of 1. None does so unless the checkpoint lists
             its modules and Normalize is not among them. It does not apply to the scores of "rank".
         prompt_name: as for `tokenize`.
+        on_progress: called with the tokens done and the total, after each pass through the model.
         """
-        steps = self.in_steps(self.checked(inputs, prompt_name), normalize)
-        results = [vector for done in steps for vector in done]
+        if on_progress is not None and not callable(on_progress):
+            raise InvalidArgument(f"on_progress must be a function, not {on_progress!r}")
+        checked, results = self.checked(inputs, prompt_name), []
+        n_done, total = 0, sum(map(len, checked))
+        for n_tokens, finished in self._steps(checked, normalize, are_short=False):
+            results += finished
+            n_done += n_tokens
+            if on_progress and n_tokens:
+                on_progress(n_done, total)
         if isinstance(inputs, str):
             return results[0]
         if self.pooling == "none":
@@ -122,14 +139,19 @@ class Embedder:
     def checked(
         self, inputs: str | Iterable[str | Iterable[int]], prompt_name: str | None = None
     ) -> list[Input]:
-        """What the model reads of each input."""
+        """What the model reads of each input. Do not change a result: it is not checked again."""
         if not isinstance(inputs, Iterable):
             raise InvalidArgument(f"inputs must be a str or a list, not {type(inputs).__name__}")
         checked, cuts = [], []
         for i, each in enumerate([inputs] if isinstance(inputs, str) else inputs):
+            if isinstance(each, Input) and each.checked_by is self and not prompt_name:
+                checked.append(each)
+                continue
+            check_cancelled()
             given = self._input_of(each, f"input {i}", prompt_name)
             checked.append(kept := self._format.cut(given))
             self._check(kept, f"input {i}")
+            kept.checked_by = self
             if len(kept) < len(given):
                 cuts.append(f"input {i} has {len(given)} tokens")
         if cuts:
@@ -139,17 +161,25 @@ class Embedder:
         return checked
 
     def in_steps(self, inputs: list[Input], normalize: bool | None) -> Iterator[list[Floats]]:
-        """After each pass through the model, the results of the inputs that it finished."""
-        ops = Ops(self._kernels)
-        for group in _groups(inputs, min(_GROUP_TOKENS, self.n_ctx)):
-            states: list[Floats] = []
-            for hidden in self._passes(group):
-                states.append(hidden)
-                if sum(map(len, states)) < sum(map(len, group)):
-                    yield []
+        """After each short step, the results of the inputs that it finished."""
+        return (finished for _, finished in self._steps(inputs, normalize, are_short=True))
+
+    def _steps(
+        self, inputs: list[Input], normalize: bool | None, are_short: bool
+    ) -> Iterator[tuple[int, list[Floats]]]:
+        """How many tokens each step took through the last layer, and the results that it gave."""
+        ops = Ops(self.kernels)
+        most = _STEP_TOKENS if are_short and not self.model.is_encoder else _GROUP_TOKENS
+        for group in _groups(inputs, min(most, self.n_ctx)):
             ends = np.cumsum([len(ids) for ids in group])
+            states: list[Floats] = []
+            for hidden in self._passes(group, are_short):
+                states.append(hidden)
+                if sum(map(len, states)) < ends[-1]:
+                    yield len(hidden), []
             parts = zip(group, np.split(np.concatenate(states), ends[:-1]), strict=True)
-            yield [self._finished(self._pool(ops, x, ids.n_prompt), normalize) for ids, x in parts]
+            pooled = (self._pool(ops, x, ids.n_prompt) for ids, x in parts)
+            yield len(states[-1]), [self._finished(x, normalize) for x in pooled]
 
     def _input_of(self, input: str | Iterable[int], name: str, prompt_name: str | None) -> Input:
         if isinstance(input, bytes | bytearray) or not isinstance(input, Iterable):
@@ -183,19 +213,29 @@ class Embedder:
             return normalized(x, 2 if self._normalizes else -1)[..., : self.n_embd]
         return normalized(x[..., : self.n_embd], 2 if normalize else -1)
 
-    def _passes(self, group: list[Input]) -> Iterator[Floats]:
-        """The last layer's vectors [T, E] for these inputs. A decoder cuts a long one in parts."""
+    def _passes(self, group: list[Input], are_short: bool) -> Iterator[Floats]:
+        """The last layer's vectors [T, E] for these inputs, as many as each step gives.
+
+        An encoder goes a layer at a time, and a decoder takes a long input in parts.
+        """
+        hp = self._hp
         if isinstance(self._runner, Encoder):
             types = [self._format.token_types(ids) for ids in group]
-            yield numbers_of(self._runner.forward(EncoderOps(self._kernels, group, types)))
+            layers = self._runner.forward(EncoderOps(self.kernels, group, types))
+            for n_done, x in enumerate(layers, 1):
+                yield numbers_of(x) if n_done == hp.n_layer else np.empty((0, hp.n_embd), "f4")
             return
         self._runner.memory.clear()
-        for start in range(0, len(group[0]), _GROUP_TOKENS):  # several inputs fit in one pass
-            batch = Batch()
+        start = 0
+        while start < len(group[0]):  # several inputs fit in one pass
+            # Attending to 1.5 * n_embd tokens costs about as much as the matrices do.
+            n_short = max(int(_STEP_TOKENS / (1 + start / (1.5 * hp.n_embd))), _LEAST_STEP_TOKENS)
+            batch, stop = Batch(), start + (n_short if are_short else _GROUP_TOKENS)
             for seq, ids in enumerate(group):
                 self._runner.text_lengths[seq] = len(ids)
-                batch.add(ids[start : start + _GROUP_TOKENS], seq=seq, logits="all")
+                batch.add(ids[start:stop], seq=seq, logits="all")
             yield self._runner.evaluate(batch, embeddings=True)[0]
+            start = stop
 
 
 def _groups(inputs: list[Input], most_tokens: int) -> Iterator[list[Input]]:

@@ -1,6 +1,7 @@
 """Embeddings of tiny models. tests/upstream/test_embeddings.py compares them with upstream's."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from support.encoders import (
     write_bert_folder,
 )
 from support.models import rewritten
+from tqdm import tqdm
 
 from refengine import Context, Embedder, InvalidArgument, Model, ModelError
 from refengine.oracle.compare.verdicts import nmse
@@ -242,3 +244,63 @@ def test_the_command_takes_adapters_and_overrides(cli, bert, tmp_path):
     )
     assert code == 0 and np.array_equal(np.float32(out.split()), adapted)
     assert not np.array_equal(adapted, plain)
+
+
+def test_an_encoder_pauses_after_each_layer_and_others_can_use_it_meanwhile(bert):
+    embedder, inputs = Embedder(bert), inputs_of(30, 7)
+    steps = embedder.in_steps(embedder.checked(inputs), None)
+    assert next(steps) == []
+    expected = embedder.embed(inputs[::-1])[::-1]
+    (vectors,) = steps
+    assert np.array_equal(vectors, expected)
+
+
+def test_a_decoders_steps_shrink_with_depth_and_change_no_bit(model, monkeypatch):
+    embedder, inputs = Embedder(model, "none", n_ctx=2048), inputs_of(1500, 100, 100)
+    sizes, evaluate = [], Context.evaluate
+
+    def counting(ctx, batch, **how):
+        sizes.append(len(batch))
+        return evaluate(ctx, batch, **how)
+
+    monkeypatch.setattr(Context, "evaluate", counting)
+    expected = embedder.embed(inputs)
+    assert sizes == [512, 512, 476, 200]
+    sizes.clear()
+    found = [x for done in embedder.in_steps(embedder.checked(inputs), None) for x in done]
+    assert [x.tobytes() for x in found] == [x.tobytes() for x in expected]
+    assert sizes[0] == 128 > sizes[1] and sizes[-4] == 32 and sizes[-2:] == [100, 100]
+
+
+def test_an_embedder_checks_an_input_once(model):
+    long, short = Embedder(model, n_ctx=512), Embedder(model, n_ctx=8)
+    (checked,) = long.checked(inputs_of(20))
+    assert long.checked([checked])[0] is checked
+    with pytest.raises(InvalidArgument, match="20 tokens, and n_ctx is 8"):
+        short.checked([checked])
+
+
+def test_embedders_and_contexts_can_share_threads(bert, model):
+    ctx, inputs = Context(model, n_threads=2), inputs_of(20)
+    for each in bert, model:
+        sharing = Embedder(each, kernels=Embedder(bert, kernels=ctx.kernels).kernels)
+        assert sharing.kernels.pool is ctx.kernels.pool
+        assert np.array_equal(sharing.embed(inputs), Embedder(each).embed(inputs))
+
+
+def test_progress_is_counted_in_tokens(bert, model):
+    for embedder, lengths, expected in [
+        (Embedder(model, n_ctx=1024), (600, 5), [512, 600, 605]),
+        (Embedder(bert), [40] * 3, [80, 120]),
+    ]:
+        calls = []
+        embedder.embed(inputs_of(*lengths), on_progress=lambda *n, to=calls: to.append(n))
+        assert calls == [(done, sum(lengths)) for done in expected]
+
+
+def test_the_command_shows_progress_only_on_a_terminal(cli, encoder, monkeypatch):
+    code, out, err = cli("embed", encoder, "-p", "a\na a")
+    assert (code, err) == (0, "")
+    monkeypatch.setattr("refengine.cli.embed.progress", partial(tqdm, mininterval=0))
+    _, same, err = cli("embed", encoder, "-p", "a\na a")
+    assert same == out and "7/7" in err

@@ -13,7 +13,7 @@ from refengine.models.model import Model
 from refengine.models.pooling import POOLING_TYPES
 
 from . import options
-from .terminal import show
+from .terminal import progress, show
 
 
 @click.command()
@@ -66,10 +66,15 @@ def embed(
             inputs.append(embedder.tokenize(query, document, flags["prompt_name"]))
         else:
             inputs.append(embedder.tokenize(line, prompt_name=flags["prompt_name"]))
-    if ranks or embd_normalize is None:
-        rows = np.vstack(embedder.embed(inputs))  # a token's, with "none"
-    else:
-        rows = normalized(np.vstack(embedder.embed(inputs, normalize=False)), embd_normalize)
+    norm = None if ranks else embd_normalize  # None leaves it to the model
+    with progress(total=sum(len(embedder.cut(ids)) for ids in inputs), unit="token") as bar:
+        results = embedder.embed(
+            inputs,
+            normalize=None if norm is None else False,
+            on_progress=lambda done, _: bar.update(done - bar.n),
+        )
+    rows = np.vstack(results)  # a token's, with "none"
+    rows = rows if norm is None else normalized(rows, norm)
     if not np.isfinite(rows).all():
         raise ModelError("the embeddings are not finite: the model's weights may be damaged")
 

@@ -21,6 +21,8 @@ class Input(list[int]):
     n_prompt: how many tokens at the start are left out of the pooling.
     """
 
+    checked_by: object = None  # the embedder whose `checked` returned it
+
     def __init__(self, ids: Iterable[int], texts: Iterable[range] = (), n_prompt: int = 0) -> None:
         super().__init__(ids)
         self.texts, self.n_prompt = tuple(texts), n_prompt

@@ -1,5 +1,7 @@
 """What an encoder has. It turns each token of a text into a vector, and predicts no next token."""
 
+from collections.abc import Iterator
+
 from refengine.memory.protocol import Layout
 
 from .decoder import Architecture
@@ -20,5 +22,6 @@ class Encoder(Architecture):
         """None: a new token would change the keys of those before it, so none can be kept."""
         return {}
 
-    def forward(self, ops: EncoderOps) -> Activation:  # [T, E]
+    def forward(self, ops: EncoderOps) -> Iterator[Activation]:
+        """The vectors [T, E] after each layer, so that whoever runs it can pause there."""
         raise NotImplementedError

@@ -50,7 +50,7 @@ def test_generating_scoring_and_embedding_go_on_together(model):
 def test_a_long_input_takes_several_steps_and_has_the_bits_of_one_pass(model):
     embedder, scheduler = Embedder(model, "none", n_ctx=2048), Scheduler()
     jobs = [scheduler.submit(EmbeddingRequest(embedder, [ids], False)) for ids in (LONG, LONG[5:])]
-    assert steps_until_idle(scheduler) == 6
+    assert steps_until_idle(scheduler) > 2 * len(LONG) / 128
     batch = Batch().add(LONG, logits="all")
     assert np.array_equal(jobs[0].vectors[0], Context(model).evaluate(batch, embeddings=True)[0])
 
@@ -58,7 +58,8 @@ def test_a_long_input_takes_several_steps_and_has_the_bits_of_one_pass(model):
 def test_a_short_request_for_embeddings_does_not_wait_for_a_long_one(encoder):
     embedder, scheduler = Embedder(Model.load(encoder)), Scheduler()
     many, one = (scheduler.submit(EmbeddingRequest(embedder, ["a"] * n)) for n in (500, 1))
-    scheduler.step(), scheduler.step()
+    for _ in range(4):  # two layers for each
+        scheduler.step()
     assert one.finish_reason and not many.finish_reason
 
 
@@ -77,7 +78,7 @@ def test_any_job_can_be_cancelled(model):
 
 def test_embeddings_that_fail_take_no_other_job_with_them(model, monkeypatch):
     embedder, scheduler = Embedder(model), Generator(Context(model)).scheduler
-    monkeypatch.setattr(embedder, "_passes", lambda _: 1 / 0)
+    monkeypatch.setattr(embedder, "_passes", lambda *_: 1 / 0)
     failing, other = map(scheduler.submit, (EmbeddingRequest(embedder, [[1]]), Request([1], 3)))
     steps_until_idle(scheduler)
     assert isinstance(failing.error, ZeroDivisionError) and len(other.output) == 3

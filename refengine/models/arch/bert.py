@@ -5,6 +5,7 @@ before it. And each norm comes after a result is added to x, as in the original 
 """
 
 import math
+from collections.abc import Iterator
 
 from refengine.errors import ModelError
 
@@ -72,7 +73,7 @@ class Bert(Encoder):
         self.blocks = [Block(hp, layer) for layer in hp.layers]
         hp.file.ignore("cls.")  # a classifier's head, which pooling.py loads
 
-    def forward(self, ops: EncoderOps) -> Activation:
+    def forward(self, ops: EncoderOps) -> Iterator[Activation]:
         x = self.embedding(ops, ops.token_ids)  # [T, E]
         if self.types is not None:
             ops.add_rows(x, self.types, ops.token_types)
@@ -80,4 +81,4 @@ class Bert(Encoder):
         x = self.embedding_norm(ops, x)
         for block in self.blocks:
             x = block(ops, x)
-        return x
+            yield x
