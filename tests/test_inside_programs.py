@@ -81,7 +81,7 @@ def test_a_read_only_home(no_home, hf_folder):
     quickly = os.environ | {"NUMBA_OPT": "0"}
     done = subprocess.run([*command, "--kernels", "spec"], capture_output=True, env=quickly)
     assert done.returncode == 0, done.stderr
-    assert sorted(path.name for path in no_home.iterdir()) == ["kernels", "models"]
+    assert sorted(path.name for path in no_home.iterdir()) == ["kernels", "models", "sources"]
 
 
 def test_a_spare_folder_that_others_can_write_to_is_not_used(no_home):

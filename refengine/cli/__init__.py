@@ -30,6 +30,7 @@ _MODULES = {
     "serve": "serve",
     "embed": "embed",
     "convert": "convert",
+    "models": "models",
     "info": "info",
     "perplexity": "perplexity",
     "bench": "bench",

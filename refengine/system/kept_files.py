@@ -1,14 +1,15 @@
 """Keeping results in the cache folder, and doing without it when it cannot be written."""
 
 import atexit
+import os
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
 from .files import cache_folder
-from .partial_files import clear_abandoned, temporary_folder
+from .partial_files import atomic_write, clear_abandoned, temporary_folder
 
 _reported: set[Path] = set()
 
@@ -26,6 +27,18 @@ def kept_file(name: str, write: Callable[[Path], None]) -> Path:
         spare = _made(folder_of_this_run() / name, write)
         warn_not_kept(error)  # only now is it known that the cache folder was at fault
         return spare
+
+
+def note_use(name: str, source: str) -> None:
+    """For `refengine models`: what a kept model came from and, as the note's time, its last use.
+
+    Touching the model itself would make it look changed, and its digest would be taken again.
+    """
+    with suppress(OSError):
+        note = cache_folder() / "sources" / name
+        note.parent.mkdir(exist_ok=True)
+        with atomic_write(note) as partial:
+            partial.write_bytes(os.fsencode(source))
 
 
 def warn_not_kept(error: OSError) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial", re.DOTALL)
+PARTIAL_NAME = re.compile(r"\..+\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def temporary_folder() -> Iterator[Path]:
 def clear_abandoned(folder: Path) -> None:
     """Remove what killed processes left half written in this folder."""
     with suppress(OSError):
-        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):  # noqa: PTH208 - it is quicker
+        for name in filter(PARTIAL_NAME.fullmatch, os.listdir(folder)):  # noqa: PTH208 - quicker
             with suppress(OSError):  # it is in use, or gone, or another user's
                 descriptor = os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
                 try:
@@ -82,6 +82,18 @@ def clear_abandoned(folder: Path) -> None:
                         _remove(folder / name)
                 finally:
                     os.close(descriptor)
+
+
+def is_locked(path: Path) -> bool:
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(descriptor)
+    return False
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from pathlib import Path
 from refengine import kernels
 from refengine.errors import ModelError
 from refengine.kernels.formats import format_named
-from refengine.system.kept_files import kept_file
+from refengine.system.kept_files import kept_file, note_use
 from refengine.system.versions import version_of
 
 from .hf_files import DESCRIPTIONS, has_weights, weight_names
@@ -56,9 +56,11 @@ def find_gguf(source: Source, quantize: str | None = None) -> Path:
             outdated.unlink(missing_ok=True)  # a process that has it mapped goes on unharmed
 
     try:
-        return kept_file(f"models/{name}-{_fingerprint(found)}.gguf", convert)
+        path = kept_file(f"models/{name}-{_fingerprint(found)}.gguf", convert)
     except OSError as error:
         raise ModelError(f"cannot convert {source}: {error}") from None
+    note_use(name, whence)
+    return path
 
 
 def find_folder(source: Source) -> Path:
