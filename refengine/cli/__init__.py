@@ -31,6 +31,7 @@ _MODULES = {
     "verify": "verify",
     "embed": "embed",
     "convert": "convert",
+    "models": "models",
     "info": "info",
     "perplexity": "perplexity",
     "bench": "bench",
