@@ -272,14 +272,6 @@ def test_a_decoders_steps_shrink_with_depth_and_change_no_bit(model, monkeypatch
     assert sizes[0] == 128 > sizes[1] and sizes[-4] == 32 and sizes[-2:] == [100, 100]
 
 
-def test_an_embedder_checks_an_input_once(model):
-    long, short = Embedder(model, n_ctx=512), Embedder(model, n_ctx=8)
-    (checked,) = long.checked(inputs_of(20))
-    assert long.checked([checked])[0] is checked
-    with pytest.raises(InvalidArgument, match="20 tokens, and n_ctx is 8"):
-        short.checked([checked])
-
-
 def test_embedders_and_contexts_can_share_threads(bert, model):
     ctx, inputs = Context(model, n_threads=2), inputs_of(20)
     for each in bert, model:

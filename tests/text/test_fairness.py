@@ -95,8 +95,11 @@ def test_others_go_on_while_one_samples(model):
 FORGETFUL = (
     "{% set last = namespace(at=0) %}{% for m in messages %}{% if m.role == 'user' %}"
     "{% set last.at = loop.index %}{% endif %}{% endfor %}"
+    "{% for tool in tools %}{{ tool | tojson }}{% endfor %}"
     "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' and loop.index > last.at %}"
-    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}{% endfor %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    "{% endfor %}"
     "{% if add_generation_prompt %}<assistant><think>{% endif %}"
 )
 READ = {"name": "read", "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}}}
