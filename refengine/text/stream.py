@@ -23,15 +23,17 @@ class TextStream:
 
     def add(self, data: bytes, is_last: bool = False) -> str:
         """Return the text that is now certain."""
-        return self._add(self._decoder.decode(data, is_last), True, is_last)
+        text = self._decoder.decode(data, is_last)
+        return self.add_text(text, [True] * len(text), is_last)
 
     def add_control(self, spelling: bytes) -> str:
         """A control token, such as <|im_start|>, is not shown. But a stop string may spell it."""
         text = spelling.decode(errors="replace")
-        return self._add(text, False) if any(text in stop for stop in self.stops) else ""
+        is_in_a_stop = any(text in stop for stop in self.stops)
+        return self.add_text(text, [False] * len(text), is_last=False) if is_in_a_stop else ""
 
-    def _add(self, new: str, is_shown: bool, is_last: bool = False) -> str:
-        text, shown = self._held + new, self._is_shown + [is_shown] * len(new)
+    def add_text(self, new: str, is_shown: list[bool], is_last: bool) -> str:
+        text, shown = self._held + new, self._is_shown + is_shown
         if found := [(at, stop) for stop in self.stops if (at := text.find(stop)) >= 0]:
             end, self.stopped = min(found)
         else:

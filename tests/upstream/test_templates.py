@@ -4,15 +4,16 @@ import json
 import os
 import re
 import warnings
+from itertools import permutations
 from pathlib import Path
 
 import httpx2 as httpx
 import pytest
-from support.scripted import with_special_tokens, writing
+from support.scripted import dictated, with_special_tokens, writing
 from support.servers import llama_server
 
 from refengine import Chat, Context, Generator, Model
-from refengine.text.chat.reply_format import GENERIC
+from refengine.text.chat.call_formats import GENERIC
 
 pytestmark = pytest.mark.witness
 
@@ -78,8 +79,10 @@ def test_it_renders_as_in_upstreams_server(path, talking_model):
         cases = [(CONVERSATION[1:2], None)]
         if not any(word in path.stem for word in NOT_CHAT):
             cases += [(CONVERSATION[:2], None), (CONVERSATION, None)]
-        if Chat(generator, template=source)._format.can.call_format is not GENERIC:
-            cases += [(CONVERSATION[:2], TOOLS), ([*CONVERSATION[:2], *CALLED], TOOLS)]
+        can = Chat(generator, template=source)._format.can
+        if not can.example_call:  # or we describe the tools, and upstream does not
+            cases += [(CONVERSATION[:2], TOOLS)]
+            cases += [([*CONVERSATION[:2], *CALLED], TOOLS)] * can.tool_calls
         for messages, tools in cases:
             body = {"messages": messages, "tools": tools or []}
             theirs = httpx.post(f"{url}/apply-template", json=body, trust_env=False)
@@ -109,16 +112,98 @@ def test_the_system_prompt_and_the_cache_outlast_a_full_context(source, model):
 def test_tools_go_there_and_back(source, model):
     generator = Generator(Context(model, 16384))
     chat = Chat(generator, "SYSTEM", template=source, tools=TOOLS, reasoning=False)
-    # The model writes the call just as the template would have.
-    history = Chat(generator, None, [CONVERSATION[1], *CALLED], source, tools=TOOLS)
-    text, format = history.prompt_text(), history._format.can.call_format
-    if format is GENERIC:
-        written = json.dumps({"tool_calls": [CALL | {"arguments": {"city": "Paris"}}]})
-    else:
-        written = re.findall(f"(?s)(?=({format.trigger}{format.before_name}weather.*))", text)[-1]
-        written = written if isinstance(written, str) else written[0]
+    can, call = chat._format.can, CALL | {"arguments": {"city": "Paris"}}
+    written = can.write_calls([call])
+    if can.tool_calls:
+        written = as_written(chat, calls=[call])
+        written = written[re.search(can.call_format.opening, written).start() :]
     (reply := chat.say("One", 200, parallel_tool_calls=False, **writing(model, written))).read()
     ((id, name, arguments),) = (vars(each).values() for each in reply.tool_calls)
     assert (name, json.loads(arguments), reply.content) == ("weather", {"city": "Paris"}, "")
     chat.add(CALLED[1] | {"tool_call_id": id})
     assert all(word in chat.prompt_text() for word in ("SYSTEM", "Look.", "Paris", "SUNNY"))
+
+
+# --- Each family's own format, with the text that its template writes as what the model writes
+
+NOT_READ = {
+    "MiniMax-M3": "a value's lists and objects are nested tags, a notation of its own",
+    "meetkai-functionary-medium-v3.2": "no markup opens a call: the prompt ends where a name goes",
+}
+# These fail on any call, here as in transformers' sandbox, or they do not list tools.
+UNWRITTEN = "Kimi-K2-Instruct", "Kimi-K2-Thinking", "llama-cpp-deepseek-r1", "Distill-Llama-8B"
+ONE_CALL = "meta-llama", "gpt-oss", "GigaChat"
+ENDS_AFTER_CALLS = "<|call|>", "<|calls|>", "<|eom_id|>", "<|tool_response>"
+PLAN = {
+    "type": "object",
+    "properties": {
+        "offset": {"type": "integer", "description": "Any."},
+        "stops": {"type": "array", "items": {"type": "object"}, "description": "Any."},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}], "description": "Any."},
+        "path": {"type": "string", "description": "Any."},
+    },
+    "required": ["path", "offset"],
+}
+PLANS = [
+    {"type": "function", "function": {"name": name, "description": "Plan.", "parameters": schema}}
+    for name, schema in [("plan", PLAN), ("plan_all", {"type": "object", "properties": {}})]
+]
+ARGUMENTS = {"path": "1 <é>\n {b},", "stops": [{"at": "x", "on": True}], "note": None, "offset": -3}
+
+
+def as_written(chat, content="", reasoning="", calls=()):
+    """What the template has after the prompt, for an assistant's message with these parts."""
+    format, asked = chat._format, CONVERSATION[1:2]
+    message = {"role": "assistant", "content": content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        each = {"type": "function", "id": "a" * 9}
+        message["tool_calls"] = [each | {"function": call} for call in calls]
+    texts = format.text(asked), format._render([*asked, message], format.tools, False)
+    prompt, whole = (re.findall(r"(?s)<[^<>]*>|.", text.rpartition("One")[2]) for text in texts)
+    return "".join(whole[len(os.path.commonprefix([prompt, whole])) :])
+
+
+@pytest.fixture
+def chat(source, talking_model, tmp_path):
+    """Its model has a control token for each tag that the template writes in a reply."""
+
+    def chat_of(path):
+        generator = Generator(Context(Model.load(path), 16384))
+        return Chat(generator, None, CONVERSATION[1:2], source, tools=PLANS)
+
+    plain = chat_of(talking_model)
+    text = as_written(plain, "Two", "Hm.") + "<|return|><|call|>"
+    if plain._format.can.tool_calls:
+        text += as_written(plain, calls=[{"name": "plan", "arguments": {"path": ""}}])
+    tags = set(re.findall(r'<\|"\|>|<[^<>\s"=]+>|\[[A-Z_]+\]', text)) - {"<|im_end|>"}
+    return chat_of(with_special_tokens(talking_model, tmp_path / "m.gguf", sorted(tags), []))
+
+
+def test_a_call_in_the_templates_own_format_comes_back_whole(chat, path):
+    if path.stem in NOT_READ:
+        assert chat._format.can.call_format is GENERIC
+        pytest.skip(NOT_READ[path.stem])
+    if not chat._format.can.tool_calls:
+        assert "tool_calls" not in path.read_text() or path.stem.endswith(UNWRITTEN)
+        pytest.skip("this template writes no calls")
+    for order in list(permutations(ARGUMENTS))[::7]:
+        calls = [{"name": "plan", "arguments": {key: ARGUMENTS[key] for key in order}}]
+        if not any(word in path.stem for word in ONE_CALL):
+            calls.append({"name": "plan_all", "arguments": {}})
+        text = as_written(chat, calls=calls)
+        choice = "required" if order[0] == "path" else "auto"
+        reasoning, content, found, barred = dictated(chat, text, tool_choice=choice)
+        assert (reasoning, content, found) == ("", "", [tuple(each.values()) for each in calls])
+        # Only what ends a turn is left unwritten.
+        assert as_written(chat, "Two").endswith(barred) or barred in ENDS_AFTER_CALLS
+
+
+def test_reasoning_and_content_are_parted_as_the_template_writes_them(chat, path):
+    text = as_written(chat, "Two", "Hm.")
+    if "Hm." not in text:
+        pytest.skip("this template writes no reasoning")
+    # The text stops at the last tag, which ends the turn.
+    reasoning, content, _, _ = dictated(chat, re.sub(r"(<[^<>]*>|\[e~\[)\s*$", "", text))
+    assert (reasoning, content.rstrip()) == ("Hm.", "Two")

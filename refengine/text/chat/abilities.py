@@ -8,23 +8,29 @@ from typing import Any
 
 from refengine.errors import Error
 
+from .call_formats import (
+    GENERIC,
+    ID,
+    NAME,
+    PARAMETERS,
+    Calls,
+    Writer,
+    as_generic,
+    as_json,
+    call_format,
+    calls_alone,
+    writer_for,
+)
 from .messages import Message
-from .reply_format import GENERIC, call_format, reasoning_tags
+from .tags import tags_in
 from .template import Runaway, Template
 
 # Words that no template has of its own.
 _SYSTEM, _LATER, _ASKED, _AGAIN, _ANSWER, _THOUGHT, _VALUE, _RESULT, _ABOUT = (
     f"zq{n}zq" for n in range(9)
 )
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "Any."}},
-    "required": ["key"],
-}
-_TOOL = {
-    "type": "function",
-    "function": {"name": "look_up", "description": _ABOUT, "parameters": _PARAMETERS},
-}
+_FUNCTION = {"name": NAME, "description": _ABOUT, "parameters": PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
 class Abilities:
@@ -51,23 +57,35 @@ class Abilities:
         self.two_systems = self._shows([system, later, asked], _SYSTEM, _LATER)
         self.late_system = self._shows([system, asked, answer, later, again], _SYSTEM, _LATER)
 
-        self.reasoning_tags = reasoning_tags(source + self._text([asked]))
+        self.tags = tags_in(source + self._text([asked]))
 
         # Tools
-        self.tools = self._shows([asked], _ABOUT, tools=[_TOOL])
-        as_dict = self._text([asked, *_call({"key": _VALUE})], [_TOOL])
-        as_json = self._text([asked, *_call(f'{{"key": "{_VALUE}"}}')], [_TOOL])
+        self.tools = self._shows([asked], _ABOUT, tools=_TOOLS)
+        as_dict = self._text([asked, *_call({"key": _VALUE})], _TOOLS)
+        as_text = self._text([asked, *_call(as_json({"key": _VALUE}))], _TOOLS)
         is_pythons = f"{{'key': '{_VALUE}'}}" in as_dict  # it printed what it took for a text
-        self.dict_arguments = _VALUE in as_dict and not (is_pythons and _VALUE in as_json)
-        self.tool_calls = _VALUE in as_dict + as_json
-        arguments = {"key": _VALUE} if self.dict_arguments else f'{{"key": "{_VALUE}"}}'
-        self.tool_results = _RESULT in as_dict + as_json
-        example = (as_dict if self.dict_arguments else as_json).partition(_ASKED)[2]
-        self.call_format = call_format(example, "look_up") if self.tools else GENERIC
-        self.any_id = self._shows([asked, *_call(arguments, "call_0")], _ASKED, tools=[_TOOL])
+        self.dict_arguments = _VALUE in as_dict and not (is_pythons and _VALUE in as_text)
+        self.tool_calls = _VALUE in as_dict + as_text
+        arguments = {"key": _VALUE} if self.dict_arguments else as_json({"key": _VALUE})
+        self.tool_results = _RESULT in as_dict + as_text
+        self.any_id = self._shows([asked, *_call(arguments, "call_0")], _ASKED, tools=_TOOLS)
         self.system_after_results = self._shows(
-            [system, asked, *_call(arguments)], _SYSTEM, tools=[_TOOL]
+            [system, asked, *_call(arguments)], _SYSTEM, tools=_TOOLS
         )
+
+        # The format of calls, and how to write them where the template does not
+        write = self._written if self.tool_calls else writer_for(source)
+        plain = self._last(answer) if self.tool_calls else ""
+        found = write and call_format(write, plain, self.tags, source)
+        self.call_format = found or GENERIC
+        self.write_calls: Writer = write if write and found else as_generic
+        self.example_call = ""  # for a system prompt, if the template does not describe tools
+        if not (found and self.tools):
+            example = self.write_calls([{"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}])
+            if found:
+                end_of_turn = plain.partition(_ANSWER)[2] or _ANSWER
+                example = calls_alone(example, plain, self.tags).partition(end_of_turn)[0]
+            self.example_call = example
 
     def in_its_form(self, message: Message) -> Message:
         if self.needs_parts and isinstance(message["content"], str):
@@ -76,9 +94,18 @@ class Abilities:
             message = {"reasoning_content": ""} | message
         return message
 
-    def _text(self, messages: list[Message], tools: Any = None) -> str:
+    def _written(self, calls: Calls) -> str:
+        if not self.dict_arguments:
+            calls = [each | {"arguments": as_json(each["arguments"])} for each in calls]
+        return self._last(_calling(calls, ID))
+
+    def _last(self, message: Message) -> str:
+        text = self._text([_from("user", _ASKED), message], _TOOLS, opens_answer=False)
+        return text.rpartition(_ASKED)[2]
+
+    def _text(self, messages: list[Message], tools: Any = None, opens_answer: bool = True) -> str:
         try:
-            return self._template.render([self.in_its_form(each) for each in messages], tools)
+            return self._template.render(list(map(self.in_its_form, messages)), tools, opens_answer)
         except Runaway:  # each further question would take as long
             raise
         except Error:
@@ -93,7 +120,11 @@ def _from(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
-def _call(arguments: Any, id: str = "abcdefghi") -> list[Message]:
-    call = {"type": "function", "function": {"name": "look_up", "arguments": arguments}, "id": id}
-    result = _from("tool", _RESULT) | {"name": "look_up", "tool_call_id": id}
-    return [_from("assistant", "") | {"tool_calls": [call]}, result]
+def _calling(calls: Calls, id: str) -> Message:
+    tool_calls = [{"type": "function", "function": each, "id": id} for each in calls]
+    return _from("assistant", "") | {"tool_calls": tool_calls}
+
+
+def _call(arguments: Any, id: str = ID) -> list[Message]:
+    result = _from("tool", _RESULT) | {"name": NAME, "tool_call_id": id}
+    return [_calling([{"name": NAME, "arguments": arguments}], id), result]

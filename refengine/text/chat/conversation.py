@@ -3,19 +3,25 @@
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from refengine.errors import InvalidArgument
+from refengine.options import whole
 from refengine.text.constraints.constraint import constraint_from
+from refengine.text.constraints.token_trie import trie_of
 from refengine.text.generator import Generator
 from refengine.text.request import Request
+from refengine.text.sampling import MOST
 
 from .escapes import MARK
 from .messages import Message, checked_messages, functions_to_choose
 from .prompt_format import PromptFormat
+from .reasoning_budget import ReasoningBudget
 from .reply import ParsedReply, Reply
 from .reply_constraint import constrained
 from .reply_format import ReplyFormat
+from .reply_stream import stream_for
 from .turns import Turn, Turns
 
 
@@ -68,8 +74,9 @@ class Chat:
         """Answer the messages as they stand. If the last is the assistant's, continue it.
 
         The options are `Generator.complete`'s, and these:
-        tool_choice: "auto", "none", "required", or one function in OpenAI's form.
+        tool_choice: "auto", "none", "required", or one function in OpenAI's form, to call once.
         parallel_tool_calls: whether a reply may have several calls.
+        reasoning_budget: the most tokens of reasoning. Then its end is forced. None is no limit.
         """
         return self._answer([], n_predict, options)
 
@@ -89,9 +96,8 @@ class Chat:
     def _prepared(
         self, messages: list[Message], n_predict: int, options: dict[str, Any]
     ) -> tuple[Turn, Request, ReplyFormat]:
-        functions, must_call = functions_to_choose(
-            self._format.tools, options.pop("tool_choice", None)
-        )
+        choice, budget = options.pop("tool_choice", None), options.pop("reasoning_budget", None)
+        functions, must_call = functions_to_choose(self._format.tools, choice)
         prompt_format = self._format if functions else self._format.without_tools()
         turn = Turns(self._generator, prompt_format).next(messages, self._turn)
 
@@ -99,19 +105,26 @@ class Chat:
         format = replace(
             format, functions=functions, strict=self._format.strict, must_call=must_call
         )
-        if not options.pop("parallel_tool_calls", True) and format.calls:
-            format = replace(format, calls=replace(format.calls, between=None))
+        is_parallel = options.pop("parallel_tool_calls", True) and not isinstance(choice, Mapping)
+        if format.calls and not is_parallel:
+            format = replace(format, calls=replace(format.calls, between=""))
         tokenizer = self._generator.ctx.model.tokenizer
         spelt = format.control_tokens(tokenizer)
         sources = {name: options.pop(name, None) for name in ("json_schema", "regex", "grammar")}
         format, constraint = constrained(
             format, constraint_from(tokenizer, **sources, spelt=spelt), tokenizer, spelt
         )
+        if budget is not None:
+            budget = whole("reasoning_budget", budget, 0, MOST)
+            if format.tags.start:
+                pieces = trie_of(tokenizer, spelt).pieces
+                constraint = ReasoningBudget(budget, format, constraint, pieces)
         request = self._generator.request(
             turn.prompt,
             n_predict,
             **options,
             constraint=constraint,
+            stream_for=partial(stream_for, format),
             shift=turn.shift,
             spelt=spelt,
             checkpoints=turn.checkpoints,

@@ -83,17 +83,17 @@ def checked_arguments(arguments: Any) -> dict[str, Any]:
 
 
 def arguments_of(call: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a checked tool call, whether they came as JSON or as a dict."""
-    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    """The arguments of a checked tool call, whether they came as JSON or as a dict.
+
+    A client sends back even a call that was cut short. Its text then becomes the one argument,
+    so that the conversation goes on and the model sees what went wrong.
+    """
+    arguments = call["function"]["arguments"]
     try:
         parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         parsed = None
-    if not isinstance(parsed, dict):
-        raise InvalidArgument(
-            f"the arguments of the call to {name!r:.60} are not a JSON object: {arguments!r:.60}"
-        )
-    return dict(_copy(parsed))
+    return dict(_copy(parsed)) if isinstance(parsed, dict) else {"invalid_json": arguments}
 
 
 def _message(given: Any, between_parts: str) -> Message:

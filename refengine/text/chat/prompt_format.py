@@ -1,6 +1,8 @@
 """From checked messages to the text of a prompt, with the variables that llama.cpp sets."""
 
+import re
 from copy import copy
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -10,10 +12,11 @@ from refengine.vocab.tokenizer import Tokenizer
 
 from . import clock
 from .abilities import Abilities
+from .call_formats import GENERIC
 from .escapes import Escaper, with_marks_restored
 from .messages import SYSTEM_ROLES, Message, checked_arguments, checked_tools
-from .reply_format import GENERIC, ReplyFormat
-from .stand_ins import adapted, with_tools_described
+from .reply_format import ReplyFormat
+from .stand_ins import adapted, with_calls_in_content, with_tools_described
 from .template import Template
 
 CHATML = (
@@ -37,10 +40,10 @@ class PromptFormat:
         self.source = _source(model, template, bool(self.tools))
         prepared = _prepared(model.tokenizer, self.source)
         self._template, self.can, self.escape, self._escape_all = prepared
-        if reasoning is None and self.can.reasoning_tags:
+        if reasoning is None and self.can.tags.start:
             arguments = {"enable_thinking": True} | arguments
         self._variables = _variables(self.source, reasoning, self._escape_all(arguments))
-        self._reasoning, self._tags = reasoning, self.can.reasoning_tags
+        self._reasoning, self._tags = reasoning, self.can.tags
         if self.tools and self.can.call_format is GENERIC:  # then history must be in it too
             self.can = copy(self.can)
             self.can.tool_calls = self.can.tool_results = False
@@ -54,21 +57,15 @@ class PromptFormat:
         """What may follow a prompt from `text`, whose last message is given."""
         tags, calls = self._tags, self.can.call_format if self.tools else None
         is_assistants = last["role"] == "assistant"
-        if not tags or (is_assistants and last["content"]):
-            return ReplyFormat(calls=calls)
+        if not tags.start or (is_assistants and last["content"]):
+            return ReplyFormat(replace(tags, start=""), calls)
         is_continued = is_assistants and "reasoning_content" in last
         is_reasoning = is_continued or self._reasoning_start(prompt) is not None
-        ending = prompt.rstrip()
-        # Harmony's end of reasoning is also how it opens any reply.
-        is_over = ending.endswith(tags.start + tags.end if tags.before_content else tags.end)
+        # Where a reply has headers, the end of reasoning may also be how any reply opens.
+        ending = tags.start + tags.end if tags.before_content else tags.end
+        is_over = "".join(prompt[-200:].split()).endswith("".join(ending.split()))
         may_reason = is_reasoning or not (is_over or self._reasoning is False)
-        return ReplyFormat(
-            tags if may_reason else None,
-            is_reasoning,
-            tags.before_content,
-            calls,
-            is_continued=is_continued,
-        )
+        return ReplyFormat(tags, calls, is_reasoning, may_reason, is_continued)
 
     def text(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
         """The prompt, with escaping's marks. If the last message is the assistant's, it is open.
@@ -84,18 +81,19 @@ class PromptFormat:
 
     def _opening_an_answer(self, messages: list[Message], tools: Any) -> str:
         text = self._render(messages, tools, True)
-        if self._reasoning is False and (tags := self._tags):  # for templates with no switch
+        if self._reasoning is False and (tags := self._tags).start:  # for templates with no switch
             if self._reasoning_start(text) is not None:
                 return text + tags.end
-            if tags.before_content:  # gpt-oss always reasons, so it gets reasoning that is empty
+            # gpt-oss and its kin always reason, so they get reasoning that is empty.
+            if tags.end.endswith("assistant") and not text.endswith(tags.start + tags.end):
                 return text + tags.start + tags.end
         return text
 
     def _reasoning_start(self, text: str) -> int | None:
         """Where the tag that opens reasoning is, if the text ends with it."""
         text = text.rstrip()
-        is_open = self._tags and text.endswith(self._tags.start)
-        return len(text) - len(self._tags.start) if self._tags and is_open else None
+        found = re.compile(self._tags.any_start + "$").search(text, max(len(text) - 200, 0))
+        return found.start() if found else None
 
     def _continuing(self, earlier: list[Message], last: Message, tools: Any) -> str:
         thought, content = last.get("reasoning_content", ""), last["content"]
@@ -104,7 +102,7 @@ class PromptFormat:
         tag_at = self._reasoning_start(opening)
         if not thought and not content:
             return opening
-        if not thought and tags and content.startswith(tags.start):  # it brings its own tags
+        if not thought and tags.start and content.startswith(tags.start):  # it brings its own tags
             return opening[:tag_at] + content
 
         # What comes before an answer's words is best seen in a whole one.
@@ -114,19 +112,19 @@ class PromptFormat:
         )
         if found and (before.startswith(opening) or (thought and thought.strip() in before)):
             return before + begun
-        if tags and tag_at is not None:
+        if tag_at is not None:
             return opening + thought + (tags.end + content if content else "")
         if content:
             return opening + content
-        if not tags:
+        if not tags.start:
             raise InvalidArgument("this chat template has no place for reasoning_content to go on")
         return opening + tags.start + thought
 
     def _render(self, messages: list[Message], tools: Any, add_generation_prompt: bool) -> str:
         if "<|channel|>" not in self.source:  # only gpt-oss and its kin tell the two apart
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if tools and self.can.call_format is GENERIC:
-            messages, tools = with_tools_described(messages, tools), []
+        if tools and self.can.example_call:
+            messages, tools = with_tools_described(messages, tools, self.can.example_call), []
         messages = [self._escaped(message) for message in adapted(messages, self.can)]
         tools = self._escape_all(tools)
         text = self._template.render(messages, tools, add_generation_prompt, self._variables)
@@ -136,6 +134,8 @@ class PromptFormat:
         # An answer may hold tags such as <think>, and a system prompt may teach them.
         is_trusted = message["role"] in ("assistant", *SYSTEM_ROLES)
         message = (self.escape if is_trusted else self._escape_all)(message)
+        if "tool_calls" in message and not self.can.tool_calls:
+            message = with_calls_in_content(message, self.can.write_calls)
         if reasoning := message.get("reasoning_content"):  # templates have other names for it too
             if "reasoning_content" not in self.source:
                 message["reasoning"] = reasoning

@@ -36,12 +36,16 @@ class ParsedReply:
         salt = hashlib.sha256(array("i", job.request.prompt)).digest()
         self._parser = ReplyParser(format, salt)
         self._by_piece: list[list[Delta]] = []
+        self._is_reasoning: list[bool] = []  # for each piece
 
     def by_piece(self) -> list[list[Delta]]:
         """The deltas of each piece of the text, and at the end those of what was held back."""
         if not self._has_ended:
             self._has_ended = bool(self.job.finish_reason)  # first, since another thread may add
-            self._by_piece += map(self._parser.feed, self.job.pieces[len(self._by_piece) :])
+            for piece in self.job.pieces[len(self._by_piece) :]:
+                was_reasoning = self._parser.is_reasoning
+                self._by_piece.append(self._parser.feed(piece))
+                self._is_reasoning.append(was_reasoning and self._parser.is_reasoning)
             if self._has_ended:
                 self._by_piece.append(self._parser.feed("", is_last=True))
         return self._by_piece
@@ -54,6 +58,11 @@ class ParsedReply:
 
     def reasoning(self) -> str:
         return "".join(delta.reasoning for delta in self.deltas())
+
+    def n_reasoning_tokens(self) -> int:
+        """Those that the model wrote between the tags."""
+        self.by_piece()
+        return sum(self._is_reasoning[: len(self.job.output)])
 
     def calls(self, only_whole: bool = True) -> list[ToolCall]:
         by_call: dict[int, list[Delta]] = {}

@@ -26,18 +26,22 @@ def constrained(
     spelt: frozenset[int],
 ) -> tuple[ReplyFormat, Constraint | None]:
     """The format by which to read the reply, and what to hold the reply to."""
+    tags = format.tags
+    if not format.may_reason and (content or format.must_call):
+        format = replace(format, tags=(tags := replace(tags, start="")))
     if format.calls and (format.must_call or not content):
         return format, PartsConstraint("tools", reply_grammar(format), tokenizer, spelt)
-    if not content or not (format.calls or format.tags or format.before_content):
+    if not content or not (format.calls or tags.start or tags.markup):
         return format, content
 
     # White space after the reasoning is not content, unless the content may start with it.
     pieces = trie_of(tokenizer, spelt).pieces
     starts = {pieces[id][:1] for id in np.flatnonzero(content.allowed()).tolist()}
     gap = "".join(each for each in " \n" if each.encode() not in starts)
-    # A call cannot follow, since it would cut the content short.
-    calls = format.calls and replace(format.calls, after_content=None)
-    format = replace(format, gap=gap, calls=calls)
+    # No call or markup can follow, since it would cut the content short.
+    calls = format.calls and replace(format.calls, follows_content=False)
+    tags = replace(tags, before_content=tags.markup, after_content="")
+    format = replace(format, gap=gap, calls=calls, tags=tags)
     return format, _ReplyConstraint(format, content, tokenizer, spelt)
 
 

@@ -3,162 +3,71 @@
 The same patterns make the grammar that a reply is held to, and the parser that reads it.
 """
 
-import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from refengine.vocab.tokenizer import Tokenizer
 
-MAX_SPACE = 32  # so that a model cannot go on writing it for ever
-SPACE = rf"[ \n]{{0,{MAX_SPACE}}}"
-XML_PARAMETER_END = "\n</parameter>\n"
+from .tags import Tags
+
+CDATA_START, CDATA_END = "<![CDATA[", "]]>"
 
 
 @dataclass(frozen=True)
-class Tags:
-    """The text around a model's reasoning."""
+class Notation:
+    """How the arguments of a call are spelt.
 
-    start: str
-    end: str
-    before_content: str = ""  # a regular expression
+    json    {"city": "Oslo", "days": [1]}
+    python  (city='Oslo', days=[1])
+    gemma   {city:<escape>Oslo<escape>,days:[1]}
+    tags    <parameter=city>Oslo</parameter><parameter=days>[1]</parameter></function>
+    """
 
-
-_HARMONY_TAGS = Tags(
-    "<|channel|>analysis<|message|>",
-    "<|end|><|start|>assistant",
-    r"<\|channel\|>(final|commentary)( <\|constrain\|> ?json)?<\|message\|>",
-)
-_OTHER_TAGS = (
-    _HARMONY_TAGS,  # gpt-oss
-    Tags("[THINK]", "[/THINK]"),  # Mistral
-    Tags("<|channel>thought", "<channel|>"),  # Gemma 4
-    Tags("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
-)
-
-
-def reasoning_tags(text: str) -> Tags | None:
-    """text: a template's source, and some of what it writes."""
-    if known := next((tags for tags in _OTHER_TAGS if tags.start in text), None):
-        return known
-    name = re.search(r"</?((\w+[:|])?think(:\w+)?)>", text)  # such as think or seed:think
-    return Tags(f"<{name[1]}>", f"</{name[1]}>") if name else None
+    kind: Literal["json", "python", "gemma", "tags"] = "json"
+    quote: str = ""  # a text: what Gemma has around a string, and what follows a value in tags
+    before_key: str = ""  # these three are regular expressions, for tags
+    after_key: str = ""
+    end: str = ""
+    has_cdata: bool = False  # whether a string in tags may be wrapped as in XML
 
 
 @dataclass(frozen=True)
 class CallFormat:
     """Each text is a regular expression. Two calls are written as:
 
-    trigger before_name NAME before_arguments ARGUMENTS between NAME before_arguments ARGUMENTS end
+    opening before_name NAME after_name ARGUMENTS between NAME after_name ARGUMENTS end
     """
 
-    trigger: str  # once a model has written this, it is held to the rest
+    opening: str  # once a model has written this, it is held to the rest
     before_name: str
-    before_arguments: str
-    between: str | None  # None if a reply has one call at most
+    after_name: str
+    between: str  # empty if a reply has one call at most
     end: str
-    after_content: str | None = SPACE  # None if a reply has either content or calls
-    has_xml_arguments: bool = False  # otherwise they are a JSON object
-
-
-_MISTRAL_ID = "[0-9A-Za-z]{9}"
-CALL_FORMATS = {
-    "hermes": CallFormat(  # also Qwen 2.5 and 3, and Granite 4
-        trigger="<tool_call>",
-        before_name=r'\n\{"name": "',
-        before_arguments='", "arguments": ',
-        between=r'\}\n</tool_call>\n<tool_call>\n\{"name": "',
-        end=r"\}\n</tool_call>",
-    ),
-    "qwen-xml": CallFormat(  # Qwen3-Coder and Qwen 3.5
-        trigger="<tool_call>",
-        before_name=r"\n<function=",
-        before_arguments=r">\n",
-        between=r"\n</tool_call>\n<tool_call>\n<function=",
-        end=r"\n</tool_call>",
-        has_xml_arguments=True,
-    ),
-    "llama-3": CallFormat(
-        trigger=r'(<\|python_tag\|>)?\{("type": "function", )?"name":',
-        before_name=' "',
-        before_arguments='", "parameters": ',
-        between=None,
-        end=r"\}",
-        after_content=None,
-    ),
-    "mistral-nemo": CallFormat(
-        trigger=r"\[TOOL_CALLS\]",
-        before_name=r' ?\[\{"name": "',
-        before_arguments='", "arguments": ',
-        between=rf'(, "id": "{_MISTRAL_ID}")?\}}, \{{"name": "',
-        end=rf'(, "id": "{_MISTRAL_ID}")?\}}\]',
-    ),
-    "mistral": CallFormat(
-        trigger=r"\[TOOL_CALLS\]",
-        before_name="",
-        before_arguments=rf"(\[CALL_ID\]{_MISTRAL_ID})?\[ARGS\]",
-        between=r"\[TOOL_CALLS\]",
-        end="",
-    ),
-    "harmony": CallFormat(  # gpt-oss, which may name the function before or after the channel
-        trigger=r"(<\|channel\|>commentary)? to=",
-        before_name=r"functions\.",
-        before_arguments=r"(<\|channel\|>commentary)?( ?(<\|constrain\|> ?)?json)?<\|message\|>",
-        between=None,
-        end="",
-        after_content=re.escape(_HARMONY_TAGS.end),
-    ),
-}
-# For every other template. The system prompt teaches it: see `adapting.with_tools_described`.
-GENERIC = CallFormat(
-    trigger=r'\{"tool_calls":',
-    before_name=r' \[\{"name": "',
-    before_arguments='", "arguments": ',
-    between=r'\}, \{"name": "',
-    end=r"\}\]\}",
-)
-
-
-def call_format(example: str, name: str) -> CallFormat:
-    """example: how a template writes a call to the function of this name."""
-    for each in CALL_FORMATS.values():
-        if re.search(each.trigger + each.before_name + name + each.before_arguments, example):
-            return each
-    return GENERIC
+    notation: Notation = Notation()
+    trigger: str = ""  # a start of the opening, which is not content even by itself
+    follows_content: bool = True  # otherwise a call is at the start of a reply or of a section
+    ends_reasoning: bool = True  # whether a call may come in place of the reasoning's end
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
     """What may follow one prompt."""
 
-    tags: Tags | None = None  # None if no reasoning can follow
-    is_reasoning: bool = False  # whether the prompt has begun it
-    before_content: str = ""  # a regular expression
+    tags: Tags = field(default_factory=Tags)
     calls: CallFormat | None = None
+    is_reasoning: bool = False  # whether the prompt has begun it
+    may_reason: bool = True  # false if the prompt has ended it, or it is switched off
+    is_continued: bool = False  # whether the prompt ends within the reasoning
     functions: dict[str, dict[str, Any]] = field(default_factory=dict)  # their schemas, by name
     strict: frozenset[str] = frozenset()  # the functions whose schemas must be enforced in full
     must_call: bool = False
-    gap: str | None = None  # the characters between reasoning and content. None is all white space
-    is_continued: bool = False  # whether the prompt ends within the reasoning or the content
+    gap: str = " \t\r\n"  # the characters between markup and content, which belong to neither
 
     def control_tokens(self, tokenizer: Tokenizer) -> frozenset[int]:
         """Those that the format is made of. They are shown in the text, as others are not."""
-        patterns = [self.before_content, *(vars(self.calls).values() if self.calls else ())]
-        texts = [each.replace("\\", "") for each in patterns if isinstance(each, str)]
-        text = "\n".join(texts + ([self.tags.start, self.tags.end] if self.tags else []))
+        parts = [self.tags, *((self.calls, self.calls.notation) if self.calls else ())]
+        texts = [each for part in parts for each in vars(part).values() if isinstance(each, str)]
+        text = "\n".join(texts).replace("\\", "")
         control = filter(tokenizer.is_control, tokenizer.special_ids)
-        return frozenset(id for id in control if tokenizer.spellings[id] in text)
-
-
-def as_text(schema: Any, function: dict[str, Any]) -> dict[str, Any] | None:
-    """If a parameter is a string, its schema. In XML a string is written bare, not as JSON."""
-    if not isinstance(schema, dict):
-        return None
-    if isinstance(choices := schema.get("anyOf"), list):  # as pydantic writes `str | None`
-        others = [each for each in choices if each != {"type": "null"}]
-        return as_text(others[0], function) if len(others) == 1 else None
-    if target := re.fullmatch(r"#/(\$defs|definitions)/(.+)", str(schema.get("$ref"))):
-        definitions = function.get(target[1])
-        return as_text(definitions.get(target[2]), {}) if isinstance(definitions, dict) else None
-    if isinstance(values := schema.get("enum"), list):
-        return schema if values and all(isinstance(each, str) for each in values) else None
-    return schema if schema.get("type") in ("string", ["string", "null"]) else None
+        spellings = {id: tokenizer.spellings[id].strip() for id in control}
+        return frozenset(id for id, spelling in spellings.items() if spelling and spelling in text)

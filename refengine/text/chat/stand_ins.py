@@ -1,10 +1,10 @@
 """Rewriting messages for a template that lacks a role or a field, so that none is lost."""
 
 import hashlib
-import json
 from typing import Any
 
 from .abilities import Abilities
+from .call_formats import Writer, as_json
 from .messages import SYSTEM_ROLES, Message, arguments_of
 
 
@@ -29,14 +29,22 @@ def adapted(messages: list[Message], can: Abilities) -> list[Message]:
     return leading + rest
 
 
-def with_tools_described(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """For a template whose own format of calls we do not know, or that has none."""
-    lines = ["You can call these functions:", *(_json(tool["function"]) for tool in tools)]
-    example = _json({"tool_calls": [{"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}]})
+def with_tools_described(
+    messages: list[Message], tools: list[dict[str, Any]], example: str
+) -> list[Message]:
+    """For a template that does not list tools, or whose own format of calls we cannot read."""
+    lines = ["You can call these functions:", *(as_json(tool["function"]) for tool in tools)]
     lines += [f"To call one, write {example}", "Otherwise, answer in plain text."]
     n = n_system_messages(messages)
     content = "\n\n".join([*(each["content"] for each in messages[:n]), "\n".join(lines)])
     return [{"role": "system", "content": content}, *messages[n:]]
+
+
+def with_calls_in_content(message: Message, write: Writer) -> Message:
+    """For an adapted message. It comes after escaping, since a call has special tokens."""
+    calls = write([each["function"] for each in message["tool_calls"]])
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, [message["content"], calls]))}
 
 
 def n_system_messages(messages: list[Message]) -> int:
@@ -66,7 +74,7 @@ def _as_users_text(message: Message) -> str:
     if message["role"] != "tool":
         return str(message["content"])
     named = {"name": message["name"]} if "name" in message else {}
-    return _json({"tool_result": named | {"content": message["content"]}})
+    return as_json({"tool_result": named | {"content": message["content"]}})
 
 
 def _with_calls_adapted(message: Message, can: Abilities) -> Message:
@@ -74,21 +82,15 @@ def _with_calls_adapted(message: Message, can: Abilities) -> Message:
         message = message | {"tool_call_id": _nine_characters(message.get("tool_call_id", ""))}
     if "tool_calls" not in message:
         return message
-    if can.tool_calls:
-        return message | {"tool_calls": [_call(each, can) for each in message["tool_calls"]]}
-    calls = [each["function"] | {"arguments": arguments_of(each)} for each in message["tool_calls"]]
-    content = "\n".join(filter(None, [message["content"], _json({"tool_calls": calls})]))
-    return {key: value for key, value in message.items() if key != "tool_calls"} | {
-        "content": content
-    }
+    return message | {"tool_calls": [_call(each, can) for each in message["tool_calls"]]}
 
 
 def _call(call: dict[str, Any], can: Abilities) -> dict[str, Any]:
     arguments = call["function"]["arguments"]
-    if can.dict_arguments:
+    if can.dict_arguments or not can.tool_calls:
         arguments = arguments_of(call)
     elif not isinstance(arguments, str):
-        arguments = _json(arguments)
+        arguments = as_json(arguments)
     call = call | {"function": call["function"] | {"arguments": arguments}}
     return call if can.any_id else call | {"id": _nine_characters(call.get("id", ""))}
 
@@ -96,7 +98,3 @@ def _call(call: dict[str, Any], can: Abilities) -> dict[str, Any]:
 def _nine_characters(id: str) -> str:
     """Mistral's templates refuse any other id, and a conversation may have begun elsewhere."""
     return id if len(id) == 9 else hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
