@@ -41,6 +41,12 @@ A line that ends in a backslash goes on. Ctrl-C stops an answer."""
     default="none",
     help="none prints reasoning as the model wrote it, and the others send it to stderr.",
 )
+@click.option(
+    "--reasoning-budget",
+    type=click.IntRange(min=-1),
+    default=-1,
+    help="The most tokens of reasoning; -1 for no limit.",
+)
 @click.option("-st", "--single-turn", is_flag=True, help="Answer once, and exit.")
 @click.option("-mli", "--multiline-input", is_flag=True, help="Lines go on, until a backslash.")
 @click.option("-cnv", "--conversation", is_flag=True, hidden=True)  # which chat always is
@@ -52,6 +58,8 @@ def chat(messages: TextIO | None, single_turn: bool, **flags: Any) -> None:
     system = _given(flags["system_prompt"], flags["system_prompt_file"], "-sys or -sysf", False)
     earlier, settings = _read_messages(messages), chat_options.chat_settings(flags)
     chosen = generator_options.completion_options(flags)
+    if flags["reasoning_budget"] >= 0:
+        chosen["reasoning_budget"] = flags["reasoning_budget"]
     all_text = json.dumps([system, earlier, first], ensure_ascii=False)  # only to be measured
     generator = generator_options.generator_for(flags, all_text.encode(errors="replace").decode())
     conversation = Chat(generator, system, earlier, **settings)

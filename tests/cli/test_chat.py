@@ -112,3 +112,4 @@ def test_reasoning_can_go_to_stderr(cli, talking_model):
     assert cli("chat", talking_model, *flags)[1] == "tttt\n"
     _, out, err = cli("chat", talking_model, *flags, "--reasoning-format", "deepseek")
     assert out == "\n" and err.startswith("tttt\n")
+    assert cli("chat", talking_model, *flags, "--reasoning-budget", 2)[1] == "tt</\n"

@@ -13,6 +13,11 @@ from .models import TOKENS, rewritten
 CONTROL = """[TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK] <|python_tag|> <|start|> <|channel|>
 <|message|> <|constrain|> <|end|> <|return|> <|call|>""".split()
 ADDED = "<think> </think> <tool_call> </tool_call>".split()  # as Qwen has them: shown as text
+# A call in a template, where NAME stands for the function's name and `c` is the call.
+QWEN_XML = (
+    "<tool_call>\n<function=NAME>\n{% for k, v in c.function.arguments.items() %}"
+    "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
 
 
 def with_special_tokens(talking_model, path, control=CONTROL, added=ADDED):

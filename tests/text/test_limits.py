@@ -19,7 +19,8 @@ from support.serving import Served
 from refengine import Chat, Context, Generator, InvalidArgument, Model, ModelError
 from refengine.system.confinement import Overrun, confined
 from refengine.text.chat import template
-from refengine.text.chat.reply_format import CALL_FORMATS, ReplyFormat
+from refengine.text.chat.call_formats import GENERIC
+from refengine.text.chat.reply_format import ReplyFormat
 from refengine.text.chat.reply_grammar import reply_grammar
 from refengine.text.chat.template import Template
 from refengine.text.constraints import matcher
@@ -99,8 +100,9 @@ def test_one_step_that_takes_too_long_is_stopped(talking_model, monkeypatch):
 
 
 def test_parameters_cannot_multiply_a_tools_definitions():
-    schema = {"$defs": {"a": {"title": "a" * 10**5}}, "properties": dict.fromkeys(range(99), True)}
-    format = ReplyFormat(calls=CALL_FORMATS["qwen-xml"], functions={"f": schema})
+    properties = {str(n): {"$ref": "#/$defs/a", "minimum": n} for n in range(99)}
+    schema = {"$defs": {"a": {"title": "a" * 10**5}}, "properties": properties}
+    format = ReplyFormat(calls=GENERIC, functions={"f": schema})
     with pytest.raises(InvalidArgument, match="too many parameters"):
         reply_grammar(format)
 

@@ -7,11 +7,9 @@ import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.scripted import with_special_tokens, writing
+from support.scripted import QWEN_XML, parsed, with_special_tokens, writing
 
 from refengine import Chat, Context, Generator, InvalidArgument, Model
-from refengine.text.chat.reply_format import CALL_FORMATS, ReplyFormat, Tags
-from refengine.text.chat.reply_parser import ReplyParser
 
 WEATHER = {
     "type": "object",
@@ -61,7 +59,7 @@ FAMILIES = {
         ("Use <tool_call>.", "One moment.", 2),
     ),
     "qwen-xml": (
-        template("<tool_call>\n<function=NAME>\nJSON</function>\n</tool_call>", "a:<think>\n"),
+        template(QWEN_XML, "a:<think>\n"),
         f"Hm.\n</think>\n\n<tool_call>\n<function=weather>\n{XML}</function>\n</tool_call>\n"
         "<tool_call>\n<function=weather.now>\n</function>\n</tool_call>",
         ("Hm.", "", 2),
@@ -72,7 +70,10 @@ FAMILIES = {
         ("", "", 1),
     ),
     "mistral-nemo": (
-        template('[TOOL_CALLS][{"name": "NAME", "arguments": JSON}]'),
+        template(
+            "{{ '[TOOL_CALLS][' if loop.first else ', ' }}"
+            '{"name": "NAME", "arguments": JSON, "id": "{{ c.id }}"}{{ "]" if loop.last }}'
+        ),
         f'[TOOL_CALLS][{{"name": "weather", "arguments": {JSON}, "id": "abcdefghi"}}, '
         '{"name": "weather.now", "arguments": {}}]',
         ("", "", 2),
@@ -106,6 +107,15 @@ FAMILIES = {
 def generator(talking_model, tmp_path_factory):
     path = with_special_tokens(talking_model, tmp_path_factory.mktemp("scripted") / "model.gguf")
     return Generator(Context(Model.load(path), n_ctx=2048))
+
+
+@pytest.fixture(scope="module")
+def formats(generator):
+    asked = [{"role": "user", "content": ""}]
+    chats = {
+        key: Chat(generator, None, asked, row[0], tools=TOOLS) for key, row in FAMILIES.items()
+    }
+    return {family: chat.request()[1] for family, chat in chats.items()}
 
 
 def said(chat, text, **options):
@@ -254,16 +264,93 @@ def test_bad_tools_are_refused_by_cause(generator, tools, choice, cause):
         Chat(generator, tools=tools).say("a", tool_choice=choice)
 
 
-@given(st.sampled_from(["hermes", "qwen-xml"]), st.lists(st.integers(0, 300)), st.integers(0, 300))
-def test_the_result_does_not_depend_on_where_tokens_end(family, cuts, length):
-    functions = {"weather": WEATHER, "weather.now": {}}
-    tags, text = Tags("<think>", "</think>"), FAMILIES[family][1][:length]
-    format = ReplyFormat(tags, family == "qwen-xml", "", CALL_FORMATS[family], functions)
+@given(st.sampled_from(list(FAMILIES)), st.lists(st.integers(0, 300)), st.integers(0, 300))
+def test_the_result_does_not_depend_on_where_tokens_end(formats, family, cuts, length):
+    text = FAMILIES[family][1][:length]
+    pieces = [text[a:b] for a, b in pairwise([0, *sorted(cuts), 300])]
+    assert parsed(formats[family], pieces) == parsed(formats[family], [text])
 
-    def parsed(pieces):
-        parser = ReplyParser(format, b"")
-        deltas = [d for piece in pieces for d in parser.feed(piece)] + parser.feed("", True)
-        fields = "content", "reasoning", "name", "arguments"
-        return ["".join(getattr(d, field) for d in deltas) for field in fields]
 
-    assert parsed(text[a:b] for a, b in pairwise([0, *sorted(cuts), 300])) == parsed([text])
+# --- Stop strings, and a budget for reasoning
+
+THOUGHT = "<think>a STOP\nb</think>\n\n"
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "STOP"}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "content", "n_calls", "reason"),
+    [
+        (THOUGHT + "c STOP d", "STOP", "c ", 0, "stop"),
+        (THOUGHT + "c\nd", "\n", "c", 0, "stop"),
+        (THOUGHT + "c <tool d", "<tool ", "c ", 0, "stop"),
+        (THOUGHT + "c ST", "STOP", "c ST", 0, "eos"),
+        (THOUGHT + "c ST" + CALL, "STOP", "c ST", 1, "eos"),
+        (THOUGHT + "c\n" + CALL, ["\n", "}", "think"], "c", 1, "eos"),
+        (THOUGHT + "c STOP" + CALL, "STOP", "c ", 0, "stop"),
+    ],
+)
+def test_stop_strings_apply_to_the_content_alone(generator, text, stop, content, n_calls, reason):
+    reply = said(Chat(generator, template=HERMES, tools=TOOLS), text, stop=stop)
+    assert (reply.reasoning, reply.content, reply.finish_reason) == ("a STOP\nb", content, reason)
+    assert calls_of(reply) == [("weather", {"city": "STOP"})] * n_calls
+    assert reply.text == (text if reason == "eos" else THOUGHT + content)
+
+
+def test_a_stop_string_may_spell_a_control_token_in_the_content(generator):
+    text = "<think>a[ARGS]b</think>c[ARGS]d"
+    reply = said(Chat(generator, template=HERMES), text, stop="[ARGS]")
+    assert (reply.text, reply.finish_reason) == ("<think>ab</think>c", "stop")
+
+
+@pytest.mark.parametrize("options", [{}, {"regex": "x+"}, {"stop": "y"}])
+@pytest.mark.parametrize("tools", [None, TOOLS])
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [
+        ("<think>", "</think>"),
+        ("<a:think>", "</a:think>"),  # which takes several tokens
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    ],
+)
+def test_reasoning_ends_when_its_budget_is_spent(generator, start, end, tools, options):
+    (x,) = generator.ctx.model.tokenizer.encode("x")
+    for budget in 0, 5:
+        chat = Chat(generator, template=template("", start), tools=tools)
+        reply = chat.say("", 30, reasoning_budget=budget, logit_bias={x: 100}, **options)
+        assert reply.read().startswith("x" * budget + end[:7])
+        assert (reply.reasoning, reply.parsed.n_reasoning_tokens()) == ("x" * budget, budget)
+        assert set(reply.content) == {"x"}
+
+
+def test_a_budget_spares_a_character_a_call_and_reasoning_that_is_short(generator):
+    def reply_to(text, budget):
+        return said(Chat(generator, template=HERMES, tools=TOOLS), text, reasoning_budget=budget)
+
+    assert reply_to("<think>aé</think>b", 2).text == "<think>aé</think>b"
+    assert reply_to("<think>ab</think>c", 9).parsed.n_reasoning_tokens() == 2
+    assert calls_of(reply_to("<think>a" + CALL, 14)) == [("weather", {"city": "STOP"})]
+    with pytest.raises(InvalidArgument, match="reasoning_budget"):
+        reply_to("", -1)
+
+
+# --- Calls in the history, and a named choice
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen-xml", "generic"])
+@pytest.mark.parametrize("arguments", ['{"city": "Osl', '["Osl"]'])
+def test_a_call_that_comes_back_broken_is_shown_as_it_is(generator, family, arguments):
+    call = {"id": "a", "function": {"name": "weather", "arguments": arguments}}
+    messages = [
+        {"role": "user", "content": "Weather?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "Try again."},
+    ]
+    prompt = Chat(generator, None, messages, FAMILIES[family][0], tools=TOOLS).prompt_text()
+    assert "invalid_json" in prompt and arguments in prompt.replace('\\"', '"')
+
+
+def test_a_named_function_is_called_once(generator):
+    chat, named = Chat(generator, template=HERMES, tools=TOOLS), {"function": {"name": "weather"}}
+    assert len(said(chat, CALL * 2, tool_choice="required").tool_calls) == 2
+    chat.take_back(0)
+    assert said(chat, CALL * 2, tool_choice=named).text == CALL

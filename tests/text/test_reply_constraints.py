@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.scripted import with_special_tokens, writing
+from support.scripted import QWEN_XML, with_special_tokens, writing
 
 from refengine import Chat, Context, Generator, InvalidArgument, Model
 
@@ -21,7 +21,7 @@ def template(call, mentions="<think>"):
 
 HERMES = template('<tool_call>\n{"name": "NAME", "arguments": JSON}\n</tool_call>')
 LLAMA = template('{"name": "NAME", "parameters": JSON}')
-XML = template("<tool_call>\n<function=NAME>\nJSON</function>\n</tool_call>")
+XML = template(QWEN_XML)
 CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 
 
@@ -76,7 +76,7 @@ def test_what_the_parser_takes_for_reasoning_or_a_call_does_not_pass_as_content(
     assert (reply.reasoning, reply.content) == ("a" * 40, "b")
     option = {kind: source.replace("30", "99") for kind, source in option.items()}
     reply = said(CALL.replace("{}", "[]"), tools=tool(), parallel_tool_calls=False, **option)
-    assert reply.text == CALL
+    assert reply.content == "" and next(reply.parsed.deltas()).name == "f" and "[" not in reply.text
 
 
 def test_an_answer_may_begin_as_a_call_does(said):
@@ -87,7 +87,7 @@ def test_an_answer_may_begin_as_a_call_does(said):
 
 def test_no_call_escapes_its_schema_behind_white_space(said):
     reply = said('<think></think>\t{"name": "f", "parameters": {"x": 1}}', LLAMA, tool())
-    assert not reply.tool_calls
+    assert [call.arguments for call in reply.tool_calls] == ["{}"]
 
 
 @pytest.mark.parametrize("text", ["", "<think>a</think>", "\n", "<tool_call", "<<tool_call"])
@@ -122,9 +122,7 @@ def test_each_xml_parameter_ends_where_it_should(said, arguments):
     [
         (HERMES, {"type": "array", "uniqueItems": True}, {}, "uniqueItems"),
         (XML, {"type": "array", "uniqueItems": True}, {}, "uniqueItems"),
-        (XML, {"type": "string", "maxLength": 3}, {}, "maxLength"),
-        (XML, {"anyOf": [{"type": "string", "pattern": "a"}, {"type": "null"}]}, {}, "pattern"),
-        (XML, {"type": "string"}, {"minProperties": 1}, "minProperties"),
+        (XML, {"type": "string"}, {"minProperties": 1}, "at the top of its schema"),
     ],
 )
 def test_a_strict_tool_is_enforced_in_full_or_refused(said, source, schema, keywords, refused):

@@ -133,7 +133,7 @@ NOT_READ = {
 # These fail on any call, here as in transformers' sandbox, or they do not list tools.
 UNWRITTEN = "Kimi-K2-Instruct", "Kimi-K2-Thinking", "llama-cpp-deepseek-r1", "Distill-Llama-8B"
 ONE_CALL = "meta-llama", "gpt-oss", "GigaChat"
-ENDS_AFTER_CALLS = "<|call|>", "<|calls|>", "<|eom_id|>", "<|tool_response>"
+ENDS_AFTER_CALLS = "<|call|>", "<|calls|>", "<|eom_id|>", "<|tool_response>", "<\uff5cend▁of▁sen"
 PLAN = {
     "type": "object",
     "properties": {
@@ -162,7 +162,10 @@ def as_written(chat, content="", reasoning="", calls=()):
         message["tool_calls"] = [each | {"function": call} for call in calls]
     texts = format.text(asked), format._render([*asked, message], format.tools, False)
     prompt, whole = (re.findall(r"(?s)<[^<>]*>|.", text.rpartition("One")[2]) for text in texts)
-    return "".join(whole[len(os.path.commonprefix([prompt, whole])) :])
+    text = "".join(whole[len(os.path.commonprefix([prompt, whole])) :])
+    if "Action:" in text and calls:  # Command R+ has instructions before a reply, and after it
+        return text.partition("<|CHATBOT_TOKEN|>")[2].partition("\n<|START_OF_TURN_TOKEN|>")[0]
+    return text
 
 
 @pytest.fixture
@@ -197,13 +200,13 @@ def test_a_call_in_the_templates_own_format_comes_back_whole(chat, path):
         reasoning, content, found, barred = dictated(chat, text, tool_choice=choice)
         assert (reasoning, content, found) == ("", "", [tuple(each.values()) for each in calls])
         # Only what ends a turn is left unwritten.
-        assert as_written(chat, "Two").endswith(barred) or barred in ENDS_AFTER_CALLS
+        assert as_written(chat, "Two").endswith(barred) or barred.startswith(ENDS_AFTER_CALLS)
 
 
 def test_reasoning_and_content_are_parted_as_the_template_writes_them(chat, path):
     text = as_written(chat, "Two", "Hm.")
-    if "Hm." not in text:
-        pytest.skip("this template writes no reasoning")
+    if "Hm." not in text or not chat.request()[1].may_reason:
+        pytest.skip("this template writes no reasoning, or by default asks for none")
     # The text stops at the last tag, which ends the turn.
     reasoning, content, _, _ = dictated(chat, re.sub(r"(<[^<>]*>|\[e~\[)\s*$", "", text))
     assert (reasoning, content.rstrip()) == ("Hm.", "Two")

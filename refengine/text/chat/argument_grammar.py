@@ -103,13 +103,10 @@ class ArgumentGrammar:
             return ""
         name = self._values[id(schema), is_tagged] = f"value{len(self.rules)}"
         self._add("")  # which keeps that number taken
-        end = in_lark(SPACE + literal(self._notation.quote.lstrip())) * is_tagged
-        bare = [
-            each for each in choices if is_tagged and each.type == "string" and not each.is_json
-        ]
-        others = [
-            each for each in choices if not is_tagged or each.type != "string" or each.is_json
-        ]
+        bare = [each for each in choices if is_tagged and each.is_bare]
+        others = [each for each in choices if not (is_tagged and each.is_bare)]
+        quote = self._notation.quote * is_tagged  # Where a string may be, white space would be one.
+        end = in_lark(literal(quote) if bare or not quote else SPACE + literal(quote.lstrip()))
         spellings = [*map(self._bare_string, bare), *(f"{self._choice(c)} {end}" for c in others)]
         self._add(f"{name}: " + " | ".join(spellings))
         return name

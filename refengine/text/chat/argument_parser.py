@@ -84,8 +84,8 @@ class ArgumentParser:
     def _in_tags(self, choices: list[Choice], is_said_to_be_text: bool) -> Reading:
         """A string has no quotes here, so only the schema tells 1 from "1"."""
         end = self._notation.quote
-        bare = [each.schema for each in choices if each.type == "string" and not each.is_json]
-        others = [each.type for each in choices if each.type != "string" or each.is_json]
+        bare = [each.schema for each in choices if each.is_bare]
+        others = [each.type for each in choices if not each.is_bare]
         if not bare:
             is_whole = yield from self.value()
             return is_whole and (yield from self._reader.skip(r"\s*" + literal(end.lstrip())))

@@ -34,6 +34,11 @@ class Choice:
     schema: Schema
     is_json: bool = False  # whether it must be spelt as JSON, so that its schema can be enforced
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether, as an argument in tags, it is a string without quotes."""
+        return self.type == "string" and not self.is_json
+
 
 class Parameters:
     def __init__(self, function: Schema, notation: Notation, is_strict: bool) -> None:

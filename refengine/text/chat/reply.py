@@ -36,19 +36,21 @@ class ParsedReply:
         salt = hashlib.sha256(array("i", job.request.prompt)).digest()
         self._parser = ReplyParser(format, salt)
         self._by_piece: list[list[Delta]] = []
-        self._is_reasoning: list[bool] = []  # for each piece
+        self._is_in_reasoning: list[bool] = []  # whether each piece begins there
 
     def by_piece(self) -> list[list[Delta]]:
         """The deltas of each piece of the text, and at the end those of what was held back."""
         if not self._has_ended:
             self._has_ended = bool(self.job.finish_reason)  # first, since another thread may add
             for piece in self.job.pieces[len(self._by_piece) :]:
-                was_reasoning = self._parser.is_reasoning
-                self._by_piece.append(self._parser.feed(piece))
-                self._is_reasoning.append(was_reasoning and self._parser.is_reasoning)
+                self._feed(piece)
             if self._has_ended:
-                self._by_piece.append(self._parser.feed("", is_last=True))
+                self._feed("", is_last=True)
         return self._by_piece
+
+    def _feed(self, piece: str, is_last: bool = False) -> None:
+        self._is_in_reasoning.append(self._parser.is_reasoning)
+        self._by_piece.append(self._parser.feed(piece, is_last))
 
     def deltas(self) -> Iterator[Delta]:
         return chain.from_iterable(self.by_piece())
@@ -60,9 +62,13 @@ class ParsedReply:
         return "".join(delta.reasoning for delta in self.deltas())
 
     def n_reasoning_tokens(self) -> int:
-        """Those that the model wrote between the tags."""
-        self.by_piece()
-        return sum(self._is_reasoning[: len(self.job.output)])
+        """From the tag that starts reasoning to its last word, so without the tags."""
+        n = n_held = 0
+        for i, deltas in enumerate(self.by_piece()):
+            n_held = n_held + (i < len(self.job.output)) if self._is_in_reasoning[i] else 0
+            if any(delta.reasoning for delta in deltas):
+                n, n_held = n + n_held, 0
+        return n
 
     def calls(self, only_whole: bool = True) -> list[ToolCall]:
         by_call: dict[int, list[Delta]] = {}
