@@ -61,12 +61,13 @@ class Slot:
     def pause(self, wanted: Collection[int]) -> None:
         """With too many checkpoints, the one goes whose loss would cost the fewest tokens.
 
-        Those that are wanted go last.
+        The nearest to each place that is wanted goes last.
         """
         self.checkpoints[len(self.tokens)] = self.ctx.save_state(self.seq, partial=True)
         if len(self.checkpoints) > self.n_checkpoints:
             gaps = {at: at - before for before, at in pairwise([0, *sorted(self.checkpoints)])}
-            del self.checkpoints[min(gaps, key=lambda at: (at in wanted, gaps[at]))]
+            nearest = {last_checkpoint(self.checkpoints, at) for at in wanted}
+            del self.checkpoints[min(gaps, key=lambda at: (at in nearest, gaps[at]))]
 
     # --- Going back
 

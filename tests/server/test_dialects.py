@@ -148,13 +148,13 @@ def test_a_call_there_and_back(served, claude):
 def test_a_call_that_is_cut_off_can_be_sent_back(served, claude):
     options = SEEDED | {"tools": [LIGHT | {"input_schema": SWITCH}]}
     asked = options | {"messages": ASKED, "tool_choice": {"type": "tool", "name": "light"}}
-    n_whole = claude.messages.create(max_tokens=200, **asked).usage.output_tokens
-    cut = claude.messages.create(max_tokens=n_whole - 9, **asked)
+    n_tokens = claude.messages.create(max_tokens=200, **asked).usage.output_tokens - 20
+    cut = claude.messages.create(max_tokens=n_tokens, **asked)
     assert cut.stop_reason == "max_tokens" and len(cut.content[0].input) < 2
 
     flat = SEEDED | {"tools": [{"type": "function", "parameters": SWITCH, "strict": True, **LIGHT}]}
     create = served.client.responses.create
-    (item,) = create(input=ASKED, tool_choice="required", max_output_tokens=n_whole - 9, **flat).output
+    (item,) = create(input=ASKED, tool_choice="required", max_output_tokens=n_tokens, **flat).output
     assert item.status == "incomplete" and not item.arguments.endswith("}")
     output = {"type": "function_call_output", "call_id": item.call_id, "output": "not JSON"}
     assert create(input=[*ASKED, item, output], max_output_tokens=1, **flat).output

@@ -261,7 +261,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("/v1/embeddings", {"input": [1, 2], "model": "x"}, 400, "Token ids are refused"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, 400, "no model here ranks"),
         ("/completion", {"prompt": "a", "thinking_budget_tokens": 3}, 400, "is not implemented"),
-        ("/completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["x"]}}, 400, "images"),
+        (
+            "/completion",
+            {"prompt": {"prompt_string": "a", "multimodal_data": ["x"]}},
+            400,
+            "images",
+        ),
         ("/v1/responses", {}, 400, "no input"),
         ("/v1/responses", {"input": "a", "previous_response_id": "r"}, 400, "previous_response_id"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, 400, "web_search"),

@@ -1,9 +1,13 @@
 """Programs that nobody here wrote for this server."""
 
+import asyncio
 import json
 import subprocess
 import sys
 
+import anthropic
+import openai
+import pydantic
 import pytest
 from support.models import SMOLLM
 from support.serving import Served
@@ -56,3 +60,110 @@ def test_our_own_audit_finds_nothing(cli, talking_model):
     with Served(talking_model, "-t", 1) as served:
         code, out, err = cli("audit", talking_model, "--url", served.url, "--cases", 10)
     assert code == 0 and "cannot tell" not in out, out + err
+
+
+# --- Agents, on their default settings. The model is the smallest that can read a tool's result.
+
+
+class Weather(pydantic.BaseModel):
+    city: str
+    degrees: int
+
+
+ASK = "Use the tool to get the temperature in Paris."
+
+
+@pytest.fixture(scope="module")
+def agents_server():
+    with Served("HuggingFaceTB/SmolLM2-1.7B-Instruct", "-q", "q8_0", "--seed", 1) as served:
+        yield served
+
+
+@pytest.fixture
+def temperature(agents_server, monkeypatch):
+    """A tool that notes what it is asked, and the variables by which clients find the server."""
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{agents_server.url}/v1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", agents_server.url)
+    for name in "OPENAI_API_KEY", "ANTHROPIC_API_KEY", "OPENAI_AGENTS_DISABLE_TRACING":
+        monkeypatch.setenv(name, "1")
+
+    def get_temperature(city: str) -> str:
+        """Get the temperature in a city."""
+        get_temperature.asked.append(city)
+        return "17 degrees"
+
+    get_temperature.asked = []
+    return get_temperature
+
+
+def check(temperature, streamed, structured):
+    print(temperature.asked, streamed, structured)
+    assert set(temperature.asked) == {"Paris"} and len(temperature.asked) >= 2
+    assert len(streamed) > 1 and "17" in "".join(streamed)
+    assert structured == Weather(city="Paris", degrees=17)
+
+
+@pytest.mark.witness
+@pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic"])
+def test_pydantic_ai(temperature, provider):
+    agent = pytest.importorskip("pydantic_ai").Agent(f"{provider}:any", tools=[temperature])
+
+    async def run():
+        async with agent.run_stream(ASK) as result:
+            streamed = [text async for text in result.stream_text(delta=True, debounce_by=None)]
+        return streamed, (await agent.run(ASK, output_type=Weather)).output
+
+    check(temperature, *asyncio.run(run()))
+
+
+@pytest.mark.witness
+def test_openai_agents(temperature):
+    agents = pytest.importorskip("agents")
+    agent = agents.Agent("Assistant", tools=[agents.function_tool(temperature)])
+
+    async def run():
+        events = agents.Runner.run_streamed(agent, ASK).stream_events()
+        raw = [each.data async for each in events if each.type == "raw_response_event"]
+        streamed = [each.delta for each in raw if each.type == "response.output_text.delta"]
+        return streamed, (
+            await agents.Runner.run(agent.clone(output_type=Weather), ASK)
+        ).final_output
+
+    check(temperature, *asyncio.run(run()))
+
+
+@pytest.mark.witness
+def test_anthropic(temperature):
+    messages = anthropic.Anthropic().beta.messages
+    options = {"model": "any", "max_tokens": 200, "tools": [anthropic.beta_tool(temperature)]}
+    options["messages"] = [{"role": "user", "content": ASK}]
+    streams = messages.tool_runner(stream=True, **options)
+    streamed = [text for stream in streams for text in stream.text_stream]
+    final = messages.tool_runner(output_format=Weather, **options).until_done()
+    check(temperature, streamed, final.parsed_output)
+
+
+@pytest.mark.witness
+def test_openai(temperature):
+    class get_temperature(pydantic.BaseModel):
+        """Get the temperature in a city."""
+
+        city: str
+
+    responses = openai.OpenAI().responses
+    options = {"model": "any", "tools": [openai.pydantic_function_tool(get_temperature)]}
+
+    def after_the_call(**more):
+        items = [{"role": "user", "content": ASK}]
+        (call,) = responses.parse(input=items, **options, **more).output
+        result = temperature(call.parsed_arguments.city)
+        return [
+            *items,
+            call,
+            {"type": "function_call_output", "call_id": call.call_id, "output": result},
+        ]
+
+    with responses.stream(input=after_the_call(), **options) as events:
+        streamed = [each.delta for each in events if each.type == "response.output_text.delta"]
+    options["text_format"] = Weather
+    check(temperature, streamed, responses.parse(input=after_the_call(), **options).output_parsed)

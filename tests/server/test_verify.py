@@ -95,7 +95,9 @@ def test_other_flags_show_in_the_fingerprint(served, verify):
     code, out, _ = verify(request, reply, *FLAGS, "--temp", 0)
     assert code == 1 and "another model, flags or version" in out
     for flags in ("-np", 1), ("-t", 2), ("-ub", 32):
-        assert json.loads(verify(request, reply, *FLAGS, *flags, "--json")[1])["is_same_fingerprint"]
+        assert json.loads(verify(request, reply, *FLAGS, *flags, "--json")[1])[
+            "is_same_fingerprint"
+        ]
 
 
 @pytest.mark.parametrize(

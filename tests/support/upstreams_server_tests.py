@@ -18,7 +18,9 @@ def _stop_all():
 
 
 def start(self, *_, **__):
-    kind = "RERANKER" if self.server_reranking else "ENCODER" if self.server_embeddings else "WRITER"
+    kind = (
+        "RERANKER" if self.server_reranking else "ENCODER" if self.server_embeddings else "WRITER"
+    )
     self.model_file, self.model_hf_repo, self.model_hf_file = os.environ[kind], None, None
     self.jinja, self.n_threads, self.offline = True, 2, False
     settings = dict(vars(self))

@@ -36,7 +36,9 @@ def passed_by(server, folder):
     tests = Path(os.environ["LLAMA_CPP_SOURCE"], "tools/server/tests")
     subprocess.run(command, cwd=tests, env=os.environ | environment, stdout=subprocess.DEVNULL)
     cases = ElementTree.parse(report).iter("testcase")
-    return {f"{case.get('classname')[10:]}:{case.get('name')[5:]}" for case in cases if not len(case)}
+    return {
+        f"{case.get('classname')[10:]}:{case.get('name')[5:]}" for case in cases if not len(case)
+    }
 
 
 def test_we_pass_nine_in_ten(tmp_path):
