@@ -151,8 +151,5 @@ def test_beside(served, kind):
         pass
     idle = time.perf_counter() - left - 0.1
     base = median(alone)
-    print(
-        f"\n| {kind} | {1000 * base:.0f} ms | {median(beside) / base:.1f} | {max(beside) / base:.1f}"
-        f" | {idle:.1f} s |",
-        *filter(None, statuses),
-    )
+    ratios = f"{median(beside) / base:.1f} | {max(beside) / base:.1f}"
+    print(f"\n| {kind} | {1000 * base:.0f} ms | {ratios} | {idle:.1f} s |", *statuses - {None})

@@ -1,10 +1,11 @@
 """A pytest plugin under which llama.cpp's own server tests run with our models, on any server.
 
-LLAMA_SERVER_BIN_PATH names the server, and WRITER, ENCODER and RERANKER the models. A process serves
-test after test, until one asks for other flags.
+LLAMA_SERVER_BIN_PATH names the server, and WRITER, ENCODER and RERANKER the models. A process
+serves test after test, until one asks for other flags.
 """
 
 import os
+import sys
 
 import pytest
 import utils  # llama.cpp's
@@ -14,7 +15,9 @@ _start, _stop, _running = utils.ServerProcess.start, utils.ServerProcess.stop, [
 
 def _stop_all():
     while _running:
-        _stop(_running.pop()[1])
+        _, server = _running.pop()
+        server._log = sys.stdout  # or it would close what was pytest's stdout in an earlier test
+        _stop(server)
 
 
 def start(self, *_, **__):
@@ -22,7 +25,7 @@ def start(self, *_, **__):
         "RERANKER" if self.server_reranking else "ENCODER" if self.server_embeddings else "WRITER"
     )
     self.model_file, self.model_hf_repo, self.model_hf_file = os.environ[kind], None, None
-    self.jinja, self.n_threads, self.offline = True, 2, False
+    self.jinja, self.n_threads, self.offline = True, 1, False
     settings = dict(vars(self))
     if not (_running and _running[0][0] == settings):
         _stop_all()

@@ -1,4 +1,4 @@
-"""llama.cpp's own tests of its server: of those that it passes with our models, we pass nine in ten."""
+"""llama.cpp's tests of its server. Of those that it passes with our models, we pass nine in ten."""
 
 import os
 import socket
