@@ -44,8 +44,9 @@ INTEGER, STRING, NULL = ({"type": each} for each in ("integer", "string", "null"
 
 @pytest.fixture(scope="module")
 def chat_with(talking_model, tmp_path_factory):
-    control = """<|"|> <|tool_call> <tool_call|> <escape> <|channel> <channel|> <|start|> <|channel|>
-    <|message|> <|constrain|> <|end|> <|return|> <|call|> <|tool_call_start|> <|tool_call_end|>"""
+    control = """<|"|> <|tool_call> <tool_call|> <escape> <|channel> <channel|> <|start|>
+    <|channel|> <|message|> <|constrain|> <|end|> <|return|> <|call|> <|tool_call_start|>
+    <|tool_call_end|>"""
     path = tmp_path_factory.mktemp("scripted") / "model.gguf"
     model = Model.load(with_special_tokens(talking_model, path, control.split()))
     generator = Generator(Context(model, n_ctx=8192))
@@ -123,6 +124,14 @@ def test_each_value_has_its_schemas_type(chat_with, notation):
         assert wrong is None or not dictated(chat, as_written(chat, {key: wrong}))[2], key
 
 
+@pytest.mark.parametrize("notation", ["json", "python"])
+def test_a_string_may_escape_any_character_but_not_half_of_one(chat_with, notation):
+    chat = chat_with(notation, {"properties": {"a": STRING}})
+    text = as_written(chat, {"a": "X"})
+    assert dictated(chat, text.replace("X", r"\u00e9\ud83d\ude00"))[2] == [("f", {"a": "é😀"})]
+    assert dictated(chat, text.replace("X", r"\ud83d"))[2] == []
+
+
 def test_a_value_that_is_said_to_be_a_string_is_one(chat_with):
     chat = chat_with("typed", {"properties": {"a": {"type": ["string", "integer", "null"]}}})
     assert comes_back(chat, {"a": "1"}, {"a": 1}, {"a": "null"}, {"a": None})
@@ -160,10 +169,12 @@ def test_whatever_the_grammar_lets_through_fits_a_strict_schema(chat_with, notat
         {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"a": INTEGER}}}},
         {"anyOf": [{"properties": {"a": INTEGER}}, {"properties": {"b": STRING}}]},
         {"type": "object"},
+        {"additionalProperties": {}},
     ],
 )
 def test_the_arguments_need_not_be_listed_at_the_top(chat_with, notation, schema):
-    assert comes_back(chat_with(notation, schema), {"a": 1})
+    calls = [{"a": 1}] if "$ref" in schema else [{"a": 1}, {"b": "c"}]
+    assert comes_back(chat_with(notation, schema), *calls)
 
 
 A = {"properties": {"a": INTEGER}}
@@ -275,6 +286,6 @@ def test_lfm2_gets_its_own_format_though_its_template_writes_no_calls(chat_with)
 
 def test_a_notation_that_we_cannot_read_gives_way_to_the_one_that_we_teach(chat_with):
     chat = chat_with("<call>NAME" + EACH + "<{{ k }}>{{ v }}</{{ k }}>{% endfor %}</call>", A)
-    assert '{"tool_calls": [' in chat.prompt_text()
-    text = '{"tool_calls": [{"name": "f", "arguments": {"a": 1}}]}'
+    assert "<call>" not in chat.prompt_text()
+    text = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
     assert dictated(chat, text) == ("", "", [("f", {"a": 1})], "")

@@ -96,8 +96,8 @@ FAMILIES = {
     ),
     "generic": (
         None,
-        f'Wait.\n{{"tool_calls": [{{"name": "weather", "arguments": {JSON}}}, '
-        '{"name": "weather.now", "arguments": {}}]}',
+        f'Wait.\n<tool_call>\n{{"name": "weather", "arguments": {JSON}}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "weather.now", "arguments": {}}\n</tool_call>',
         ("", "Wait.", 2),
     ),
 }
@@ -354,3 +354,19 @@ def test_a_named_function_is_called_once(generator):
     assert len(said(chat, CALL * 2, tool_choice="required").tool_calls) == 2
     chat.take_back(0)
     assert said(chat, CALL * 2, tool_choice=named).text == CALL
+
+
+@pytest.mark.parametrize(
+    ("options", "answer"),
+    [
+        ({}, "It is 09:30."),
+        ({"json_schema": {}}, '{"answer": "It is 09:30."}'),
+        ({"tool_choice": "required"}, '<tool_call>\n{"name": "final_answer"'),
+    ],
+)
+def test_a_model_that_we_teach_sees_an_answer_of_the_kind_that_is_due(generator, options, answer):
+    request, _ = Chat(generator, None, [{"role": "user", "content": "Q"}], tools=TOOLS).request(
+        **options
+    )
+    turns = generator.ctx.model.tokenizer.decode(request.prompt, special=True).split("<|im_end|>")
+    assert [turn[0] for turn in turns] == list("suauaua") and turns[4].startswith("a:" + answer)

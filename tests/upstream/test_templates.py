@@ -14,6 +14,7 @@ from support.servers import llama_server
 
 from refengine import Chat, Context, Generator, Model
 from refengine.text.chat.call_formats import GENERIC
+from refengine.text.slot import common_prefix
 
 pytestmark = pytest.mark.witness
 
@@ -162,7 +163,7 @@ def as_written(chat, content="", reasoning="", calls=()):
         message["tool_calls"] = [each | {"function": call} for call in calls]
     texts = format.text(asked), format._render([*asked, message], format.tools, False)
     prompt, whole = (re.findall(r"(?s)<[^<>]*>|.", text.rpartition("One")[2]) for text in texts)
-    text = "".join(whole[len(os.path.commonprefix([prompt, whole])) :])
+    text = "".join(whole[common_prefix(prompt, whole) :])
     if "Action:" in text and calls:  # Command R+ has instructions before a reply, and after it
         return text.partition("<|CHATBOT_TOKEN|>")[2].partition("\n<|START_OF_TURN_TOKEN|>")[0]
     return text

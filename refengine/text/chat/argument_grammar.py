@@ -14,7 +14,11 @@ from .reply_format import CDATA_END, CDATA_START, Notation
 _BARE_KEY = r"[\pL\pN_$@.-]+"
 _QUOTED_KEY = r'"([^"\\\x00-\x1f]|\\["\\n])*"'  # without \u, which could respell a listed key
 _PYTHON_KEY = r"'[^'\\\x00-\x1f]*'"
-_ESCAPE = r"""\\([^u]|u[^dD'"\\])"""  # but not half of a surrogate pair
+# No string may have half of a surrogate pair.
+_HEX = "[0-9a-fA-F]"
+_CODE = rf"u([0-9a-cefA-CEF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
+_JSON_STRING = rf'"([^"\\\x00-\x1f]|\\(["\\\x2fbfnrt]|{_CODE}))*"'
+_ESCAPE = rf"""\\([^uU]|{_CODE}|[uU][^0-9a-fA-F'"\\]|U000[1-9a-fA-F])"""
 _PYTHON_STRING = rf"""'([^'\\]|{_ESCAPE})*'|"([^"\\]|{_ESCAPE})*\x22"""
 
 
@@ -139,8 +143,7 @@ class ArgumentGrammar:
         if self._kind == "gemma":
             quote = literal(self._notation.quote)
             return self._terminal(f"{in_lark(quote)} {without(quote)} {in_lark(quote)}")
-        string = self._json({"type": "string"})
-        return string if self._kind == "json" else f"({string} | {in_lark(_PYTHON_STRING)})"
+        return in_lark(_JSON_STRING if self._kind == "json" else _PYTHON_STRING)
 
     def _constant(self, value: str | bool | None) -> str:
         """A pattern. Templates that print values as Python does have taught models to do so."""

@@ -190,19 +190,20 @@ def _as_granite(calls: Calls) -> str:
 
 
 def as_generic(calls: Calls) -> str:
-    return as_json({"tool_calls": calls})
+    return "\n".join(f"<tool_call>\n{as_json(each)}\n</tool_call>" for each in calls)
 
 
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-# For every other template. The system prompt teaches it: see `stand_ins.with_tools_described`.
+# For every other template: Hermes' format, which the prompt teaches (see stand_ins.py). It must not
+# open as JSON does. A model whose answer is held to a schema would slip from that into a call.
 GENERIC = CallFormat(
-    opening=r'\{"tool_calls":',
-    before_name=r' \[\{"name": "',
+    opening="<tool_call>",
+    before_name=r'\n\{"name": "',
     after_name='", "arguments": ',
-    between=r'\}, \{"name": "',
-    end=r"\}\]\}",
+    between=r'\}\n</tool_call>\n<tool_call>\n\{"name": "',
+    end=r"\}\n</tool_call>",
     ends_reasoning=False,  # a model that has only just learnt it may well rehearse it there
 )

@@ -98,7 +98,11 @@ class Chat:
     ) -> tuple[Turn, Request, ReplyFormat]:
         choice, budget = options.pop("tool_choice", None), options.pop("reasoning_budget", None)
         functions, must_call = functions_to_choose(self._format.tools, choice)
-        prompt_format = self._format if functions else self._format.without_tools()
+        sources = {name: options.pop(name, None) for name in ("json_schema", "regex", "grammar")}
+        prompt_format = self._format.for_reply(
+            has_tools=bool(functions),
+            answer="call" if must_call else "text" if sources["json_schema"] is None else "json",
+        )
         turn = Turns(self._generator, prompt_format).next(messages, self._turn)
 
         format = prompt_format.of_reply(turn.text, messages[-1])
@@ -110,7 +114,6 @@ class Chat:
             format = replace(format, calls=replace(format.calls, between=""))
         tokenizer = self._generator.ctx.model.tokenizer
         spelt = format.control_tokens(tokenizer)
-        sources = {name: options.pop(name, None) for name in ("json_schema", "regex", "grammar")}
         format, constraint = constrained(
             format, constraint_from(tokenizer, **sources, spelt=spelt), tokenizer, spelt
         )

@@ -17,7 +17,8 @@ _LIMITS = {
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
     "string": {"minLength", "maxLength", "pattern", "format"},
     "array": {"prefixItems", "minItems", "maxItems", "contains", "uniqueItems"},
-    "object": {"patternProperties", "propertyNames", "minProperties", "maxProperties"},
+    "object": {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
+    | {"dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"},
 }
 _SHAPING = {"type", "const", "enum", "properties", "required", "additionalProperties", "items"}
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
@@ -112,7 +113,9 @@ class Parameters:
 
 def schema_of(key: str, schema: Schema) -> Any:
     further = schema.get("additionalProperties", True)
-    return schema.get("properties", {}).get(key, further or key in schema.get("required", ()))
+    if further is False and key in schema.get("required", ()):  # it only forgot to list it
+        further = True
+    return schema.get("properties", {}).get(key, further)
 
 
 def is_of_type(value: Any, types: list[str]) -> bool:
@@ -135,6 +138,8 @@ def _types(schema: Schema) -> list[str]:
 
 def _is_mixed(schema: Schema) -> bool:
     """Whether several things must hold at once, where a plain union would need only one."""
+    if schema.keys() & {"not", "if"}:
+        return True
     keywords = schema.keys() & _KEYWORDS
     if keywords & _COMBINING:
         return len(keywords) > 1 or "oneOf" in keywords or len(schema.get("allOf", ())) > 1

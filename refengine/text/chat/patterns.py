@@ -24,4 +24,5 @@ def in_lark(pattern: str) -> str:
 
 def without(pattern: str) -> str:
     """Any text in which the pattern does not occur, as a part of a terminal in Lark."""
-    return f"({in_lark(ANY)} & ~{in_lark(ANY + either(pattern) + ANY)})"
+    others = f" & ~{in_lark(ANY + either(pattern) + ANY)}" if pattern else ""
+    return f"({in_lark(ANY)}{others})"

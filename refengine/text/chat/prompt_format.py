@@ -16,7 +16,7 @@ from .call_formats import GENERIC
 from .escapes import Escaper, with_marks_restored
 from .messages import SYSTEM_ROLES, Message, checked_arguments, checked_tools
 from .reply_format import ReplyFormat
-from .stand_ins import adapted, with_calls_in_content, with_tools_described
+from .stand_ins import AnswerKind, adapted, with_calls_in_content, with_tools_described
 from .template import Template
 
 CHATML = (
@@ -44,13 +44,14 @@ class PromptFormat:
             arguments = {"enable_thinking": True} | arguments
         self._variables = _variables(self.source, reasoning, self._escape_all(arguments))
         self._reasoning, self._tags = reasoning, self.can.tags
+        self._answer: AnswerKind = "text"
         if self.tools and self.can.call_format is GENERIC:  # then history must be in it too
             self.can = copy(self.can)
             self.can.tool_calls = self.can.tool_results = False
 
-    def without_tools(self) -> "PromptFormat":
+    def for_reply(self, has_tools: bool, answer: AnswerKind) -> "PromptFormat":
         other = copy(self)
-        other.tools = []
+        other.tools, other._answer = self.tools if has_tools else [], answer
         return other
 
     def of_reply(self, prompt: str, last: Message) -> ReplyFormat:
@@ -124,7 +125,7 @@ class PromptFormat:
         if "<|channel|>" not in self.source:  # only gpt-oss and its kin tell the two apart
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if tools and self.can.example_call:
-            messages, tools = with_tools_described(messages, tools, self.can.example_call), []
+            messages, tools = with_tools_described(messages, tools, self.can, self._answer), []
         messages = [self._escaped(message) for message in adapted(messages, self.can)]
         tools = self._escape_all(tools)
         text = self._template.render(messages, tools, add_generation_prompt, self._variables)

@@ -1,11 +1,13 @@
 """Rewriting messages for a template that lacks a role or a field, so that none is lost."""
 
 import hashlib
-from typing import Any
+from typing import Any, Literal
 
 from .abilities import Abilities
-from .call_formats import Writer, as_json
+from .call_formats import GENERIC, Writer, as_json
 from .messages import SYSTEM_ROLES, Message, arguments_of
+
+AnswerKind = Literal["text", "json", "call"]  # what a reply must be once it has its results
 
 
 def adapted(messages: list[Message], can: Abilities) -> list[Message]:
@@ -30,14 +32,34 @@ def adapted(messages: list[Message], can: Abilities) -> list[Message]:
 
 
 def with_tools_described(
-    messages: list[Message], tools: list[dict[str, Any]], example: str
+    messages: list[Message], tools: list[dict[str, Any]], can: Abilities, answer: AnswerKind
 ) -> list[Message]:
     """For a template that does not list tools, or whose own format of calls we cannot read."""
     lines = ["You can call these functions:", *(as_json(tool["function"]) for tool in tools)]
-    lines += [f"To call one, write {example}", "Otherwise, answer in plain text."]
+    lines += [f"To call one, write {can.example_call}", "Otherwise, answer directly."]
+    example = _example(answer) if can.call_format is GENERIC else []
+    if example:
+        lines.append("The first exchange is only an example, with functions that you do not have.")
     n = n_system_messages(messages)
     content = "\n\n".join([*(each["content"] for each in messages[:n]), "\n".join(lines)])
-    return [{"role": "system", "content": content}, *messages[n:]]
+    return [{"role": "system", "content": content}, *example, *messages[n:]]
+
+
+def _example(answer: AnswerKind) -> list[Message]:
+    """A small model copies its last turn. Without this it never calls, or else never stops."""
+
+    def calling(name: str, arguments: dict[str, str]) -> Message:
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+    text = "It is 09:30."
+    last = {"role": "assistant", "content": as_json({"answer": text}) if answer == "json" else text}
+    return [
+        {"role": "user", "content": "What time is it in UTC?"},
+        calling("get_time", {"zone": "UTC"}),
+        {"role": "tool", "content": "09:30"},
+        calling("final_answer", {"answer": text}) if answer == "call" else last,
+    ]
 
 
 def with_calls_in_content(message: Message, write: Writer) -> Message:
