@@ -75,7 +75,10 @@ def dictated(chat, text, **options):
 def parsed(format, pieces):
     """The reasoning, the content and the whole calls, whose deltas must come in that order."""
     parser = ReplyParser(format)
-    deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.feed("", True)
+    deltas = [delta for piece in pieces for delta in parser.feed(piece)]
+    n_whole_calls = parser.n_whole_calls
+    deltas += parser.feed("", is_last=True)
+    assert parser.n_whole_calls == n_whole_calls  # so none had to wait for the end
     order = [-2 if d.reasoning else -1 if d.content else d.call for d in deltas]
     assert order == sorted(order)
 

@@ -113,11 +113,9 @@ def test_the_system_prompt_and_the_cache_outlast_a_full_context(source, model):
 def test_tools_go_there_and_back(source, model):
     generator = Generator(Context(model, 16384))
     chat = Chat(generator, "SYSTEM", template=source, tools=TOOLS, reasoning=False)
-    can, call = chat._format.can, CALL | {"arguments": {"city": "Paris"}}
-    written = can.write_calls([call])
-    if can.tool_calls:
-        written = as_written(chat, calls=[call])
-        written = written[re.search(can.call_format.opening, written).start() :]
+    can = chat._format.can
+    written = can.write_calls([CALL | {"arguments": {"city": "Paris"}}])
+    written = written[re.search(can.call_format.opening, written).start() :]
     (reply := chat.say("One", 200, parallel_tool_calls=False, **writing(model, written))).read()
     ((id, name, arguments),) = (vars(each).values() for each in reply.tool_calls)
     assert (name, json.loads(arguments), reply.content) == ("weather", {"city": "Paris"}, "")

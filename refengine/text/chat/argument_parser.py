@@ -34,7 +34,8 @@ class ArgumentParser:
         parameters = Parameters(function, notation, is_strict)
         schema, comma = parameters.as_one_object()[0], ""
         self._write("{")
-        key = f"{notation.before_key}(?P<key>(?s:.*?))(?P<after>{notation.after_key})"
+        # The group is atomic, or the reader would wait to see whether the key goes on.
+        key = f"{notation.before_key}(?>(?P<key>(?s:.*?))(?P<after>{notation.after_key}))"
         while found := (yield from self._reader.skip(key)):
             self._write(f"{comma}{json.dumps(found['key'], ensure_ascii=False)}: ")
             choices = parameters.choices(schema_of(found["key"], schema), is_argument=True)
