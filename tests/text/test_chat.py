@@ -182,3 +182,7 @@ def test_a_translators_template_finds_its_languages_in_the_message(generator):
     messages, languages = [{"role": "user", "content": "U"}], {"target_lang_code": "de"}
     chat = Chat(generator, None, messages, template, template_arguments=languages)
     assert chat.prompt_text() == "en-GB to de: U"
+
+
+def test_nothing_is_escaped_as_html():
+    assert Template("""{{ '<' | safe + '"' }}""").render([]) == '<"'

@@ -107,6 +107,7 @@ def _compiled(source: str) -> jinja2.Template:
         undefined=_Undefined,
     )
     sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
+    sandbox.filters["safe"] = str  # Jinja's would have any text added to it escaped as HTML
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
     source = re.sub(r"({%-?\s*)(end)?generation(\s*-?%})", r"\1\2with\3", source)  # a marker
     tree = sandbox.parse(source)
