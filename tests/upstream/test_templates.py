@@ -14,6 +14,7 @@ from support.servers import llama_server
 
 from refengine import Chat, Context, Generator, Model
 from refengine.text.chat.call_formats import GENERIC
+from refengine.text.slot import common_prefix
 
 pytestmark = pytest.mark.witness
 
@@ -112,11 +113,9 @@ def test_the_system_prompt_and_the_cache_outlast_a_full_context(source, model):
 def test_tools_go_there_and_back(source, model):
     generator = Generator(Context(model, 16384))
     chat = Chat(generator, "SYSTEM", template=source, tools=TOOLS, reasoning=False)
-    can, call = chat._format.can, CALL | {"arguments": {"city": "Paris"}}
-    written = can.write_calls([call])
-    if can.tool_calls:
-        written = as_written(chat, calls=[call])
-        written = written[re.search(can.call_format.opening, written).start() :]
+    can = chat._format.can
+    written = can.write_calls([CALL | {"arguments": {"city": "Paris"}}])
+    written = written[re.search(can.call_format.opening, written).start() :]
     (reply := chat.say("One", 200, parallel_tool_calls=False, **writing(model, written))).read()
     ((id, name, arguments),) = (vars(each).values() for each in reply.tool_calls)
     assert (name, json.loads(arguments), reply.content) == ("weather", {"city": "Paris"}, "")
@@ -162,7 +161,7 @@ def as_written(chat, content="", reasoning="", calls=()):
         message["tool_calls"] = [each | {"function": call} for call in calls]
     texts = format.text(asked), format._render([*asked, message], format.tools, False)
     prompt, whole = (re.findall(r"(?s)<[^<>]*>|.", text.rpartition("One")[2]) for text in texts)
-    text = "".join(whole[len(os.path.commonprefix([prompt, whole])) :])
+    text = "".join(whole[common_prefix(prompt, whole) :])
     if "Action:" in text and calls:  # Command R+ has instructions before a reply, and after it
         return text.partition("<|CHATBOT_TOKEN|>")[2].partition("\n<|START_OF_TURN_TOKEN|>")[0]
     return text
