@@ -10,10 +10,10 @@ import re
 import jsonschema
 import llguidance
 import pytest
+from support.schemas import after, fits, held_to, record, walk
 
 from refengine import InvalidArgument
 from refengine.text.constraints.expression import regex_part
-from refengine.text.constraints.json_schema import json_part
 from refengine.text.constraints.matcher import matcher_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # re's, of sets such as [[a]
@@ -76,21 +76,41 @@ def random_schema(rng, depth=2):
     return {key: makers[key]() for key in rng.sample(list(makers), rng.randint(1, 4))}
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(1500, marks=pytest.mark.slow)])
-def test_what_a_schema_allows_is_valid(count):
-    n_checked = 0
+def random_schemas(count, **options):
+    """Each with a function that says whether a value is valid, and None if it is refused."""
     for seed in range(count):
         rng = random.Random(seed)
         schema = random_schema(rng) | {"$defs": {name: random_schema(rng, 0) for name in "ab"}}
         try:
-            matcher = compiled(json_part("it", schema))
-        except InvalidArgument:
-            continue
-        texts = [json.dumps(value, ensure_ascii=False) for value in VALUES]
-        texts = [text for text in texts if accepts(matcher, text)]
-        for text in filter(None, texts + [written(matcher, rng) for _ in range(4)]):
-            if not re.search(r"[0-9][eE]|[0-9.]{17}", text):  # which a float would round
-                assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), seed
+            constraint = held_to(schema, any_order=seed % 2, **options)
+        except InvalidArgument as error:
+            assert re.search("no value fits|oneOf|the digits of", str(error)), seed
+            constraint = None
+        yield seed, jsonschema.Draft202012Validator(schema).is_valid, constraint
+
+
+@pytest.mark.parametrize("count", [100, pytest.param(1500, marks=pytest.mark.slow)])
+def test_what_a_schema_allows_is_valid(count):
+    n_checked = 0
+    for seed, is_valid, constraint in random_schemas(count):
+        if constraint:
+            texts = [json.dumps(value, ensure_ascii=False) for value in VALUES]
+            texts = [text for text in texts if fits(constraint, text)]
+            rng = random.Random(seed)
+            for text in filter(None, texts + [walk(constraint, rng, 60) for _ in range(3)]):
+                if not re.search(r"[0-9][eE]|[0-9.]{17}", text):  # which a float would round
+                    assert is_valid(json.loads(text)), (seed, text)
+                    n_checked += 1
+    assert n_checked > 5 * count
+
+
+@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.slow)])
+def test_a_tool_that_is_not_strict_bars_no_valid_value(count):
+    n_checked = 0
+    for seed, is_valid, constraint in random_schemas(count, is_lenient=True):
+        for value in filter(is_valid, (each for each in VALUES if each != 2**53 + 1)):
+            if seed % 2 or not isinstance(value, dict) or len(value) < 2:
+                assert constraint and fits(constraint, json.dumps(value, ensure_ascii=False)), seed
                 n_checked += 1
     assert n_checked > 5 * count
 
@@ -126,17 +146,68 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
     ],
 )
 def test_a_schema_is_honoured(schema, valid, invalid):
-    matcher = compiled(json_part("it", schema))
-    assert accepts(matcher, valid) and not accepts(matcher, invalid)
+    constraint = held_to(schema)
+    assert fits(constraint, valid) and not fits(constraint, invalid)
+
+
+def object_of(names):
+    return "{" + ", ".join(f'"{name}": null' for name in names) + "}"
+
+
+@pytest.mark.parametrize("any_order", [False, True])
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize(
+    ("required", "least", "most"),
+    [("", 0, 9), ("b", 0, 9), ("ca", 0, 9), ("", 2, 2), ("c", 0, 2), ("a", 3, 9), ("b", 1, 1)],
+)
+def test_which_properties_may_come(any_order, is_open, required, least, most):
+    schema = record(a=NULL, b=NULL, c=NULL) | {"required": list(required)}
+    schema |= {"additionalProperties": is_open and NULL, "minProperties": least}
+    constraint = held_to(
+        schema | ({"maxProperties": most} if most < 9 else {}), any_order=any_order
+    )
+    for names in (each for n in range(4) for each in itertools.product("abcx", repeat=n)):
+        is_valid = set(required) <= set(names) and least <= len(set(names)) <= most
+        is_valid &= len(set(names)) == len(names) and (is_open or "x" not in names)
+        if not is_open or names.count("x") < 2 or least > len(set(names)):
+            is_in_order = any_order or list(names) == sorted(names)
+            assert fits(constraint, object_of(names)) == (is_valid and is_in_order), names
+    for seed in range(5):
+        walk(constraint, random.Random(seed), 40)  # which meets no dead end
+
+
+def test_any_order_holds_at_every_depth():
+    pair = record(a=NULL, b=NULL)
+    halves = [{"properties": {name: NULL}, "required": [name]} for name in "ab"]
+    inner = {"list": {"items": pair}, "ref": {"$ref": "#/$defs/pair"}, "both": {"allOf": halves}}
+    inner |= {"either": {"anyOf": [NULL, pair]}, "const": {"const": {"a": None, "b": None}}}
+    schema = record(**inner) | {"$defs": {"pair": pair}}
+    turned = {"b": None, "a": None}
+    text = json.dumps(dict.fromkeys(reversed(inner), turned) | {"list": [turned]})
+    assert fits(held_to(schema, any_order=True), text) and not fits(held_to(schema), text)
+
+
+@pytest.mark.parametrize("n", [48, 49, 500])
+def test_many_properties(n):
+    names = [f"p{i}" for i in range(n)]
+    schema = record(**dict.fromkeys(names, NULL)) | {"required": ["p7", "p40"]}
+    ordered, free = held_to(schema), held_to(schema, any_order=True)
+    assert fits(ordered, object_of(names)) and not fits(ordered, object_of(["p40", "p7"]))
+    assert after(ordered, '{"p7": null, "').allowed().any()
+    assert fits(free, object_of([names[-1], "p40", "p0", "p7"]))
+    assert not fits(free, object_of(["p40", "p0"]))
+    assert not after(free, '{"p7": null, "p3": null, "p3"')
+    if n < 500:
+        assert not after(after(free, object_of(reversed(names))[:-1]), ",")
 
 
 def test_a_date_is_one_of_the_calendar():
-    matcher = compiled(json_part("it", {"format": "date"}))
+    constraint = held_to({"format": "date"})
     for year in 1900, 2000, 2023, 2024:
         days = {str(datetime.date(year, 1, 1) + datetime.timedelta(n)) for n in range(366)}
         for month, day in itertools.product(range(14), range(33)):
             text = f"{year}-{month:02}-{day:02}"
-            assert accepts(matcher, f'"{text}"') == (text in days)
+            assert fits(constraint, f'"{text}"') == (text in days)
 
 
 @pytest.mark.parametrize(
@@ -150,15 +221,17 @@ def test_a_date_is_one_of_the_calendar():
         ({"const": 0.1 + 0.2}, "const"),
         ({"minimum": 2**53 + 1}, "minimum"),
         ({"multipleOf": 2**-12}, "multipleOf"),
-        ({"allOf": [{"multipleOf": 65536}, {"multipleOf": 65536}]}, "multipleOf"),
-        ({"minProperties": 2}, "minProperties"),
+        ({"allOf": [{"multipleOf": 65536}, {"multipleOf": 65537}]}, "multipleOf"),
+        ({"oneOf": [{"maxLength": 2}, {"minLength": 2}]}, "oneOf"),
+        ({"type": "str"}, "type"),
+        ({"required": [1]}, "required"),
         ({"pattern": "[a&&b]"}, "pattern: &&"),
     ],
 )
 def test_what_would_be_misread_is_refused_by_name_except_in_a_tool(schema, name):
     with pytest.raises(InvalidArgument, match=name):
-        json_part("it", schema)
-    assert accepts(compiled(json_part("it", schema, is_lenient=True)), "{}")
+        held_to(schema)
+    assert fits(held_to(schema, is_lenient=True), "{}")
 
 
 PIECES = [*"ab-/ .|]}é\n", r"\w", r"\W", r"\s", r"\S", r"\d", r"\D", r"\.", r"\\", r"\/", r"\x61"]

@@ -1,6 +1,7 @@
 """Following one text as it is written, and saying which tokens may come next."""
 
 from copy import copy
+from functools import cached_property
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, proxy
 
@@ -13,8 +14,10 @@ from .expression import regex_part
 from .gbnf import read_gbnf
 from .grammar_constraint import GrammarConstraint
 from .json_schema import json_part
-from .matcher import matcher_for
-from .part import Part, in_one_line
+from .lark import NO_REPEATS, trie_of_bytes
+from .matcher import compiled, tried_grammar
+from .part import Part, blaming, in_one_line
+from .repeats import Pieces, Repeats
 
 # Each is slow to build. They are kept by the control tokens that count as text.
 _tries: WeakKeyDictionary[Tokenizer, dict[frozenset[int], Any]] = WeakKeyDictionary()
@@ -78,26 +81,41 @@ class PartsConstraint:
 
         tries = _tries.setdefault(tokenizer, {})
         if spelt not in tries:
-            wrapped = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, spelt))
-            tries[spelt] = llguidance.LLTokenizer(wrapped)
+            vocabulary = _Vocabulary(tokenizer, spelt)
+            tries[spelt] = (
+                vocabulary,
+                llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary)),
+            )
         self._kind, self._tokenizer = kind, tokenizer
-        self._matcher = matcher_for(kind, parts, tries[spelt])
+        self._vocabulary, trie = tries[spelt]
+        grammar = tried_grammar(kind, parts)
+        self._matcher = compiled(kind, grammar, trie)
+        self._repeats = None
+        if NO_REPEATS in grammar:
+            self._repeats = Repeats(compiled(kind, grammar, trie_of_bytes()))
 
     def allowed(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         n_vocab = self._tokenizer.n_vocab
         allowed = np.unpackbits(bits, count=n_vocab + 1, bitorder="little").view(bool)
+        if self._repeats:
+            with blaming(self._kind):
+                self._repeats.bar(allowed[:n_vocab], self._vocabulary.pieces)
         allowed[list(self._tokenizer.end_of_generation)] = allowed[n_vocab]
         return allowed[:n_vocab]
 
     def takes(self, token: int) -> bool:
         """Unlike `allowed`, this holds for any tokens that spell a forced text."""
-        return not self.is_finished and self._matcher.validate_tokens([token]) == 1
+        fits = not self.is_finished and self._matcher.validate_tokens([token]) == 1
+        return fits and (not self._repeats or self._repeats.takes(self._vocabulary.tokens[token]))
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
+        if self._repeats:
+            with blaming(self._kind):
+                self._repeats.accept(self._vocabulary.tokens[token])
 
     @property
     def is_whole(self) -> bool:
@@ -110,6 +128,7 @@ class PartsConstraint:
     def fork(self) -> "PartsConstraint":
         other = copy(self)
         other._matcher = self._matcher.deep_copy()
+        other._repeats = self._repeats and self._repeats.fork()
         return other
 
     def _check(self) -> None:
@@ -134,8 +153,13 @@ class _Vocabulary:
             pieces[id] = b""
         # It takes a token that starts with 0xFF, as no UTF-8 does, for one that is not text.
         self.tokens = [piece or b"\xff<%d>" % id for id, piece in enumerate(pieces)]
+        self.tokens.append(b"\xff" + NO_REPEATS.encode())
         self.special_token_ids = [id for id, piece in enumerate(self.tokens) if piece[0] == 0xFF]
         self._bytes = {piece: id for id, piece in enumerate(self.tokens) if len(piece) == 1}
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        return Pieces(self.tokens[: self.eos_token_id])
 
     def __call__(self, data: bytes) -> list[int]:
         """Where only one text can follow, it is written in the tokens that a model expects."""

@@ -1,33 +1,43 @@
-"""A JSON Schema, as one of llguidance's grammars.
+"""Checking a JSON Schema, and bringing it into one plain form.
 
-llguidance gets a copy in one plain form: today's draft, with only the keywords that it enforces,
-and with every `$ref` pointing into one table. So it reads nothing that was not checked here.
+That form is a table of schemas, which name each other by their place in it. Each has just an allOf,
+an anyOf or a oneOf, or else has none of them. They are in today's draft, and have only the keywords
+that can be enforced. So a grammar is written from nothing that was not checked here.
 """
 
 import json
-import math
 from collections.abc import Mapping
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from typing import Any, NamedTuple
 
-from .expression import respelt
+from refengine.system.cancellation import check_cancelled
+
 from .part import Part, blaming, checked_text
 from .references import References
 
 MAX_DEPTH = 128  # of schemas in one another, where what a $ref points to is inside it
 
-# A small model that may write any amount of white space often never stops.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+Schema = dict[str, Any]
 
-_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
-_LOWER, _UPPER = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
-_ENFORCED = {
-    *("type", "const", "enum", "multipleOf", "minLength", "maxLength", "pattern", "format"),
-    *("items", "prefixItems", "minItems", "maxItems", "required", "minProperties", "maxProperties"),
-    *("properties", "patternProperties", "additionalProperties", *_COMBINING, *_LOWER, *_UPPER),
+ANYTHING, NOTHING = 0, 1  # the first two in every table
+_KINDS_OF_TYPE = {name: [name] for name in ("null", "integer", "string", "array", "object")}
+_KINDS_OF_TYPE |= {"boolean": ["true", "false"], "number": ["integer", "fraction"]}
+KINDS = frozenset(kind for each in _KINDS_OF_TYPE.values() for kind in each)  # none overlap
+
+BOUNDS = "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"
+_COUNTS = [end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")]
+_COMBINING = "allOf", "anyOf", "oneOf"
+# With what each one's value must be.
+_ENFORCED: dict[str, Any] = {
+    **dict.fromkeys(["$ref", "const", "items", "additionalProperties"], object),
+    **dict.fromkeys([*_COMBINING, "enum", "prefixItems", "required"], list),
+    **dict.fromkeys([*BOUNDS, *_COUNTS, "multipleOf"], int | float),
+    **dict.fromkeys(["properties", "patternProperties"], dict),
+    **dict.fromkeys(["pattern", "format"], str),
+    "type": str | list,
 }
-# From every draft. Any keyword that is in neither set says nothing about what is valid.
+# From every draft. Any keyword that is in neither says nothing about what is valid.
 _UNENFORCED = {
     *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef"),
@@ -37,199 +47,187 @@ _UNENFORCED = {
 # have no more digits than this, nor more places after the point.
 _EXACT, _DIGITS, _PLACES = 2**53, 15, 22
 
-# llguidance's own dates have a 29 February in every year, and a 61st second in every minute.
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_DAY = f"^(....-(.[^2]-..|12-..|02-([01].|2[0-8]))|(..{_FOURTH}|{_FOURTH}00)-02-29)"
-_CALENDAR = {"date": _DAY, "time": "^..:..:[0-5]", "date-time": _DAY + "...:..:[0-5]"}
+
+class PlainSchema(NamedTuple):
+    table: list[Schema]
+    root: int
+    is_lenient: bool
+    any_order: bool
 
 
-def json_part(kind: str, schema: Any, is_lenient: bool = False) -> Part:
-    """is_lenient: ignore the keywords that cannot be enforced, and do not refuse them."""
+def json_part(kind: str, schema: Any, is_lenient: bool = False, any_order: bool = False) -> Part:
+    """is_lenient: bar no valid value, and so ignore what cannot be enforced, not refuse it.
+
+    any_order: let an object's properties come in any order, not only in the schema's.
+    """
     with blaming(kind):
         if isinstance(schema, Mapping):
             schema = json.dumps(dict(schema), allow_nan=False)
         root = json.loads(checked_text(schema, "text or a dict"), parse_constant=_refuse_constant)
         if not isinstance(root, dict):
             raise ValueError(f"it must be a JSON object, not {root!r:.60}")
-        return {"json_schema": _Copy(root, is_lenient).whole()}
+        table = _Table(root, is_lenient)
+        id = table.schema(root, depth=1)
+        table.refuse_circles()
+        return {"schema": PlainSchema(table.schemas, id, is_lenient, any_order)}
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-class _Copy:
-    def __init__(self, root: dict[str, Any], is_lenient: bool) -> None:
-        self._root, self._references, self._is_lenient = root, References(root), is_lenient
-        self._table: dict[str, Any] = {}  # what each $ref points to
-        self._names: dict[int, str] = {}  # in that table, by the id() of the original
-        self._copies: dict[int, dict[str, Any]] = {}  # of all the schemas, likewise
+class _Table:
+    def __init__(self, root: Schema, is_lenient: bool) -> None:
+        self._references, self._is_lenient = References(root), is_lenient
+        self.schemas: list[Schema] = [{"allOf": []}, {"anyOf": []}]
+        self._by_original: dict[int, int] = {}  # by its id()
+        self._by_text: dict[str, int] = {}
 
-    def whole(self) -> dict[str, Any]:
-        copy = self._schema(self._root, depth=1)
-        self._refuse_circles()
-        options = _ONE_LINE | {"lenient": self._is_lenient}
-        schemas = list(self._copies.values())
-        if _multiples_may_overflow(schemas):
-            if not self._is_lenient:
-                raise ValueError("multipleOf cannot be enforced for these numbers together")
-            for each in schemas:
-                each.pop("multipleOf", None)
-        # A further property could be spelt "\u0061", and so escape the schema of "a". Without \u,
-        # a text lacks only the rare control characters, which a schema or a tool may need.
-        needs_controls = self._is_lenient or _has_controls(self._root)
-        if any(map(_has_further_properties, schemas)) and not needs_controls:
-            options["json_allowed_escapes"] = 'nrbtf\\"'
-        return copy | {"$defs": self._table, "x-guidance": options}
-
-    def _schema(self, schema: Any, depth: int) -> Any:
+    def schema(self, schema: Any, depth: int) -> int:
+        check_cancelled()
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep, with each $ref followed")
         if isinstance(schema, bool):
-            return schema
+            return ANYTHING if schema else NOTHING
         if not isinstance(schema, dict):
             raise ValueError(f"a schema is an object, true or false, not {schema!r:.60}")
-        if id(schema) in self._copies:  # a $ref has led here too, and copying again could multiply
-            return {"$ref": self._reference(schema, depth)}
-        copy = self._copies[id(schema)] = {}
+        if id(schema) not in self._by_original:
+            self._by_original[id(schema)] = len(self.schemas)  # first, as a $ref may lead back
+            self.schemas.append(whole := {})
+            whole["allOf"] = self._parts(schema, depth + 1)
+        return self._by_original[id(schema)]
+
+    def _parts(self, schema: Schema, depth: int) -> list[int]:
+        parts: list[int] = []
+        own: Schema = {}
+        place = 0  # of its own properties, among those of the other parts
         for key, value in _keywords(schema).items():
             try:
-                value = _enforceable(key, value, schema)
+                value = _enforceable(key, value, self._is_lenient)
             except ValueError:
-                if self._is_lenient:
+                if self._is_lenient and key != "properties":  # without which a tool is no use
                     continue
                 raise
             if key == "$ref":
-                value = self._reference(self._references.target(schema), depth + 1)
+                parts.append(self.schema(self._references.target(schema), depth))
+            elif key in ("const", "enum"):
+                parts.append(self._among([value] if key == "const" else value))
+            elif key in _COMBINING:
+                parts.append(self._added({key: [self.schema(each, depth) for each in value]}))
             elif key in ("items", "additionalProperties"):
-                value = self._schema(value, depth + 1)
-            elif key in ("allOf", "anyOf", "oneOf", "prefixItems"):
-                value = [self._schema(each, depth + 1) for each in _a(list, key, value)]
+                own[key] = self.schema(value, depth)
+            elif key == "prefixItems":
+                own[key] = [self.schema(each, depth) for each in value]
             elif key in ("properties", "patternProperties"):
-                named = _a(dict, key, value).items()
-                value = {name: self._schema(each, depth + 1) for name, each in named}
-            copy[key] = value
-        # llguidance takes a oneOf only if it sees that the choices exclude each other, and it looks
-        # behind their $refs only if the oneOf has another keyword beside it. This one says nothing.
-        if copy.keys() == {"oneOf"} and not self._is_lenient and any(map(_has_ref, copy["oneOf"])):
-            copy["minLength"] = 0
-        calendar = _CALENDAR.get(str(copy.get("format")))
-        if calendar and copy.setdefault("pattern", calendar) != calendar:
-            copy["allOf"] = [*copy.get("allOf", ()), {"pattern": calendar}]
-        return copy
+                own[key] = {name: self.schema(each, depth) for name, each in value.items()}
+            else:
+                own[key] = value
+            place = len(parts) if key == "properties" else place
+        parts.insert(place, self._added(own) if own else ANYTHING)
+        return parts
 
-    def _reference(self, target: Any, depth: int) -> str:
-        if (name := self._names.get(id(target))) is None:
-            name = self._names[id(target)] = str(len(self._names))
-            known = self._copies.get(id(target))
-            self._table[name] = self._schema(target, depth) if known is None else known
-        return f"#/$defs/{name}"
+    def _among(self, values: list[Any]) -> int:
+        """Only strings, or only numbers, stay in an enum."""
+        choices: list[Schema] = []
+        for name, types in ("string", [str]), ("number", [int, float]):
+            if some := [each for each in values if type(each) in types]:
+                choices.append({"type": _KINDS_OF_TYPE[name], "enum": some})
+        for value in values:
+            check_cancelled()
+            if isinstance(value, list):
+                items = {"prefixItems": [self._among([each]) for each in value], "items": NOTHING}
+                choices.append({"type": ["array"], "minItems": len(value)} | items)
+            elif isinstance(value, dict):
+                listed = {name: self._among([each]) for name, each in value.items()}
+                members = {"properties": listed, "additionalProperties": NOTHING}
+                choices.append({"type": ["object"], "required": list(value)} | members)
+            elif value is None or isinstance(value, bool):
+                choices.append({"type": [json.dumps(value)]})
+        ids = [self._added(each) for each in choices]
+        return ids[0] if len(ids) == 1 else self._added({"anyOf": ids})
 
-    def _refuse_circles(self) -> None:
+    def _added(self, schema: Schema) -> int:
+        """Equal schemas get one place, and so one rule."""
+        id = self._by_text.setdefault(json.dumps(schema), len(self.schemas))
+        if id == len(self.schemas):
+            self.schemas.append(schema)
+        return id
+
+    def refuse_circles(self) -> None:
         """A schema may lead back to itself only through a property or an item."""
-        leads_to = {}
-        for copy in self._copies.values():
-            inner = [each for key in _COMBINING - {"$ref"} for each in copy.get(key, ())]
-            if "$ref" in copy:
-                inner.append(self._table[copy["$ref"].removeprefix("#/$defs/")])
-            leads_to[id(copy)] = map(id, inner)
+        leads_to = [[id for key in _COMBINING for id in each.get(key, ())] for each in self.schemas]
         try:
-            TopologicalSorter(leads_to).prepare()
+            TopologicalSorter(dict(enumerate(leads_to))).prepare()
         except CycleError:
             raise ValueError("a $ref leads back to itself, so it defines nothing") from None
 
 
-def _keywords(schema: dict[str, Any]) -> dict[str, Any]:
-    """Those that bear on what is valid, as today's draft names them."""
+def _keywords(schema: Schema) -> Schema:
+    """Those that bear on what is valid, as today's draft has them."""
+    new = dict(schema)
     if isinstance(schema.get("items"), list) and "prefixItems" not in schema:
-        schema = schema | {"prefixItems": schema["items"]}
-        schema["items"] = schema.get("additionalItems", True)
-    keys = [key for key in schema if key in _ENFORCED or key in _UNENFORCED]
+        new |= {"prefixItems": schema["items"], "items": schema.get("additionalItems", True)}
+    for bound, exclusive in BOUNDS[:2], BOUNDS[2:]:
+        if isinstance(schema.get(exclusive), bool) and new.pop(exclusive) and bound in schema:
+            new[exclusive] = schema[bound]
     if schema.get("uniqueItems") is False:
-        keys.remove("uniqueItems")
-    # llguidance reads the keywords before and after a combining one apart, though some depend on
-    # each other. So they are brought together, in a way that keeps the order of the properties.
-    before = keys[: keys.index("properties")] if "properties" in keys else []
-    keys.sort(key=lambda key: (0 if key in before else 2) if _combines(key) else 1)
-    return {key: schema[key] for key in keys}
+        del new["uniqueItems"]
+    if isinstance(schema.get("required"), bool):  # as in draft 3, where it spoke of the parent
+        del new["required"]
+    return {key: value for key, value in new.items() if key in _ENFORCED or key in _UNENFORCED}
 
 
-def _has_ref(schema: Any) -> bool:
-    return isinstance(schema, dict) and "$ref" in schema
-
-
-def _combines(key: str) -> bool:
-    return key in _COMBINING or key in ("const", "enum")
-
-
-def _enforceable(key: str, value: Any, schema: dict[str, Any]) -> Any:
-    """The keyword's value as llguidance must get it, or a ValueError if it would be misread."""
-    is_number = type(value) in (int, float)
+def _enforceable(key: str, value: Any, is_lenient: bool) -> Any:
+    """The keyword's value as the grammar needs it, or a ValueError if it would be misread."""
     if key in _UNENFORCED:
         raise ValueError(f"{key} cannot be enforced")
-    if key in ("pattern", "patternProperties"):
-        try:
-            if key == "pattern":
-                return respelt(_a(str, key, value), is_in_schema=True)
-            return {respelt(k, is_in_schema=True): v for k, v in _a(dict, key, value).items()}
-        except ValueError as error:
-            raise ValueError(f"{key}: {error}") from None
-    if key in _LOWER | _UPPER and _is_inexact(value):  # so it is rounded, and never outward
-        rounding = ROUND_CEILING if key in _LOWER else ROUND_FLOOR
+    if not isinstance(value, _ENFORCED[key]) or not _is_well_formed(key, value):
+        raise ValueError(f"{key} cannot be {value!r:.60}")
+    if key == "type":
+        return [kind for each in _listed(value) for kind in _KINDS_OF_TYPE[each]]
+    if key in _COUNTS:
+        return int(value)
+    if key in BOUNDS and _is_inexact(value):  # so it is rounded, and never outward
+        is_lower = key in BOUNDS[:2]
+        if is_lenient or (abs(value) >= _EXACT and (value > 0) == is_lower):
+            raise ValueError(f"{key} cannot be enforced from 2^53 on")
+        rounding = ROUND_CEILING if is_lower else ROUND_FLOOR
         inward = Context(_DIGITS, rounding, Emin=_DIGITS - 1 - _PLACES)
         if abs(value) < _EXACT:
             return float(inward.plus(Decimal(value)))
-        if (value > 0) == (key in _LOWER):
-            raise ValueError(f"{key} cannot be enforced from 2^53 on")
-        return float(inward.next_toward(Decimal(value), 0))
+        return float(inward.next_toward(Decimal(max(-(2**63), min(value, 2**63))), 0))
     if key in ("const", "enum") and (inexact := list(filter(_is_inexact, _leaves(value)))):
         raise ValueError(f"{key} cannot be enforced for a number with the digits of {inexact[0]}")
-    if key == "multipleOf" and is_number:
-        if not (0 < value < 10**8 and _places(value) <= 8 and value * 10 ** _places(value) < 10**8):
+    if key == "multipleOf":
+        if not (0 < value < 10**8 and places(value) <= 8 and value * 10 ** places(value) < 10**8):
             raise ValueError("multipleOf must be above 0, and have at most 8 digits")
-    if key == "minProperties" and is_number:
-        # A further property may be written twice, and would then be counted twice.
-        required = _a(list, "required", schema.get("required", []))
-        is_open = schema.get("additionalProperties") is not False or "patternProperties" in schema
-        if is_open and value > len(set(required)) + 1:
-            raise ValueError("minProperties cannot be enforced beyond one more than are required")
     return value
 
 
-def _multiples_may_overflow(schemas: list[dict[str, Any]]) -> bool:
-    """Where two multipleOf meet, llguidance multiplies them in 32 bits, and lets that overflow."""
-    steps = [each["multipleOf"] for each in schemas if type(each.get("multipleOf")) in (int, float)]
-    if not steps or not any(map(_may_intersect, schemas)):
-        return False
-    scale = 10 ** max(map(_places, steps))
-    whole = {round(step * scale) for step in steps}
-    return bool(math.lcm(*whole) * max(whole) >= 2**32)
+def _is_well_formed(key: str, value: Any) -> bool:
+    if key in ("type", "required"):
+        names = _listed(value)
+        return all(isinstance(e, str) and (key != "type" or e in _KINDS_OF_TYPE) for e in names)
+    if _ENFORCED[key] == int | float:
+        return not isinstance(value, bool) and (
+            key not in _COUNTS or (value >= 0 and value % 1 == 0)
+        )
+    return True
 
 
-def _may_intersect(schema: dict[str, Any]) -> bool:
-    has_more = len(schema.keys() - {"type"}) > 1 or len(schema.get("allOf", ())) > 1
-    return has_more and bool(schema.keys() & {*_COMBINING, "patternProperties"})
-
-
-def _has_further_properties(schema: dict[str, Any]) -> bool:
-    has_names = schema.keys() & {"properties", "patternProperties", "required"}
-    return bool(has_names) and schema.get("additionalProperties") is not False
-
-
-def _has_controls(root: dict[str, Any]) -> bool:
-    texts = "".join(each for each in _leaves(root) if isinstance(each, str))
-    return bool(set(texts) & {*map(chr, range(32)), "\x7f"} - set("\n\r\b\t\f"))
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _is_inexact(value: Any) -> bool:
     if type(value) not in (int, float):
         return False
-    if abs(value) >= _EXACT or _places(value) > _PLACES:
+    if abs(value) >= _EXACT or places(value) > _PLACES:
         return True
     return bool(value % 1 and value != float(f"{value:.{_DIGITS}g}"))
 
 
-def _places(number: float) -> int:
+def places(number: float | Decimal) -> int:
     """Digits after the point."""
     return max(0, -int(Decimal(str(number)).normalize().as_tuple().exponent))
 
@@ -240,9 +238,3 @@ def _leaves(value: Any) -> list[Any]:
         if isinstance(each, dict | list):
             found += each.values() if isinstance(each, dict) else each
     return [each for each in found if not isinstance(each, dict | list)]
-
-
-def _a(kind: type, key: str, value: Any) -> Any:
-    if not isinstance(value, kind):
-        raise ValueError(f"{key} must be a {kind.__name__}, not {value!r:.60}")
-    return value

@@ -9,7 +9,9 @@ from refengine.errors import InvalidArgument
 
 MAX_CHARACTERS = 2**18  # of a schema, an expression or a grammar
 
-Part = dict[str, Any]  # one of llguidance's grammars. In a list, the first refers to the others.
+# One of llguidance's grammars, or a schema that will become one. In a list, the first refers to the
+# others.
+Part = dict[str, Any]
 
 
 def checked_text(source: Any, expected: str = "text") -> str:
