@@ -93,7 +93,7 @@ def test_drafts_and_neighbours_leave_the_text_the_same(generator, talker):
     ("options", "message"),
     [
         ({"json_schema": "{"}, "json_schema: "),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {}}}, "contains"),
         ({"json_schema": {"$ref": "file:///nowhere.json"}}, "json_schema: "),
         ({"json_schema": {"const": float("nan")}}, "json_schema: "),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema: "),

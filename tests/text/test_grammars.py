@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from support.grammar_fuzz import chain
 from support.grammars import LETTERS, language_of, random_grammar, source_of, write_small_vocabulary
 
 from refengine import InvalidArgument, Tokenizer
+from refengine.system.cancellation import Cancelled, cancellable
 from refengine.text.constraints import earley, grammar_constraint
 from refengine.text.constraints.constraint import constraint_from
 
@@ -198,6 +200,15 @@ def test_a_loop_costs_nothing_more_however_long_the_text(after, source):
 def test_the_work_of_a_chain_of_rules_is_linear(after):
     short, long = (after(chain('@ "a"', n), "aaa")._recognizer.n_steps for n in (1000, 2000))
     assert long < 2.1 * short
+
+
+@pytest.mark.parametrize(
+    "sources", [({"items": {}}, None, None), (None, "a", None), (None, None, 'root ::= "gone"')]
+)
+def test_preparing_stops_once_it_is_unwanted(tokenizer, sources):
+    (unwanted := threading.Event()).set()
+    with pytest.raises(Cancelled):
+        cancellable(lambda: constraint_from(tokenizer, *sources), unwanted)
 
 
 def test_forgetting_changes_nothing(after, monkeypatch):

@@ -47,7 +47,7 @@ def written(matcher, rng):
 VALUES = [None, True, False, 0, 1, 2, -3, 1.5, 6, 2**53 + 1, "", "a", "ab", "b1", "é", [], [1]]
 VALUES += [["a", 1], [1, 1, None], {}, {"a": 1}, {"b": "a"}, {"a": "a", "b": 2}, {"ab": None}]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
-PATTERNS = ["^a", "b$", "^[ab]*$", r"^\w\d$", "a|^b", "^.?$", "^[[a]+$", r"^\S+$"]
+PATTERNS = ["^a", "b$", "^[ab]*$", r"^\w\d$", "a|^b", "^.?$", "^[[a]+$", r"^\S+$", "^(?!a$)"]
 
 
 def random_schema(rng, depth=2):
@@ -63,6 +63,7 @@ def random_schema(rng, depth=2):
     makers = {"const": one_of(*VALUES), "enum": lambda: rng.sample(VALUES, 4)}
     makers |= {"type": one_of(*TYPES, TYPES[2:5]), "pattern": one_of(*PATTERNS)}
     makers |= {"multipleOf": one_of(2, 3, 0.5, 2.5), "required": one_of(["a"], ["b", "a"])}
+    makers["uniqueItems"] = one_of(True)
     for end, what in itertools.product(["min", "max"], ["Items", "Length", "Properties"]):
         makers[end + what] = one_of(0, 1, 2)
     for key in "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum":
@@ -72,6 +73,7 @@ def random_schema(rng, depth=2):
         makers |= dict.fromkeys(["items", "additionalProperties", "additionalItems"], inner)
         makers["properties"] = lambda: {name: inner() for name in rng.sample(["a", "b", "ab"], 2)}
         makers["patternProperties"] = lambda: {rng.choice(PATTERNS): inner()}
+        makers["propertyNames"] = lambda: rng.choice([{"pattern": rng.choice(PATTERNS)}, inner()])
         makers["$ref"] = one_of("#/$defs/a", "#/$defs/b")
     return {key: makers[key]() for key in rng.sample(list(makers), rng.randint(1, 4))}
 
@@ -84,7 +86,7 @@ def random_schemas(count, **options):
         try:
             constraint = held_to(schema, any_order=seed % 2, **options)
         except InvalidArgument as error:
-            assert re.search("no value fits|oneOf|the digits of", str(error)), seed
+            assert re.search("no value fits|oneOf|beside prefixItems", str(error)), seed
             constraint = None
         yield seed, jsonschema.Draft202012Validator(schema).is_valid, constraint
 
@@ -129,6 +131,10 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
         (DRAFT_7 | {"items": [NULL], "additionalItems": False}, "[null]", "[null, 1]"),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "5", str(2**63)),
         ({"type": "integer", "exclusiveMaximum": 2**60}, "5", str(2**60)),
+        ({"enum": [[2**53 + 1]]}, f"[{2**53 + 1}]", f"[{2**53}]"),
+        ({"const": 0.1 + 0.2}, "0.30000000000000004", "0.3"),
+        ({"minimum": 2**53 + 1}, str(2**53 + 1), str(2**53)),
+        ({"minimum": -1.7e308, "maximum": 1e-30}, "-1" + "0" * 308, "-2" + "0" * 308),
         ({"maximum": math.pi}, "3.14159265358979", "3.1415926535897936"),
         ({"format": "date-time"}, '"2000-02-29T23:59:59Z"', '"2000-02-28T23:58:60Z"'),
         ({"format": "date", "pattern": "^19"}, '"1996-02-29"', '"1900-02-29"'),
@@ -148,6 +154,28 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 def test_a_schema_is_honoured(schema, valid, invalid):
     constraint = held_to(schema)
     assert fits(constraint, valid) and not fits(constraint, invalid)
+
+
+BOUNDS = [-10, -1.5, -1, -0.25, 0, 0.001, 0.25, 0.5, 0.95, 1, 1.5, 9, 10, 100.5]
+NUMBERS = [*BOUNDS, -11, -9, -1.25, -0.2, 0.0005, 0.2, 0.3, 0.9, 0.99, 1.01, 2, 11, 100, 101, 1000]
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.slow)])
+def test_a_range_has_just_its_own_numbers(count):
+    for seed in range(count):
+        rng = random.Random(seed)
+        keys = (
+            rng.choice(["minimum", "exclusiveMinimum"]),
+            rng.choice(["maximum", "exclusiveMaximum"]),
+        )
+        bounds = list(zip(keys, sorted(rng.choices(BOUNDS, k=2)), strict=True))
+        schema = dict(rng.sample(bounds, rng.choice([1, 2, 2])))
+        schema["type"] = [kind := rng.choice(["number", "number", "integer"]), "null"]
+        constraint = held_to(schema, is_lenient=seed % 2)
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid
+        for number in NUMBERS:
+            for text in [str(number), f"{number:.4f}"][: 1 + (kind == "number")]:
+                assert fits(constraint, text) == is_valid(number), (schema, text)
 
 
 def object_of(names):
@@ -217,9 +245,7 @@ def test_a_date_is_one_of_the_calendar():
         ({"dependencies": {"a": ["b"]}}, "dependencies"),
         (DRAFT_7 | {"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         ({"$recursiveRef": "#"}, "recursiveRef"),
-        ({"enum": [[2**53 + 1]]}, "enum"),
-        ({"const": 0.1 + 0.2}, "const"),
-        ({"minimum": 2**53 + 1}, "minimum"),
+        ({"minimum": 2**53 + 1, "multipleOf": 2}, "multipleOf"),
         ({"multipleOf": 2**-12}, "multipleOf"),
         ({"allOf": [{"multipleOf": 65536}, {"multipleOf": 65537}]}, "multipleOf"),
         ({"oneOf": [{"maxLength": 2}, {"minLength": 2}]}, "oneOf"),

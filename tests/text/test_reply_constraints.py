@@ -120,8 +120,8 @@ def test_each_xml_parameter_ends_where_it_should(said, arguments):
 @pytest.mark.parametrize(
     ("source", "schema", "keywords", "refused"),
     [
-        (HERMES, {"type": "array", "uniqueItems": True}, {}, "uniqueItems"),
-        (XML, {"type": "array", "uniqueItems": True}, {}, "uniqueItems"),
+        (HERMES, {"type": "array", "contains": {}}, {}, "contains"),
+        (XML, {"type": "array", "contains": {}}, {}, "contains"),
         (XML, {"type": "string", "maxLength": 3}, {}, "maxLength"),
         (XML, {"anyOf": [{"type": "string", "pattern": "a"}, {"type": "null"}]}, {}, "pattern"),
         (XML, {"type": "string"}, {"minProperties": 1}, "minProperties"),

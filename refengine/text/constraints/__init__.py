@@ -9,7 +9,8 @@ json_schema.py   checking a JSON Schema, and bringing it into a plain form
 references.py    what a `$ref` in it points to
 json_grammar.py  that form, as a grammar in llguidance's Lark
 json_members.py  its rules for an object's properties
-json_scalars.py  its strings and numbers
+json_numbers.py  its numbers
+json_strings.py  its strings
 json_pattern.py  a string's `pattern`
 formats.py       a string's `format`
 repeats.py       barring an item or a key that has come before, which no grammar can do

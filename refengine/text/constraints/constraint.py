@@ -107,8 +107,10 @@ class PartsConstraint:
 
     def takes(self, token: int) -> bool:
         """Unlike `allowed`, this holds for any tokens that spell a forced text."""
-        fits = not self.is_finished and self._matcher.validate_tokens([token]) == 1
-        return fits and (not self._repeats or self._repeats.takes(self._vocabulary.tokens[token]))
+        if self.is_finished or self._matcher.validate_tokens([token]) != 1:
+            return False
+        with blaming(self._kind):
+            return not self._repeats or self._repeats.takes(self._vocabulary.tokens[token])
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

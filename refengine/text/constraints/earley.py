@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from refengine.errors import InvalidArgument
+from refengine.system.cancellation import check_cancelled
 
 from .gbnf import Characters, Node, Tokens, is_in
 
@@ -101,6 +102,7 @@ class Recognizer:
         while todo:
             if (item := todo.pop()) in seen:
                 continue
+            check_cancelled()
             seen.add(item)
             (node, callers), n_before = item, len(todo)
             if node.is_end and callers not in ended:

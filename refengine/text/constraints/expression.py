@@ -7,6 +7,8 @@ Where those differ, the expression is spelt anew or refused.
 import re
 from collections.abc import Iterator
 
+from refengine.system.cancellation import check_cancelled
+
 from .part import Part, blaming, checked_text, only_part
 
 MAX_DEPTH = 64  # of groups in one another
@@ -22,6 +24,7 @@ _PIECE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+LOOKAHEADS = "(?=", "(?!"
 # These must be Rust's sets, which can stand inside another set.
 AS_IN_PYTHON = {r"\s": r"[\s\x1c-\x1f]", r"\S": r"[^\s\x1c-\x1f]", r"\Z": r"\z"}
 AS_IN_PYTHON |= {r"\w": r"[\pL\pN_]", r"\W": r"[^\pL\pN_]"}
@@ -35,12 +38,13 @@ def regex_part(source: str) -> Part:
         return only_part(llguidance.grammar_from("regex", "".join(pieces)))
 
 
-def pieces_of(source: str) -> Iterator[tuple[str | None, str]]:
+def pieces_of(source: str, may_look_ahead: bool = False) -> Iterator[tuple[str | None, str]]:
     """Each with its kind: "set", "flags", "group", "repeat", or None for any other."""
     depth, n_operators, previous, repetition = 0, 0, None, ""
     for found in _PIECE.finditer(source):
+        check_cancelled()
         piece, kind = found[0], found.lastgroup
-        if kind == "group" and piece.endswith(("=", "!")):
+        if piece in ("(?<=", "(?<!") or (piece in LOOKAHEADS and not may_look_ahead):
             raise ValueError(f"lookaround, as in {piece}, is not supported")
         if kind in ("flags", "group") and re.fullmatch(r"\(\?.*[xUR].*[:)]", piece):
             raise ValueError(f"of the flags in {piece}, only i and s are supported")

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NoReturn
 
+from refengine.system.cancellation import check_cancelled
+
 from .part import blaming, checked_text
 
 MAX_DEPTH = 256  # of groups in one another, as in llama.cpp
@@ -155,6 +157,7 @@ class _Reader:
         n_last = None  # how many of those symbols a repetition would apply to
         around: list[tuple[Node, list[Symbol], int]] = []  # what each open group interrupted
         while True:
+            check_cancelled()
             self._skip_space(lines=bool(around))
             start = self._offset
             if self._take("|"):
@@ -221,6 +224,7 @@ class _Reader:
                 _link(node, symbol, node)
 
     def _node(self) -> Node:
+        check_cancelled()
         self._nodes.append(Node())
         return self._nodes[-1]
 
@@ -292,6 +296,7 @@ class _Reader:
 
     def _character(self, opening: int) -> int:
         """opening: where the string or the class began."""
+        check_cancelled()
         if not (character := self._peek()):
             self._fail(f"this {self._source[opening]} is never closed", opening)
         self._offset += 1
@@ -378,6 +383,7 @@ def _usable(nodes: list[Node]) -> set[Node]:
         for each in rule, after:
             affected[each].append((node, rule, after))
     while calls:
+        check_cancelled()
         node, rule, after = calls.pop()
         can_end = rule in ends and after in ends
         can_read = rule in reads or (rule in ends and after in reads)

@@ -13,6 +13,7 @@ from typing import NoReturn
 import numpy as np
 
 from refengine.errors import InvalidArgument
+from refengine.system.cancellation import check_cancelled
 from refengine.vocab.tokenizer import Tokenizer
 
 from .earley import Item, Recognizer, State
@@ -50,6 +51,7 @@ class GrammarConstraint:
         self._ids: dict[Tokens, Bounds] = {}
         named: list[range] = []
         for rule in grammar.tokens:
+            check_cancelled()
             runs = rule.ids or [range(id, id + 1) for id in encode(rule.text)]
             if rule.ids is None and len(runs) != 1:
                 refuse(rule, "is not one token of this model. Put text in quotes")

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from .json_members import Member, object_rules
-from .json_pattern import ANY
-from .json_scalars import counts, numbers, pattern_term, quoted, strings, written
-from .json_schema import ANYTHING, KINDS, PlainSchema, Schema
-from .lark import Lark, literal, repeated, starts
+from .json_numbers import numbers
+from .json_schema import ANYTHING, KINDS, PlainSchema, Schema, counts
+from .json_strings import quoted, strings, with_pattern, written
+from .lark import NO_REPEATS, Lark, literal, repeated, starts
+
+_OTHERS = "additionalProperties"
 
 
 def json_grammar(schema: PlainSchema) -> str:
@@ -76,7 +78,7 @@ class _Writer:
         kinds = _kinds(schemas)
         yield from (literal(each) for each in ("null", "true", "false") if each in kinds)
         if "integer" in kinds:
-            yield numbers(schemas, is_whole="fraction" not in kinds, is_wide=self._is_wide)
+            yield numbers(self.lark, schemas, "fraction" not in kinds, self._is_wide)
         if "string" in kinds and (terminal := strings(schemas, self._is_wide)):
             yield self.lark.terminal(terminal)
         if "array" in kinds:
@@ -104,20 +106,32 @@ class _Writer:
         if len(items) > n_prefix:
             rest = repeated(items.pop(), least - n_prefix, most and most - n_prefix)
         for i, item in reversed(list(enumerate(items))):
-            rest = (
-                self.lark.rule(f'{item} (", " {rest})' + "?" * (i + 1 >= least)) if rest else item
-            )
+            optional = "?" * (i + 1 >= least)
+            rest = self.lark.rule(f'{item} (", " {rest}){optional}') if rest else item
+        # The mark would hold for any other list that may come here too, so it is not wide.
+        if not self._is_wide and any(each.get("uniqueItems") for each in schemas):
+            if n_prefix:  # since one item could use up all that fits a later one
+                raise ValueError("uniqueItems cannot be enforced beside prefixItems")
+            rest = rest and f"{rest} | {NO_REPEATS}"
         return f'"[" ({rest}){"?" * (not least)} "]"' if rest else '"[" "]"'
 
     def _object(self, schemas: list[Schema]) -> str | None:
         required = dict.fromkeys(name for each in schemas for name in each.get("required", ()))
         names = dict.fromkeys(name for each in schemas for name in each.get("properties", ()))
         names |= required
-        patterns = self._key_patterns(schemas)
+        patterns = {
+            pattern: quoted(terms)
+            for each in schemas
+            for pattern in each.get("patternProperties", ())
+            if (terms := with_pattern([], pattern, self._is_wide))
+        }
+        ids = [each["propertyNames"] for each in schemas if "propertyNames" in each]
+        if not (keys := self._keys(ids)):
+            return None if required or counts(schemas, "Properties")[0] else '"{" "}"'
         values = {}
         for name in required | names:  # a required one may show at once that nothing fits
-            found = {key: starts(quoted([term]), written(name)) for key, term in patterns.items()}
-            values[name] = self._value(schemas, name, found)
+            found = {key: starts(term, written(name)) for key, term in patterns.items()}
+            values[name] = starts(keys, written(name)) and self._value(schemas, name, found)
             if name in required and not values[name]:
                 return None
         members = [
@@ -125,39 +139,42 @@ class _Writer:
             for name in names
             if values[name]
         ]
-        further = self._further(schemas, list(names), patterns)
+        further = self._further(schemas, keys, list(names), patterns)
         least, most = counts(schemas, "Properties")
         return object_rules(self.lark, members, further, least, most, self._any_order)
 
-    def _key_patterns(self, schemas: list[Schema]) -> dict[str, str]:
-        """As terminals. If they are wide, those that cannot be enforced are left out."""
-        patterns = {}
-        for pattern in (key for each in schemas for key in each.get("patternProperties", ())):
-            try:
-                patterns[pattern] = pattern_term(pattern, self._is_wide)
-            except ValueError:
-                if not self._is_wide:
-                    raise
-        return patterns
+    def _keys(self, ids: list[int]) -> str:
+        """A terminal for the strings that fit, or "" if none does."""
+        if (branches := self._branches(flat := self._flat(ids))) is not None:
+            return " | ".join(filter(None, map(self._keys, branches)))
+        schemas = [self._table[id] for id in flat]
+        return ("string" in _kinds(schemas) and strings(schemas, self._is_wide)) or ""
 
-    def _further(self, schemas: list[Schema], names: list[str], patterns: dict[str, str]) -> str:
+    def _further(
+        self, schemas: list[Schema], keys: str, names: list[str], patterns: dict[str, str]
+    ) -> str:
         """A rule for a property that is not listed, or "" if there can be none."""
-        listed = " | ".join(literal(written(name)[1:-1]) for name in names)
-        keys: list[tuple[list[str], dict[str, bool]]] = [
-            ([ANY] + [f"~({listed})"] * bool(names), {})
-        ]
+        if not patterns and not self._value(schemas, None, found={}):
+            return ""
+        listed = " | ".join(literal(written(name)) for name in names)
+        groups: dict[str, dict[str, bool]] = {f"({keys})" + f" & ~({listed})" * bool(names): {}}
         for pattern, term in patterns.items():  # keys are told apart by the patterns found in them
-            ways = {True: term, False: f"~({pattern_term(pattern, not self._is_wide)})"}
-            keys = [
-                ([*terms, way], found | {pattern: is_found})
-                for terms, found in keys
+            other = quoted(with_pattern([], pattern, not self._is_wide))
+            ways = {True: term, False: f"~({other})"}
+            groups = {
+                f"{group} & {way}": found | {pattern: is_found}
+                for group, found in groups.items()
                 for is_found, way in ways.items()
-                if starts(quoted([*terms, way]), '"')
-            ]
+                if starts(f"{group} & {way}", '"')
+            }
+        if patterns and not (self._is_wide or names or any(_OTHERS in each for each in schemas)):
+            # This is all that pydantic says of a dict whose keys must have a pattern.
+            groups = {group: found for group, found in groups.items() if any(found.values())}
         choices = [
-            f'{self.lark.terminal(quoted(terms))} ": " {value}'
-            for terms, found in keys
-            if (value := self._value(schemas, None, found))
+            f'{self.lark.terminal(group)} ": " {value}'
+            for group, found in groups.items()
+            if (keys == quoted([]) or starts(group, '"'))
+            and (value := self._value(schemas, None, found))
         ]
         return self.lark.rule(" | ".join(choices)) if choices else ""
 
@@ -169,7 +186,7 @@ class _Writer:
             own = [each["properties"][name]] if name in each.get("properties", ()) else []
             ids += own + [id for pattern, id in patterns.items() if found.get(pattern)]
             if not own and all(found.get(pattern) is False for pattern in patterns):
-                ids.append(each.get("additionalProperties", ANYTHING))
+                ids.append(each.get(_OTHERS, ANYTHING))
         return self.rule(ids)
 
 

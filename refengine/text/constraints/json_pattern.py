@@ -1,7 +1,8 @@
 """A schema's `pattern`, as a terminal of Lark for the text between a JSON string's quotes.
 
 A pattern speaks of characters, and JSON writes some of those with an escape. Each character gets
-one spelling, that of `json.dumps`, so what a terminal leaves out cannot come in another.
+one spelling, that of `json.dumps`, so what a terminal leaves out cannot come in another. Lark's
+expressions have no anchors or lookaheads, but its `&` and `~` can say what those say of the rest.
 """
 
 import json
@@ -9,13 +10,15 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from .expression import AS_IN_PYTHON, pieces_of, respelt
+from .expression import AS_IN_PYTHON, LOOKAHEADS, pieces_of, respelt
 from .lark import expression, starts
 from .part import MAX_CHARACTERS
 
 CHARACTER = r'(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f]))'
 ANY = f"/{CHARACTER}*/"
 
+# Unlike with ANY, llguidance sees at once that nothing is outside this, and needs no long search.
+_ANY_BYTES = r"~/[^\s\S]/"
 _ESCAPED = '"\\' + "".join(map(chr, range(32)))
 _SPACE = r"[\s\ufeff--\x85]"
 _AS_IN_JAVASCRIPT = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", r"\s": _SPACE}
@@ -49,16 +52,18 @@ def texts_with(pattern: str, is_wide: bool) -> str:
 def _parsed(pattern: str, is_wide: bool) -> _Group:
     group, flags = _Group("(", [[]]), ""
     around: list[tuple[_Group, str]] = []
-    for kind, piece in pieces_of(pattern):
+    for kind, piece in pieces_of(pattern, may_look_ahead=True):
         items = group.branches[-1]
         if kind == "group":
             around.append((group, flags))
             group = _Group(piece, [[]])
+            is_wide ^= piece == "(?!"  # the more it matches, the less the pattern does
             flags += piece[:-1] + ")" if re.fullmatch(r"\(\?.+:", piece) else ""
         elif piece == ")":
             if not around:
                 raise ValueError("it has a ) that closes nothing")
             inner, (group, flags) = group, around.pop()
+            is_wide ^= inner.opening == "(?!"
             group.branches[-1].append(_as_expression(inner) or inner)
         elif kind == "flags":
             flags += piece
@@ -84,7 +89,8 @@ def _parsed(pattern: str, is_wide: bool) -> _Group:
 
 
 def _as_expression(group: _Group) -> str | None:
-    if any(isinstance(item, _Group) for branch in group.branches for item in branch):
+    items = [item for branch in group.branches for item in branch]
+    if group.opening in LOOKAHEADS or any(isinstance(item, _Group) for item in items):
         return None
     return f"(?:{'|'.join(''.join(map(str, branch)) for branch in group.branches)})"
 
@@ -94,7 +100,8 @@ def _character(piece: str, flags: str, is_wide: bool) -> str:
     if piece.isalnum():
         return f"(?:{flags}{piece})" if flags else piece
     if piece == ".":
-        readings = [r"[\s\S]"] if "s" in flags else [r"[^\n]", r"[^\n\r\u2028\u2029]"]
+        takes_all = re.search(r"\?[a-z]*s[^s]*$", flags)  # the last s is not after a minus
+        readings = [r"[\s\S]"] if takes_all else [r"[^\n]", r"[^\n\r\u2028\u2029]"]
     elif len(piece) == 1:
         readings = [rf"\x{{{ord(piece):x}}}"]
     else:
@@ -121,6 +128,11 @@ def _terminal(group: _Group, rest: str, is_at_start: bool | None) -> str:
         if is_at_start is None:
             raise ValueError("^ is supported only at the start")
         return rest if is_at_start else ""
+    if group.opening in LOOKAHEADS:
+        ahead = _terminal(_Group("(", group.branches), _ANY_BYTES, is_at_start)
+        if group.opening == "(?=":
+            return ahead and f"({ahead} & {rest})"
+        return f"(~({ahead}) & {rest})" if ahead else rest
     choices = [_sequence(branch, rest, is_at_start) for branch in group.branches]
     choices = [each for each in choices if each]
     if sum(map(len, choices)) > 4 * MAX_CHARACTERS:  # each has a copy of the rest
@@ -134,7 +146,7 @@ def _sequence(items: list[str | _Group], rest: str, is_at_start: bool | None) ->
         if isinstance(item, str) and runs and isinstance(runs[-1][0], str):
             item = f"{runs.pop()[0]}{item}"
         runs.append((item, is_at_start))
-        if is_at_start and (isinstance(item, str) or item.opening not in ("^", "$")):
+        if is_at_start and (isinstance(item, str) or item.opening not in ("^", "$", *LOOKAHEADS)):
             is_at_start = None
     for item, is_at_start in reversed(runs):
         if rest and isinstance(item, str):

@@ -6,8 +6,8 @@ that can be enforced. So a grammar is written from nothing that was not checked 
 """
 
 import json
+import math
 from collections.abc import Mapping
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -28,24 +28,23 @@ KINDS = frozenset(kind for each in _KINDS_OF_TYPE.values() for kind in each)  # 
 BOUNDS = "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"
 _COUNTS = [end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")]
 _COMBINING = "allOf", "anyOf", "oneOf"
+_WITH_A_SCHEMA = "items", "additionalProperties", "propertyNames"
 # With what each one's value must be.
 _ENFORCED: dict[str, Any] = {
-    **dict.fromkeys(["$ref", "const", "items", "additionalProperties"], object),
+    **dict.fromkeys(["$ref", "const", *_WITH_A_SCHEMA], object),
     **dict.fromkeys([*_COMBINING, "enum", "prefixItems", "required"], list),
     **dict.fromkeys([*BOUNDS, *_COUNTS, "multipleOf"], int | float),
     **dict.fromkeys(["properties", "patternProperties"], dict),
     **dict.fromkeys(["pattern", "format"], str),
     "type": str | list,
+    "uniqueItems": bool,
 }
 # From every draft. Any keyword that is in neither says nothing about what is valid.
 _UNENFORCED = {
-    *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
-    *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef"),
-    *("$recursiveRef", "divisibleBy", "disallow", "extends", "x-guidance"),
+    *("not", "if", "contains", "unevaluatedItems", "unevaluatedProperties", "dependencies"),
+    *("dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef", "divisibleBy"),
+    *("disallow", "extends", "x-guidance"),
 }
-# llguidance holds every number as a float. It reads integers exactly up to here, and others if they
-# have no more digits than this, nor more places after the point.
-_EXACT, _DIGITS, _PLACES = 2**53, 15, 22
 
 
 class PlainSchema(NamedTuple):
@@ -63,7 +62,8 @@ def json_part(kind: str, schema: Any, is_lenient: bool = False, any_order: bool 
     with blaming(kind):
         if isinstance(schema, Mapping):
             schema = json.dumps(dict(schema), allow_nan=False)
-        root = json.loads(checked_text(schema, "text or a dict"), parse_constant=_refuse_constant)
+        text = checked_text(schema, "text or a dict")
+        root = json.loads(text, parse_float=_finite, parse_constant=_finite)
         if not isinstance(root, dict):
             raise ValueError(f"it must be a JSON object, not {root!r:.60}")
         table = _Table(root, is_lenient)
@@ -72,8 +72,10 @@ def json_part(kind: str, schema: Any, is_lenient: bool = False, any_order: bool 
         return {"schema": PlainSchema(table.schemas, id, is_lenient, any_order)}
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.60} is not a finite number")
+    return number
 
 
 class _Table:
@@ -103,7 +105,7 @@ class _Table:
         place = 0  # of its own properties, among those of the other parts
         for key, value in _keywords(schema).items():
             try:
-                value = _enforceable(key, value, self._is_lenient)
+                value = _enforceable(key, value)
             except ValueError:
                 if self._is_lenient and key != "properties":  # without which a tool is no use
                     continue
@@ -114,7 +116,7 @@ class _Table:
                 parts.append(self._among([value] if key == "const" else value))
             elif key in _COMBINING:
                 parts.append(self._added({key: [self.schema(each, depth) for each in value]}))
-            elif key in ("items", "additionalProperties"):
+            elif key in _WITH_A_SCHEMA:
                 own[key] = self.schema(value, depth)
             elif key == "prefixItems":
                 own[key] = [self.schema(each, depth) for each in value]
@@ -123,6 +125,9 @@ class _Table:
             else:
                 own[key] = value
             place = len(parts) if key == "properties" else place
+        match schema.get("discriminator"):  # pydantic needs it even if every choice has a default
+            case {"propertyName": str(name)} if not self._is_lenient:
+                parts.append(self._added({"required": [name]}))
         parts.insert(place, self._added(own) if own else ANYTHING)
         return parts
 
@@ -170,14 +175,14 @@ def _keywords(schema: Schema) -> Schema:
     for bound, exclusive in BOUNDS[:2], BOUNDS[2:]:
         if isinstance(schema.get(exclusive), bool) and new.pop(exclusive) and bound in schema:
             new[exclusive] = schema[bound]
-    if schema.get("uniqueItems") is False:
-        del new["uniqueItems"]
+    if schema.get("not") == {}:  # as zod says that nothing fits
+        return {"anyOf": []}
     if isinstance(schema.get("required"), bool):  # as in draft 3, where it spoke of the parent
         del new["required"]
     return {key: value for key, value in new.items() if key in _ENFORCED or key in _UNENFORCED}
 
 
-def _enforceable(key: str, value: Any, is_lenient: bool) -> Any:
+def _enforceable(key: str, value: Any) -> Any:
     """The keyword's value as the grammar needs it, or a ValueError if it would be misread."""
     if key in _UNENFORCED:
         raise ValueError(f"{key} cannot be enforced")
@@ -187,20 +192,6 @@ def _enforceable(key: str, value: Any, is_lenient: bool) -> Any:
         return [kind for each in _listed(value) for kind in _KINDS_OF_TYPE[each]]
     if key in _COUNTS:
         return int(value)
-    if key in BOUNDS and _is_inexact(value):  # so it is rounded, and never outward
-        is_lower = key in BOUNDS[:2]
-        if is_lenient or (abs(value) >= _EXACT and (value > 0) == is_lower):
-            raise ValueError(f"{key} cannot be enforced from 2^53 on")
-        rounding = ROUND_CEILING if is_lower else ROUND_FLOOR
-        inward = Context(_DIGITS, rounding, Emin=_DIGITS - 1 - _PLACES)
-        if abs(value) < _EXACT:
-            return float(inward.plus(Decimal(value)))
-        return float(inward.next_toward(Decimal(max(-(2**63), min(value, 2**63))), 0))
-    if key in ("const", "enum") and (inexact := list(filter(_is_inexact, _leaves(value)))):
-        raise ValueError(f"{key} cannot be enforced for a number with the digits of {inexact[0]}")
-    if key == "multipleOf":
-        if not (0 < value < 10**8 and places(value) <= 8 and value * 10 ** places(value) < 10**8):
-            raise ValueError("multipleOf must be above 0, and have at most 8 digits")
     return value
 
 
@@ -208,33 +199,27 @@ def _is_well_formed(key: str, value: Any) -> bool:
     if key in ("type", "required"):
         names = _listed(value)
         return all(isinstance(e, str) and (key != "type" or e in _KINDS_OF_TYPE) for e in names)
-    if _ENFORCED[key] == int | float:
-        return not isinstance(value, bool) and (
-            key not in _COUNTS or (value >= 0 and value % 1 == 0)
-        )
+    if key in _COUNTS:
+        return not isinstance(value, bool) and value >= 0 and value % 1 == 0
+    if key in (*BOUNDS, "multipleOf"):
+        return not isinstance(value, bool) and (key in BOUNDS or value > 0)
     return True
+
+
+def counts(schemas: list[Schema], what: str) -> tuple[int, int | None]:
+    """The least and the most. what: "Length", "Items" or "Properties"."""
+    least = max([0, *(each.get("min" + what, 0) for each in schemas)])
+    most = min([2**30, *(each.get("max" + what, 2**30) for each in schemas)])
+    return least, None if most == 2**30 else most  # which no text reaches
+
+
+def among(schemas: list[Schema]) -> list[Any] | None:
+    """The values that every enum has, if there is an enum."""
+    if not (enums := [each["enum"] for each in schemas if "enum" in each]):
+        return None
+    common = set.intersection(*map(set, enums))
+    return [value for value in enums[0] if value in common]
 
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def _is_inexact(value: Any) -> bool:
-    if type(value) not in (int, float):
-        return False
-    if abs(value) >= _EXACT or places(value) > _PLACES:
-        return True
-    return bool(value % 1 and value != float(f"{value:.{_DIGITS}g}"))
-
-
-def places(number: float | Decimal) -> int:
-    """Digits after the point."""
-    return max(0, -int(Decimal(str(number)).normalize().as_tuple().exponent))
-
-
-def _leaves(value: Any) -> list[Any]:
-    found = [value]
-    for each in found:
-        if isinstance(each, dict | list):
-            found += each.values() if isinstance(each, dict) else each
-    return [each for each in found if not isinstance(each, dict | list)]

@@ -72,8 +72,12 @@ def expression(source: str) -> str:
 
 def starts(terminal: str, text: str) -> bool:
     """Whether something that the terminal matches starts with the text."""
-    data = list(text.encode())
-    return bool(_matcher_of(terminal).validate_tokens(data) == len(data))
+    matcher, data = _matcher_of(terminal), list(text.encode())
+    n_taken = matcher.validate_tokens(data)
+    matcher.compute_bitmask()  # only this renews the lexer's fuel, or reports that it ran out
+    if "lexer error" in matcher.get_error():
+        raise ValueError("it is too complex")
+    return bool(n_taken == len(data))
 
 
 @lru_cache(maxsize=256)

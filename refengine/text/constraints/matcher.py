@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from refengine.errors import InvalidArgument
+from refengine.system.cancellation import check_cancelled
 from refengine.system.confinement import MAX_STACK, Overrun, confined
 from refengine.system.forks import fork_safe_lock
 
@@ -37,6 +38,7 @@ def tried_grammar(kind: str, parts: list[Part]) -> str:
 
 def compiled(kind: str, grammar: str, trie: Any) -> Any:
     """grammar: one that has been tried."""
+    check_cancelled()
     with ThreadPoolExecutor(1) as thread:  # the caller's own stack may be smaller than the child's
         with _stack_size_lock:
             usual = threading.stack_size(4 * MAX_STACK)

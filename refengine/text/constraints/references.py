@@ -3,6 +3,8 @@
 from typing import Any
 from urllib.parse import unquote, urljoin
 
+from refengine.system.cancellation import check_cancelled
+
 _MAX_ADDRESS = 2048  # characters
 _ROOT = "file:///"  # the address of a schema that gives none. Any would do that urljoin knows.
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
@@ -16,6 +18,7 @@ class References:
         id_key = "id" if "draft-04" in str(root.get("$schema")) else "$id"
         waiting: list[tuple[Any, str]] = [(root, _ROOT)]
         while waiting:
+            check_cancelled()
             schema, address = waiting.pop()
             if isinstance(schema, list):
                 waiting += [(each, address) for each in schema]

@@ -51,6 +51,15 @@ class _Place(NamedTuple):
     def is_new(self) -> bool:
         return not self.opens or self.text.find(self.stem(), 0, self.word) < 0
 
+    def key(self) -> tuple[Any, ...]:
+        """The same for places from which the same ways lead on, or nearly.
+
+        Otherwise a search would try every exponent of a number, and zeros for ever.
+        """
+        _, start, had = self.opens[0]
+        length = min(len(self.text) - self.word, 24)
+        return had, self.text[start : self.word], self.stem(), self.text[-1], length
+
 
 class Repeats:
     """matcher: for the same grammar, over llguidance's vocabulary of bytes."""
@@ -61,7 +70,7 @@ class Repeats:
         self._begin_token()
 
     def _begin_token(self) -> None:
-        self._dead_ends: set[Any] = set()
+        self._verdicts: dict[Any, bool] = {}  # whether a way leads on, by the place's key
         self._steps_left = MAX_STEPS
 
     def bar(self, allowed: np.ndarray, pieces: Pieces) -> None:
@@ -73,24 +82,26 @@ class Repeats:
         elif place.is_new():
             doubtful = pieces.may_end_string
         else:
-            word, before = place.stem(), place.text[: place.word]
-            sequels = [
-                before[found.end() :][:256] for found in re.finditer(re.escape(word), before)
-            ]
-            starts = {each[:n] for each in sequels for n in range(len(each) + 1)}
-            doubtful = pieces.may_end_string | np.array([each in starts for each in pieces.of])
+            found = re.finditer(re.escape(place.stem()), place.text[: place.word])
+            starts = {place.text[each.end() : each.end() + n] for each in found for n in range(17)}
+            doubtful = pieces.may_end_string | np.array([each[:16] in starts for each in pieces.of])
         for id in np.flatnonzero(allowed & doubtful).tolist():
             allowed[id] = self.takes(pieces.of[id])
 
     def takes(self, piece: bytes) -> bool:
         """For a piece that the grammar allows."""
         place = self._through(piece)
-        return place is not None and (place.is_new() or self._leads_on(place, piece))
+        if place is None or place.is_new():
+            return place is not None
+        if place.key() not in self._verdicts:
+            self._verdicts[place.key()] = self._leads_on(place, piece)
+        return self._verdicts[place.key()]
 
     def accept(self, piece: bytes) -> None:
         if (place := self._through(piece)) is None:
             raise ValueError(f"{piece!r} ends an item that has come before")
         self._matcher.consume_tokens(list(piece))
+        self._next_bytes(b"")  # only a mask renews the lexer's fuel, or reports that it ran out
         self._place = place
         self._begin_token()
 
@@ -136,14 +147,7 @@ class Repeats:
         todo, seen = [(start, piece)], set()
         while todo and self._steps_left:
             place, path = todo.pop()
-            # Numbers that differ only in their exponent would be tried for ever, as would zeros.
-            key = (
-                place.text[: place.word],
-                place.stem(),
-                path[-1],
-                min(len(place.text) - place.word, 24),
-            )
-            if key in seen or key in self._dead_ends:
+            if (key := place.key()) in seen or self._verdicts.get(key) is False:
                 continue
             seen.add(key)
             self._steps_left -= 1
@@ -152,7 +156,7 @@ class Repeats:
                     if after.is_new() or after.opens[0].start > place.opens[0].start:
                         return True
                     todo.append((after, longer))
-        self._dead_ends |= set() if todo else seen
+        self._verdicts |= dict.fromkeys(() if todo else seen, False)
         return bool(todo)
 
     def _next_bytes(self, path: bytes) -> list[int]:

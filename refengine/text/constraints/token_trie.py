@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from refengine.system.cancellation import check_cancelled
 from refengine.vocab.tokenizer import Tokenizer
 
 _tries: WeakKeyDictionary[Tokenizer, dict[frozenset[int], "TokenTrie"]] = WeakKeyDictionary()
@@ -49,6 +50,7 @@ class TokenTrie:
         self.continuing: list[int] = []  # the tokens that begin within a character
         texts = [""] * n_vocab
         for id, piece in enumerate(self.pieces):
+            check_cancelled()
             if id in tokenizer.end_of_generation:
                 continue
             if not piece:
@@ -71,6 +73,7 @@ class TokenTrie:
         self.node_of = np.zeros(n_vocab, np.intp)  # where each token's whole characters lead
         self.n_nodes, ids = 1, np.arange(n_vocab)
         for depth in range(lengths.max()):
+            check_cancelled()
             ids = ids[lengths[ids] > depth]
             edges = self.node_of[ids] * len(self.alphabet) + letters[starts[ids] + depth]
             edges, places = np.unique(edges, return_inverse=True)
