@@ -191,7 +191,8 @@ class ChatExchange(Exchange[ChatCompletion]):
         def count() -> Response:
             body = cls.read(data)
             service = pick(request.app.state.services, TextService, "generate", body.model)
-            n = len(service.chat(body, clock.now()).prompt_tokens())
+            chat, schema = service.chat(body, clock.now()), body.constraints()["json_schema"]
+            n = len(chat.prompt_tokens(body.tool_choice, schema))
             return json_response({"object": "response.input_tokens", "input_tokens": n})
 
         data = await request.body()

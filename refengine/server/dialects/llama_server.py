@@ -166,7 +166,8 @@ def detokenize(data: bytes, services: list[Service]) -> Json:
 def apply_template(data: bytes, services: list[Service]) -> Json:
     body = ChatCompletion.of(data)
     service = pick(services, TextService, "generate", body.model)
-    text, tokenizer = service.chat(body, clock.now()).prompt_text(), service.model.tokenizer
+    chat, tokenizer = service.chat(body, clock.now()), service.model.tokenizer
+    text = chat.prompt_text(body.tool_choice, body.constraints()["json_schema"])
     for id in tokenizer.opening():  # /completion will add it again
         text = text.removeprefix(tokenizer.spellings[id])
     return {"prompt": text}

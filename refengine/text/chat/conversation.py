@@ -99,10 +99,7 @@ class Chat:
         choice, budget = options.pop("tool_choice", None), options.pop("reasoning_budget", None)
         functions, must_call = functions_to_choose(self._format.tools, choice)
         sources = {name: options.pop(name, None) for name in ("json_schema", "regex", "grammar")}
-        prompt_format = self._format.for_reply(
-            has_tools=bool(functions),
-            answer="call" if must_call else "text" if sources["json_schema"] is None else "json",
-        )
+        prompt_format = self._format_for(choice, sources["json_schema"])
         turn = Turns(self._generator, prompt_format).next(messages, self._turn)
 
         format = prompt_format.of_reply(turn.text, messages[-1])
@@ -136,6 +133,13 @@ class Chat:
         )
         return turn, request, format
 
+    def _format_for(self, tool_choice: Any, json_schema: Any) -> PromptFormat:
+        functions, must_call = functions_to_choose(self._format.tools, tool_choice)
+        return self._format.for_reply(
+            has_tools=bool(functions),
+            answer="call" if must_call else "text" if json_schema is None else "json",
+        )
+
     def _with_reply(self) -> list[Message]:
         if not self._latest:
             return self._messages
@@ -160,14 +164,15 @@ class Chat:
         self._end_turn()
         self._messages = self._messages[:n_kept]
 
-    def prompt_text(self) -> str:
-        """What the template makes of the messages as they stand."""
-        return self._format.text(_some(self._with_reply())).replace(MARK, "")
+    def prompt_text(self, tool_choice: Any = None, json_schema: Any = None) -> str:
+        """What the template makes of the messages as they stand, for a reply with these options."""
+        format = self._format_for(tool_choice, json_schema)
+        return format.text(_some(self._with_reply())).replace(MARK, "")
 
-    def prompt_tokens(self) -> list[int]:
+    def prompt_tokens(self, tool_choice: Any = None, json_schema: Any = None) -> list[int]:
         """That text's tokens, whether or not they fit in the context."""
-        text = self._format.text(_some(self._with_reply()))
-        return Turns(self._generator, self._format).encode(text)
+        format = self._format_for(tool_choice, json_schema)
+        return Turns(self._generator, format).encode(format.text(_some(self._with_reply())))
 
     def _checked(self, messages: Any) -> list[Message]:
         return checked_messages(messages, self._format.can.between_parts)
