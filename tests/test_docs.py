@@ -80,8 +80,8 @@ def test_commands(page, commands, request):
         commands = commands.replace("--lib build", f"--lib {pinned_build().folder}")
     commands = commands.replace('"python ', f'"{sys.executable} ')
     write_named_files(page)
-    if "state.bin" in commands:  # which the page's Python writes
-        exec("".join(blocks(page, "python")), {})
+    if re.search("state.bin|reply.json", commands):  # which the page's Python writes
+        test_python(page, "".join(blocks(page, "python")))
     with ExitStack() as stack:
         for line in commands.replace("\\\n", "").splitlines():
             if line.startswith("refengine serve "):

@@ -63,6 +63,8 @@ from .terminal import say
     --no-webui --no-ui --no-slots""".split(),
     is_flag=True,
 )
+@options.ignored("-bs", "--backend-sampling", is_flag=True)  # where it samples, and not how
+@options.ignored("-cram", "--cache-ram", type=int)  # idle conversations stay in the cache's cells
 @service_options.answers
 @generator_options.drafts
 def serve(models: tuple[str, ...], host: str, port: int, max_queue: int, **flags: Any) -> None:

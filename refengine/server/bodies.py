@@ -29,8 +29,8 @@ OFF: list[Any] = [False, "", [], {}]  # and 0, which equals False
 _NOT_IMPLEMENTED: dict[str, list[Any]] = {
     # llama-server's
     **dict.fromkeys(
-        """dynatemp_range grammar_lazy lora mirostat n_cache_reuse n_indent post_sampling_probs
-        preserved_tokens reasoning_control return_progress""".split(),
+        """dynatemp_range grammar_lazy lora mirostat n_cache_reuse n_indent preserved_tokens
+        reasoning_control""".split(),
         OFF,
     ),
     "adaptive_target": [*OFF, -1],
@@ -56,6 +56,7 @@ _NOT_IMPLEMENTED: dict[str, list[Any]] = {
     "tfs_z": [1],
     "think": [],
 }
+ONLY_NATIVE = dict.fromkeys(["post_sampling_probs", "response_fields"], OFF)  # for /completion
 _BUDGETS = "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"
 
 Strings = Annotated[
@@ -135,6 +136,7 @@ class Generating(Sampling):
     n: int = also("n", "n_cmpl", default=1, ge=1, le=limits.COMPLETIONS)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    return_progress: bool = False
     stop: Strings = []
     ignore_eos: bool = False
     cache_prompt: bool = True
@@ -163,7 +165,7 @@ def _pairs(biases: dict[str, Any]) -> list[tuple[int | str, Any]]:
 
 
 class ChatCompletion(Generating):
-    refused = _NOT_IMPLEMENTED | dict.fromkeys(["echo", "n_probs", "response_fields"], OFF)
+    refused = _NOT_IMPLEMENTED | ONLY_NATIVE | dict.fromkeys(["echo", "n_probs"], OFF)
 
     messages: list[dict[str, Any]] = Field(min_length=1)  # `Chat` checks these and the tools
     tools: list[dict[str, Any]] = []

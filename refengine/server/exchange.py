@@ -36,7 +36,8 @@ Text = tuple[int, str, str | None]  # the index of a choice, a part such as "con
 class Choice:
     index: int
     job: TextJob
-    n_sent: int = 0  # of its tokens
+    n_reported: int = -1  # tokens of its prompt, if progress is asked for
+    n_sent: int = 0  # tokens of its answer
     has_ended: bool = False
 
     def held_back(self) -> str:
@@ -75,6 +76,10 @@ class Exchange(Generic[B]):
 
     def opening_events(self) -> Iterable[Json]:
         return ()
+
+    def empty_event(self, choice: Choice) -> Json:
+        """One that says nothing, and so can carry the progress of the prompt."""
+        raise NotImplementedError
 
     def first_events(self, choice: Choice) -> Iterable[Json]:
         """They wait for its first token."""
@@ -149,6 +154,8 @@ class Exchange(Generic[B]):
             # The worker is still adding, so the order matters: the end first, and the text last.
             choice.has_ended = choice.job.finish_reason not in (None, "error")
             n_ready = min(len(choice.job.pieces), len(choice.job.output))
+            if self.body.return_progress:
+                yield from self._progress_events(choice)
             if choice.n_sent == 0 and (n_ready or choice.has_ended):
                 yield from self.first_events(choice)
             for i in range(choice.n_sent, n_ready):
@@ -156,6 +163,14 @@ class Exchange(Generic[B]):
             choice.n_sent = n_ready
             if choice.has_ended:
                 yield from self.last_events(choice)
+
+    def _progress_events(self, choice: Choice) -> Iterator[Json]:
+        job, total = choice.job, len(choice.job.request.prompt)
+        for n in () if job.n_reused is None else (job.n_reused, job.n_reused + job.n_decoded):
+            if choice.n_reported < (n := min(n, total)):  # some may be decoded twice
+                choice.n_reported, ms = n, round(1000 * (time.perf_counter() - job.times[0]))
+                progress = {"total": total, "cache": job.n_reused, "processed": n, "time_ms": ms}
+                yield self.empty_event(choice) | {"prompt_progress": progress}
 
     def described(self, each: Logprobs) -> Json:
         """A token's log-probabilities, in the form of both OpenAI and llama-server."""

@@ -38,7 +38,8 @@ class Refusal(Exception):
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": str(self), **details}}
 
     def response(self, request: Request) -> Response:
         is_anthropics = "anthropic-version" in request.headers

@@ -37,7 +37,8 @@ class _Watch:
     def tell(self) -> None:
         progress = sum(bool(job.finish_reason) for job in self.jobs)
         if self._each_token:
-            progress += sum(len(job.pieces) for job in self.jobs if isinstance(job, TextJob))
+            texts = (job for job in self.jobs if isinstance(job, TextJob))
+            progress += sum(job.n_decoded + len(job.pieces) for job in texts)
         if progress != self._told:
             self._told = progress
             with suppress(RuntimeError):  # the loop has closed

@@ -204,7 +204,7 @@ class TextJob(Job):
             return None
         if token is None or token in endings:
             if token is not None and self.request.logprobs is not None:
-                self.ending = logprobs_of(logits, token, self.request.logprobs)
+                self.ending = self._logprobs(logits, token, self.request.logprobs)
             self.end_token = token
             self.finish("eos")
             return None
@@ -212,7 +212,7 @@ class TextJob(Job):
         self.tokens.append(token)
         self.output.append(token)
         if self.request.logprobs is not None:
-            self.logprobs.append(logprobs_of(logits, token, self.request.logprobs))
+            self.logprobs.append(self._logprobs(logits, token, self.request.logprobs))
         self.pieces.append(self._text_of(token))
         if self.stream.stopped:
             self.finish_reason = "stop"
@@ -221,6 +221,11 @@ class TextJob(Job):
         elif len(self.output) == self.request.n_predict:
             self.finish("length")
         return None if self.finish_reason else token
+
+    def _logprobs(self, logits: Floats, token: int, n_top: int) -> Logprobs:
+        if self.request.post_sampling:
+            return self.sampler.latest_logprobs(token, n_top)
+        return logprobs_of(logits, token, n_top)
 
     def _text_of(self, token: int) -> str:
         if not self.tokenizer:

@@ -31,7 +31,8 @@ class Request:
         others are those in the model's file (general.sampling.*), or else llama.cpp's.
     stop: strings that end the text, and are left out of it.
     logprobs: record each token's log-probability, and this many of the likeliest.
-    prompt_logprobs: likewise for the prompt. All of it is then decoded, cached or not.
+    post_sampling: record those that the sampler drew from, and not the model's own.
+    prompt_logprobs: the model's own for the prompt. All of it is then decoded, cached or not.
     logits_processor: a function from the tokens so far and the logits to other logits, in which
         -inf forbids a token. It comes before sampling, and must not use this generator.
     cache_prompt: reuse tokens that are cached. It changes only the time taken.
@@ -47,6 +48,7 @@ class Request:
     stop: str | Iterable[str] | None = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    post_sampling: bool = False
     prompt_logprobs: int | None = None
     logits_processor: Callable[[np.ndarray, Floats], Floats] | None = None
     cache_prompt: bool = True

@@ -118,8 +118,15 @@ class Sampler:
         tokenizer: Tokenizer | None = None,
     ) -> int:
         """Draw a token from the `distribution`."""
-        ids, probabilities = self.distribution(logits, past, ban, tokenizer)
+        self._latest = ids, probabilities = self.distribution(logits, past, ban, tokenizer)
         return int(ids[0] if self.temp == 0 else self._random.choice(ids, p=probabilities))
+
+    def latest_logprobs(self, token: int, n_top: int) -> "Logprobs":
+        """Of the distribution from which the latest token was drawn."""
+        ids, probabilities = self._latest
+        top = zip(ids[:n_top].tolist(), probabilities[:n_top].tolist(), strict=True)
+        own = float(probabilities[ids == token][0])
+        return Logprobs(token, log(own), {id: log(p) for id, p in top if p})
 
     def distribution(
         self,
@@ -268,7 +275,7 @@ def sampler_for(metadata: Mapping[str, Any], given: Mapping[str, Any]) -> Sample
 
 @dataclass(frozen=True)
 class Logprobs:
-    """Natural logarithms of the model's own probabilities, before any sampling option."""
+    """Natural logarithms of probabilities: the model's own, unless `post_sampling` is asked for."""
 
     token: int
     logprob: float

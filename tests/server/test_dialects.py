@@ -196,7 +196,18 @@ def test_errors_have_anthropics_shape(claude, fields, cause):
     with pytest.raises(anthropic.BadRequestError, match=cause) as caught:
         claude.messages.create(**{"model": "any", "max_tokens": 1, "messages": ASKED} | fields)
     assert caught.value.body["type"] == "error"
-    assert caught.value.body["error"].keys() == {"type", "message"}
+    assert caught.value.body["error"].keys() - {"details"} == {"type", "message"}
+
+
+def test_a_client_that_would_keep_its_thread_here_sends_all_of_it(claude):
+    def light(on: bool) -> str:
+        return "done"
+
+    options = SEEDED | {"messages": ASKED, "max_tokens": 200, "max_iterations": 2}
+    options["tool_choice"] = {"type": "tool", "name": "light"}
+    replies = claude.beta.messages.tool_runner(tools=[anthropic.beta_tool(light)], **options)
+    first, second = (r.usage.input_tokens + r.usage.cache_read_input_tokens for r in replies)
+    assert second > first
 
 
 def test_an_error_in_a_stream_is_raised_by_each_client(served, claude):

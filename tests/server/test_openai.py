@@ -203,6 +203,31 @@ def test_completion_whole_and_streamed(served, generator):
     assert scores == result["completion_probabilities"]
 
 
+def test_probabilities_after_sampling(served):
+    body = {"prompt": "a", "n_predict": 1, "n_probs": 3, "top_k": 2, "min_p": 0, "temperature": 0.5}
+    body |= {"ignore_eos": True, "response_fields": ["completion_probabilities", "timings/cache_n"]}
+    own, drawn = (served.post("/completion", post_sampling_probs=x, **body) for x in (False, True))
+    assert list(drawn) == body["response_fields"]
+    odds = np.exp(
+        [2 * t["logprob"] for t in own["completion_probabilities"][0]["top_logprobs"][:2]]
+    )
+    found = [t["prob"] for t in drawn["completion_probabilities"][0]["top_probs"]]
+    assert found == pytest.approx(odds / odds.sum())
+
+
+@pytest.mark.parametrize(
+    "path", ["/completion", "/v1/completions", "/v1/messages", "/v1/responses"]
+)
+def test_a_stream_tells_how_far_its_prompt_has_got(served, path):
+    body = {"stream": True, "return_progress": True, "max_tokens": 1, "cache_prompt": False}
+    body |= {"prompt": "x" * 600, "input": "x" * 600}
+    body["messages"] = [{"role": "user", "content": "x" * 600}]
+    lines = served.http.post(path, json=body).text.splitlines()
+    told = [json.loads(line[6:])["prompt_progress"] for line in lines if "prompt_progress" in line]
+    counts = [each["processed"] for each in told]
+    assert counts == sorted(set(counts)) and (counts[0], counts[-1]) == (0, told[0]["total"])
+
+
 def test_tokens_and_facts(served):
     pieces = served.post("/tokenize", content="hello é<|im_end|>", with_pieces=True)["tokens"]
     assert [each["piece"] for each in pieces] == ["hello", " ", [0xC3], [0xA9], "<|im_end|>"]

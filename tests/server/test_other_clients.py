@@ -62,7 +62,7 @@ def test_our_own_audit_finds_nothing(cli, talking_model):
     assert code == 0 and "cannot tell" not in out, out + err
 
 
-# --- Agents, on their default settings. The model is the smallest that can read a tool's result.
+# --- Agents, on their default settings. SmolLM2-135M seldom calls a tool unless it must.
 
 
 class Weather(pydantic.BaseModel):
@@ -75,7 +75,7 @@ ASK = "Use the tool to get the temperature in Paris."
 
 @pytest.fixture(scope="module")
 def agents_server():
-    with Served("HuggingFaceTB/SmolLM2-1.7B-Instruct", "-q", "q8_0", "--seed", 1) as served:
+    with Served("HuggingFaceTB/SmolLM2-360M-Instruct", "-q", "q8_0", "--seed", 1) as served:
         yield served
 
 

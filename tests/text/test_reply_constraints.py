@@ -135,3 +135,13 @@ def test_a_strict_tool_is_enforced_in_full_or_refused(said, source, schema, keyw
 def test_strict_is_true_or_false(said):
     with pytest.raises(InvalidArgument, match="true or false as its strict"):
         said("Hi", tools=tool(strict="yes"))
+
+
+@pytest.mark.parametrize("source", [HERMES, XML])
+def test_a_strict_tools_set_has_no_item_twice(said, source):
+    schema = {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True}
+    call = CALL.replace("{}", '{"a": [1, 1]}')
+    if source is XML:
+        call = "<tool_call>\n<function=f>\n<parameter=a>\n[1, 1]\n</parameter>\n</function>"
+    (found,) = said(call, source, tool({"a": schema}, strict=True)).parsed.calls(only_whole=False)
+    assert "".join(found.arguments.split()).startswith('{"a":[1,2]')

@@ -21,7 +21,21 @@ MODELS = {
     "RERANKER": ("cross-encoder/ms-marco-MiniLM-L6-v2", None),
 }
 # The tests that only llama-server passes, each with the reason.
-OTHERS = {}
+OTHERS = {
+    "completion:cancel_request": "it needs --context-shift, and a server drops no text",
+    "chat_completion:chat_template_assistant_prefill": "we join parts with one newline",
+    "chat_completion:chat_template_continue_final_message_mutual_exclusion": "a template by name",
+    "chat_completion:invalid_chat_completion_req": "we take two last messages of an assistant",
+    "chat_completion:context_size_exceeded": "the error has OpenAI's type; cells are shared",
+    "chat_completion:context_size_exceeded_stream": "likewise",
+    "compat_anthropic:anthropic_tool_result_with_image": "an image is a 400, and not a 500",
+    "compat_anthropic:anthropic_vision_format_accepted": "likewise",
+    "compat_anthropic:anthropic_empty_messages": "no messages are an error, as at Anthropic",
+    "compat_oai_responses:responses_stream_with_llama_telemetry": "a cut reply is not 'completed'",
+    "embedding:embedding_mixed_input": "an empty text is an error, as at OpenAI",
+    "embedding:embedding_error_prompt_too_long": "a long text is cut, as its checkpoint says",
+    "rerank:rerank_skips_prompt_cache": "it reads llama-server's own log",
+}
 
 
 def passed_by(server, folder):

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from ..blocks import Block, BlockExchange
 from ..bodies import OFF, Body, ChatCompletion
-from ..exchange import Text
+from ..exchange import Choice, Text
 from ..metrics import n_sampled
 from ..other_chats import OtherChat, add_message, text_parts
 from ..refusals import Refusal, not_implemented
@@ -39,6 +39,8 @@ class _Format(Body):
 
 
 class _OutputConfig(Body):
+    refused = {"task_budget": OFF}
+
     effort: str | None = None
     format: _Format | None = None
 
@@ -70,10 +72,11 @@ class _ContextManagement(Body):
 
 
 class _Body(OtherChat):
-    refused = dict.fromkeys(["container", "mcp_servers"], OFF)
+    refused = dict.fromkeys(["compaction", "container", "mcp_servers", "resumption"], OFF)
 
     messages: list[_Message] = Field(min_length=1)
     system: Any = ""
+    thread: Any = None
     stop_sequences: list[str] | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
@@ -81,6 +84,14 @@ class _Body(OtherChat):
     tools: list[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
     context_management: _ContextManagement = _ContextManagement()
+
+
+def _named(part: Any) -> Any:
+    """A search for tools gives references to them. All tools are in the prompt already."""
+    match part:
+        case {"type": "tool_reference", "tool_name": name}:
+            return {"type": "text", "text": name}
+    return part
 
 
 def _add(messages: list[Json], role: str, block: Json) -> None:
@@ -92,7 +103,10 @@ def _add(messages: list[Json], role: str, block: Json) -> None:
             function = {"name": block.get("name"), "arguments": arguments}
             add_message(messages, role, tool_calls=[{"id": block.get("id"), "function": function}])
         case "user", "tool_result":
-            parts = text_parts(block.get("content"), "messages")
+            content = block.get("content")
+            parts = text_parts(
+                [*map(_named, content)] if isinstance(content, list) else content, "messages"
+            )
             if block.get("is_error"):  # for which no template has a place of its own
                 parts[:1] = text_parts("Error: " + (parts[0]["text"] if parts else ""), "messages")
             id = block.get("tool_use_id")
@@ -107,6 +121,8 @@ class Messages(BlockExchange):
     @classmethod
     def read(cls, data: bytes) -> ChatCompletion:
         body, messages = _Body.of(data), []
+        if body.thread:  # at this code, Anthropic's client goes on to send the whole conversation
+            raise Refusal("no thread is stored here", 400, "thread", "thread_unsupported_request")
         if any(edit.get("keep") != "all" for edit in body.context_management.edits):
             raise not_implemented("context_management", "context_management")
         if body.system:
@@ -185,6 +201,9 @@ class Messages(BlockExchange):
 
     def opening_events(self) -> Iterable[Json]:
         return [{"type": "message_start", "message": self.as_it_stands()}]
+
+    def empty_event(self, choice: Choice) -> Json:
+        return {"type": "ping"}
 
     def opened(self, block: Block) -> Iterable[Json]:
         start = self._block(block) | ({"signature": ""} if block.kind == "reasoning" else {})

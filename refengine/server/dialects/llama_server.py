@@ -2,16 +2,18 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import reduce
 from importlib.metadata import version
 from operator import getitem
 from typing import Any
 
+import numpy as np
 from pydantic import Field, StrictInt
 from starlette.requests import Request as HttpRequest
 from starlette.responses import PlainTextResponse, Response
 
+from refengine.kernels.spec.doubles import exp
 from refengine.text.chat import clock
 from refengine.text.request import Request
 from refengine.text.sampling import Logprobs, Sampler, recommended_sampling
@@ -29,6 +31,7 @@ _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
 
 class _Completion(Plain):
     n_probs: TopCount = also("n_probs", "logprobs", default=0)
+    post_sampling_probs: bool = False
     return_tokens: bool = False
     response_fields: list[str] = Field([], max_length=limits.STOPS)  # such as timings/cache_n
 
@@ -38,7 +41,8 @@ class Completion(Exchange[_Completion]):
 
     def requests(self) -> list[Request]:
         prompts = each_prompt(self.body.prompt, "prompt", limits.COMPLETIONS)
-        return self.service.completions(self.body, prompts, self.body.n_probs or None)
+        requests = self.service.completions(self.body, prompts, self.body.n_probs or None)
+        return [replace(each, post_sampling=self.body.post_sampling_probs) for each in requests]
 
     def whole(self) -> Any:
         results = []
@@ -48,6 +52,9 @@ class Completion(Exchange[_Completion]):
             logprobs = job.logprobs + ([job.ending] if job.ending else [])
             results.append(self._last(choice, job.text, tokens, logprobs))
         return results if len(results) > 1 else results[0]
+
+    def empty_event(self, choice: Choice) -> Json:
+        return self._chunk(choice, "", [], [], 0)
 
     def token_events(self, choice: Choice, i: int) -> Iterable[Json]:
         job = choice.job
@@ -68,6 +75,10 @@ class Completion(Exchange[_Completion]):
         chunk |= {"id_slot": -1, "tokens_predicted": n}
         chunk["tokens_evaluated"] = len(choice.job.request.prompt)
         probabilities = [*map(self.described, logprobs)]
+        for each in probabilities if self.body.post_sampling_probs else ():
+            each["top_probs"] = each.pop("top_logprobs")
+            for token in each, *each["top_probs"]:
+                token["prob"] = float(exp(np.array([token.pop("logprob")]))[0])
         return chunk | ({"completion_probabilities": probabilities} if logprobs else {})
 
     def _last(self, choice: Choice, text: str, tokens: list[int], logprobs: list[Logprobs]) -> Json:

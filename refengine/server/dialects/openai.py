@@ -13,7 +13,7 @@ from refengine.text.request import Request
 from refengine.text.sampling import Logprobs
 
 from .. import limits
-from ..bodies import OFF, ChatCompletion, Generating, Plain, TopCount, also
+from ..bodies import ONLY_NATIVE, ChatCompletion, Generating, Plain, TopCount, also
 from ..exchange import ChatExchange, Choice, Exchange, Text
 from ..metrics import n_sampled, timings
 from ..responses import Json
@@ -81,6 +81,9 @@ class ChatCompletions(_WithChoices[ChatCompletion], ChatExchange):
         ending = {"logprobs": logprobs, "finish_reason": self._finish_reason(choice)}
         return {"index": choice.index, "message": message, **ending}
 
+    def empty_event(self, choice: Choice) -> Json:
+        return self._chunk(choice, {})
+
     def first_events(self, choice: Choice) -> Iterable[Json]:
         return [self._chunk(choice, {"role": "assistant", "content": None})]
 
@@ -134,7 +137,7 @@ def _merged(deltas: Iterable[Delta]) -> Json:
 
 
 class TextCompletion(Plain):
-    refused = Plain.refused | {"response_fields": OFF}
+    refused = Plain.refused | ONLY_NATIVE
 
     echo: bool = False
     n_top: TopCount | None = also("logprobs", "n_probs")
@@ -165,6 +168,10 @@ class Completions(_WithChoices[TextCompletion]):
                 for name in columns
             }
         return whole
+
+    def empty_event(self, choice: Choice) -> Json:
+        chunk = {"index": choice.index, "text": "", "logprobs": None, "finish_reason": None}
+        return self.holding([chunk])
 
     def first_events(self, choice: Choice) -> Iterable[Json]:
         self._n_characters[choice] = 0

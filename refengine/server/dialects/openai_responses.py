@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..blocks import Block, BlockExchange
 from ..bodies import OFF, Body, ChatCompletion
-from ..exchange import Text
+from ..exchange import Choice, Text
 from ..metrics import n_sampled
 from ..other_chats import OtherChat, add_message, text_parts
 from ..refusals import Refusal, not_implemented
@@ -166,6 +166,9 @@ class Responses(BlockExchange):
     def opening_events(self) -> Iterable[Json]:
         response = self.as_it_stands("in_progress")
         return [self._event(f"response.{x}", response=response) for x in ("created", "in_progress")]
+
+    def empty_event(self, choice: Choice) -> Json:
+        return self._event("response.in_progress", response=self.as_it_stands("in_progress"))
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield self._event("response.output_item.added", block, item=self._item(block, is_new=True))

@@ -174,7 +174,9 @@ class ArgumentGrammar:
         self._spend(definition := json.dumps([schema, is_lenient]))
         if definition not in self._names:
             name = self._names[definition] = f"json{len(self._names)}"
-            self.parts.append(json_part("tools", schema, is_lenient, any_order=True) | {"name": name})
+            self.parts.append(
+                json_part("tools", schema, is_lenient, any_order=True) | {"name": name}
+            )
         return f"@{self._names[definition]}"
 
     def _add(self, rule: str) -> None:

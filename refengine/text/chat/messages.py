@@ -130,6 +130,8 @@ def _text(content: Any, between_parts: str) -> str:
         return content or ""
     if not isinstance(content, list | tuple) or not all(isinstance(p, Mapping) for p in content):
         raise InvalidArgument(f"a message's content must be text, not {content!r:.60}")
+    # A search for tools gives references to them. All tools are in the prompt already.
+    content = [{"text": p.get("name")} if p.get("type") == "tool_reference" else p for p in content]
     for part in content:
         if (kind := part.get("type", "text")) != "text":
             raise InvalidArgument(f"a message's content must be text, not a part of {kind!r:.60}")
