@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from refengine.system.cancellation import check_cancelled
 from refengine.text.sampling import OPTIONS
 
 from . import limits
@@ -87,6 +88,7 @@ class Body(BaseModel):
         """To OpenAI's clients, null means the default."""
         if not isinstance(fields, dict):
             return fields
+        check_cancelled()  # a body may have very many parts
         for name, neutral in cls.refused.items():
             if fields.get(name) is not None and fields[name] not in neutral:
                 raise not_implemented(name, name)

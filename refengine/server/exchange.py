@@ -129,7 +129,7 @@ class Exchange(Generic[B]):
 
     async def _stream(self, worker: Worker, entry: Entry) -> AsyncGenerator[str, None]:
         def news() -> str:
-            return as_events(self.new_events(), self.has_named_events)
+            return as_events(self.new_events(), self.has_named_events, is_large)
 
         is_large = self.jobs[0].request.prompt_logprobs is not None
         progress = worker.follow(self.service.scheduler, self.jobs, True, PING_SECONDS)

@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import ConfigDict
 
+from refengine.system.cancellation import check_cancelled
+
 from .bodies import Body, ChatCompletion
 from .refusals import Refusal, not_implemented
 
@@ -24,6 +26,7 @@ class OtherChat(Body):
 
 def text_parts(content: Any, param: str, *types: str) -> list[dict[str, str]]:
     """As a chat has them. types: a dialect's other names for a part that is text."""
+    check_cancelled()
     if content is None or isinstance(content, str):
         return [] if content is None else [{"type": "text", "text": content}]
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):

@@ -14,17 +14,23 @@ from refengine.system.cancellation import check_cancelled
 Json = dict[str, Any]
 
 
-def json_response(value: Any) -> Response:
-    # In pieces, since `dumps` would hold the interpreter's lock for all of a large reply. In
-    # ASCII, since a client's text may hold half of a surrogate pair, which UTF-8 cannot.
+def _in_pieces(value: Any) -> str:
+    """As `json.dumps`, which would hold Python's lock for all of a large value.
+
+    It is in ASCII, since a client's text may hold half of a surrogate pair, which UTF-8 cannot.
+    """
     pieces, parts = json.JSONEncoder(allow_nan=False).iterencode(value), []
     while part := "".join(islice(pieces, 2**12)):
         check_cancelled()
-        parts.append(part.encode())
-    return Response(b"".join(parts), media_type="application/json")
+        parts.append(part)
+    return "".join(parts)
 
 
-def as_events(events: Iterable[Json | str], are_named: bool) -> str:
+def json_response(value: Any) -> Response:
+    return Response(_in_pieces(value), media_type="application/json")
+
+
+def as_events(events: Iterable[Json | str], are_named: bool, are_large: bool = False) -> str:
     """are_named: whether each has a line with its type, by which clients then know it."""
     lines = []
     for event in events:
@@ -32,7 +38,7 @@ def as_events(events: Iterable[Json | str], are_named: bool) -> str:
             lines.append(f"data: {event}\n\n")
             continue
         name = f"event: {event['type']}\n" if are_named else ""
-        lines.append(f"{name}data: {json.dumps(event)}\n\n")
+        lines.append(f"{name}data: {_in_pieces(event) if are_large else json.dumps(event)}\n\n")
     return "".join(lines)
 
 

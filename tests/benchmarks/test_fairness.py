@@ -29,9 +29,9 @@ def prose(n_characters):
     return " ".join(rng.choices(WORDS[:10], k=n_characters // 4))[:n_characters]
 
 
-def tool(i):
-    properties = {f"p{k}": {"type": "string", "pattern": f"^[a-z]{{{k},99}}$"} for k in range(9)}
-    return {"function": {"name": f"f{i}", "parameters": {"properties": properties}}}
+def schema(n):
+    fields = {f"p{i}": {"type": "string", "pattern": f"^[a-z]{{{i % 90},99}}$"} for i in range(n)}
+    return {"type": "object", "properties": fields, "required": [*fields]}
 
 
 # Each has a route, a body, and the seconds for which it runs before the first chat.
@@ -68,9 +68,9 @@ HEAVIEST = {
         | {"grammar": "root ::= r0\nr12000 ::= [a-z]*\n" + "".join(_rule(i) for i in range(12000))},
         0,
     ),
-    "500 tools": lambda: (
-        CHAT,
-        {"messages": [{"role": "user", "content": "a"}], "tools": [*map(tool, range(500))]},
+    "A schema of 1,000 patterns": lambda: (
+        "/completion",
+        {"prompt": "Once", "json_schema": schema(1000)},
         0,
     ),
     "A chat of 200,000 messages": lambda: (
@@ -81,9 +81,10 @@ HEAVIEST = {
     "Tokenizing 8 MiB": lambda: ("/tokenize", {"content": prose(BODY), "with_pieces": True}, 0),
     "Embedding 2,048 texts": lambda: (
         "/v1/embeddings",
-        {"input": [prose(BODY // 2048 - 8) for _ in range(2048)]},
+        {"model": MODELS[1], "input": [prose(BODY // 2048 - 8) for _ in range(2048)]},
         0,
     ),
+    "Embedding 8,000 tokens with a decoder": lambda: ("/embedding", {"input": [ids(8000)] * 16}, 9),
     "Reranking 2,048 texts": lambda: (
         "/v1/rerank",
         {"query": "a", "documents": [prose(2500) for _ in range(2048)]},
@@ -98,7 +99,7 @@ def _rule(i):
 
 @pytest.fixture(scope="module")
 def served():
-    with Served(*MODELS, "-q", "q8_0", "-t", 2) as served:
+    with Served(*MODELS, "-q", "q8_0", "-t", 2, "--embeddings") as served:
         yield served
 
 

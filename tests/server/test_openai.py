@@ -220,7 +220,7 @@ def test_probabilities_after_sampling(served):
 )
 def test_a_stream_tells_how_far_its_prompt_has_got(served, path):
     body = {"stream": True, "return_progress": True, "max_tokens": 1, "cache_prompt": False}
-    body |= {"prompt": "x" * 600, "input": "x" * 600}
+    body["input" if path == "/v1/responses" else "prompt"] = "x" * 600
     body["messages"] = [{"role": "user", "content": "x" * 600}]
     lines = served.http.post(path, json=body).text.splitlines()
     told = [json.loads(line[6:])["prompt_progress"] for line in lines if "prompt_progress" in line]

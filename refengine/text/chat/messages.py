@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from refengine.errors import InvalidArgument
+from refengine.system.cancellation import check_cancelled
 from refengine.text.constraints.part import MAX_CHARACTERS
 
 Message = dict[str, Any]
@@ -97,6 +98,7 @@ def arguments_of(call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _message(given: Any, between_parts: str) -> Message:
+    check_cancelled()
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InvalidArgument(f'a message is a dict with a "role" and a "content": {given!r:.60}')
     given = _with_one_reasoning(given)

@@ -8,6 +8,7 @@ from typing import Any
 
 from refengine.errors import InvalidArgument
 from refengine.models.model import Model
+from refengine.system.cancellation import check_cancelled
 from refengine.vocab.tokenizer import Tokenizer
 
 from . import clock
@@ -132,6 +133,7 @@ class PromptFormat:
         return with_marks_restored(text)
 
     def _escaped(self, message: Message) -> Message:
+        check_cancelled()
         # An answer may hold tags such as <think>, and a system prompt may teach them.
         is_trusted = message["role"] in ("assistant", *SYSTEM_ROLES)
         message = (self.escape if is_trusted else self._escape_all)(message)
