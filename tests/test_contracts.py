@@ -65,10 +65,11 @@ def knows_of_quirks(node):
 
 # Each rule: the files that it binds, those among them that it does not, and a line that breaks it.
 ABOUT_VOCABULARIES = "vocab/", "adapters/", "oracle/formats/text_"
+ABOUT_NOTATIONS = "text/chat/argument_", "text/chat/parameters"  # of calls; one is called gemma
 RULES = {
     switches_on_a_kind: ("", ("memory/",), "isinstance(cache, AttentionCache | int)"),
     # A vocabulary's kind, and Hugging Face's names, may be spelt like an architecture.
-    is_about_a_name: ("", ABOUT_VOCABULARIES, "name.startswith('gemma')"),
+    is_about_a_name: ("", (*ABOUT_VOCABULARIES, *ABOUT_NOTATIONS), "name.startswith('gemma')"),
     opens_an_activation: (("models/arch/", "models/layers/", "models/decoder"), (), "x._array"),
     asks_the_kind_of_memory: (("text/", "server/"), (), "ctx.composite.recurrent"),
     knows_of_quirks: (("memory/", "models/", "state/"), (), "settings.quirks"),

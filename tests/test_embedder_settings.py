@@ -182,16 +182,15 @@ def test_a_decoder_has_its_pooling_prompt_and_length(hf_folder, talking_model):
     )
 
 
-def test_a_decoder_with_a_dense_module_writes_text_but_never_embeds(hf_folder):
+def test_a_decoder_with_a_dense_module_writes_text_but_never_embeds(hf_folder, cli):
     path = converted(write_modules(hf_folder, {"pooling_mode": "mean"}, "Dense"))
     model = Model.load(path)
     assert np.isfinite(Context(model).decode([5, 6])).all()
     for pooling in None, "mean":
         with pytest.raises(ModelError, match=r"computed: modules\.json: the module Dense"):
             Embedder(model, pooling)
-    with Served(path, "-t", 1, "-c", 256) as served:
-        response = served.http.post("/v1/embeddings", json={"input": "a"})
-    assert response.status_code == 400 and "the module Dense" in response.text
+    code, _, err = cli("serve", path, "--embeddings", "--port", 0)
+    assert code == 2 and "the module Dense" in err
 
 
 def test_the_command_and_the_server_follow_the_checkpoint_too(saved, plain, cli):
@@ -215,8 +214,8 @@ def test_the_command_and_the_server_follow_the_checkpoint_too(saved, plain, cli)
 
         langchains = "check_embedding_ctx_length=False"
         for body, message in [
-            ({"input": [[9, 10], [11]]}, langchains),
-            ({"input": [9, 10]}, langchains),
+            ({"input": [[9, 10], [11]], "model": "any"}, langchains),
+            ({"input": [9, 10], "model": "any"}, langchains),
             ({"input": "a", "embd_normalize": -2}, "embd_normalize"),
             ({"input": "a", "prompt_name": "passage"}, "prompt_name"),
         ]:

@@ -6,7 +6,16 @@ An unset variable in a script gives one, and Python would take it for the curren
 import click
 
 # Plain strings to click, since they can also be a name, an id or a command.
-_MAY_BE_PATHS = {"model", "model_option", "hf_repo", "hf_file", "model_draft", "subject", "engine"}
+_MAY_BE_PATHS = {
+    "model",
+    "models",
+    "model_option",
+    "hf_repo",
+    "hf_file",
+    "model_draft",
+    "subject",
+    "engine",
+}
 
 
 def refuse_empty_paths(command: click.Command, parent: click.Context, arguments: list[str]) -> None:

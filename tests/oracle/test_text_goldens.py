@@ -52,7 +52,7 @@ FAULTS = [
     ("special", "longest-special", Tokenizer._read_kinds, "-len(", "len("),
     ("special", "control-as-text", Tokenizer._special_in, "if parse_special or", "if True or"),
     ("special", "user-defined-without-parse-special", Tokenizer._special_in, " or not ", " and "),
-    ("special", "add-special", Tokenizer.encode, " + self._closing", ""),
+    ("special", "add-special", Tokenizer.encode, "+= self._closing", "+= []"),
     ("special", "control-hidden", Tokenizer.piece, "and not special", "and False"),
     ("rstrip", "after", special.space_swallowers, "search(phi3", 'search("phi3"'),
     ("rstrip", "exceptions", special.space_swallowers, '"<s>", ', ""),
@@ -106,7 +106,7 @@ FAULTS += [
         ("dry", "longest-repetition-counts", stages.dry, "excess.get(token, 0)", "0"),
         ("dry", "breaker-is-not-penalized", stages.dry, "not breakers.is_in(token)", "True"),
         ("dry", "breaker-inside-a-token", stages.SequenceBreakers._tails, "each in t", "each == t"),
-        ("dry", "breaker-of-two-tokens", stages.SequenceBreakers._tails, "else begun", "else []"),
+        ("dry", "breaker-of-two-tokens", stages.SequenceBreakers._tails, "in begun if", "in [] if"),
         ("chain", "greedy-after-xtc", Sampler.distribution, " and not self._has_xtc", ""),
         ("chain", "temperature-comes-last", Sampler._after_top_k, "top_p(left,", "top_p(HOT,"),
     ]
@@ -156,7 +156,7 @@ def test_one_cut_more_or_less_changes_the_ids(family):
         return [id for a, b in pairwise(sorted({0, *cuts})) for id in encode_word(text[a:b])]
 
     for text, expected in cut_texts(family):
-        words = how.words(text)
+        words = list(how.words(text))
         text, cuts = "".join(words), set(accumulate(map(len, words)))
         assert ids(text, cuts) == expected
         assert all(ids(text, cuts ^ {at}) != expected for at in range(1, len(text)))
