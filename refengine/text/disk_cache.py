@@ -102,7 +102,8 @@ class DiskCache:
             n_rewritten = min(max(slot.n_prompt - slot.n_lasting, 0), 8)  # where an answer opens
             for other, earlier in listed.items():  # this conversation, some turns ago
                 n = common_prefix(earlier.tokens, slot.tokens)
-                if earlier.n_prompt - n_rewritten <= n < slot.n_prompt - 1:
+                n_lasting = max(earlier.n_prompt - n_rewritten, earlier.n_prompt // 2 + 1)
+                if n_lasting <= n < slot.n_prompt - 1:
                     _remove(other)
             self._make_room(n_bytes)
             with atomic_write(path, private=True) as partial, zipfile.ZipFile(partial, "w") as file:

@@ -151,9 +151,14 @@ class Scheduler:
         return slot
 
     def _had_better_wait(self, job: TextJob) -> bool:
-        """Whether a running job is about to decode the start of this one's prompt."""
+        """Whether a running job is about to decode the start of this one's prompt.
+
+        It is not if it must let a third go first, which this one would overtake.
+        """
+        n_left = {each: len(each.tokens) - len(slot.tokens) for each, slot in self.running.items()}
         for other, slot in self.running.items() if self.slots.can_share else ():
-            if (n_shared := other.n_shared_with(job)) > len(slot.tokens):
+            is_held_up = any(len(job.tokens) < n < n_left[other] for n in n_left.values())
+            if not is_held_up and (n_shared := other.n_shared_with(job)) > len(slot.tokens):
                 other.checkpoints.add(n_shared)
                 return True
         return False

@@ -73,6 +73,13 @@ def test_a_short_prompt_shares_its_step_with_little(model):
     assert short.finish_reason and long.n_decoded == FEWEST
 
 
+def test_a_short_prompt_does_not_wait_to_share_with_one_that_is_waiting_itself(model):
+    scheduler, system = served(model, 8192).scheduler, tokens(0, 100)
+    for prompt in tokens(1, 2000), system + tokens(2, 2000):
+        scheduler.submit(Request(prompt, 1))
+    assert run(scheduler, scheduler.submit(Request([*system, 1, 2], 1))) == 1
+
+
 def test_others_go_on_while_one_samples(model):
     def slowly(_, logits):
         assert may_go_on.wait(60)
@@ -153,3 +160,11 @@ def test_users_who_share_a_system_prompt_each_keep_their_conversation(architectu
             assert usage.n_reused >= n_before[user] - len("<think>")
             n_before[user] = usage.n_reused + usage.n_decoded
             chats[user].append({"role": "assistant", "content": "Yes."})
+
+
+def test_a_short_prompts_conversation_stays_on_disk_beside_another(model, tmp_path):
+    generator = Generator(Context(model, 256), cache_dir=tmp_path)
+    for prompt in tokens(0, 5), tokens(1, 70):
+        run(generator.scheduler, generator.scheduler.submit(Request(prompt, 70, ignore_eos=True)))
+    generator.save_conversations()
+    assert len(list(tmp_path.iterdir())) == 2
