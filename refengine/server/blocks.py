@@ -21,6 +21,7 @@ class Block:
     first: Delta  # which has a call's id and name
     text: str = ""  # of a call, its arguments
     logprobs: list[Json] = field(default_factory=list)
+    is_cut_off: bool = False
 
 
 class BlockExchange(ChatExchange):
@@ -64,6 +65,7 @@ class BlockExchange(ChatExchange):
         yield from self._events_of(chain(*self.reply.by_piece()[len(self.job.output) :]))
         if not self.blocks:
             yield from self._events_of([Delta()])
+        self.blocks[-1].is_cut_off = self.job.finish_reason == "length"
         yield from self.closed(self.blocks[-1])
         yield from self.ended()
 

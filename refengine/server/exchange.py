@@ -103,8 +103,8 @@ class Exchange(Generic[B]):
         """Whether a whole reply, or the first event of a stream, is in this dialect."""
         raise NotImplementedError
 
-    @staticmethod
-    def texts_in(reply: Json) -> Iterable[Text]:
+    @classmethod
+    def texts_in(cls, reply: Json, is_streamed: bool) -> Iterable[Text]:
         """What a whole reply, or one event, says that the model wrote."""
         raise NotImplementedError
 

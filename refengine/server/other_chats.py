@@ -16,9 +16,13 @@ class OtherChat(Body):
 
     model_config = ConfigDict(extra="allow")
 
-    def as_chat(self, **translated: Any) -> ChatCompletion:
+    def as_chat(self, messages: list[dict[str, Any]], **translated: Any) -> ChatCompletion:
+        """None leaves a field as the client sent it."""
+        for message in messages:
+            message["reasoning_content"] = "".join(message.get("reasoning_content", ()))
         given = {name: value for name, value in translated.items() if value is not None}
-        chat = ChatCompletion.model_validate((self.model_extra or {}) | given | {"original": self})
+        given |= {"messages": messages, "original": self}
+        chat = ChatCompletion.model_validate((self.model_extra or {}) | given)
         if chat.n > 1:
             raise not_implemented("n", "n")
         return chat
@@ -54,4 +58,4 @@ def add_message(
     message = messages[-1]
     message["content"] += content
     message.setdefault("tool_calls", []).extend(tool_calls)
-    message["reasoning_content"] = message.pop("reasoning_content", "") + "".join(reasoning)
+    message.setdefault("reasoning_content", []).extend(reasoning)  # `as_chat` joins it

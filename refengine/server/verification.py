@@ -41,10 +41,9 @@ class Verdict:
 
 
 def verify(service: TextService, request: str, reply: str) -> Verdict:
-    """reply: the body of a whole reply, or of a stream."""
-    is_streamed = reply.lstrip().startswith(("data:", "event:", ":"))
+    """reply: the body of a whole reply or of a stream, or a list of a stream's events."""
     try:
-        events = _events_in(reply, is_streamed)
+        events, is_streamed = _events_in(reply)
         dialect = next((each for each in EXCHANGES if each.is_ours(events[0])), None)
         heads = (each.get("response") or each.get("message") or each for each in events)
         if not dialect or not (origin := next((h for h in heads if "seed" in h), None)):
@@ -53,9 +52,7 @@ def verify(service: TextService, request: str, reply: str) -> Verdict:
         offset = re.search(r"[+-]\d{4}$", fingerprint)
         zone = datetime.strptime(offset[0] if offset else "+0000", "%z").tzinfo
         now = datetime.fromtimestamp(origin["created"], zone)
-        claims = [(is_streamed, _texts(dialect, events))]
-        if "response" in events[-1]:  # a stream of Responses ends with all of it again
-            claims.append((False, _texts(dialect, [events[-1]["response"]])))
+        claimed = _texts(dialect, events, is_streamed)
     except InvalidArgument:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, OSError) as error:
@@ -68,15 +65,16 @@ def verify(service: TextService, request: str, reply: str) -> Verdict:
         exchange = dialect(service, dialect.read(request.encode()), now, seed)
     except (Refusal, ValueError) as error:
         raise InvalidArgument(f"the request: {refusal_for(error)}") from None
+    if (named := exchange.origin["seed"]) != seed:
+        raise InvalidArgument(f"the reply has the seed {seed}, and the request or --seed {named}")
 
     by_step = _written(exchange)
-    as_streamed = _texts(dialect, [event for _, events in by_step for event in events])
-    whole = exchange.whole()
-    as_whole = _texts(dialect, whole if isinstance(whole, list) else [whole])
+    written = [event for _, events in by_step for event in events]
+    if not is_streamed:
+        written = whole if isinstance(whole := exchange.whole(), list) else [whole]
+    ours = _texts(dialect, written, is_streamed)
     differences = [
         _located(exchange, by_step, key, ours.get(key, ""), claimed.get(key, ""))
-        for is_streamed, claimed in claims
-        for ours in [as_streamed if is_streamed else as_whole]
         for key in ours | claimed
         if ours.get(key) != claimed.get(key)
     ]
@@ -87,18 +85,19 @@ def verify(service: TextService, request: str, reply: str) -> Verdict:
     )
 
 
-def _events_in(reply: str, is_streamed: bool) -> list[Any]:
-    if is_streamed:
+def _events_in(reply: str) -> tuple[list[Any], bool]:
+    """And whether they are a stream's. The list that /completion gives reads as one."""
+    if reply.lstrip().startswith(("data:", "event:", ":")):
         lines = re.findall(r"^data: *(.*?)\s*$", reply, re.MULTILINE)
-        return [json.loads(line) for line in lines if line != "[DONE]"]
+        return [json.loads(line) for line in lines if line != "[DONE]"], True
     whole = json.loads(reply)
-    return whole if isinstance(whole, list) else [whole]
+    return (whole, True) if isinstance(whole, list) else ([whole], False)
 
 
-def _texts(dialect: type[Exchange[Any]], events: Iterable[Json]) -> Texts:
+def _texts(dialect: type[Exchange[Any]], events: Iterable[Json], is_streamed: bool) -> Texts:
     texts: Texts = defaultdict(str)
     for event in events:
-        for choice, part, text in dialect.texts_in(event):
+        for choice, part, text in dialect.texts_in(event, is_streamed):
             if text:
                 texts[int(choice), part] += text
     return texts
@@ -129,9 +128,9 @@ def _located(
     if not 0 <= choice < len(exchange.jobs):
         raise InvalidArgument(f"the reply has a choice {choice}, and the request asks for none")
     job, n_characters = exchange.jobs[choice], 0
-    token = len(job.output)
+    token, first_said = len(job.output), part.partition(" in ")[0]  # if this only repeats it
     for counts, events in by_step if part != "reason to end" else ():
-        if new := _texts(type(exchange), events).get(key):
+        if new := _texts(type(exchange), events, is_streamed=True).get((choice, first_said)):
             n_characters += len(new)
             token = max(counts[choice] - (n_characters > n_same), 0)
             if n_characters > n_same:

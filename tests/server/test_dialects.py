@@ -6,7 +6,14 @@ import anthropic
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState as StreamState
+from openai.types.chat import ChatCompletionChunk
 from support.serving import Served
+
+from refengine import Context, Generator, Model
+from refengine.server.dialects import ChatCompletions, Messages, Responses
+from refengine.server.refusals import Refusal
+from refengine.server.text_service import TextService
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -165,6 +172,88 @@ def test_structured_output(served, claude):
     message = claude.messages.parse(messages=ASKED, output_format=Light, max_tokens=99, **SEEDED)
     assert isinstance(response.output_parsed, Light)
     assert message.parsed_output == response.output_parsed and message.stop_reason == "end_turn"
+
+
+def test_a_chats_fields_are_not_overwritten_by_a_dialects_defaults(served):
+    format = {"type": "json_schema", "schema": {"const": 7}}
+    reply = served.post("/v1/responses", input="a", response_format=format, logprobs=True)
+    (part,) = reply["output"][0]["content"]
+    assert part["text"].strip() == "7" and part["logprobs"]
+
+
+def test_what_responses_echo_stays_json(served):
+    body = '{"input": "a", "max_output_tokens": 1, "metadata": {"a": 1e999}}'
+    assert served.http.post("/v1/responses", content=body).json()["metadata"] == {"a": None}
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"reasoning": {"context": "current_turn"}}, "context"),
+        ({"reasoning": {"mode": "pro"}}, "mode"),
+        ({"reasoning": {"experimental": {"persistent": {"deadline": "24h"}}}}, "experimental"),
+        ({"multi_agent": {"enabled": True}}, "multi_agent"),
+        ({"personality": "friendly"}, "personality"),
+        ({"prompt_cache_options": {"prewarm": True}}, "prewarm"),
+    ],
+)
+def test_responses_refuse_what_would_change_the_answer(served, fields, name):
+    with pytest.raises(openai.BadRequestError, match=f"{name} is not implemented"):
+        served.client.responses.create(input="a", max_output_tokens=1, extra_body=fields)
+
+
+def translated(*messages):
+    return Messages.read(json.dumps({"messages": messages}).encode()).messages
+
+
+def test_a_result_that_has_failed_is_an_error():
+    def result(**fields):
+        block = {"type": "tool_result", "tool_use_id": "1", "content": "no", **fields}
+        return translated({"role": "user", "content": [block]})
+
+    assert result(status="failed") == result(is_error=True) != result(status="completed")
+    with pytest.raises(Refusal, match="running"):
+        result(status="running")
+
+
+def test_a_system_message_may_last_only_until_the_users_next():
+    note, answer = {"role": "system", "content": "Hurry."}, {"role": "assistant", "content": "Hi"}
+    brief = note | {"clear_at": "next_user_message"}
+    assert translated(*ASKED, brief) == translated(*ASKED, note)
+    assert translated(*ASKED, brief, answer, *ASKED) == translated(*ASKED, answer, *ASKED)
+    with pytest.raises(Refusal, match="output_config"):
+        translated(*ASKED, note | {"output_config": {"effort": "low"}})
+
+
+@pytest.fixture(scope="module")
+def service(talking_model):
+    generator = Generator(Context(Model.load(talking_model), 512, n_seq_max=4, kv_unified=True))
+    return TextService("any", generator, {}, {"template": TEMPLATE, "template_arguments": None})
+
+
+def finish(service, job):
+    service.scheduler.start(job)
+    while not job.finish_reason:
+        service.scheduler.step()
+
+
+def test_only_the_last_item_is_cut_off_however_late_the_stream_is_read(service):
+    body = {"input": "a", "max_output_tokens": 30} | THINKING
+    exchange = Responses.of(json.dumps(body).encode(), [service])
+    finish(service, exchange.job)
+    done = [e["item"] for e in exchange.new_events() if e["type"] == "response.output_item.done"]
+    assert [item["status"] for item in done] == ["completed", "incomplete"]
+
+
+def test_a_chats_choices_open_in_order_whichever_is_first_to_have_a_token(service):
+    body = {"messages": ASKED, "n": 3, "regex": "abc", "reasoning_effort": "none"}
+    exchange, state = ChatCompletions.of(json.dumps(body).encode(), [service]), StreamState()
+    for i in 1, 0, 2:
+        finish(service, exchange.jobs[i])
+        for event in exchange.new_events():
+            state.handle_chunk(ChatCompletionChunk(**event))
+    messages = [choice.message for choice in state.get_final_completion().choices]
+    assert [(each.role, each.content) for each in messages] == [("assistant", "abc")] * 3
 
 
 def test_a_stop_sequence_is_named(claude):

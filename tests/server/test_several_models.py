@@ -89,6 +89,8 @@ def test_reranking_in_both_forms(served, reranker):
     for documents in [], [1], None:
         response = served.http.post("/rerank", json={"query": "a", "documents": documents})
         assert response.status_code == 400 and "documents" in response.text
+    response = served.http.post("/rerank", json={"query": "a", "texts": TEXTS, "raw_scores": True})
+    assert response.status_code == 400 and "raw_scores" in response.text
 
 
 def test_two_models_cannot_have_one_name(cli, talking_model):

@@ -1,8 +1,10 @@
 """`refengine verify`, on what a server really sent."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import pytest
 from support.load import answers_under_load, mixed_requests
 from support.models import SMOLLM
@@ -87,6 +89,84 @@ def test_a_reply_that_ends_early_or_late_or_has_another_call_is_refused(served, 
         reply["choices"][0]["message"] = message | change
         code, out, _ = verify(request, json.dumps(reply), *FLAGS, "--json")
         assert (code, json.loads(out)["difference"]["token"]) == (1, token)
+
+
+LIGHT = {"name": "light", "parameters": {"type": "object", "additionalProperties": False}}
+CALLING = {
+    "/v1/chat/completions": {"messages": ASKED, "tools": [{"type": "function", "function": LIGHT}]},
+    "/v1/responses": {"input": ASKED, "tools": [{"type": "function", **LIGHT}]},
+    "/v1/messages": {
+        "messages": ASKED,
+        "tools": [{"name": "light", "input_schema": LIGHT["parameters"]}],
+        "tool_choice": {"type": "tool", "name": "light"},
+    },
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", CALLING)
+def test_a_calls_id_counts_in_every_place_that_has_it(served, verify, path, stream):
+    request = {"tool_choice": "required", "parallel_tool_calls": False, "seed": 1} | CALLING[path]
+    reply = served.http.post(path, json=request | {"stream": stream}).text
+    assert verify(request, reply, *FLAGS)[0] == 0
+    places = [found.start() for found in re.finditer(r'(?<=id": ")\w{9}"', reply)]
+    assert places
+    for at in places:
+        assert verify(request, f"{reply[:at]}z{reply[at:]}", *FLAGS)[0] == 1
+
+
+def test_each_repetition_of_the_text_in_a_stream_of_responses_counts(served, verify):
+    request = {"input": ASKED, "regex": "mnopqrst", "stream": True}
+    reply = served.http.post("/v1/responses", json=request).text + 'data: {"type": "ping"}\n\n'
+    places = [found.start() for found in re.finditer("mnopqrst", reply)]
+    assert len(places) == 4
+    for at in places:
+        code, out, _ = verify(request, f"{reply[: at + 5]}z{reply[at + 6 :]}", *FLAGS)
+        assert code == 1 and "token 5 " in out
+
+
+def test_the_true_text_counts_only_where_a_client_reads_it(served, verify):
+    request = {"messages": ASKED, "regex": "mnop"}
+    reply = served.post("/v1/chat/completions", **request)
+    (choice,) = reply["choices"]
+    for choices in [
+        [choice | {"text": "mnop", "message": {"content": "z"}}],
+        [{"index": 0, "message": {"content": "mn"}}, choice | {"message": {"content": "op"}}],
+        [{"index": 0, "message": {"content": ""}}, choice],
+    ]:
+        assert verify(request, json.dumps(reply | {"choices": choices}), *FLAGS)[0]
+
+    stream = served.http.post("/v1/messages", json=request | {"stream": True}).text
+    forged = stream.replace('"content": []', '"content": [{"type": "text", "text": "z"}]')
+    assert verify(request, forged, *FLAGS)[0] == 1
+
+
+def test_a_reply_must_have_the_seed_that_its_request_names(served, verify):
+    request = {"prompt": "a", "seed": 1} | LETTERS
+    reply = served.post("/v1/completions", **request) | {"seed": 2}
+    code, _, err = verify(request, json.dumps(reply), *FLAGS)
+    assert code == 2 and "the seed 2" in err
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Pydantic serializer")
+@pytest.mark.parametrize("path", CALLING)
+def test_what_the_official_clients_make_of_a_stream_is_accepted(served, verify, path):
+    claude = anthropic.Anthropic(base_url=served.url, api_key="none")
+    resource, final = {
+        "/v1/chat/completions": (served.client.chat.completions, "get_final_completion"),
+        "/v1/responses": (served.client.responses, "get_final_response"),
+        "/v1/messages": (claude.messages, "get_final_message"),
+    }[path]
+    once = {"tool_choice": "required", "parallel_tool_calls": False}
+    for request in once | CALLING[path], BODIES[path] | {"regex": "mnop", "stop": "op"}:
+        options = {name: request[name] for name in ("messages", "input") if name in request}
+        options |= {"max_tokens": 500} if path == "/v1/messages" else {}
+        with resource.stream(model="any", extra_body=request, **options) as stream:
+            saved = getattr(stream, final)().model_dump_json()
+        events = resource.create(model="any", extra_body=request, stream=True, **options)
+        for reply in saved, json.dumps([event.model_dump() for event in events]):
+            code, out, err = verify(request, reply, *FLAGS)
+            assert code == 0, out + err
 
 
 def test_other_flags_show_in_the_fingerprint(served, verify):

@@ -24,8 +24,11 @@ _DELTAS = {
 
 
 class _Message(Body):
+    refused = {"output_config": OFF}
+
     role: Literal["user", "assistant", "system"]
     content: str | list[dict[str, Any]]
+    clear_at: Literal["never", "next_user_message"] = "never"
 
 
 class _Thinking(Body):
@@ -107,7 +110,9 @@ def _add(messages: list[Json], role: str, block: Json) -> None:
             parts = text_parts(
                 [*map(_named, content)] if isinstance(content, list) else content, "messages"
             )
-            if block.get("is_error"):  # for which no template has a place of its own
+            if (status := block.get("status")) not in (None, "completed", "failed"):
+                raise not_implemented(f"a result with the status {status!r:.60}", "messages")
+            if block.get("is_error") or status == "failed":  # no template has a place for that
                 parts[:1] = text_parts("Error: " + (parts[0]["text"] if parts else ""), "messages")
             id = block.get("tool_use_id")
             messages.append({"role": "tool", "tool_call_id": id, "content": parts})
@@ -127,7 +132,10 @@ class Messages(BlockExchange):
             raise not_implemented("context_management", "context_management")
         if body.system:
             messages.append({"role": "system", "content": text_parts(body.system, "system")})
-        for message in body.messages:
+        last_users = max(i * (each.role == "user") for i, each in enumerate(body.messages))
+        for i, message in enumerate(body.messages):
+            if message.clear_at == "next_user_message" and i < last_users:
+                continue
             content = message.content
             blocks = text_parts(content, "messages") if isinstance(content, str) else content
             # Templates want the results of calls straight after them.
@@ -140,7 +148,7 @@ class Messages(BlockExchange):
             messages=messages,
             tools=[tool.as_function() for tool in body.tools],
             tool_choice=_CHOICES.get(choice.type, {"function": {"name": choice.name}}),
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            parallel_tool_calls=False if choice.disable_parallel_tool_use else None,
             stop=body.stop_sequences,
             json_schema=format and format.content,
             reasoning_effort=body.output_config.effort,
@@ -230,18 +238,24 @@ class Messages(BlockExchange):
     def is_ours(cls, reply: Json) -> bool:
         return reply.get("type") in ("message", "message_start")
 
-    @staticmethod
-    def texts_in(reply: Json) -> Iterator[Text]:
-        delta, is_whole = reply.get("delta", {}), reply["type"] == "message"
-        started = {reply["index"]: reply["content_block"]} if "content_block" in reply else {}
-        for at, block in (dict(enumerate(reply["content"])) if is_whole else started).items():
-            yield 0, f"kind of block {at}", block["type"] + block.get("name", "")
-            yield 0, f"text of block {at}", block.get("text") or block.get("thinking")
-            if is_whole and "input" in block:
-                yield 0, f"text of block {at}", json.dumps(block["input"], ensure_ascii=False)
-        for _, field in _DELTAS.values():
-            yield 0, f"text of block {reply.get('index')}", delta.get(field)
-        yield 0, "reason to end", (reply if is_whole else delta).get("stop_reason")
+    @classmethod
+    def texts_in(cls, reply: Json, is_streamed: bool) -> Iterator[Text]:
+        type, at = reply["type"], reply.get("index")
+        delta = reply.get("delta", {}) if is_streamed else {}
+        blocks = {at: reply["content_block"]} if type == "content_block_start" else {}
+        if type == "message_start" or not is_streamed:
+            blocks = dict(enumerate((reply["message"] if is_streamed else reply)["content"]))
+        for i, block in blocks.items():
+            kind = block["type"], block.get("name"), block.get("id")
+            yield 0, f"kind of block {i}", " ".join(filter(None, kind))
+            if block["type"] != "tool_use":
+                yield 0, f"text of block {i}", block.get(block["type"])
+            elif block["input"] or not is_streamed:
+                yield 0, f"text of block {i}", json.dumps(block["input"], ensure_ascii=False)
+        if field := dict(_DELTAS.values()).get(delta.get("type", "")):
+            yield 0, f"text of block {at}", delta[field]
+        for field in "stop_reason", "stop_sequence":
+            yield 0, "reason to end", (delta if is_streamed else reply).get(field)
 
 
 def _delta(block: Block, type: str, field: str, text: str) -> Json:

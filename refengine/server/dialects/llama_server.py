@@ -106,8 +106,8 @@ class Completion(Exchange[_Completion]):
     def is_ours(cls, reply: Json) -> bool:
         return "tokens_predicted" in reply
 
-    @staticmethod
-    def texts_in(reply: Json) -> Iterator[Text]:
+    @classmethod
+    def texts_in(cls, reply: Json, is_streamed: bool) -> Iterator[Text]:
         yield reply["index"], "content", reply["content"]
         yield reply["index"], "reason to end", reply.get("stop_type")
 

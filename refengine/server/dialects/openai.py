@@ -47,20 +47,29 @@ class _WithChoices(Exchange[B]):
     def is_ours(cls, reply: Json) -> bool:
         return reply.get("object") in cls.objects
 
-    @staticmethod
-    def texts_in(reply: Json) -> Iterator[Text]:
-        for choice in reply["choices"]:
-            i, message = choice["index"], choice.get("message") or choice.get("delta") or {}
-            yield i, "reasoning", message.get("reasoning_content")
-            yield i, "content", choice.get("text") or message.get("content")
-            for k, call in enumerate(message.get("tool_calls") or ()):
-                for field in "name", "arguments":
-                    yield i, f"{field} of call {call.get('index', k)}", call["function"].get(field)
+    @classmethod
+    def texts_in(cls, reply: Json, is_streamed: bool) -> Iterator[Text]:
+        """In a whole reply, a client finds a choice or a call by its place."""
+        for place, choice in enumerate(reply["choices"]):
+            i = choice["index"] if is_streamed else place
+            yield i, "index", None if is_streamed else str(choice["index"])
             yield i, "reason to end", choice.get("finish_reason")
+            if not issubclass(cls, ChatExchange):
+                yield i, "content", choice["text"]
+                continue
+            message = choice["delta" if is_streamed else "message"]
+            yield i, "reasoning", message.get("reasoning_content")
+            yield i, "content", message.get("content")
+            for k, call in enumerate(message.get("tool_calls") or ()):
+                k = call["index"] if is_streamed else k
+                yield i, f"id of call {k}", call.get("id")
+                for field in "name", "arguments":
+                    yield i, f"{field} of call {k}", call["function"].get(field)
 
 
 class ChatCompletions(_WithChoices[ChatCompletion], ChatExchange):
     id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    _n_opened = 0  # choices
     read = ChatCompletion.of
 
     def whole(self) -> Json:
@@ -84,8 +93,11 @@ class ChatCompletions(_WithChoices[ChatCompletion], ChatExchange):
     def empty_event(self, choice: Choice) -> Json:
         return self._chunk(choice, {})
 
-    def first_events(self, choice: Choice) -> Iterable[Json]:
-        return [self._chunk(choice, {"role": "assistant", "content": None})]
+    def first_events(self, choice: Choice) -> Iterator[Json]:
+        """OpenAI's client needs the choices to open in order, whichever is first to get a token."""
+        for each in self.choices[self._n_opened : choice.index + 1]:
+            self._n_opened += 1
+            yield self._chunk(each, {"role": "assistant", "content": None})
 
     def token_events(self, choice: Choice, i: int) -> Iterable[Json]:
         delta = _merged(self.parsed[choice.index].by_piece()[i])

@@ -23,6 +23,9 @@ _EVENTS = {
 
 
 class _Reasoning(Body):
+    # The template is given the reasoning of all turns.
+    refused = {"context": ["auto", "all_turns"], "experimental": OFF, "mode": ["standard"]}
+
     effort: str | None = None
 
 
@@ -31,14 +34,20 @@ class _Text(Body):
     verbosity: str | None = None
 
 
+class _CacheOptions(Body):
+    refused = {"prewarm": OFF}
+
+
 class _Body(OtherChat):
-    refused = dict.fromkeys(_NEED_STORAGE, OFF)
+    refused = dict.fromkeys([*_NEED_STORAGE, "personality"], OFF)
+    refused |= {"multi_agent": [*OFF, {"enabled": False}]}
 
     input: str | list[dict[str, Any]] = []
     instructions: str | None = None
     max_output_tokens: int | None = None
     metadata: dict[str, Any] = {}
     include: list[str] = []
+    prompt_cache_options: _CacheOptions = _CacheOptions()
     reasoning: _Reasoning = _Reasoning()
     text: _Text = _Text()
     tools: list[dict[str, Any]] = []
@@ -96,10 +105,10 @@ class Responses(BlockExchange):
             tools=[_function(tool, "tools") for tool in body.tools],
             tool_choice=choice if isinstance(choice, str) else _function(choice, "tool_choice"),
             max_tokens=body.max_output_tokens,
-            response_format=body.text.format,
+            response_format=None if body.text.format == _Text().format else body.text.format,
             verbosity=body.text.verbosity,
             reasoning_effort=body.reasoning.effort,
-            logprobs=bool(logprobs) or "message.output_text.logprobs" in body.include,
+            logprobs=bool(logprobs) or "message.output_text.logprobs" in body.include or None,
         )
 
     # --- The reply
@@ -119,7 +128,9 @@ class Responses(BlockExchange):
             else None,
             "output": [*map(self._item, self.blocks)],
             "usage": self._usage() if has_ended else None,
-            **sent.model_dump(include=_ECHOED | {"tools", "tool_choice", "truncation"}),
+            **sent.model_dump(
+                mode="json", include=_ECHOED | {"tools", "tool_choice", "truncation"}
+            ),
             "parallel_tool_calls": self.body.parallel_tool_calls,
             "temperature": self.job.sampler.temp,
             "top_p": self.job.sampler.top_p,
@@ -138,8 +149,7 @@ class Responses(BlockExchange):
         }
 
     def _item(self, block: Block, is_new: bool = False) -> Json:
-        is_cut = self.choices[0].has_ended and self.job.finish_reason == "length"
-        status = "incomplete" if is_cut and block is self.blocks[-1] else "completed"
+        status = "incomplete" if block.is_cut_off else "completed"
         item = {"id": self._id(block), "type": _TYPES[block.kind]}
         item["status"] = "in_progress" if is_new else status
         if block.kind == "call":
@@ -203,21 +213,30 @@ class Responses(BlockExchange):
     def is_ours(cls, reply: Json) -> bool:
         return reply.get("object") == "response" or reply.get("type") == "response.created"
 
-    @staticmethod
-    def texts_in(reply: Json) -> Iterator[Text]:
-        type, at = reply.get("type", ""), reply.get("output_index")
+    @classmethod
+    def texts_in(cls, reply: Json, is_streamed: bool) -> Iterator[Text]:
+        """A stream repeats its text as a part ends, as an item does, and as the whole does."""
+        type, at = reply["type"] if is_streamed else "", reply.get("output_index")
+        again = "" if type in ("", "response.output_item.added") else f" in {type}"
+        response = reply.get("response") if is_streamed else reply
+        items = dict(enumerate(response["output"])) if response else {}
         if type.endswith(".delta"):
             yield 0, f"text of block {at}", reply["delta"]
-        elif type == "response.output_item.added":
-            yield 0, f"kind of block {at}", reply["item"]["type"] + reply["item"].get("name", "")
-        elif type in ("response.completed", "response.incomplete"):
-            yield 0, "reason to end", reply["response"]["status"]
-        elif not type:
-            for at, item in enumerate(reply["output"]):
-                text = item.get("arguments") or "".join(p["text"] for p in item.get("content", ()))
-                yield 0, f"kind of block {at}", item["type"] + item.get("name", "")
-                yield 0, f"text of block {at}", text
-            yield 0, "reason to end", reply["status"]
+        elif type.startswith("response.output_item."):
+            items = {reply["output_index"]: reply["item"]}
+        elif type.startswith("response.content_part."):
+            yield 0, f"text of block {at}{again}", reply["part"]["text"]
+        elif type.endswith(".done"):
+            field = "arguments" if type.startswith(_EVENTS["call"]) else "text"
+            yield 0, f"text of block {at}{again}", reply[field]
+        for at, item in items.items():
+            kind = item["type"], item.get("name"), item.get("call_id")
+            yield 0, f"kind of block {at}{again}", " ".join(filter(None, kind))
+            is_call = item["type"] == _TYPES["call"]
+            texts = [item["arguments"]] if is_call else [part["text"] for part in item["content"]]
+            yield 0, f"text of block {at}{again}", "".join(texts)
+        if response and response["status"] != "in_progress":
+            yield 0, "reason to end", response["status"]
 
 
 def _part(block: Block) -> Json:

@@ -18,7 +18,9 @@ _Texts = Annotated[list[_Text], Field(min_length=1, max_length=limits.EMBEDDING_
 
 
 class _Body(Body):
-    refused = dict.fromkeys(["max_chunks_per_doc", "max_tokens_per_doc", "rank_fields"], OFF)
+    refused = dict.fromkeys(
+        "max_chunks_per_doc max_tokens_per_doc rank_fields raw_scores".split(), OFF
+    )
 
     model: str | None = None
     query: str
