@@ -114,7 +114,6 @@ def test_an_answer_left_halfway_is_kept_as_far_as_it_got(generator):
     "source",
     [
         "{{ ''.__class__.__mro__[1].__subclasses__() }}",
-        "{{ messages.append(1) }}",
         "{% include 'other' %}",
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         "{{ 'a' * 10000000000 }}",
@@ -125,6 +124,13 @@ def test_an_answer_left_halfway_is_kept_as_far_as_it_got(generator):
 def test_a_template_is_confined(source):
     with pytest.raises(ModelError, match="the chat template failed"):
         Template(source).render([])
+
+
+def test_a_template_may_change_a_list_but_only_its_own_copy():
+    messages = [{"role": "user"}]
+    template = Template("{% set _ = messages.append(messages[0].pop('role')) %}{{ messages }}")
+    assert template.render(messages) == template.render(messages) == "[{}, 'user']"
+    assert messages == [{"role": "user"}]
 
 
 def test_a_shift_takes_older_messages_before_the_latest(generator):

@@ -129,8 +129,8 @@ NOT_READ = {
     "MiniMax-M3": "a value's lists and objects are nested tags, a notation of its own",
     "meetkai-functionary-medium-v3.2": "no markup opens a call: the prompt ends where a name goes",
 }
-# These fail on any call, here as in transformers' sandbox, or they do not list tools.
-UNWRITTEN = "Kimi-K2-Instruct", "Kimi-K2-Thinking", "llama-cpp-deepseek-r1", "Distill-Llama-8B"
+# These fail on any call, or they do not list tools.
+UNWRITTEN = "llama-cpp-deepseek-r1", "Distill-Llama-8B"
 ONE_CALL = "meta-llama", "gpt-oss", "GigaChat"
 ENDS_AFTER_CALLS = "<|call|>", "<|calls|>", "<|eom_id|>", "<|tool_response>", "<\uff5cend▁of▁sen"
 PLAN = {

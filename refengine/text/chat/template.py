@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 from typing import Any, NoReturn, TypeVar
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from refengine.errors import InvalidArgument, ModelError
 from refengine.system.confinement import Overrun, confined
@@ -99,8 +99,9 @@ def _rendered(source: str, variables: dict[str, Any], counts_lines: bool) -> str
 
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
-    # The settings and helpers are those of transformers, which templates are written for.
-    sandbox = ImmutableSandboxedEnvironment(
+    # The settings and helpers are those of transformers, which templates are written for. But as in
+    # llama.cpp a template may change a list, as Kimi K2's does. It has only a copy of the data.
+    sandbox = SandboxedEnvironment(
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=["jinja2.ext.loopcontrols"],
