@@ -155,7 +155,7 @@ def template_source(rng):
 
 def follow(part, rng, trie):
     """Write forty tokens under a constraint."""
-    following = matcher.matcher_for("it", [part], trie)
+    following = matcher.compiled("it", matcher.tried_grammar("it", [part]), trie)
     for _ in range(40):
         if allowed := [id for id, bias in enumerate(following.compute_logit_bias()) if bias]:
             following.consume_token(rng.choice(allowed))

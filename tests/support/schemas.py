@@ -9,6 +9,7 @@ import numpy as np
 from refengine import Tokenizer
 from refengine.text.constraints.constraint import PartsConstraint
 from refengine.text.constraints.json_schema import json_part
+from refengine.text.constraints.matcher import compiled, tried_grammar
 
 from .vocabularies import BYTE_OF, write_vocabulary
 
@@ -58,6 +59,10 @@ def tokenizer():
 @cache
 def _pieces():
     return [tokenizer().piece(id) for id in range(tokenizer().n_vocab)]
+
+
+def matcher_for(part, trie):
+    return compiled("it", tried_grammar("it", [part]), trie)
 
 
 def held_to(schema, **options):

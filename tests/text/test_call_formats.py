@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support.scripted import QWEN_XML, dictated, parsed, with_special_tokens
 
-from refengine import Chat, Context, Generator, Model
+from refengine import Chat, Context, Generator, InvalidArgument, Model
 
 EACH = "{% for k, v in c.function.arguments.items() %}"
 COMMA = "{{ ',' if not loop.last }}{% endfor %}"
@@ -177,7 +177,99 @@ def test_the_arguments_need_not_be_listed_at_the_top(chat_with, notation, schema
     assert comes_back(chat_with(notation, schema), *calls)
 
 
-A = {"properties": {"a": INTEGER}}
+NEVER, LIST = {"not": {}}, {"type": "array"}
+
+
+def with_a(schema):
+    return {"properties": {"a": schema}}
+
+
+@pytest.mark.parametrize("notation", ["json", "typed", "gemma 4"])
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        (with_a({"anyOf": [NEVER, STRING]}), {"a": "b"}),  # as zod says that it is optional
+        ({"properties": {"a": STRING, "b": NEVER}}, {"a": "b"}),
+        (with_a({"anyOf": [{"const": "all"}, LIST]}), {"a": ["</p>"]}),
+        (with_a(INTEGER) | {"patternProperties": {"^b": INTEGER}}, {"b1": 1}),
+        ({"properties": {"path": STRING}, "required": "path"}, {"path": "b"}),
+        (with_a(STRING | {"enum": None}) | {"required": None}, {"a": "b"}),
+        (with_a({"type": "object", "required": True}), {"a": {}}),
+        (with_a({"type": "str"}), {"a": "b"}),
+        (with_a({"$ref": "#/x", "minimum": 0}) | {"$id": "#", "x": INTEGER}, {"a": 1}),
+        (with_a(INTEGER) | {"required": ["b"], "minProperties": 1}, {"b": 1}),
+    ],
+)
+def test_an_odd_schema_bars_no_valid_call(chat_with, notation, schema, arguments):
+    assert comes_back(chat_with(notation, schema), arguments)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        STRING | {"allOf": [{"pattern": "^1"}, {"pattern": "3$"}]},  # as zod has two patterns
+        STRING | {"anyOf": [{"format": "date"}, {"maxLength": 3}]},
+        {"allOf": [STRING, {"description": "Any."}]},
+    ],
+)
+def test_a_string_whose_limits_are_waived_is_still_a_string(chat_with, schema):
+    assert comes_back(chat_with("xml", with_a(schema)), {"a": "123"})
+
+
+def test_a_union_at_the_top_leaves_an_argument_required(chat_with):
+    chat = chat_with("xml", with_a(INTEGER) | {"required": ["a"], "anyOf": [{}, {}]})
+    assert comes_back(chat, {"a": 1}) and not comes_back(chat, {})
+
+
+SET = LIST | {"uniqueItems": True}
+
+
+@pytest.mark.parametrize(
+    ("other", "valid", "invalid"),
+    [
+        (INTEGER | {"minimum": 0}, "1", "-1"),
+        ({"const": 1}, "1", "2"),
+        (LIST | {"items": STRING}, '["b"]', "[1]"),
+        (SET, "[1, 2]", "[1, 1]"),
+    ],
+)
+def test_a_strict_union_in_tags_tells_its_string_from_the_rest(chat_with, other, valid, invalid):
+    chat = chat_with("xml", with_a({"anyOf": [STRING, other]}), strict=True)
+    for text in valid, json.dumps(invalid):
+        assert dictated(chat, as_written(chat, {"a": text}))[2] == [("f", {"a": json.loads(text)})]
+    assert dictated(chat, as_written(chat, {"a": invalid}))[2] == []
+
+
+def test_a_choice_with_a_limit_and_one_without_may_open_alike(chat_with):
+    first, second = ({"type": "object"} | with_a(each) for each in (INTEGER, STRING))
+    chat = chat_with("json", with_a({"anyOf": [first, second | {"minProperties": 1}]}))
+    assert comes_back(chat, {"a": {"a": 1}}, {"a": {"a": "b"}})
+    first, second = ({"type": "object"} | with_a(each) for each in (SET, LIST))
+    chat = chat_with("python", with_a({"anyOf": [first, second]}), strict=True)
+    assert comes_back(chat, {"a": {"a": ["b", "c"]}})
+
+
+@pytest.mark.parametrize("notation", ["json", "xml", "python", "gemma 4"])
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"pattern": r"\b"}, "pattern"),
+        ({"format": "jwt"}, "the format"),
+        ({"oneOf": [{}, {}]}, "oneOf"),
+        ({"multipleOf": 2**-12}, "multipleOf"),
+        ({"propertyNames": {"format": "jwt"}}, "the format"),
+        ({"contains": {}}, "contains"),
+        ({"required": ["b"], "additionalProperties": False}, "'b' is required"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_in_a_strict_tool(chat_with, notation, schema, cause):
+    schema = with_a({"items": with_a(schema)})
+    assert comes_back(chat_with(notation, schema), {"a": 1})
+    with pytest.raises(InvalidArgument, match=f"^tools: {cause}"):
+        chat_with(notation, schema, strict=True).request()
+
+
+A = with_a(INTEGER)
 XML = "<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
 GEMMA = "<|tool_call>call:f{a:1}<tool_call|>"
 

@@ -10,6 +10,7 @@ import pydantic
 import pytest
 from support import hostile
 from support.hostile import SPELLINGS, WRAPPERS, chain
+from support.schemas import matcher_for
 from support.serving import Served
 
 from refengine import Chat, Context, Generator, InvalidArgument, Model, ModelError
@@ -61,7 +62,7 @@ def test_an_ordinary_schema_is_far_from_the_limits():
     for i in range(25):
         model = pydantic.create_model(f"M{i}", a=(list[model] | None, None), b=(model, ...))
     part = json_part("it", model.model_json_schema())
-    assert any(matcher.matcher_for("it", [part], llguidance.LLTokenizer("byte")).compute_bitmask())
+    assert any(matcher_for(part, llguidance.LLTokenizer("byte")).compute_bitmask())
 
 
 @pytest.mark.parametrize(

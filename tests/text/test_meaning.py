@@ -10,11 +10,10 @@ import re
 import jsonschema
 import llguidance
 import pytest
-from support.schemas import after, fits, held_to, record, walk
+from support.schemas import after, fits, held_to, matcher_for, record, walk
 
 from refengine import InvalidArgument
 from refengine.text.constraints.expression import regex_part
-from refengine.text.constraints.matcher import matcher_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # re's, of sets such as [[a]
 
@@ -22,7 +21,7 @@ TRIE = llguidance.LLTokenizer("byte")
 
 
 def compiled(part):
-    return matcher_for("it", [part], TRIE)
+    return matcher_for(part, TRIE)
 
 
 def accepts(matcher, text):
@@ -131,6 +130,8 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
         (DRAFT_7 | {"items": [NULL], "additionalItems": False}, "[null]", "[null, 1]"),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "5", str(2**63)),
         ({"type": "integer", "exclusiveMaximum": 2**60}, "5", str(2**60)),
+        ({"multipleOf": 2, "minimum": -(2**63), "maximum": 2**63 - 1}, "-4", "5"),
+        ({"multipleOf": 0.07, "maximum": 1e300}, "0.14", "0.15"),
         ({"enum": [[2**53 + 1]]}, f"[{2**53 + 1}]", f"[{2**53}]"),
         ({"const": 0.1 + 0.2}, "0.30000000000000004", "0.3"),
         ({"minimum": 2**53 + 1}, str(2**53 + 1), str(2**53)),

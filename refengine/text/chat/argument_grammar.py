@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
-from refengine.text.constraints.json_schema import json_part
+from refengine.text.constraints.json_schema import Schema, json_part
 from refengine.text.constraints.part import MAX_CHARACTERS, Part
 
-from .parameters import MAX_TRACKED, Choice, Parameters, Schema, schema_of
+from .parameters import MAX_TRACKED, Choice, Parameters
 from .patterns import ANY, SPACE, either, in_lark, literal, without
 from .reply_format import CDATA_END, CDATA_START, Notation
 
@@ -33,7 +33,8 @@ class ArgumentGrammar:
         self._room = 32 * MAX_CHARACTERS
 
     def arguments(self, name: str, parameters: Parameters) -> str:
-        json_part("tools", parameters.function, not parameters.is_strict)  # to refuse a bad schema
+        # This refuses a bad keyword. Limits, such as a pattern, are checked as their parts compile.
+        json_part("tools", parameters.function, not parameters.is_strict)
         self._parameters = parameters
         self._values: dict[tuple[int, bool], str] = {}  # rules, by the id() of their schemas
         schema, is_exact = parameters.as_one_object()
@@ -58,11 +59,12 @@ class ArgumentGrammar:
         if is_tagged:
             start, comma, end = "", "", self._notation.end
 
+        schema_of = self._parameters.schema_of
         members = {key: self._value(schema_of(key, schema), is_tagged) for key in listed}
         if lacking := [key for key in required if not members[key]]:
             raise ValueError(f"{lacking[0]!r:.60} is required, but no value fits its schema")
         members = {self._key(key, is_top): value for key, value in members.items() if value}
-        if further := self._value(schema.get("additionalProperties", True), is_tagged):
+        if further := self._value(schema_of(None, schema), is_tagged):
             known = either(*(self._key(key, is_top) for key in listed))
             further = self._terminal(
                 f"{in_lark(self._key(None, is_top))} & ~{in_lark(known)}", further
@@ -129,13 +131,10 @@ class ArgumentGrammar:
         if type == "object":
             return self._object(schema, is_top=False)
         if type == "array":
-            items = schema.get("items", True)
             start, comma, end = (
                 in_lark(each) for each in (rf"\[{SPACE}", f"{SPACE},{SPACE}", rf"{SPACE}\]")
             )
-            item = self._value(
-                True if isinstance(items, list) or "prefixItems" in schema else items
-            )
+            item = self._value("prefixItems" in schema or schema.get("items", True))
             return f"{start} ({item} ({comma} {item})*)? {end}" if item else f"{start} {end}"
         if type != "string":
             values = [None] if type == "null" else [True, False]

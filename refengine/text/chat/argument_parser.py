@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from .parameters import Choice, Parameters, is_of_type, schema_of
+from .parameters import Choice, Parameters, is_of_type
 from .patterns import either, literal
 from .reader import Reader, Reading
 from .reply_format import CDATA_END, CDATA_START, Notation
@@ -38,7 +38,8 @@ class ArgumentParser:
         key = f"{notation.before_key}(?>(?P<key>(?s:.*?))(?P<after>{notation.after_key}))"
         while found := (yield from self._reader.skip(key)):
             self._write(f"{comma}{json.dumps(found['key'], ensure_ascii=False)}: ")
-            choices = parameters.choices(schema_of(found["key"], schema), is_argument=True)
+            own = parameters.schema_of(found["key"], schema)
+            choices = parameters.choices(own, is_argument=True)
             is_text = any(each in found["after"] for each in _SAID_TO_BE_TEXT)
             if not (yield from self._in_tags(choices, is_text)):
                 return False
@@ -84,24 +85,25 @@ class ArgumentParser:
 
     def _in_tags(self, choices: list[Choice], is_said_to_be_text: bool) -> Reading:
         """A string has no quotes here, so only the schema tells 1 from "1"."""
-        end = self._notation.quote
-        bare = [each.schema for each in choices if each.is_bare]
+        end, skip = self._notation.quote, self._reader.skip
+        bare = [each.schema.get("const") for each in choices if each.is_bare]  # None for any text
         others = [each.type for each in choices if not each.is_bare]
-        if not bare:
-            is_whole = yield from self.value()
-            return is_whole and (yield from self._reader.skip(r"\s*" + literal(end.lstrip())))
-        if self._notation.has_cdata and (yield from self._reader.skip(literal(CDATA_START))):
+        if bare and self._notation.has_cdata and (yield from skip(literal(CDATA_START))):
             return (yield from self._string(CDATA_END + end, has_escapes=False))
-        if not others or (is_said_to_be_text and any("const" not in each for each in bare)):
+        listed = either(*(literal(each + end) for each in bare if each is not None))
+        if found := (yield from skip(listed)):
+            self._write(json.dumps(found[0].removesuffix(end), ensure_ascii=False))
+            return True
+        if None not in bare:
+            return (yield from self.value()) and (yield from skip(r"\s*" + literal(end.lstrip())))
+        if not others or is_said_to_be_text:
             return (yield from self._string(end, has_escapes=False))
 
         pieces: list[str] = []
         if not (yield from self._reader.until(literal(end), pieces.append)):
             return False
         text = "".join(pieces)
-        is_listed = any(each.get("const") == text for each in bare)
-        other = None if is_listed else self._as_one_of(others, text)
-        self._write(other or json.dumps(text, ensure_ascii=False))
+        self._write(self._as_one_of(others, text) or json.dumps(text, ensure_ascii=False))
         return True
 
     def _as_one_of(self, types: list[str], text: str) -> str | None:

@@ -69,6 +69,9 @@ def numbers(lark: Lark, schemas: list[Schema], is_whole: bool, is_wide: bool) ->
         most = min((each.nearest_multiple(step) for each in upper), default=None)
         if least is not None and most is not None and least > most:
             return None
+        if not is_wide:  # A far bound, such as that of 64 bits, is drawn in to where it is exact.
+            edge = Fraction((_EXACT - 1) // step.numerator * step.numerator)
+            least, most = least and max(least, -edge), most and min(most, edge)
         if steps and (multiples := _multiples(step, least, most, is_whole)):
             return multiples
         if steps and not is_wide:

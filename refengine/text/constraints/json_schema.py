@@ -103,13 +103,7 @@ class _Table:
         parts: list[int] = []
         own: Schema = {}
         place = 0  # of its own properties, among those of the other parts
-        for key, value in _keywords(schema).items():
-            try:
-                value = _enforceable(key, value)
-            except ValueError:
-                if self._is_lenient and key != "properties":  # without which a tool is no use
-                    continue
-                raise
+        for key, value in enforced(schema, self._is_lenient).items():
             if key == "$ref":
                 parts.append(self.schema(self._references.target(schema), depth))
             elif key in ("const", "enum"):
@@ -122,8 +116,10 @@ class _Table:
                 own[key] = [self.schema(each, depth) for each in value]
             elif key in ("properties", "patternProperties"):
                 own[key] = {name: self.schema(each, depth) for name, each in value.items()}
+            elif key == "type":
+                own[key] = [kind for each in _listed(value) for kind in _KINDS_OF_TYPE[each]]
             else:
-                own[key] = value
+                own[key] = int(value) if key in _COUNTS else value
             place = len(parts) if key == "properties" else place
         match schema.get("discriminator"):  # pydantic needs it even if every choice has a default
             case {"propertyName": str(name)} if not self._is_lenient:
@@ -182,17 +178,16 @@ def _keywords(schema: Schema) -> Schema:
     return {key: value for key, value in new.items() if key in _ENFORCED or key in _UNENFORCED}
 
 
-def _enforceable(key: str, value: Any) -> Any:
-    """The keyword's value as the grammar needs it, or a ValueError if it would be misread."""
-    if key in _UNENFORCED:
-        raise ValueError(f"{key} cannot be enforced")
-    if not isinstance(value, _ENFORCED[key]) or not _is_well_formed(key, value):
-        raise ValueError(f"{key} cannot be {value!r:.60}")
-    if key == "type":
-        return [kind for each in _listed(value) for kind in _KINDS_OF_TYPE[each]]
-    if key in _COUNTS:
-        return int(value)
-    return value
+def enforced(schema: Schema, is_lenient: bool = True) -> Schema:
+    """Its keywords that can be enforced. is_lenient: ignore the others, and do not refuse them."""
+    kept = {}
+    for key, value in _keywords(schema).items():
+        if key in _ENFORCED and isinstance(value, _ENFORCED[key]) and _is_well_formed(key, value):
+            kept[key] = value
+        elif not is_lenient or key == "properties":  # without which a tool is no use
+            what = f"{value!r:.60}" if key in _ENFORCED else "enforced"
+            raise ValueError(f"{key} cannot be {what}")
+    return kept
 
 
 def _is_well_formed(key: str, value: Any) -> bool:

@@ -24,12 +24,8 @@ MAX_SECONDS = 2
 _stack_size_lock = fork_safe_lock()  # the size is one setting for the whole process
 
 
-def matcher_for(kind: str, parts: list[Part], trie: Any) -> Any:
-    """kind: what to blame for an error. trie: the vocabulary, as llguidance's LLTokenizer."""
-    return compiled(kind, tried_grammar(kind, parts), trie)
-
-
 def tried_grammar(kind: str, parts: list[Part]) -> str:
+    """kind: what to blame for an error."""
     try:
         return confined(partial(_try_out, kind, parts), MAX_SECONDS)
     except Overrun as error:
@@ -37,7 +33,7 @@ def tried_grammar(kind: str, parts: list[Part]) -> str:
 
 
 def compiled(kind: str, grammar: str, trie: Any) -> Any:
-    """grammar: one that has been tried."""
+    """grammar: one that has been tried. trie: the vocabulary, as llguidance's LLTokenizer."""
     check_cancelled()
     with ThreadPoolExecutor(1) as thread:  # the caller's own stack may be smaller than the child's
         with _stack_size_lock:

@@ -34,7 +34,8 @@ def blaming(kind: str) -> Iterator[None]:
     except RecursionError:
         raise InvalidArgument(f"{kind}: it is nested too deep") from None
     except (ValueError, TypeError) as error:
-        raise InvalidArgument(f"{kind}: {in_one_line(error)}") from None
+        cause = in_one_line(error).removeprefix(f"{kind}: ")  # it may have been blamed already
+        raise InvalidArgument(f"{kind}: {cause}") from None
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # Rust's, which no module exports
             raise

@@ -173,4 +173,7 @@ def _value_of(item: bytes) -> str:
     def number(text: str) -> float:
         return int(value) if (value := float(text)).is_integer() else value
 
-    return json.dumps(json.loads(item, parse_float=number), sort_keys=True)
+    try:
+        return json.dumps(json.loads(item, parse_float=number), sort_keys=True)
+    except ValueError:  # the same bracket may also open a tool's list in another notation
+        return repr(item)
