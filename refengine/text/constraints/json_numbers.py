@@ -12,7 +12,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from .json_schema import BOUNDS, Schema, among
-from .lark import Lark, literal
+from .lark import Lark, literal, new_matcher, trie_of_bytes
 
 _WHOLE, _FRACTION = "(0|[1-9][0-9]*)", r"(\.[0-9]+)?"
 _EXPONENT = "([eE][+-]?[0-9]+)?"
@@ -75,9 +75,7 @@ def numbers(lark: Lark, schemas: list[Schema], is_whole: bool, is_wide: bool) ->
         if steps and (multiples := _multiples(step, least, most, is_whole)):
             return multiples
         if steps and not is_wide:
-            raise ValueError(
-                "multipleOf cannot be enforced with over 8 digits, or bounds this large"
-            )
+            raise ValueError("multipleOf cannot be enforced for these digits, or bounds this large")
     number = _WHOLE + _FRACTION * (not is_whole)
     if not bounds:
         exponent = "" if is_whole else _EXPONENT if is_wide else _FINITE_EXPONENT
@@ -129,4 +127,9 @@ def _multiples(
         "type": "integer" if is_whole else "number",
         "x-guidance": {"whitespace_flexible": False},
     }
-    return f"%json {json.dumps(schema | options)}"
+    rule = f"%json {json.dumps(schema | options)}"
+    try:  # It finds those digits with floats, to which 0.07 * 100 is not 7.
+        new_matcher(f"start: {rule}", trie_of_bytes())
+    except ValueError:
+        return None
+    return rule
