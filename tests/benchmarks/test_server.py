@@ -23,7 +23,7 @@ def time_to_first_token(http, url, prompt):
     body = {"prompt": prompt, "n_predict": N_ANSWER, "ignore_eos": True, "stream": True, "seed": 1}
     start, first = time.perf_counter(), None
     with http.stream("POST", f"{url}/completion", json=body) as response:
-        for line in filter(None, response.iter_lines()):
+        for line in (each for each in response.iter_lines() if each.startswith("data: ")):
             first, last = first or time.perf_counter(), line
     timings = json.loads(last.removeprefix("data: "))["timings"]
     assert timings["predicted_n"] == N_ANSWER and timings["prompt_n"] >= N_PROMPT - 1

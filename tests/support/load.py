@@ -35,7 +35,7 @@ def answer(served, path, body, n_chunks=None):
     choices = {}
     with served.http.stream("POST", path, json=body) as response:
         assert response.status_code == 200, response.read()
-        for i, line in enumerate(filter(None, response.iter_lines())):
+        for i, line in enumerate(x for x in response.iter_lines() if x.startswith("data: ")):
             if i == n_chunks:
                 return None
             if line != "data: [DONE]":

@@ -95,6 +95,12 @@ def test_one_step_that_takes_too_long_is_stopped(talking_model, monkeypatch):
         Chat(generator, template="{{ 9 ** (9 ** (messages|length + 9)) }}").say("a")
 
 
+def test_a_forced_text_of_any_length_cannot_fill_our_memory(talking_model):
+    generator = Generator(Context(Model.load(talking_model), n_threads=1))
+    with pytest.raises(InvalidArgument, match="regex: too complex"):
+        generator.request("a", regex="a{1000000000}")
+
+
 def test_parameters_cannot_multiply_a_tools_definitions():
     properties = {str(n): {"$ref": "#/$defs/a", "minimum": n} for n in range(99)}
     schema = {"$defs": {"a": {"title": "a" * 10**5}}, "properties": properties}

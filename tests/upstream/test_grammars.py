@@ -16,7 +16,7 @@ from support.grammars import (
     write_small_vocabulary,
 )
 
-from refengine import InvalidArgument, Tokenizer
+from refengine import InvalidArgument, Tokenizer, tokenizer_with_quirks
 from refengine.oracle.engines.upstream import Upstream, UpstreamError
 from refengine.text.constraints.constraint import constraint_from
 
@@ -148,7 +148,7 @@ def test_upstreams_own_grammars(own_upstream, vocabulary):
     if not (files := sorted(SOURCE.glob("grammars/*.gbnf"))):
         pytest.skip("LLAMA_CPP_SOURCE does not name llama.cpp's source; `make witness` fetches it")
     path = SOURCE / "models" / f"ggml-vocab-{vocabulary}.gguf"
-    tokenizer, counts = Tokenizer.load(path), Counter()
+    tokenizer, counts = tokenizer_with_quirks(path), Counter()  # for which tokens end a text
     for file in files:
         source, rng = file.read_text(), random.Random(0)
         start = constraint_from(tokenizer, None, None, source)

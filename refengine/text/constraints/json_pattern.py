@@ -38,8 +38,8 @@ class _Group:
 def texts_with(pattern: str, is_wide: bool) -> str:
     r"""The texts in which the pattern is found.
 
-    Python and JavaScript differ on `.`, `\d`, `\s` and `\w`. is_wide: a character that either of
-    them takes will do. Otherwise both must take it.
+    Python, JavaScript and Rust, which pydantic uses, differ on `.`, `\d`, `\s` and `\w`.
+    is_wide: a character that any of them takes will do. Otherwise all must take it.
     """
     whole = _parsed(pattern, is_wide)
     later = _terminal(whole, rest=ANY, is_at_start=False)
@@ -105,7 +105,7 @@ def _character(piece: str, flags: str, is_wide: bool) -> str:
     elif len(piece) == 1:
         readings = [rf"\x{{{ord(piece):x}}}"]
     else:
-        readings = [respelt(piece, each) for each in (AS_IN_PYTHON, _AS_IN_JAVASCRIPT)]
+        readings = [respelt(piece, each) for each in (AS_IN_PYTHON, _AS_IN_JAVASCRIPT, {})]
     characters = f"[{('' if is_wide else '&&').join(dict.fromkeys(readings))}]"
     terminal = expression(characters)
     try:

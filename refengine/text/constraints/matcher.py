@@ -52,5 +52,8 @@ def _try_out(kind: str, parts: list[Part]) -> str:
             if "schema" in part:
                 part["lark_grammar"] = json_grammar(part.pop("schema"))
         grammar = json.dumps({"grammars": parts})
-        new_matcher(grammar, trie_of_bytes())
+        # The first mask follows any text that is forced, with all the fuel that compiling has left.
+        (matcher := new_matcher(grammar, trie_of_bytes())).compute_bitmask()
+        if "lexer error" in matcher.get_error():
+            raise ValueError(f"too complex: {matcher.get_error()}")
     return grammar
