@@ -23,7 +23,8 @@ NAMES = [path.stem for path in sorted(FOLDER.glob("*.jinja"))]
 NOT_CHAT = "-tts", "-ASR", "translategemma"  # those for speech and translation
 NOT_SERVED = "-tts"
 
-SAMPLED = {"seed": 0, "ignore_eos": True, "regex": "[a-z]{20}"}
+# No two of these letters merge. An answer that is tokenized in another way is decoded again.
+SAMPLED = {"seed": 0, "ignore_eos": True, "regex": "[m-v]{20}"}
 CONVERSATION = [
     {"role": role, "content": text}
     for role, text in zip(
@@ -100,9 +101,11 @@ def test_the_system_prompt_and_the_cache_outlast_a_full_context(source, model):
     )
     generator = Generator(Context(model, size + 700), context_shift=True)
     chat, n_decoded = Chat(generator, "SYSTEM", template=source, reasoning=False), []
+    n_moved = 0  # tokens of the last answer, if it came after markup that the history leaves out
     for turn in range(30):
         (reply := chat.say(f"turn {turn} " + "x" * 40, 40, **SAMPLED)).read()
-        n_decoded.append(reply.usage.n_decoded)
+        n_decoded.append(reply.usage.n_decoded - n_moved)
+        n_moved = len(reply.content) * ("<response>" in reply.text)  # as Granite 3.3 may write
         assert "SYSTEM" in held(generator) and f"turn {turn} " in held(generator)
     assert "turn 1 " not in held(generator)
     # A turn costs its own text and the last answer, with whatever the template ends a prompt with.
