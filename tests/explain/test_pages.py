@@ -309,7 +309,7 @@ def test_a_token_or_a_title_that_spells_html_stays_text(browser, visit, talking_
 
 
 def test_a_notebook_draws_the_memory(browser, model, tmp_path):
-    ctx = Context(model)
+    ctx = Context(model, n_ctx=512)
     ctx.decode([5, 6])
     (tmp_path / "cell.html").write_text(ctx.memory._repr_html_())
     browser.get((tmp_path / "cell.html").as_uri())
