@@ -21,7 +21,7 @@ test-upstream: .venv/installed-test .venv/installed-upstream .venv/installed-tra
 # Every architecture against upstream on its own test models, and against transformers.
 LLAMA_CPP_SOURCE ?= build/llama.cpp
 export LLAMA_SERVER ?= build/server/bin/llama-server
-NEED_VOCABS := tests/vocab tests/weights/test_hub.py \
+NEED_VOCABS := tests/vocab tests/weights/test_hub.py tests/upstream/test_makers_tokenizers.py \
 	tests/upstream/test_token_ids.py tests/upstream/test_conversion.py
 witness: .venv/installed-test .venv/installed-witness build/test-models $(LLAMA_SERVER)
 	$(BIN)/python tests/support/witness.py build/test-models/*.gguf --page docs/architectures.md

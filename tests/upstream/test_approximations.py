@@ -58,5 +58,5 @@ def test_self_extend_against_true_positions(smol, factor):
     slot = ExtendedSlot(extended, 0, factor, N_BEFORE)
     for ctx in extended, plain:
         ctx.decode(tokens[:N_BEFORE])
-    slot.pause()
+    slot.pause(wanted=())
     assert_documented(f"Self-extend by {factor}", tokens[N_BEFORE:], extended, plain)

@@ -104,7 +104,7 @@ def test_perplexity_is_upstreams(upstream, cli, type, cache):
 
 def test_a_long_chat_remembers_its_system_prompt():
     system = "You are a helpful assistant. Your name is Marigold."
-    flags = "-q", "q8_0", "-c", 512, "--temp", 0, "-n", 40, "-sys", system
+    flags = "-q", "q8_0", "-c", 512, "--temp", 0, "-n", 40, "-sys", system, "--context-shift"
     terminal, n_template = ChatTerminal(SMOLLM, *flags), 11
     terminal.type("Hello!\r")
     for turn in range(29):
