@@ -17,7 +17,7 @@ from .memory.settings import MAX_CELLS
 from .models.embedding_input import Input, InputFormat
 from .models.encoder import Encoder
 from .models.hyperparameters import Hyperparameters
-from .models.model import Model
+from .models.model import Model, token_cost
 from .models.ops import EncoderOps, Ops
 from .models.ops.activation import numbers_of
 from .models.pooling import POOLING_TYPES, Pooling
@@ -224,8 +224,7 @@ class Embedder:
         self._runner.memory.clear()
         start = 0
         while start < len(group[0]):  # several inputs fit in one pass
-            # Attending to 1.5 * n_embd tokens costs about as much as the matrices do.
-            n_short = max(int(_STEP_TOKENS / (1 + start / (1.5 * hp.n_embd))), _LEAST_STEP_TOKENS)
+            n_short = max(int(_STEP_TOKENS / token_cost(self.model, start)), _LEAST_STEP_TOKENS)
             batch, stop = Batch(), start + (n_short if are_short else _GROUP_TOKENS)
             for seq, ids in enumerate(group):
                 self._runner.text_lengths[seq] = len(ids)

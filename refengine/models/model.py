@@ -147,3 +147,8 @@ class Model:
 def count_tokens(file: GgufFile, architecture: str) -> int:
     tokens: list[str] = file.get("tokenizer.ggml.tokens", list, [])
     return len(tokens) or file.count(f"{architecture}.vocab_size")
+
+
+def token_cost(model: Model, n_attended: float) -> float:
+    """Roughly, with 1 for the weights. Attending to 1.5 * n_embd tokens costs as much again."""
+    return 1 + n_attended / (1.5 * model.n_embd)

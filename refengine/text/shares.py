@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from refengine.context import Context
 from refengine.memory.batch import Batch
+from refengine.models.model import token_cost
 
 from .job import TextJob
 from .slot import Slot
@@ -80,10 +81,8 @@ def shares_of(running: dict[TextJob, Slot], ctx: Context, short_steps: bool) -> 
 
 
 def _cost_of_a_token(job: TextJob, slot: Slot) -> float:
-    """Roughly, with 1 for the weights. A layer's attention costs as much at 1.5 * n_embd cells."""
-    n_embd = slot.ctx.model.n_embd
-    attention = slot.abilities.share_attending * len(slot.tokens) / (1.5 * n_embd)
-    return 1 + attention + 2 * job.is_scoring
+    n_attended = slot.abilities.share_attending * len(slot.tokens)
+    return token_cost(slot.ctx.model, n_attended) + 2 * job.is_scoring
 
 
 def batch_of(shares: list[Share]) -> Batch:
